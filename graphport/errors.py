@@ -1,0 +1,116 @@
+"""Every way in which graphport refuses. Anything else that escapes is a bug."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing in the way. `code` is the name of the error class that reports it."""
+
+    code: str
+    message: str
+    op: str | None = None
+    node: str | None = None
+
+    def __str__(self) -> str:
+        where = f"node {self.node!r} ({self.op}): " if self.node is not None else ""
+        return where + self.message
+
+
+class GraphportError(Exception):
+    """The base of all refusals; `problems` lists everything that is in the way."""
+
+    def __init__(self, message: str, *, op: str | None = None, node: str | None = None) -> None:
+        super().__init__(message)
+        self.problems = [Problem(type(self).__name__, message, op, node)]
+        self.file: str | None = None
+        self.others: list[GraphportError] = []
+
+    def describe(self) -> str:
+        return str(self.problems[0])
+
+    def __str__(self) -> str:
+        lines = [self.describe() + (f" [in {self.file}]" if self.file else "")]
+        lines += [f"{type(other).__name__}: {other.describe()}" for other in self.others[:_LISTED]]
+        if len(self.others) > _LISTED:
+            lines.append(f"... and {len(self.others) - _LISTED} more; `graphport validate` lists them all")
+        return "\n".join(lines)
+
+    def at(self, op: str, node: str | None) -> GraphportError:
+        """Name the node at fault, unless a deeper caller already has."""
+        self.problems = [p if p.node is not None else Problem(p.code, p.message, op, node) for p in self.problems]
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses have their own constructors, and errors cross process boundaries on a cluster.
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
+
+class InvalidModel(GraphportError):
+    """A model file is damaged, or breaks its format's rules."""
+
+
+class InvalidInput(GraphportError):
+    """A tensor, name or option does not fit the model."""
+
+
+class Unsupported(GraphportError):
+    """The model is sound, but graphport or the target cannot do this exactly."""
+
+
+class WriteFailed(GraphportError):
+    """An output could not be written. Whatever stood at its path is untouched."""
+
+
+class _OpsError(GraphportError):
+    """An error about kinds of op; `ops` maps each op's name to the names of its nodes."""
+
+    def __init__(self, headline: str, ops: Mapping[str, Sequence[str]], advice: str) -> None:
+        self.ops = {op: list(nodes) for op, nodes in sorted(ops.items())}
+        listing = ", ".join(f"{op} ({_count(nodes)})" for op, nodes in self.ops.items())
+        super().__init__(f"{headline} {listing}. {advice}")
+        self.problems = [
+            Problem(type(self).__name__, f"{headline} {op}. {advice}", op, node)
+            for op, nodes in self.ops.items()
+            for node in nodes
+        ]
+
+    def describe(self) -> str:
+        return str(self.args[0])
+
+
+class NoOpNameFound(_OpsError):
+    """Ops have no name in `format`: they cannot be written to it, or nothing maps to them on import."""
+
+    def __init__(self, format: str, ops: Mapping[str, Sequence[str]], advice: str) -> None:
+        super().__init__(f"No {format} op name found for", ops, advice)
+        self.format = format
+
+
+class NotDifferentiable(_OpsError):
+    """Ops on the path of a gradient have no derivative."""
+
+    def __init__(self, ops: Mapping[str, Sequence[str]], advice: str) -> None:
+        super().__init__("No derivative for", ops, advice)
+
+
+def raise_all(errors: Iterable[GraphportError | None]) -> None:
+    """Raise the errors as one, if there are any. Missing ops lead, since they often cause the rest."""
+    found = sorted(filter(None, errors), key=lambda error: not isinstance(error, _OpsError))
+    if found:
+        first, *rest = found
+        for error in rest:
+            first.problems += error.problems
+            first.others += [error, *error.others]
+        raise first
+
+
+_LISTED = 20
+
+
+def _count(nodes: Sequence[str]) -> str:
+    return f"node {nodes[0]!r}" if len(nodes) == 1 else f"{len(nodes)} nodes, first {nodes[0]!r}"
