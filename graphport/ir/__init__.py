@@ -1,0 +1,48 @@
+"""The IR: an `onnx_ir` graph of standard ops plus our own, and the vocabulary in which rules build it."""
+
+from graphport.ir.builder import GraphBuilder, weight
+from graphport.ir.control import cond, loop
+from graphport.ir.dims import Dim, Shape
+from graphport.ir.functions import (
+    arange,
+    channels_first,
+    channels_last,
+    concat,
+    full,
+    ones_like,
+    stack,
+    where,
+    zeros_like,
+)
+from graphport.ir.graph import Graph, Port
+from graphport.ir.own import native_op, opaque, own_op
+from graphport.ir.tensor import Tensor, constant, op, vector
+from graphport.ir.values import Array
+
+__all__ = [
+    "Array",
+    "Dim",
+    "Graph",
+    "GraphBuilder",
+    "Port",
+    "Shape",
+    "Tensor",
+    "arange",
+    "channels_first",
+    "channels_last",
+    "concat",
+    "cond",
+    "constant",
+    "full",
+    "loop",
+    "native_op",
+    "ones_like",
+    "op",
+    "opaque",
+    "own_op",
+    "stack",
+    "vector",
+    "weight",
+    "where",
+    "zeros_like",
+]

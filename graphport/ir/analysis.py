@@ -1,0 +1,104 @@
+"""Infers every value of a graph that was not made by the builder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphport.errors import GraphportError, InvalidModel, raise_all
+from graphport.ir import dims, values
+from graphport.ir.control import loosen
+from graphport.ir.dims import Shape
+from graphport.ir.graph import Graph
+from graphport.ir.infer import infer
+from graphport.ir.own import own
+
+
+def analyse(graph: Graph, *, trust: bool = False) -> None:
+    """Type the graph in place, from its inputs on.
+
+    Files often keep inner shapes that an edit made stale, so unless told to `trust` them we take only their ranks.
+    """
+    main = graph.model.graph
+    if not graph.analysed:
+        graph.declared = {str(value.name): value.shape for value in main.outputs if value.shape is not None}
+    for value in main.inputs:
+        values.set_shape(value, values.shape_of(value))
+    analysis = _Analysis(graph.model.opset_imports, trust)
+    analysis.sweep(main)
+    raise_all(analysis.faults.values())
+    graph.analysed = True
+
+
+class _Analysis:
+    def __init__(self, opsets: dict[str, int], trust: bool) -> None:
+        self.opsets = opsets
+        self.trust = trust
+        self.faults: dict[ir.Node, GraphportError] = {}
+        self.as_read: dict[ir.Value, Shape | None] = {}  # a loop's body is swept more than once
+
+    def sweep(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None and not value.is_graph_input():
+                value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape.copy()
+        for node in graph:
+            self.faults.pop(node, None)
+            try:
+                self._enter(node)
+                results = self._infer(node)
+            except GraphportError as error:
+                self.faults[node] = InvalidModel(error.problems[0].message, op=node.op_type, node=node.name)
+                results = [ir.Value() for _ in node.outputs]
+            for output, result in zip(node.outputs, results):
+                self._adopt(output, result)
+
+    def _infer(self, node: ir.Node) -> list[ir.Value]:
+        if (declared := own(node)) is None:
+            opset = self.opsets.get(node.domain, 1)
+            return infer(node.op_type, node.inputs, node.attributes, len(node.outputs), opset, node.domain)
+        results = declared.infer(node.inputs, node.attributes)
+        if len(results) != len(node.outputs):
+            raise InvalidModel(f"it has {len(node.outputs)} outputs, not {len(results)}")
+        return results
+
+    def _adopt(self, output: ir.Value, result: ir.Value) -> None:
+        stated, inferred = self.as_read.setdefault(output, values.shape_of(output)), values.shape_of(result)
+        if self.trust:
+            inferred = dims.both(inferred, stated)
+        elif inferred is None and stated is not None:
+            inferred = dims.named([None] * len(stated))
+        output.type, output.const_value = result.type or output.type, result.const_value
+        output.meta.pop("items", None)
+        output.meta.update(result.meta)
+        values.set_shape(output, inferred)
+
+    def _enter(self, node: ir.Node) -> None:
+        inputs = [value for value in node.inputs if value is not None]
+        for body in values.subgraphs(node):
+            if node.op_type == "Loop":
+                for value, kind in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
+                    value.type = ir.TensorType(kind)
+                    values.set_shape(value, values.shape_of(value) or ())
+                self._iterate(body, [v for v in node.inputs[2:] if v is not None], body.inputs[2:], body.outputs[1:])
+            elif node.op_type == "Scan":
+                count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
+                axes = node.attributes.get_ints("scan_input_axes", [0] * len(inputs))
+                for value, source, axis in zip(body.inputs[count:], inputs[count:], axes):
+                    value.type, shape = source.type, values.shape_of(source)
+                    values.set_shape(value, shape and tuple(d for i, d in enumerate(shape) if i != axis % len(shape)))
+                self._iterate(body, inputs[:count], body.inputs[:count], body.outputs)
+            else:
+                self.sweep(body)
+
+    def _iterate(
+        self, body: ir.Graph, first: Sequence[ir.Value], states: Sequence[ir.Value], results: Sequence[ir.Value]
+    ) -> None:
+        shapes = [values.shape_of(value) for value in first]
+        while True:
+            for state, source, shape in zip(states, first, shapes):
+                state.type = source.type or state.type
+                values.set_shape(state, shape)
+            self.sweep(body)
+            if not loosen(shapes, first, results):
+                return

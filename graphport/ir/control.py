@@ -1,0 +1,95 @@
+"""If and Loop, built from Python functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.errors import InvalidModel
+from graphport.ir import dims, values
+from graphport.ir.builder import placeholder
+from graphport.ir.dims import Shape
+from graphport.ir.emitter import Emitter
+from graphport.ir.prune import detach, prune
+from graphport.ir.tensor import Tensor, builder_of, constant, op
+
+Branch = Callable[[], Sequence[Tensor]]
+Body = Callable[..., tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]]
+
+
+def cond(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
+    """The results of one branch or the other. Branches use outer tensors freely."""
+    if condition.const is not None:
+        return list(then() if condition.const.all() else otherwise())
+    builder = builder_of([condition])
+    branches = [subgraph(builder, name, [], branch) for name, branch in (("then", then), ("else", otherwise))]
+    count = len(branches[0].outputs)
+    return list(op.If(condition, then_branch=branches[0], else_branch=branches[1], outputs=count)) if count else []
+
+
+def loop(body: Body, state: Sequence[Tensor], *, trips: Any = None, condition: Tensor | None = None) -> list[Tensor]:
+    """Run `body(i, *state) -> (go_on, state, stacked)` at most `trips` times, and while `condition`, then `go_on`, holds.
+
+    `go_on` may be None. Returns the last state, then each of `stacked` with the iterations as a new first axis.
+    `body` is called again, with less known about the state, until the shapes that it is given hold for every iteration.
+    """
+    builder = builder_of([*state, trips, condition])
+    shapes = [tensor.known_shape for tensor in state]
+
+    def trace(i: Tensor, going: Tensor, *current: Tensor) -> list[Tensor]:
+        go_on, following, stacked = body(i, *current)
+        if [x.value.type for x in following] != [x.value.type for x in current]:
+            raise InvalidModel(f"a loop turns {list(current)} into {list(following)}")
+        return [going if go_on is None else go_on, *following, *stacked]
+
+    while True:
+        inputs = [placeholder(builder.new_name(name), kind, ()) for name, kind in (("i", np.int64), ("going", bool))]
+        for tensor, shape in zip(state, shapes):
+            inputs.append(ir.Value(name=builder.new_name("state"), type=tensor.value.type))
+            values.set_shape(inputs[-1], shape)
+        graph = subgraph(builder, "body", inputs, trace)
+        if not loosen(shapes, [tensor.value for tensor in state], graph.outputs[1:]):
+            break
+        for node in graph:
+            detach(node)
+    with builder:
+        trips = (
+            None
+            if trips is None
+            else trips.astype(np.int64)
+            if isinstance(trips, Tensor)
+            else constant(trips, np.int64)
+        )
+        going = constant(True) if condition is None else condition
+        return list(op.Loop(trips, going, *state, body=graph, outputs=len(graph.outputs) - 1))
+
+
+def subgraph(
+    builder: Emitter, name: str, inputs: Sequence[ir.Value], body: Callable[..., Sequence[Tensor]]
+) -> ir.Graph:
+    graph = ir.Graph(inputs, [], nodes=[], name=builder.node_names.new(name))
+    with builder.within(graph):
+        results = body(*(Tensor(value, builder) for value in inputs))
+        graph.outputs.extend([builder.claim(tensor.value) for tensor in results])
+    prune(graph)
+    return graph
+
+
+def loosen(shapes: list[Shape | None], first: Sequence[ir.Value], results: Sequence[ir.Value]) -> bool:
+    """Forget what an iteration does not preserve of each state's shape; say whether there was any such thing."""
+    changed = False
+    for index, (shape, start, result) in enumerate(zip(shapes, first, results)):
+        after = values.shape_of(result)
+        if shape is None:
+            continue
+        if after is None or len(after) != len(shape):
+            shapes[index], changed = None, True
+            continue
+        # A dimension that differs from the first state's is already a name that promises nothing.
+        broken = [a != b and a == initial for a, b, initial in zip(shape, after, values.shape_of(start) or ())]
+        if any(broken):
+            shapes[index], changed = tuple(dims.fresh() if gone else dim for dim, gone in zip(shape, broken)), True
+    return changed

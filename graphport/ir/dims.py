@@ -1,0 +1,111 @@
+"""Dimensions: an int, or a name that stands for one unknown size.
+
+Equal names mean equal sizes; different names mean nothing. Names that start with "?" are ours and never reach a file.
+Products and broadcasts get a canonical name, so that the same size computed twice is seen to be the same.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+Dim = int | str
+Shape = tuple[Dim, ...]
+
+_numbers = itertools.count()
+_LONGEST_NAME = 120
+_MEANS_UNKNOWN = {"", "?", "None", "none", "-1"}  # exporters use these for sizes that have nothing in common
+
+
+def fresh() -> str:
+    return f"?{next(_numbers)}"
+
+
+def is_generated(dim: Dim | None) -> bool:
+    return isinstance(dim, str) and dim.startswith("?") and dim != "?"
+
+
+def named(dims: Iterable[Dim | None]) -> Shape:
+    """Give every unknown dimension a name of its own."""
+    return tuple(
+        fresh() if dim is None or dim in _MEANS_UNKNOWN or (isinstance(dim, int) and dim < 0) else dim for dim in dims
+    )
+
+
+def is_static(shape: Sequence[Dim | None] | None) -> bool:
+    return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def static_size(shape: Shape | None) -> int | None:
+    size = None if shape is None else product(shape)
+    return size if isinstance(size, int) else None
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return _compose(*_factors(dims))
+
+
+def quotient(dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
+    """The product of `dividend` over that of `divisor`, if it is known to divide."""
+    (top, above), (bottom, below) = _factors(dividend), _factors(divisor)
+    if bottom == 0 or top % bottom or below - above:
+        return None
+    return _compose(top // bottom, above - below)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+    return tuple(_broadcast_dim(set(column) - {1}) for column in columns)[::-1]
+
+
+def either(a: Shape | None, b: Shape | None) -> Shape | None:
+    """What is known of a tensor that has one shape or the other."""
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else fresh() for x, y in zip(a, b))
+
+
+def both(a: Shape | None, b: Shape | None) -> Shape | None:
+    """What is known of a tensor that has both shapes; sizes beat names, and then `a` wins."""
+    if a is None or b is None or len(a) != len(b):
+        return b if a is None else a
+    return tuple(y if isinstance(x, str) and isinstance(y, int) else x for x, y in zip(a, b))
+
+
+def show(shape: Sequence[Dim | None] | None) -> str:
+    if shape is None:
+        return "[...]"
+    return "[" + ", ".join("?" if dim is None or is_generated(dim) else str(dim) for dim in shape) + "]"
+
+
+def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:
+    parts = [part for dim in dims for part in _split(dim, "·")]
+    numbers = (int(part) for part in parts if isinstance(part, int) or part.isdecimal())
+    return math.prod(numbers), Counter(part for part in parts if isinstance(part, str) and not part.isdecimal())
+
+
+def _compose(number: int, names: Counter[str]) -> Dim:
+    if number == 0 or not names:
+        return number
+    return _join(sorted(names.elements()) + ([str(number)] if number != 1 else []), "·")
+
+
+def _broadcast_dim(dims: set[Dim]) -> Dim:
+    sizes = [dim for dim in dims if isinstance(dim, int)]
+    if sizes or not dims:
+        return max(sizes, default=1)
+    return _join(sorted({str(part) for dim in dims for part in _split(dim, "¦")}), "¦")
+
+
+def _split(dim: Dim, operator: str) -> Sequence[Dim]:
+    return dim[2:].split(operator) if isinstance(dim, str) and dim.startswith("?" + operator) else [dim]
+
+
+def _join(parts: list[str], operator: str) -> str:
+    if len(parts) == 1:
+        return parts[0]
+    name = "?" + operator + operator.join(parts)
+    # A part that holds the operator could not be split off again.
+    return fresh() if len(name) > _LONGEST_NAME or any(operator in part for part in parts) else name

@@ -1,0 +1,191 @@
+"""Constant folding for the ops that compute shapes, indices and scalars.
+
+Ops that only move elements also run on partly known vectors such as `(batch, 7, 7, 64)`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.ir import dims, values
+from graphport.ir.values import Array
+
+_LARGEST = 4096  # elements that a fold may add to a graph
+
+
+def fold(
+    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: Sequence[ir.Value]
+) -> None:
+    """Record on the typed `outputs` whatever is known of their contents."""
+    results = _evaluate(op_type, inputs, attributes, outputs)
+    for output, result in zip(outputs, results if isinstance(results, list) else [results]):
+        if result is None or output.dtype is None:
+            continue
+        result, dtype = np.asarray(result), output.dtype.numpy()
+        if result.dtype == object and dtype != values.STRING and not all(type(item) is int for item in result.flat):
+            output.meta["items"] = result
+        else:
+            output.const_value = values.stored(result.astype(dtype, copy=False))
+        values.set_shape(output, result.shape)
+
+
+def _evaluate(
+    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: Sequence[ir.Value]
+) -> Any:
+    if op_type in _OF_SHAPES:
+        shape = values.shape_of(inputs[0]) if inputs[0] else None
+        return None if shape is None else _OF_SHAPES[op_type](shape, **attributes)
+    function = _MOVES.get(op_type) or _COMPUTES.get(op_type)
+    size = dims.static_size(values.shape_of(outputs[0]))
+    if function is None or size is None:
+        return None
+    arrays = [None if value is None else values.const(value) for value in inputs]
+    if any(array is None and value is not None for array, value in zip(arrays, inputs)):
+        return _evaluate_partly(op_type, inputs, arrays, attributes, outputs[0])
+    given = [array for array in arrays if array is not None]
+    if size > max(_LARGEST, sum(array.size for array in given)):
+        return None
+    if op_type not in _MOVES and not all(
+        array.dtype.kind in "biuf" for array in [*given, np.empty(0, outputs[0].dtype.numpy())]
+    ):  # type: ignore[union-attr]
+        return None
+    return _apply(function, arrays, attributes)
+
+
+def _evaluate_partly(
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    arrays: list[Array | None],
+    attributes: Mapping[str, Any],
+    output: ir.Value,
+) -> Any:
+    function = _MOVES.get(op_type) or _ON_ITEMS.get(op_type)
+    if function is None or values.items(output) is None:
+        return None
+    data = len(inputs) if op_type in ("Concat", "Mul", "Div") else 1
+    arrays = [value and values.items(value) for value in inputs[:data]] + arrays[data:]
+    if any(array is None and value is not None for array, value in zip(arrays, inputs)):
+        return None
+    results = _apply(function, arrays, attributes)
+    return results if results is None or isinstance(results, list) else np.asarray(results, object)
+
+
+def _apply(function: Callable[..., Any], arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return function(*arrays, **attributes)
+    except (IndexError, ValueError):  # the node may lie on a branch that never runs: leave its fault to run time
+        return None
+
+
+def _slice(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
+    index = [slice(None)] * x.ndim
+    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+        # ONNX clamps a start below the range to 0 whatever the direction; Python would give nothing going backwards.
+        index[axis] = slice(max(int(starts[i]), -x.shape[axis]), int(ends[i]), 1 if steps is None else int(steps[i]))
+    return x[tuple(index)]
+
+
+def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(shape)])
+
+
+def _split(x: Array, sizes: Array | None = None, axis: int = 0, num_outputs: int = 1) -> list[Array]:
+    chunk = -(-x.shape[axis] // num_outputs)
+    return np.split(x, np.arange(1, num_outputs) * chunk if sizes is None else np.cumsum(sizes)[:-1], axis)
+
+
+def _divide(a: Array, b: Array) -> Array | None:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b if b.all() else None
+
+
+def _range(start: Array, limit: Array, delta: Array, **_: Any) -> Array | None:
+    return np.arange(start, limit, delta) if start.dtype.kind == "i" else None
+
+
+def _reduction(function: np.ufunc) -> Callable[..., Array]:
+    def reduce(x: Array, axes: Array | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
+        chosen = tuple(axes) if axes is not None and axes.size else () if noop_with_empty_axes else None
+        return function.reduce(x, chosen, keepdims=bool(keepdims))
+
+    return reduce
+
+
+def _on_sizes(function: Callable[[Any, Any], Any]) -> np.ufunc:
+    """Lift arithmetic on sizes to items; what is unknown or negative is no size."""
+
+    def apply(a: Any, b: Any) -> Any:
+        return function(a, b) if all(isinstance(x, str) or (x is not None and x >= 0) for x in (a, b)) else None
+
+    return np.frompyfunc(apply, 2, 1)
+
+
+_times = _on_sizes(lambda a, b: dims.product([a, b]))
+
+_OF_SHAPES: dict[str, Callable[..., Array]] = {
+    "Shape": lambda shape, start=0, end=None: np.array(shape[start:end], object),
+    "Size": lambda shape: np.array(dims.product(shape), object),
+}
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))).copy(),
+    "Gather": lambda x, indices, axis=0: np.asarray(np.take(x, indices, axis), x.dtype),
+    "Identity": lambda x: x,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
+    "Tile": np.tile,
+    "Transpose": lambda x, perm=None: x.transpose(perm).copy(),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
+}
+
+_COMPUTES: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "And": np.logical_and,
+    "Cast": lambda x, **_: x,  # results are stored in the output's dtype
+    "CastLike": lambda x, like, **_: x,
+    "Ceil": np.ceil,
+    "ConstantOfShape": lambda shape, value=0.0: np.full(shape, np.reshape(value, ())),
+    "Div": _divide,
+    "Equal": np.equal,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Max": lambda *xs: functools.reduce(np.maximum, xs),
+    "Min": lambda *xs: functools.reduce(np.minimum, xs),
+    "Mod": lambda a, b, fmod=0: (np.fmod if fmod else np.mod)(a, b) if b.all() else None,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Range": _range,
+    "Reciprocal": np.reciprocal,
+    "ReduceMax": _reduction(np.maximum),
+    "ReduceMin": _reduction(np.minimum),
+    "ReduceProd": _reduction(np.multiply),
+    "ReduceSum": _reduction(np.add),
+    "Sign": np.sign,
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Where": np.where,
+    "Xor": np.logical_xor,
+}
+
+_ON_ITEMS: dict[str, Callable[..., Any]] = {
+    "Cast": lambda x, **_: x,
+    "Div": _on_sizes(lambda a, b: dims.quotient([a], [b])),
+    "Mul": _times,
+    "ReduceProd": _reduction(_times),
+}

@@ -1,0 +1,52 @@
+"""NumPy's everyday functions, for tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from graphport.ir.tensor import Tensor, constant, op, vector
+
+
+def full(sizes: Any, value: Any, dtype: DTypeLike) -> Tensor:
+    """`sizes` as for `Tensor.reshape`; `value` is a number or a scalar tensor."""
+    if isinstance(value, Tensor) or np.dtype(dtype).kind == "O":
+        return op.Expand(value.astype(dtype) if isinstance(value, Tensor) else constant(value, dtype), vector(sizes))
+    return op.ConstantOfShape(vector(sizes), value=np.array([value]).astype(dtype))
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return full(x.dims(), b"" if x.dtype.kind == "O" else 0, x.dtype)
+
+
+def ones_like(x: Tensor) -> Tensor:
+    return full(x.dims(), 1, x.dtype)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1) -> Tensor:
+    """An int64 range."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    return op.Range(*(x.astype(np.int64) if isinstance(x, Tensor) else constant(x, np.int64) for x in bounds))
+
+
+def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+    return op.Where(condition, x, y)
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else op.Concat(*tensors, axis=axis)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return concat([x.unsqueeze(axis) for x in tensors], axis)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.moveaxis(-1, 1)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.moveaxis(1, -1)

@@ -1,0 +1,86 @@
+"""`Graph`: a whole model in the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.ir import dims, values
+from graphport.ir.values import Array
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A dimension is an int, a name or None; `dtype` is None for what is not a tensor."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {'any' if self.dtype is None else values.dtype_name(self.dtype)}{dims.show(self.shape)}"
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """Standard ONNX ops plus graphport's own. The library never changes a graph that it is given."""
+
+    model: ir.Model
+    source: str | None = None  # the file that it was read from
+    origin: str = "builder"  # the format that it was read from
+    analysed: bool = False  # whether every value carries inferred types, with a name for each unknown dimension
+    declared: dict[str, ir.Shape] = field(default_factory=dict)  # outputs' shapes as their author named them
+
+    @property
+    def inputs(self) -> list[Port]:
+        """What must be fed. Inputs with a default value may be fed too."""
+        return [self.port(value) for value in self.model.graph.inputs if not value.is_initializer()]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [self.port(value) for value in self.model.graph.outputs]
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        found = self.model.graph.initializers.items()
+        return {name: values.contents(v.const_value) for name, v in found if v.const_value and values.is_weight(v)}
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
+
+    def nodes(self) -> Iterator[ir.Node]:
+        """Every node, those of subgraphs and functions too."""
+        for root in (self.model.graph, *(function.graph for function in self.model.functions.values())):
+            for graph in values.graphs_in(root):
+                yield from graph
+
+    def port(self, value: ir.Value) -> Port:
+        dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
+        return Port(str(value.name), dtype, self.public_shape(value))
+
+    def public_shape(self, value: ir.Value) -> tuple[int | str | None, ...] | None:
+        """The shape without the names that inference made up."""
+        declared = self.declared.get(str(value.name)) if value.is_graph_output() else None
+        if value.shape is None:
+            return None if declared is None else tuple(map(_plain, declared))
+        if declared is None or len(declared) != len(value.shape):
+            return tuple(None if dims.is_generated(dim) else dim for dim in map(_plain, value.shape))
+        pairs = zip(map(_plain, value.shape), map(_plain, declared))
+        return tuple(theirs if dims.is_generated(ours) else ours for ours, theirs in pairs)
+
+    def copy(self) -> Graph:
+        """A graph that can be edited freely. It shares the weights' memory."""
+        return Graph(self.model.clone(), self.source, self.origin, self.analysed, dict(self.declared))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        return f"<Graph ({inputs}) -> ({outputs}), {len(self.model.graph)} nodes>"
+
+
+def _plain(dim: int | ir.SymbolicDim) -> int | str | None:
+    return dim if isinstance(dim, int) else dim.value

@@ -1,0 +1,226 @@
+"""The types, shapes and known contents of one node's outputs."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphport.errors import InvalidModel
+from graphport.ir import attributes, dims, shapes, values
+from graphport.ir.dims import Shape
+from graphport.ir.fold import fold
+from graphport.ir.signatures import OPSET, Signature, signature
+
+Type = ir.DataType | ir.TypeProtocol  # a tensor's is just its element type, which is quick to hash
+Inputs = Sequence[ir.Value | None]
+
+
+class _Operand(NamedTuple):
+    type: Type
+    shape: Shape | None
+    data: bytes | None
+
+
+def infer(
+    op_type: str, inputs: Inputs, given: Mapping[str, ir.Attr], count: int, opset: int, domain: str = ""
+) -> list[ir.Value]:
+    """Describe the `count` outputs of an op as new values. What cannot be inferred is left unset."""
+    outputs = [ir.Value() for _ in range(count)]
+    found = signature(op_type, opset, domain)
+    if found is None or any(value is not None and value.type is None for value in inputs):
+        return outputs
+    plain = attributes.decode(given)
+    if op_type == "Constant":
+        return [values.holding(_constant(given))]
+    if op_type in _CONTROL:
+        _CONTROL[op_type](inputs, outputs, **plain)
+        return outputs
+    _ask_onnx(found, inputs, given, outputs, opset)
+    if opset >= OPSET and not domain:  # our own rules are written for today's signatures
+        if rule := shapes.RULES.get(op_type):
+            guess = rule(*inputs, **plain)
+            for output in outputs:
+                values.set_shape(output, _merged(output, guess))
+        fold(op_type, inputs, plain, outputs)
+    for output in outputs:
+        values.set_shape(output, values.shape_of(output))  # names what is still unknown
+    return outputs
+
+
+def _merged(output: ir.Value, guess: shapes.Guess) -> Shape | None:
+    if guess is None or (output.shape is not None and len(output.shape) != len(guess)):
+        return values.shape_of(output)
+    inferred = (
+        [None] * len(guess) if output.shape is None else [d if isinstance(d, int) else d.value for d in output.shape]
+    )
+    return dims.named(a if isinstance(a, int) or b is None else b for a, b in zip(inferred, guess))
+
+
+def _constant(given: Mapping[str, ir.Attr]) -> ir.TensorProtocol:
+    if len(given) != 1:
+        raise InvalidModel(f"a Constant needs exactly one value, not {len(given)}")
+    ((name, attribute),) = given.items()
+    dtypes = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    return attribute.value if name == "value" else values.stored(np.array(attribute.value, dtypes[name.rstrip("s")]))
+
+
+def _ask_onnx(
+    found: Signature, inputs: Inputs, given: Mapping[str, ir.Attr], outputs: list[ir.Value], opset: int
+) -> None:
+    # The IR lets any op take any numeric type, and `legalize` widens it later. Until then, a stand-in takes its place.
+    replaced: dict[str, ir.DataType] = {}
+    operands: list[_Operand | None] = []
+    for index, value in enumerate(inputs):
+        operand = value and _operand(value)
+        variable = found.input_variable(index) if found.inputs else ""
+        if operand and (stand_in := _stand_in(operand.type, found.allowed.get(variable, frozenset()))):
+            if replaced.setdefault(variable, operand.type) == operand.type:  # type: ignore[arg-type]
+                operand = _Operand(stand_in, operand.shape, None)
+        operands.append(operand)
+    key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
+    try:
+        results = _infer_cached(found.schema.name, found.schema.domain, opset, key, tuple(operands), len(outputs))
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
+        cause = re.sub(r"\[\w+Error\] ", "", str(error)).strip()
+        raise InvalidModel(
+            f"{found.schema.name} cannot take ({', '.join(map(values.describe, inputs))}): {cause}"
+        ) from None
+    for index, (output, (kind, shape)) in enumerate(zip(outputs, results)):
+        kind = replaced.get(found.output_variable(index), kind)
+        output.type = ir.TensorType(kind) if isinstance(kind, ir.DataType) else kind
+        output.shape = None if shape is None else shape.copy()
+
+
+def _stand_in(kind: Type, allowed: frozenset[ir.DataType]) -> ir.DataType | None:
+    if not isinstance(kind, ir.DataType) or kind in allowed or kind == ir.DataType.STRING:
+        return None
+    return next((candidate for candidate in (ir.DataType.FLOAT, ir.DataType.INT32) if candidate in allowed), None)
+
+
+def _operand(value: ir.Value) -> _Operand:
+    assert value.type is not None
+    if not isinstance(value.type, ir.TensorType):
+        return _Operand(value.type, values.shape_of(value), None)
+    tensor, data = value.const_value, None
+    if tensor is not None and not value.is_graph_input() and len(tensor.shape) <= 1:
+        telling = tensor.dtype.is_integer() or (tensor.dtype.is_floating_point() and tensor.size <= 8)
+        data = tensor.tobytes() if telling and tensor.size <= values.SMALL else None
+    return _Operand(value.type.dtype, values.shape_of(value), data)
+
+
+def _hashable(attribute: ir.Attr) -> Hashable:
+    if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
+        return attribute.value  # type: ignore[no-any-return]
+    if attribute.type == ir.AttributeType.INTS:
+        return tuple(attribute.value)
+    return (ir.serde.serialize_attribute(attribute).SerializeToString(),)
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer_cached(
+    op_type: str,
+    domain: str,
+    opset: int,
+    given: tuple[tuple[str, ir.AttributeType, Any], ...],
+    operands: tuple[_Operand | None, ...],
+    count: int,
+) -> list[tuple[Type | None, ir.Shape | None]]:
+    names = [f"input {i}" if operand else "" for i, operand in enumerate(operands)]
+    node = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=[f"output {i}" for i in range(count)])
+    for name, kind, value in given:
+        if isinstance(value, tuple) and kind != ir.AttributeType.INTS:
+            node.attribute.add().ParseFromString(value[0])
+        else:
+            ir.serde.serialize_attribute_into(node.attribute.add(), ir.Attr(name, kind, value))
+    present = {name: operand for name, operand in zip(names, operands) if operand}
+    types = {name: _type_proto(operand) for name, operand in present.items()}
+    data = {
+        name: onnx.TensorProto(data_type=int(operand.type), dims=operand.shape, raw_data=operand.data)  # type: ignore[arg-type]
+        for name, operand in present.items()
+        if operand.data is not None
+    }
+    opsets = [onnx.helper.make_opsetid(domain, opset)]
+    schema = onnx.defs.get_schema(op_type, opset, domain)
+    inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
+    protos = [inferred.get(name, onnx.TypeProto()) for name in node.output]
+    return [(_type(proto), ir.serde.deserialize_type_proto_for_shape(proto)) for proto in protos]
+
+
+def _type_proto(operand: _Operand) -> onnx.TypeProto:
+    if isinstance(operand.type, ir.DataType):
+        return onnx.helper.make_tensor_type_proto(operand.type, operand.shape)
+    proto = ir.serde.serialize_type(operand.type)
+    if operand.shape is not None:
+        ir.serde.serialize_shape_into(proto, ir.Shape(operand.shape))
+    return proto
+
+
+def _type(proto: onnx.TypeProto) -> Type | None:
+    if proto.HasField("tensor_type"):
+        return ir.DataType(proto.tensor_type.elem_type) if proto.tensor_type.elem_type else None
+    return (
+        None
+        if proto.HasField("map_type") or proto.sequence_type.elem_type.HasField("map_type")
+        else ir.serde.deserialize_type_proto_for_type(proto)
+    )
+
+
+# Subgraphs are typed before their node is, so these rules only read the bodies' inputs and outputs.
+
+
+def _if(inputs: Inputs, outputs: list[ir.Value], then_branch: ir.Graph, else_branch: ir.Graph) -> None:
+    for output, a, b in zip(outputs, then_branch.outputs, else_branch.outputs):
+        if a.dtype != b.dtype and a.type and b.type:
+            raise InvalidModel(f"the branches give {values.describe(a)} and {values.describe(b)}")
+        output.type = a.type
+        values.set_shape(output, dims.either(values.shape_of(a), values.shape_of(b)))
+
+
+def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
+    trips = inputs[0] and values.items(inputs[0])
+    counted = trips is not None and trips.size == 1 and _never_stops(inputs[1], body)
+    length = trips.item() if trips is not None and counted else None
+    _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
+
+
+def _never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
+    def is_true(value: ir.Value) -> bool:
+        return (array := values.const(value)) is not None and bool(array.all())
+
+    again, source = body.outputs[0], body.outputs[0].producer()
+    kept = body.inputs[1] in (again, source.inputs[0] if source and source.op_type == "Identity" else None)
+    return (condition is None or is_true(condition)) and (kept or is_true(again))
+
+
+def _scan(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph, num_scan_inputs: int, **axes: Any) -> None:
+    states = len(inputs) - num_scan_inputs
+    shape = values.shape_of(inputs[states])  # type: ignore[arg-type]
+    length = shape[axes.get("scan_input_axes", [0])[0]] if shape else None
+    _iterate(outputs, body.inputs[:states], body.outputs, length, axes.get("scan_output_axes", ()))
+
+
+def _iterate(
+    outputs: list[ir.Value],
+    states: Sequence[ir.Value],
+    results: Sequence[ir.Value],
+    length: dims.Dim | None,
+    axes: Sequence[int],
+) -> None:
+    for output, state in zip(outputs, states):
+        output.type = state.type
+        values.set_shape(output, values.shape_of(state))
+    length = dims.fresh() if length is None else length
+    for index, (output, element) in enumerate(zip(outputs[len(states) :], results[len(states) :])):
+        output.type, shape = element.type, values.shape_of(element)
+        if shape is not None:
+            axis = axes[index] % (len(shape) + 1) if axes else 0
+            values.set_shape(output, (*shape[:axis], length, *shape[axis:]))
+
+
+_CONTROL: dict[str, Any] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,0 +1,194 @@
+"""Shape rules for what ONNX's own inference leaves unknown: names, and shapes given by partly known vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from graphport.ir import dims, values
+from graphport.ir.dims import Dim, Shape
+
+Guess = Sequence[Dim | None] | None
+_Input = ir.Value | None
+
+RULES: dict[str, Callable[..., Guess]] = {}
+
+_END = 2**31 - 1  # a slice's bound from here on means "to the end"
+
+BROADCASTING = frozenset(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "  # noqa: SIM905
+    "Mod Mul Or Pow StringConcat Sub Sum Where Xor".split()
+)
+REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+)
+
+
+def _rule(*op_types: str) -> Callable[[Callable[..., Guess]], Callable[..., Guess]]:
+    def register(function: Callable[..., Guess]) -> Callable[..., Guess]:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+def _items(value: _Input) -> list[Any] | None:
+    found = None if value is None else values.items(value)
+    return None if found is None else found.ravel().tolist()
+
+
+def _ints(value: _Input) -> list[int] | None:
+    found = _items(value)
+    return found if dims.is_static(found) else None
+
+
+def _unknown(rank: int) -> Guess:
+    return [None] * rank
+
+
+@_rule(*BROADCASTING)
+def _broadcast(*inputs: ir.Value, **_: Any) -> Guess:
+    shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
+    return dims.broadcast(*shapes) if len(shapes) == len(inputs) else None
+
+
+@_rule("GroupNormalization", "MeanVarianceNormalization")
+def _like_input(x: ir.Value, *_: _Input, **__: Any) -> Guess:
+    return values.shape_of(x)
+
+
+@_rule("Reshape")
+def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
+    source, target = values.shape_of(x), _items(shape)
+    if target is None:
+        return None
+    if not allowzero:
+        target = [
+            (source[i] if source and i < len(source) else None) if dim == 0 else dim for i, dim in enumerate(target)
+        ]
+    given = [dim for dim in target if dim not in (-1, None)]
+    rest = dims.quotient(source, given) if source is not None and len(given) == len(target) - 1 else None
+    return [rest if dim in (-1, None) else dim for dim in target]
+
+
+@_rule("Flatten")
+def _flatten(x: ir.Value, axis: int = 1) -> Guess:
+    shape = values.shape_of(x)
+    return None if shape is None else [dims.product(shape[:axis]), dims.product(shape[axis:])]
+
+
+@_rule("ConstantOfShape")
+def _constant_of_shape(shape: ir.Value, **_: Any) -> Guess:
+    return _items(shape)
+
+
+@_rule("Expand")
+def _expand(x: ir.Value, shape: ir.Value) -> Guess:
+    source, target = values.shape_of(x), _items(shape)
+    return None if source is None or target is None else dims.broadcast(source, dims.named(target))
+
+
+@_rule("Tile")
+def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
+    shape, times = values.shape_of(x), _items(repeats)
+    if shape is None or times is None:
+        return times and _unknown(len(times))
+    return [None if count is None else dims.product([dim, count]) for dim, count in zip(shape, times)]
+
+
+@_rule("Range")
+def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: Any) -> Guess:
+    return _items(limit) if _items(start) == [0] and _items(delta) == [1] else None
+
+
+@_rule("Slice")
+def _slice(x: ir.Value, starts: ir.Value, ends: ir.Value, axes: _Input = None, steps: _Input = None) -> Guess:
+    shape, first, last = values.shape_of(x), _items(starts), _items(ends)
+    if shape is None or first is None or last is None:
+        return None if shape is None else _unknown(len(shape))
+    chosen = range(len(first)) if axes is None else _ints(axes)
+    if chosen is None:
+        return _unknown(len(shape))
+    result: list[Dim | None] = list(shape)
+    for axis, start, end, step in zip(chosen, first, last, [1] * len(first) if steps is None else _items(steps) or []):
+        result[axis] = _sliced(shape[axis], start, end, step)
+    return result
+
+
+def _sliced(dim: Dim, start: Any, end: Any, step: Any) -> Dim | None:
+    if isinstance(dim, int) and dims.is_static([start, end, step]) and step:
+        return len(range(dim)[max(start, -dim) : end : step])
+    forwards = (start, step) == (0, 1) and (end == dim or (isinstance(end, int) and end >= _END))
+    backwards = (start, step) == (-1, -1) and isinstance(end, int) and end <= -_END
+    return dim if forwards or backwards else None
+
+
+@_rule("Pad")
+def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None, **_: Any) -> Guess:
+    shape, amounts = values.shape_of(x), _items(pads)
+    if shape is None:
+        return None
+    chosen = range(len(shape)) if axes is None else _ints(axes)
+    if chosen is None or amounts is None:
+        return _unknown(len(shape))
+    padded = {axis % len(shape) for i, axis in enumerate(chosen) if amounts[i :: len(chosen)] != [0, 0]}
+    return [None if axis in padded else dim for axis, dim in enumerate(shape)]
+
+
+@_rule("Resize")
+def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Input = None, **attributes: Any) -> Guess:
+    shape, wanted = values.shape_of(x), _items(sizes)
+    if shape is None:
+        return None
+    result: list[Dim | None] = list(shape)
+    factors = None if scales is None else values.known(scales)
+    stretched = attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    for i, axis in enumerate(attributes.get("axes") or range(len(shape))):
+        if wanted and stretched:
+            result[axis] = wanted[i]
+        elif factors is None or factors.size == 0 or factors[i] != 1 or roi is not None:
+            result[axis] = None
+    return result
+
+
+@_rule("TopK")
+def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
+    shape = values.shape_of(x)
+    if not shape:
+        return None
+    return [(_items(k) or [None])[0] if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
+
+
+@_rule("Split")
+def _split(x: ir.Value, *_: _Input, axis: int = 0, **__: Any) -> Guess:
+    shape = values.shape_of(x)
+    return shape and [None if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
+
+
+@_rule("Compress")
+def _compress(x: ir.Value, condition: ir.Value, axis: int | None = None) -> Guess:
+    return _unknown(1) if axis is None else _split(x, axis=axis)
+
+
+@_rule("Squeeze")
+def _squeeze(x: ir.Value, axes: _Input = None) -> Guess:
+    return _without_axes(values.shape_of(x), axes)
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(x: ir.Value, axes: ir.Value) -> Guess:
+    shape, added = values.shape_of(x), _items(axes)
+    return None if shape is None or added is None else _unknown(len(shape) + len(added))
+
+
+@_rule(*REDUCTIONS)
+def _reduce(x: ir.Value, axes: _Input = None, keepdims: int = 1, **_: Any) -> Guess:
+    shape = values.shape_of(x)
+    return (shape and _unknown(len(shape))) if keepdims else _without_axes(shape, axes)
+
+
+def _without_axes(shape: Shape | None, axes: _Input) -> Guess:
+    removed = _items(axes)
+    return _unknown(len(shape) - len(removed)) if shape is not None and removed else None

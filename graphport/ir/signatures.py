@@ -1,0 +1,60 @@
+"""ONNX's op schemas, read once into the few facts that the builder needs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphport.ir import attributes
+
+OPSET = 21  # what rules are written in; every later opset only adds to it
+
+
+@dataclass(frozen=True)
+class Signature:
+    schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]  # the type variable of each; a variadic's stands for all that follow
+    outputs: tuple[str, ...]
+    allowed: dict[str, frozenset[ir.DataType]]  # the tensor types that each variable admits
+    attributes: dict[str, ir.AttributeType]
+    defaults: dict[str, Any]
+    required_outputs: int
+
+    def input_variable(self, index: int) -> str:
+        return self.inputs[min(index, len(self.inputs) - 1)]
+
+    def output_variable(self, index: int) -> str:
+        return self.outputs[min(index, len(self.outputs) - 1)]
+
+
+@functools.cache
+def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
+    if not onnx.defs.has(op_type, opset, domain):
+        return None
+    schema = onnx.defs.get_schema(op_type, opset, domain)
+    parameters = [*schema.inputs, *schema.outputs]
+    defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+    return Signature(
+        schema,
+        inputs=tuple(parameter.type_str for parameter in schema.inputs),
+        outputs=tuple(parameter.type_str for parameter in schema.outputs),
+        allowed={parameter.type_str: tensor_types(list(parameter.types)) for parameter in parameters},
+        attributes={name: ir.AttributeType(int(a.type)) for name, a in schema.attributes.items()},
+        defaults=attributes.decode({name: ir.serde.deserialize_attribute(a) for name, a in defaults.items()}),
+        required_outputs=max(schema.min_output, 1),
+    )
+
+
+@functools.cache
+def first_opset(op_type: str) -> int | None:
+    return next((v for v in range(OPSET, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op_type, v)), None)
+
+
+def tensor_types(spellings: Sequence[str]) -> frozenset[ir.DataType]:
+    """The element types among spellings such as "tensor(float)"."""
+    return frozenset(ir.DataType[text[7:-1].upper()] for text in spellings if text.startswith("tensor("))

@@ -1,0 +1,363 @@
+"""`Tensor` and `op`: what rules are written in.
+
+`op.Conv(x, w, strides=(2, 2))` adds an ONNX node, infers its result and folds it if it can. Inputs are positional and
+attributes are keywords. A Python number or list takes the dtype that the op's schema asks for; a NumPy value keeps its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+from graphport.errors import InvalidInput, Unsupported
+from graphport.ir import attributes, dims, emitter, values
+from graphport.ir.dims import Dim, Shape
+from graphport.ir.emitter import Emitter
+from graphport.ir.infer import infer
+from graphport.ir.signatures import OPSET, Signature, first_opset, signature
+from graphport.ir.values import Array
+
+_END = np.iinfo(np.int64).max
+
+
+class Tensor:
+    """A value in a graph under construction, with NumPy's manners. `==` is identity; `eq` compares elements."""
+
+    __slots__ = ("builder", "value")
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    def __init__(self, value: ir.Value, builder: Emitter | None = None) -> None:
+        self.value = value
+        self.builder = builder
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.value.name!r}, {values.describe(self.value)})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tensor) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Tensor has no truth value until the graph runs; use `cond` or `where`")
+
+    __iter__ = None  # indexing would otherwise make it an endless iterable
+
+    # What is known while building
+
+    @property
+    def name(self) -> str | None:
+        return self.value.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.value.dtype is None:
+            raise Unsupported(f"the type of {self.name!r} cannot be inferred")
+        return self.value.dtype.numpy()
+
+    @property
+    def known_shape(self) -> Shape | None:
+        return values.shape_of(self.value)
+
+    @property
+    def shape(self) -> Shape:
+        """Ints and names. A tensor of unknown rank is refused; ask `known_shape` where that can be avoided."""
+        shape = self.known_shape
+        if shape is None:
+            raise Unsupported(f"the rank of {self.name!r} is unknown; --shape gives the inputs' shapes")
+        return shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def const(self) -> Array | None:
+        """The contents of a constant. None for a weight, which must stay in the graph to be trained."""
+        return values.const(self.value)
+
+    @property
+    def known(self) -> Array | None:
+        """The contents of a constant or a weight."""
+        return values.known(self.value)
+
+    @property
+    def items(self) -> Array | None:
+        """The elements of a short integer vector or scalar, each an int, a dimension's name or None."""
+        return values.items(self.value)
+
+    def assume(self, shape: Iterable[Dim | None] | None) -> Tensor:
+        """Record what the caller knows of the shape, beyond what was inferred."""
+        if shape is not None and self.value.const_value is None:
+            ours, theirs = self.known_shape, tuple(shape)
+            if ours is not None and len(ours) == len(theirs):
+                theirs = tuple(
+                    a if b is None or not dims.is_generated(a) and isinstance(b, str) else b
+                    for a, b in zip(ours, theirs)
+                )
+            values.set_shape(self.value, dims.both(dims.named(theirs), ours))
+        return self
+
+    # Sizes at run time: int64 tensors, which are constants wherever the shape is static
+
+    def dims(self, start: int = 0, end: int | None = None) -> Tensor:
+        return op.Shape(self, start=start or None, end=end)
+
+    def dim(self, axis: int) -> Tensor:
+        return self.dims()[axis]
+
+    def size(self) -> Tensor:
+        return op.Size(self)
+
+    # Shapes and types
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        target = values.data_type(dtype)
+        return self if target == self.value.dtype else op.Cast(self, to=target)
+
+    def reshape(self, *sizes: Any) -> Tensor:
+        """Sizes are ints, scalars and vectors, in any mix; one may be -1, and 0 means 0."""
+        target = vector(*sizes)
+        wanted, shape = target.items, self.known_shape
+        if wanted is not None and shape is not None and tuple(wanted) == shape:
+            return self
+        has_no_zero = target.const is not None and target.const.all()
+        return op.Reshape(self, target, allowzero=None if has_no_zero else 1)
+
+    def transpose(self, *perm: Any) -> Tensor:
+        order = [int(axis) % self.rank for axis in np.ravel(perm)] if perm else list(range(self.rank))[::-1]
+        return self if order == list(range(self.rank)) else op.Transpose(self, perm=order)
+
+    def moveaxis(self, source: int, destination: int) -> Tensor:
+        order = list(range(self.rank))
+        order.insert(destination % self.rank, order.pop(source))
+        return self.transpose(order)
+
+    def swapaxes(self, a: int, b: int) -> Tensor:
+        order = list(range(self.rank))
+        order[a], order[b] = order[b], order[a]
+        return self.transpose(order)
+
+    def squeeze(self, *axes: Any) -> Tensor:
+        return op.Squeeze(self, vector(*axes)) if _any(axes) else self
+
+    def unsqueeze(self, *axes: Any) -> Tensor:
+        return op.Unsqueeze(self, vector(*axes)) if _any(axes) else self
+
+    def expand(self, *sizes: Any) -> Tensor:
+        """Broadcast against a shape, given as for `reshape`."""
+        target = vector(*sizes)
+        wanted, shape = target.items, self.known_shape
+        if wanted is not None and shape is not None and dims.broadcast(shape, dims.named(wanted)) == shape:
+            return self
+        return op.Expand(self, target)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """Ints, scalar tensors, slices of either, None and one Ellipsis; or one index array, as in `take`."""
+        entries = list(index) if isinstance(index, tuple) else [index]
+        if gaps := [i for i, entry in enumerate(entries) if entry is ...]:
+            spanned = self.rank - sum(entry is not None and entry is not ... for entry in entries)
+            entries[gaps[0] : gaps[0] + 1] = [slice(None)] * spanned
+        taken = list(enumerate(entry for entry in entries if entry is not None))
+        result = _sliced(self, [(axis, s) for axis, s in taken if isinstance(s, slice)])
+        for axis, entry in reversed(taken):
+            if not isinstance(entry, slice):
+                result = op.Gather(result, entry, axis=axis)
+        kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
+        return result.unsqueeze([axis for axis, entry in enumerate(kept) if entry is None])
+
+    # Reductions: `axes` is None for all, or an int, a sequence or a tensor; an empty one reduces nothing
+
+    def reduce(self, op_type: str, axes: Any = None, keepdims: bool = False) -> Tensor:
+        if axes is None:
+            return getattr(op, op_type)(self, keepdims=keepdims)
+        chosen = vector(axes)
+        fixed = chosen.const is not None and chosen.const.size > 0
+        if not fixed and chosen.const is not None and op_type in _IDENTITY_ON_ONE:
+            return self
+        return getattr(op, op_type)(self, chosen, keepdims=keepdims, noop_with_empty_axes=None if fixed else 1)
+
+    sum = functools.partialmethod(reduce, "ReduceSum")
+    mean = functools.partialmethod(reduce, "ReduceMean")
+    max = functools.partialmethod(reduce, "ReduceMax")
+    min = functools.partialmethod(reduce, "ReduceMin")
+    prod = functools.partialmethod(reduce, "ReduceProd")
+
+    def sum_like(self, other: Tensor) -> Tensor:
+        """Undo broadcasting: sum this tensor down to the shape of `other`."""
+        result = self.sum(range(self.rank - other.rank))
+        differing = {axis: b for axis, (a, b) in enumerate(zip(result.shape, other.shape)) if a != b}
+        result = result.sum([axis for axis, dim in differing.items() if dim == 1], keepdims=True)
+        if undecided := [axis for axis, dim in differing.items() if isinstance(dim, str)]:
+            axes = op.Compress(constant(undecided, np.int64), other.dims()[undecided].eq(1), axis=0)
+            result = result.sum(axes, keepdims=True)
+        # Where `result` keeps a name that `other` knows as a size, they are equal, but only for this use of it.
+        return result if result.shape == other.shape else op.Reshape(result, other.dims(), allowzero=1)
+
+    # Arithmetic. As in ONNX, `/` on integers truncates and `%` takes the divisor's sign.
+
+    def eq(self, other: Any) -> Tensor:
+        return op.Equal(self, other)
+
+    def __neg__(self) -> Tensor:
+        return op.Neg(self)
+
+    def __abs__(self) -> Tensor:
+        return op.Abs(self)
+
+    def __invert__(self) -> Tensor:
+        return op.Not(self) if self.dtype == np.bool_ else op.BitwiseNot(self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return op.Pow(self, other if isinstance(other, Tensor) else constant(other, self.dtype))
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return op.Pow(constant(other, self.dtype), self)
+
+    @staticmethod
+    def _binary(op_type: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+        def method(self: Tensor, other: Any) -> Tensor:
+            bitwise = op_type in ("And", "Or", "Xor") and self.dtype != np.bool_
+            other = other if isinstance(other, Tensor) else constant(other, self.dtype)
+            return emit("Bitwise" * bitwise + op_type, *((other, self) if reflected else (self, other)))
+
+        return method
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
+    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", True)
+    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
+    __and__, __rand__ = _binary("And"), _binary("And", True)
+    __or__, __ror__ = _binary("Or"), _binary("Or", True)
+    __xor__, __rxor__ = _binary("Xor"), _binary("Xor", True)
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+
+
+_IDENTITY_ON_ONE = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+
+
+def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """A constant. Without a dtype, Python floats are float32 and Python ints int64."""
+    array = np.asarray(value)
+    if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
+        dtype = np.float32
+    if dtype is not None and np.dtype(dtype).kind not in "OSU":
+        if array.dtype.kind == "f" and np.dtype(dtype).kind in "iu" and (array != np.trunc(array)).any():
+            raise InvalidInput(f"{value} is not a whole number, as {np.dtype(dtype)} needs")
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype, copy=False)
+    elif dtype is not None or array.dtype.kind in "SU":
+        array = np.array(value, object)
+    return Tensor(values.holding(values.stored(array)))
+
+
+def vector(*parts: Any) -> Tensor:
+    """One int64 vector from ints, scalars, vectors and sequences of them."""
+    pieces: list[Any] = []
+    for part in _flattened(parts):
+        if isinstance(part, Tensor) and part.const is None:
+            part = part.astype(np.int64)
+            pieces.append(part if part.known_shape is not None and part.rank == 1 else op.Reshape(part, [-1]))
+            continue
+        numbers = np.ravel(part.const if isinstance(part, Tensor) else part).astype(np.int64)
+        if pieces and isinstance(pieces[-1], np.ndarray):
+            pieces[-1] = np.concatenate([pieces[-1], numbers])
+        elif numbers.size:
+            pieces.append(numbers)
+    if len(pieces) > 1:
+        return op.Concat(*pieces, axis=0)
+    return pieces[0] if pieces and isinstance(pieces[0], Tensor) else constant(pieces[0] if pieces else [], np.int64)
+
+
+def builder_of(operands: Iterable[Any]) -> Emitter:
+    found = next((x.builder for x in operands if isinstance(x, Tensor) and x.builder), None) or emitter.active()
+    if found is None:
+        raise InvalidInput("these tensors belong to no GraphBuilder")
+    return found
+
+
+def emit(op_type: str, *inputs: Any, outputs: int | None = None, **given: Any) -> Any:
+    """Add a standard op. Returns a tensor, or a tuple if it has several or `outputs` gives their number."""
+    builder = builder_of(inputs)
+    found = signature(op_type, builder.opset) or _newer(op_type, builder)
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
+    with builder:
+        operands = [None if x is None else x.value for x in _typed(found, inputs)]
+    encoded = {k: attributes.encode(k, v, found.attributes.get(k)) for k, v in given.items() if v is not None}
+    results = infer(op_type, operands, encoded, outputs or found.required_outputs, builder.opset)
+    if any(result.const_value is None for result in results):
+        builder.add("", op_type, operands, encoded, results)
+    tensors = tuple(Tensor(result, builder) for result in results)
+    return tensors if outputs is not None or len(tensors) > 1 else tensors[0]
+
+
+class _Ops:
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return functools.partial(emit, op_type)
+
+
+op = _Ops()
+
+
+def _newer(op_type: str, builder: Emitter) -> Signature:
+    """Move the model up to the opset that introduces an op."""
+    opset = first_opset(op_type)
+    if opset is None or builder.opset < OPSET:
+        raise AttributeError(f"ONNX has no op {op_type} at opset {builder.opset}")
+    builder.model.opset_imports[""] = opset
+    return signature(op_type, opset)  # type: ignore[return-value]
+
+
+def _typed(found: Signature, inputs: Sequence[Any]) -> list[Tensor | None]:
+    """Turn every input into a tensor of a type that the schema admits."""
+    variables = [found.input_variable(index) for index in range(len(inputs))]
+    tensors = [constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+    bound = {v: x.dtype for v, x in zip(variables, tensors) if isinstance(x, Tensor) and x.value.dtype is not None}
+    for index, (variable, x) in enumerate(zip(variables, tensors)):
+        allowed = found.allowed[variable]
+        indexes = allowed <= {ir.DataType.INT32, ir.DataType.INT64} and variable not in found.outputs
+        if x is None:
+            continue
+        if indexes and ir.DataType.INT64 in allowed:
+            keeps = isinstance(x, Tensor) and x.value.dtype in allowed and variables.count(variable) == 1
+            tensors[index] = x if keeps else x.astype(np.int64) if isinstance(x, Tensor) else constant(x, np.int64)
+        elif not isinstance(x, Tensor):
+            only = next(iter(allowed)).numpy() if len(allowed) == 1 else None
+            tensors[index] = constant(x, None if found.schema.name == "Loop" else bound.get(variable, only))
+    return tensors
+
+
+def _flattened(parts: Iterable[Any]) -> Iterable[Any]:
+    for part in parts:
+        if isinstance(part, list | tuple | range):
+            yield from _flattened(part)
+        else:
+            yield part
+
+
+def _any(parts: Iterable[Any]) -> bool:
+    return any(True for _ in _flattened(parts))
+
+
+def _sliced(x: Tensor, slices: list[tuple[int, slice]]) -> Tensor:
+    slices = [(axis, s) for axis, s in slices if not (s.start is None and s.stop is None and s.step is None)]
+    if not slices:
+        return x
+    steps = [1 if s.step is None else s.step for _, s in slices]
+    back = [not isinstance(step, Tensor) and step < 0 for step in steps]
+    starts = [(-1 if b else 0) if s.start is None else s.start for (_, s), b in zip(slices, back)]
+    ends = [(-_END if b else _END) if s.stop is None else s.stop for (_, s), b in zip(slices, back)]
+    strides = None if all(isinstance(step, int) and step == 1 for step in steps) else vector(steps)
+    return op.Slice(x, vector(starts), vector(ends), [axis for axis, _ in slices], strides)

@@ -1,0 +1,139 @@
+"""What is known about an `onnx_ir.Value`: its dtype, its shape and, in whole or in part, its contents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike, NDArray
+
+from graphport.ir import dims
+from graphport.ir.dims import Shape
+
+Array = NDArray[Any]
+
+STRING = np.dtype(object)  # elements are bytes
+SMALL = 1024  # elements; beyond this, contents take no part in inference
+
+_INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+
+
+def data_type(dtype: DTypeLike) -> ir.DataType:
+    dtype = np.dtype(dtype)
+    return ir.DataType.STRING if dtype.kind in "OSU" else ir.DataType.from_numpy(dtype)
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    return "string" if np.dtype(dtype).kind in "OSU" else np.dtype(dtype).name
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """True for bfloat16 and the 8-bit floats too, which NumPy does not count."""
+    return dtype.kind == "f" or "float" in dtype.name
+
+
+def as_bytes(array: Array) -> Array:
+    encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+    return np.array(encoded, STRING).reshape(array.shape)
+
+
+def stored(array: Array) -> ir.TensorProtocol:
+    """Wrap an array without copying it."""
+    return ir.StringTensor(as_bytes(array)) if array.dtype.kind in "OSU" else ir.Tensor(array)
+
+
+def contents(tensor: ir.TensorProtocol) -> Array:
+    if tensor.dtype == ir.DataType.STRING:  # not `numpy()`, whose fixed-width strings drop trailing NULs
+        return np.array(list(tensor.string_data()), STRING).reshape(tensor.shape.numpy())  # type: ignore[attr-defined]
+    return tensor.numpy()
+
+
+def holding(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    return ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy())
+
+
+def shape_of(value: ir.Value) -> Shape | None:
+    """The value's shape, or that of its elements if it is a sequence."""
+    if value.shape is None:
+        return None
+    return dims.named(dim if isinstance(dim, int) else dim.value for dim in value.shape)
+
+
+def set_shape(value: ir.Value, shape: Shape | None) -> None:
+    value.shape = None if shape is None else ir.Shape(shape)
+
+
+def is_weight(value: ir.Value) -> bool:
+    """Initializers are weights, except for the small integer ones that spell shapes and axes."""
+    tensor = value.const_value
+    if tensor is None or not value.is_initializer():
+        return False
+    return tensor.dtype not in _INDEX_TYPES or tensor.size > SMALL
+
+
+def known(value: ir.Value) -> Array | None:
+    """The contents of a constant or a weight. An initializer that is also an input is only a default."""
+    return None if value.const_value is None or value.is_graph_input() else contents(value.const_value)
+
+
+def const(value: ir.Value) -> Array | None:
+    """The contents of a constant: what may be folded."""
+    return None if is_weight(value) else known(value)
+
+
+def items(value: ir.Value) -> Array | None:
+    """The elements of a short integer scalar or vector, each an int, a dimension's name or None."""
+    if value.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+        return None
+    if (tracked := value.meta.get("items")) is not None:
+        return tracked
+    if value.shape is None or len(value.shape) > 1 or not value.shape.is_static():
+        return None
+    shape = value.shape.numpy()
+    if shape and shape[0] > 64:
+        return None
+    array = const(value)
+    return np.full(shape, None, object) if array is None else array.astype(object)
+
+
+def describe(value: ir.Value | None) -> str:
+    if value is None or value.type is None:
+        return "nothing" if value is None else "unknown"
+    kind = dtype_name(value.type.dtype.numpy()) + dims.show(shape_of(value))
+    return kind if isinstance(value.type, ir.TensorType) else f"{type(value.type).__name__[:-4].lower()} of {kind}"
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            yield from attribute.as_graphs()
+
+
+def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph, then all that are nested in it."""
+    yield graph
+    for node in graph:
+        for subgraph in subgraphs(node):
+            yield from graphs_in(subgraph)
+
+
+def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values that this graph itself defines."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from node.outputs
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its subgraphs use."""
+    used = [value for value in node.inputs if value is not None]
+    for subgraph in subgraphs(node):
+        inner = [*(value for child in subgraph for value in reads(child)), *subgraph.outputs]
+        local = set(values_in(subgraph))
+        used += [value for value in dict.fromkeys(inner) if value not in local]
+    return used
