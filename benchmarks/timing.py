@@ -1,0 +1,56 @@
+"""What the benchmarks share: timing, tables, and running a heavy peer in a process of its own."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+
+def best_time(
+    function: Callable[[], Any], *, seconds: float = 0.3, clock: Callable[[], float] = time.perf_counter
+) -> float:
+    """The shortest of as many calls as fit in about this long, and at least two. Warm the function up first."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = clock()
+        function()
+        times.append(clock() - start)
+    return min(times)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A Markdown table, aligned so that it also reads well in a terminal."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def machine(*packages: str) -> str:
+    """The CPU, its usable cores, and the versions of Python and of these packages."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    versions = (f"{package} {version(package)}" for package in packages)
+    return ", ".join([model, f"{len(os.sched_getaffinity(0))} cores", f"Python {platform.python_version()}", *versions])
+
+
+def run_isolated(script: str, *arguments: Any, seconds: float, gigabytes: int = 12, **environment: str) -> list[Any]:
+    """Run a script under limits of time and memory, and return the JSON lines that it printed, even if it was stopped."""
+    limits = ["timeout", str(seconds), "prlimit", f"--data={gigabytes << 30}"]
+    command = [*limits, sys.executable, "-u", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode:
+        print(f"{' '.join(command)} ended with status {done.returncode}\n{done.stderr[-2000:]}", file=sys.stderr)
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(("{", "["))]

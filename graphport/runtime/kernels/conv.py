@@ -1,0 +1,179 @@
+"""Convolution over 1 to 3 axes, forward and backward.
+
+Weights are `[*kernel, in / groups, out]`, and pads are in ONNX's order: every axis's start, then every end. The work is
+done channels-last, by Winograd's method where that is less work, and otherwise directly: a piece of the batch at a
+time is padded, and multiplied where it lies through tables of its pixels' and taps' offsets.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphport.runtime.kernels import depthwise, memory, winograd
+from graphport.runtime.kernels.layout import column_sums, to_channels_first, to_channels_last
+from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Matrices, offsets, product
+from graphport.runtime.kernels.sliding import Piece, Sliding
+from graphport.runtime.kernels.vector import lanes
+
+Gradients = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
+
+
+def conv_forward(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None = None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    channels_last: bool = True,
+    relu: bool = False,
+) -> np.ndarray:
+    """The cross-correlation of x with w, plus b, clipped at zero if `relu`. The shapes tell the number of groups."""
+    x = x if channels_last else to_channels_last(x)
+    sliding = _sliding(x, w, strides, pads, dilations)
+    if b is not None and (b.size, b.dtype) != (w.shape[-1], w.dtype):
+        raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
+    shape = (len(x), *sliding.output, w.shape[-1])
+    y = winograd.forward(x, w, b, relu, sliding.pads, shape) if _suits_winograd(sliding, x, w) else None
+    if y is None:
+        y = _forward(sliding, x, w, b, relu, memory.empty(shape, x.dtype))
+    return y if channels_last else to_channels_first(y)
+
+
+def conv_backward(
+    x: np.ndarray,
+    w: np.ndarray,
+    g: np.ndarray,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    channels_last: bool = True,
+    wanted: Sequence[bool] = (True, True, True),
+) -> Gradients:
+    """The gradients of x, w and the bias, given g at the output. Those not `wanted` are None."""
+    want_dx, want_dw, want_db = wanted
+    if not channels_last:
+        x, g = to_channels_last(x) if want_dw else np.moveaxis(x, 1, -1), to_channels_last(g)
+    sliding = _sliding(x, w, strides, pads, dilations)
+    if (g.shape, g.dtype) != ((len(x), *sliding.output, w.shape[-1]), x.dtype):
+        raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
+    gradients = None
+    if (want_dx or want_dw) and _suits_winograd(sliding, x, w):
+        gradients = winograd.backward(x, w, g, sliding.pads, want_dx, want_dw)
+    dx, dw = gradients or (
+        _input_gradient(sliding, w, g, memory.empty(x.shape, x.dtype)) if want_dx else None,
+        _weight_gradient(sliding, x, w, g) if want_dw else None,
+    )
+    return dx if channels_last or dx is None else to_channels_first(dx), dw, column_sums(g) if want_db else None
+
+
+def _sliding(
+    x: np.ndarray, w: np.ndarray, strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]
+) -> Sliding:
+    inputs, outputs = w.shape[-2:]
+    groups = x.shape[-1] // inputs if inputs else 1
+    if x.ndim != w.ndim or x.dtype != w.dtype or groups * inputs != x.shape[-1] or not groups or outputs % groups:
+        raise ValueError(f"{w.dtype} weights of shape {w.shape} do not fit a {x.dtype} input of shape {x.shape}")
+    return Sliding.over(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
+
+
+def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray) -> bool:
+    if {*sliding.kernel} != {3} or {*sliding.strides, *sliding.dilations} != {1} or w.shape[-2] != x.shape[-1]:
+        return False
+    shape, (inputs, outputs) = (len(x), *sliding.output), (max(size, lanes(x)) for size in w.shape[-2:])
+    return x.size > 0 and winograd.cost(shape, inputs, outputs) < math.prod(shape) * math.prod(w.shape[:-1]) * outputs
+
+
+def _groups(channels: int, w: np.ndarray) -> tuple[int, int, int]:
+    """How many groups there are, and the input and output channels of each."""
+    groups = channels // w.shape[-2] if channels else 1
+    return groups, w.shape[-2], w.shape[-1] // groups
+
+
+def _nanoseconds(w: np.ndarray, y: np.ndarray) -> float:
+    return 2 * math.prod(y.shape[:-1]) * max(w.size, 8 * math.prod(w.shape[:-2]) * w.shape[-1]) / FLOPS_PER_NANOSECOND
+
+
+def _by_group(array: np.ndarray, groups: int) -> Matrices:
+    """An array as a matrix for each group of its last axis, with a row for each index of the others."""
+    width = array.shape[-1] // groups
+    rows = offsets((math.prod(array.shape[:-1]),), (array.shape[-1],))
+    return Matrices(memory.flat(array), offsets((groups,), (width,)), rows, offsets((width,), (1,)))
+
+
+def _patches(sliding: Sliding, padded: np.ndarray, groups: int) -> Matrices:
+    """For each group, the matrix with a row for each output pixel and a column for each tap and channel."""
+    width = padded.shape[-1] // groups
+    columns = offsets((*sliding.kernel, width), (*sliding.tap_steps(padded.shape[-1]), 1))
+    return Matrices(
+        memory.flat(padded), offsets((groups,), (width,)), sliding.pixels(len(padded), padded.shape[-1]), columns
+    )
+
+
+def _forward(
+    sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, y: np.ndarray
+) -> np.ndarray:
+    groups, inputs, outputs = _groups(x.shape[-1], w)
+    weights = _by_group(w, groups)
+
+    def convolve(piece: Piece) -> None:
+        padded, result = piece.sliding.padded(x[piece.input]), y[piece.output]
+        if inputs == outputs == 1:
+            depthwise.forward(piece.sliding, padded, weights.data, b, relu, result)
+        else:
+            product(_patches(piece.sliding, padded, groups), weights, _by_group(result, groups), bias=b, relu=relu)
+
+    sliding.for_outputs(convolve, len(x), x.shape[-1] + y.shape[-1], _nanoseconds(w, y))
+    return y
+
+
+def _weight_gradient(sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarray) -> np.ndarray:
+    groups, inputs, outputs = _groups(x.shape[-1], w)
+
+    def correlate(piece: Piece, dw: np.ndarray | None) -> np.ndarray:
+        padded, started = piece.sliding.padded(x[piece.input]), dw is not None
+        if inputs == outputs == 1:
+            dw = memory.zeros(w.shape, w.dtype) if dw is None else dw
+            depthwise.add_weight_gradient(piece.sliding, padded, g[piece.output], dw)
+        else:
+            dw = memory.empty(w.shape, w.dtype) if dw is None else dw
+            data, starts, pixels, taps = _patches(piece.sliding, padded, groups)
+            product(
+                Matrices(data, starts, taps, pixels),
+                _by_group(g[piece.output], groups),
+                _by_group(dw, groups),
+                accumulate=started,
+            )
+        return dw
+
+    return sliding.sum_over_outputs(correlate, len(x), x.shape[-1] + g.shape[-1], _nanoseconds(w, g))
+
+
+def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> np.ndarray:
+    """Each tap adds g times its transposed weights to the pixels that it read."""
+    channels = dx.shape[-1]
+    groups, inputs, outputs = _groups(channels, w)
+    # Adjacent taps on the last axis read adjacent channels, so one product serves them all. That fills the vectors.
+    merged = sliding.kernel[-1] if groups == 1 and sliding.dilations[-1] == 1 else 1
+    taps, width = (*sliding.kernel[:-1], sliding.kernel[-1] // merged), merged * inputs
+    starts = offsets((math.prod(taps), groups), (width * w.shape[-1], outputs))
+    weights = Matrices(memory.flat(w), starts, offsets((outputs,), (1,)), offsets((width,), (w.shape[-1],)))
+
+    def scatter(piece: Piece, padded: np.ndarray, overlapping: bool) -> None:
+        if inputs == outputs == 1:
+            depthwise.add_input_gradient(
+                piece.sliding, weights.data, g[piece.output], padded if overlapping else memory.clear(padded)
+            )
+            return
+        gradients = _by_group(g[piece.output], groups)._replace(starts=offsets((math.prod(taps), groups), (0, outputs)))
+        starts = offsets((*taps, groups), (*piece.sliding.tap_steps(channels), inputs))
+        target = Matrices(
+            memory.flat(padded), starts, piece.sliding.pixels(len(padded), channels), offsets((width,), (1,))
+        )
+        product(gradients, weights, target, accumulate=overlapping)
+
+    sliding.for_inputs(scatter, dx, channels + g.shape[-1], _nanoseconds(w, g))
+    return dx

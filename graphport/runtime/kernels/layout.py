@@ -1,0 +1,94 @@
+"""Moving and summing data: transposes, padded windows and column sums."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels.compiler import compiled
+from graphport.runtime.kernels.matmul import transpose_block
+from graphport.runtime.kernels.vector import add_widened, lanes, load, minimum, part, splat
+
+BYTES_PER_NANOSECOND = 20
+SUMMED_ROWS = 64  # sums run over this many rows in the data's dtype, and go on in float64
+
+
+def to_channels_last(x: np.ndarray) -> np.ndarray:
+    batch, channels, *image = x.shape
+    return _transposed(x, batch, channels, math.prod(image)).reshape(batch, *image, channels)
+
+
+def to_channels_first(x: np.ndarray) -> np.ndarray:
+    batch, *image, channels = x.shape
+    return _transposed(x, batch, math.prod(image), channels).reshape(batch, channels, *image)
+
+
+def window(
+    x: np.ndarray, starts: Sequence[int], sizes: Sequence[int], *, out: np.ndarray | None = None, fill: float = 0
+) -> np.ndarray:
+    """A box cut from each of a batch of channels-last images. It may reach beyond them, where it holds `fill`."""
+    if out is None:
+        out = memory.empty((len(x), *sizes, x.shape[-1]), x.dtype)
+    source, target = [slice(None)], [slice(None)]
+    for start, size, extent in zip(starts, sizes, x.shape[1:]):
+        low = min(max(-start, 0), size)
+        high = max(min(extent - start, size), low)
+        if low > 0:
+            out[*target, :low] = fill
+        if high < size:
+            out[*target, high:] = fill
+        source.append(slice(start + low, start + high) if high > low else slice(0))
+        target.append(slice(low, high))
+    out[*target] = x[*source]
+    return out
+
+
+def column_sums(x: np.ndarray) -> np.ndarray:
+    """The sum over every axis but the last."""
+    data, width = memory.flat(x), x.shape[-1]
+
+    def some_rows(start: int, stop: int) -> np.ndarray:
+        sums = np.zeros(width)
+        _add_rows(data[start * width : stop * width], stop - start, sums)
+        return sums
+
+    parts = threads.split(some_rows, math.prod(x.shape[:-1]), x.nbytes / BYTES_PER_NANOSECOND / 2)
+    return sum(parts[1:], parts[0]).astype(x.dtype)
+
+
+def _transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
+    source = memory.flat(x)
+    if 1 in (rows, columns):
+        return source
+    target = memory.empty(x.size, x.dtype)
+    blocks = count * -(-max(rows, columns) // lanes(x))
+    threads.split(
+        lambda *bounds: _transpose(source, target, rows, columns, *bounds), blocks, x.nbytes / BYTES_PER_NANOSECOND
+    )
+    return target
+
+
+@compiled
+def _transpose(source: Any, target: Any, rows: int, columns: int, start: int, stop: int) -> None:
+    """Go along the longer axis in blocks, so that only the shorter one's lines are open at a time."""
+    size = lanes(source)
+    blocks = -(-max(rows, columns) // size)
+    for block in range(start, stop):
+        base, along = block // blocks * rows * columns, block % blocks * size
+        for across in range(0, minimum(rows, columns), size):
+            i, j = (along, across) if rows > columns else (across, along)
+            into = part(target, base + j * rows + i)
+            transpose_block(part(source, base + i * columns + j), columns, rows - i, columns - j, into, rows, rows - i)
+
+
+@compiled
+def _add_rows(x: Any, rows: int, sums: Any) -> None:
+    width = len(sums)
+    for top in range(0, rows, SUMMED_ROWS):
+        for j in range(0, width, lanes(x)):
+            total = splat(x, 0)
+            for i in range(top, minimum(top + SUMMED_ROWS, rows)):
+                total += load(x, i * width + j, width - j)
+            add_widened(sums, j, total, width - j)
