@@ -1,1 +1,85 @@
-"""graphport."""
+"""Convert, run, differentiate and fine-tune ONNX and TensorFlow models, with no framework installed.
+
+Importing the package loads nothing heavy: each name brings in its own module on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphport.errors import (
+    GraphportError,
+    InvalidInput,
+    InvalidModel,
+    NoOpNameFound,
+    NotDifferentiable,
+    Problem,
+    Unsupported,
+    WriteFailed,
+)
+
+if TYPE_CHECKING:
+    from graphport import ops
+    from graphport.autodiff import grad
+    from graphport.diagnostics.compare import compare
+    from graphport.diagnostics.summary import inspect
+    from graphport.diagnostics.validate import validate
+    from graphport.exporter import save
+    from graphport.importer import load
+    from graphport.ir import Graph, GraphBuilder
+    from graphport.passes.lower import lowered as lower
+    from graphport.runtime.session import Session
+    from graphport.training import Trainer
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Graph": "ir:Graph",
+    "GraphBuilder": "ir:GraphBuilder",
+    "Session": "runtime.session:Session",
+    "Trainer": "training:Trainer",
+    "compare": "diagnostics.compare:compare",
+    "grad": "autodiff:grad",
+    "inspect": "diagnostics.summary:inspect",
+    "load": "importer:load",
+    "lower": "passes.lower:lowered",
+    "ops": "ops:",
+    "save": "exporter:save",
+    "validate": "diagnostics.validate:validate",
+}
+
+__all__ = [
+    "Graph",
+    "GraphBuilder",
+    "GraphportError",
+    "InvalidInput",
+    "InvalidModel",
+    "NoOpNameFound",
+    "NotDifferentiable",
+    "Problem",
+    "Session",
+    "Trainer",
+    "Unsupported",
+    "WriteFailed",
+    "compare",
+    "grad",
+    "inspect",
+    "load",
+    "lower",
+    "ops",
+    "save",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphport' has no attribute {name!r}")
+    module, _, attribute = _HOMES[name].partition(":")
+    home = importlib.import_module(f"graphport.{module}")
+    return globals().setdefault(name, getattr(home, attribute) if attribute else home)
+
+
+def __dir__() -> list[str]:
+    return __all__

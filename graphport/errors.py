@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +108,17 @@ def raise_all(errors: Iterable[GraphportError | None]) -> None:
             first.problems += error.problems
             first.others += [error, *error.others]
         raise first
+
+
+@contextlib.contextmanager
+def naming_file(file: object) -> Iterator[None]:
+    """Name the file at fault in any refusal, unless a deeper caller already has."""
+    try:
+        yield
+    except GraphportError as error:
+        if error.file is None and file is not None:
+            error.file = str(file)
+        raise
 
 
 _LISTED = 20

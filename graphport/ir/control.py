@@ -31,7 +31,7 @@ def cond(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
 
 
 def loop(body: Body, state: Sequence[Tensor], *, trips: Any = None, condition: Tensor | None = None) -> list[Tensor]:
-    """Run `body(i, *state) -> (go_on, state, stacked)` at most `trips` times, and while `condition`, then `go_on`, holds.
+    """Run `body(i, *state) -> (go_on, state, stacked)` up to `trips` times, while `condition`, then `go_on`, holds.
 
     `go_on` may be None. Returns the last state, then each of `stacked` with the iterations as a new first axis.
     `body` is called again, with less known about the state, until the shapes that it is given hold for every iteration.

@@ -73,6 +73,17 @@ class Graph:
         pairs = zip(map(_plain, value.shape), map(_plain, declared))
         return tuple(theirs if dims.is_generated(ours) else ours for ours, theirs in pairs)
 
+    def forget_analysis(self) -> None:
+        """Keep the inferred shapes as a file would, without the names and contents that inference added."""
+        for graph in values.graphs_in(self.model.graph):
+            for value in values.values_in(graph):
+                shape = self.public_shape(value)
+                value.shape = None if shape is None else ir.Shape(shape)
+                if value.producer() is not None:
+                    value.const_value = None
+                    value.meta.pop("items", None)
+        self.analysed = False
+
     def copy(self) -> Graph:
         """A graph that can be edited freely. It shares the weights' memory."""
         return Graph(self.model.clone(), self.source, self.origin, self.analysed, dict(self.declared))

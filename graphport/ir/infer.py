@@ -74,14 +74,14 @@ def _ask_onnx(
     found: Signature, inputs: Inputs, given: Mapping[str, ir.Attr], outputs: list[ir.Value], opset: int
 ) -> None:
     # The IR lets any op take any numeric type, and `legalize` widens it later. Until then, a stand-in takes its place.
-    replaced: dict[str, ir.DataType] = {}
+    replaced: dict[str, Type] = {}
     operands: list[_Operand | None] = []
     for index, value in enumerate(inputs):
         operand = value and _operand(value)
         variable = found.input_variable(index) if found.inputs else ""
-        if operand and (stand_in := _stand_in(operand.type, found.allowed.get(variable, frozenset()))):
-            if replaced.setdefault(variable, operand.type) == operand.type:  # type: ignore[arg-type]
-                operand = _Operand(stand_in, operand.shape, None)
+        stand_in = operand and _stand_in(operand.type, found.allowed.get(variable, frozenset()))
+        if operand and stand_in and replaced.setdefault(variable, operand.type) == operand.type:
+            operand = _Operand(stand_in, operand.shape, None)
         operands.append(operand)
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
     try:

@@ -114,7 +114,7 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
 def replay(
     graph: ir.Graph, inputs: Sequence[Tensor | None], outer: Mapping[ir.Value, Tensor] | None = None
 ) -> list[Tensor]:
-    """Add a copy of a subgraph's nodes here, fed by `inputs`. Outer values stand for themselves unless `outer` maps them."""
+    """Add a copy of a subgraph's nodes, fed by `inputs`. Outer values stand for themselves, or as `outer` says."""
     scope: dict[ir.Value, Any] = {**(outer or {}), **dict(zip(graph.inputs, inputs))}
     for name, value in graph.initializers.items():
         if value not in scope:

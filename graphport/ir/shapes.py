@@ -153,6 +153,18 @@ def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Inpu
     return result
 
 
+@_rule("Conv")
+def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: Any) -> Guess:
+    shape, kernel = values.shape_of(x), values.shape_of(w)
+    return [shape[0], kernel[0], *[None] * (len(shape) - 2)] if shape and kernel else None
+
+
+@_rule("ConvTranspose")
+def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: Any) -> Guess:
+    shape, kernel = values.shape_of(x), values.shape_of(w)
+    return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
+
+
 @_rule("TopK")
 def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
     shape = values.shape_of(x)

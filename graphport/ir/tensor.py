@@ -1,7 +1,7 @@
 """`Tensor` and `op`: what rules are written in.
 
 `op.Conv(x, w, strides=(2, 2))` adds an ONNX node, infers its result and folds it if it can. Inputs are positional and
-attributes are keywords. A Python number or list takes the dtype that the op's schema asks for; a NumPy value keeps its own.
+attributes are keywords. A Python number or list takes the dtype that the schema asks for; a NumPy value keeps its own.
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Tensor:
             ours, theirs = self.known_shape, tuple(shape)
             if ours is not None and len(ours) == len(theirs):
                 theirs = tuple(
-                    a if b is None or not dims.is_generated(a) and isinstance(b, str) else b
+                    a if b is None or (not dims.is_generated(a) and isinstance(b, str)) else b
                     for a, b in zip(ours, theirs)
                 )
             values.set_shape(self.value, dims.both(dims.named(theirs), ours))

@@ -1,1 +1,36 @@
-"""Native CPU kernels."""
+"""Native CPU kernels, and which own op each one serves. Numba loads only when one runs."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`run` takes an op's arrays and attributes; `worthwhile` takes the same with shapes in place of the arrays."""
+
+    home: str  # module.function
+    worthwhile: Callable[..., bool]
+
+    def run(self, *arrays: Any, **attributes: Any) -> Any:
+        module, _, function = self.home.rpartition(".")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*arrays, **attributes)
+
+
+def _from(elements: int) -> Callable[..., bool]:
+    return lambda *shapes, **_: max(math.prod(shape) for shape in shapes if shape is not None) >= elements
+
+
+_KERNELS = {
+    "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
+    "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 16)),
+    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 18)),
+}
+
+
+def find(op_name: str) -> Kernel | None:
+    return _KERNELS.get(op_name)

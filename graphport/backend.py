@@ -1,0 +1,182 @@
+"""onnxruntime: the one place that loads it, asks what it can run and opens sessions on it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphport.errors import InvalidInput, Unsupported
+from graphport.ir import Array, Graph, values
+from graphport.ir.proto import Weights, to_proto, without_weights
+from graphport.ir.signatures import tensor_types
+
+CPU = "CPUExecutionProvider"
+
+_OPTIMISED_NODES = 20_000  # beyond this, onnxruntime's own optimiser takes longer than the rest of a conversion
+
+TypeLimits = dict[str, frozenset[ir.DataType]]
+
+
+class Rejected(Unsupported):
+    """onnxruntime would not load a model."""
+
+
+@functools.cache
+def runtime() -> ModuleType:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and read when the library loads
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # in case the program had already loaded it
+    return onnxruntime  # type: ignore[no-any-return]
+
+
+def has_op(domain: str, op_type: str) -> bool:
+    """Whether onnxruntime knows an op beyond ONNX's own, such as one of com.microsoft."""
+    return (domain, op_type) in _op_names()
+
+
+def kernels(domain: str, op_type: str, version: int) -> list[TypeLimits]:
+    """For each CPU kernel of this version of an op, the types that it takes by the schema's type variable."""
+    return [limits for first, last, limits in _kernels_of(domain, op_type) if first <= version <= last]
+
+
+def provider_named(name: str | None) -> str:
+    """The full name of an execution provider that is present. "cuda" will do for CUDAExecutionProvider."""
+    available = runtime().get_available_providers()
+    for provider in available:
+        if (name or CPU).lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return str(provider)
+    raise Unsupported(f"The execution provider {name!r} is not available; this onnxruntime has {', '.join(available)}")
+
+
+class Program:
+    """A graph that is loaded in onnxruntime. Runs may overlap."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        provider: str = CPU,
+        *,
+        alone: bool = True,
+        profile: str | None = None,
+    ) -> None:
+        """`alone` says that nothing else needs the cores between runs; `profile` is a prefix for a trace file."""
+        proto, weights = to_proto(graph)
+        options = _options(proto)
+        options.intra_op_num_threads = threads or 0
+        if not alone:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, profile
+        self._weights = [_ort_value(tensor) for tensor in weights.values()]
+        if weights:
+            options.add_external_initializers(list(weights), self._weights)
+        self.session = _open(proto, options, provider)
+        self.outputs = [info.name for info in proto.graph.output]
+        ports = [*graph.model.graph.inputs, *graph.model.graph.outputs]
+        self._beyond_numpy = any(
+            isinstance(v.type, ir.TensorType) and v.type.dtype.numpy().isbuiltin == 2 for v in ports
+        )
+
+    def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
+        try:
+            if self._beyond_numpy:
+                wrapped = {name: _ort_value(ir.Tensor(array)) for name, array in feeds.items()}
+                return [_array(value) for value in self.session.run_with_ort_values(self.outputs, wrapped)]
+            return self.session.run(self.outputs, feeds)  # type: ignore[no-any-return]
+        except Exception as error:  # onnxruntime's exception classes have no base of their own
+            where = re.search(r"while running (\w+) node\. Name:'(.*?)' Status Message", str(error))
+            op_type, node = where.groups() if where else (None, None)
+            raise InvalidInput(
+                f"The model cannot run on these inputs: {_cause(error)}", op=op_type, node=node
+            ) from None
+
+
+def check_loads(proto: onnx.ModelProto, weights: Weights) -> None:
+    """Raise `Rejected` unless stock onnxruntime loads the model. The large weights are not read."""
+    options = _options(proto)
+    options.intra_op_num_threads = 1
+    _open(without_weights(proto, weights), options, CPU)
+
+
+def _options(proto: onnx.ModelProto) -> Any:
+    options = runtime().SessionOptions()
+    options.log_severity_level = 4
+    if len(proto.graph.node) > _OPTIMISED_NODES:
+        options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _open(proto: onnx.ModelProto, options: Any, provider: str) -> Any:
+    try:
+        session = runtime().InferenceSession(proto.SerializeToString(), options, [provider], enable_fallback=False)
+    except Exception as error:
+        raise Rejected(f"onnxruntime cannot load the model: {_cause(error)}") from None
+    if provider not in session.get_providers():
+        raise Unsupported(f"The execution provider {provider} did not start; are its libraries and its device present?")
+    return session
+
+
+def _cause(error: Exception) -> str:
+    """The message without its status codes and C++ locations."""
+    text = str(error).rpartition("Status Message: ")[2]
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: ", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|h|cpp):\d+ (?:.*? was false\. |.*?\)(?: const)?(?: \[with .*?\])? (?=[A-Z])|\w+ )", "", text
+    )
+    return " ".join(text.split())
+
+
+def _ort_value(tensor: ir.TensorProtocol) -> Any:
+    if tensor.dtype.bitwidth >= 8:
+        array = np.require(tensor.numpy(), requirements="CA")
+        return runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
+    value = runtime().OrtValue.ortvalue_from_shape_and_type(list(tensor.shape.numpy()), int(tensor.dtype))
+    _bytes_of(value)[:] = np.frombuffer(tensor.tobytes(), np.uint8)
+    return value
+
+
+def _array(value: Any) -> Array:
+    dtype = ir.DataType(value.element_type())
+    if dtype.numpy().isbuiltin != 2:
+        return value.numpy()  # type: ignore[no-any-return]
+    proto = onnx.TensorProto(data_type=dtype, dims=value.shape(), raw_data=_bytes_of(value).tobytes())
+    return values.contents(ir.serde.deserialize_tensor(proto)).copy()
+
+
+def _bytes_of(value: Any) -> Array:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * value.tensor_size_in_bytes()).from_address(value.data_ptr() or 1))
+
+
+@functools.cache
+def _op_names() -> frozenset[tuple[str, str]]:
+    schemas = runtime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return frozenset((schema.domain, schema.name) for schema in schemas)
+
+
+@functools.cache
+def _kernels_of(domain: str, op_type: str) -> list[tuple[int, int, TypeLimits]]:
+    return [
+        (*kernel.version_range, {name: tensor_types(types) for name, types in kernel.type_constraints.items()})
+        for kernel in _cpu_kernels().get((domain, op_type), ())
+    ]
+
+
+@functools.cache
+def _cpu_kernels() -> dict[tuple[str, str], list[Any]]:
+    found = defaultdict(list)
+    for kernel in runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if kernel.provider == CPU:
+            found[kernel.domain, kernel.op_name].append(kernel)
+    return found

@@ -1,0 +1,26 @@
+"""Writes graphport's own file: the graph exactly as it is, in one piece of any size."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from graphport import atomic
+from graphport.exporter import weights
+from graphport.ir import Graph
+from graphport.ir.proto import to_proto
+from graphport.schemas import gport
+
+
+def write(graph: Graph, path: Path) -> None:
+    proto, large = to_proto(graph)
+    proto.metadata_props.add(key=gport.ORIGIN, value=graph.origin)
+    if graph.analysed:
+        proto.metadata_props.add(key=gport.ANALYSED, value="true")
+    with atomic.new_file(path) as file:
+        file.seek(gport.HEADER.size)
+        out = weights.Checksummed(file)
+        weights.refer(proto, large, gport.LOCATION, weights.write_external(out, large))
+        offset, model = file.tell(), proto.SerializeToString()
+        out.write(model)
+        file.seek(0)
+        file.write(gport.HEADER.pack(*gport.Header(gport.MAGIC, gport.VERSION, out.checksum, offset, len(model))))

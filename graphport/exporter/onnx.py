@@ -1,0 +1,127 @@
+"""Writes ONNX files that stock onnxruntime is seen to load."""
+
+from __future__ import annotations
+
+import glob
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.internal.encoder import _VarintBytes as varint  # type: ignore[attr-defined]
+
+from graphport import atomic, backend, progress
+from graphport.errors import Unsupported, raise_all
+from graphport.exporter import weights
+from graphport.ir import Graph
+from graphport.ir.proto import Weights, to_proto, without_weights
+from graphport.passes import legalize
+from graphport.passes.lower import lower, unnamed_in_onnx
+from graphport.passes.opset import set_opset
+from graphport.passes.optimise import optimise_for_inference
+from graphport.passes.prepare import prepare
+
+_LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
+
+
+@dataclass
+class Model:
+    """A checked model, ready to be written."""
+
+    proto: onnx.ModelProto
+    large: Weights
+
+    def write(self, path: Path) -> None:
+        external = self.proto.ByteSize() + sum(tensor.nbytes for tensor in self.large.values()) > _LARGEST_FILE
+        if path.suffix.lower() == ".onnxtxt":
+            if external:
+                raise Unsupported("ONNX's text syntax cannot hold more than 2 GiB; write a .onnx file")
+            with atomic.new_file(path) as file:
+                file.write(onnx.printer.to_text(onnx.ModelProto.FromString(b"".join(self._embedded()))).encode())
+            return
+        data = self._write_data(path) if external else None
+        with atomic.new_file(path) as file:
+            file.writelines([self.proto.SerializeToString()] if external else self._embedded())
+        for stale in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
+            if stale != data:
+                stale.unlink()
+
+    def _write_data(self, path: Path) -> Path:
+        """The data file is named by its checksum, so the old model keeps its own until the new one has replaced it."""
+        with atomic.new_file(path.with_name(f".{path.name}.data")) as file:
+            out = weights.Checksummed(file)
+            offsets = weights.write_external(out, self.large)
+        data = path.with_name(f".{path.name}.data").replace(path.with_name(f"{path.name}.{out.checksum:08x}.data"))
+        weights.refer(self.proto, self.large, data.name, offsets)
+        logging.getLogger("graphport").info(
+            "The weights exceed 2 GiB, so they are in %s; keep it beside the model", data
+        )
+        return data
+
+    def _embedded(self) -> Iterator[bytes]:
+        """The file's bytes with the weights inside. Protobuf would hold two more copies of them, so we frame them."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        heads = []
+        for tensor in model.graph.initializer:
+            data = self.large.get(tensor.name)
+            if data is not None:
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+            head = tensor.SerializeToString() + (b"" if data is None else _field(tensor, "raw_data", data.nbytes))
+            size = 0 if data is None else data.nbytes
+            heads.append((_field(model.graph, "initializer", len(head) + size) + head, size, data))
+        model.graph.ClearField("initializer")
+        graph = model.graph.SerializeToString()
+        model.ClearField("graph")
+        yield model.SerializeToString()
+        yield _field(model, "graph", len(graph) + sum(len(head) + size for head, size, _ in heads)) + graph
+        for head, _, data in progress.track(heads, "Writing weights"):
+            yield head
+            yield from () if data is None else weights.chunks(data)
+
+
+def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
+    """Turn a graph, which is changed, into a model that loads; or raise everything that is in the way."""
+    unnamed = unnamed_in_onnx(graph, lowering)
+    if not graph.analysed and unnamed is None and opset in (None, graph.opset):
+        try:  # an ONNX file that onnxruntime takes is left exactly as it is
+            return _checked(graph)
+        except backend.Rejected:
+            pass
+    prepare(graph)
+    lower(graph)
+    if graph.origin != "onnx":
+        optimise_for_inference(graph)
+    legalize.legalize(graph)
+    raise_all([unnamed, *legalize.refusals(graph), *_rankless(graph)])
+    set_opset(graph, opset)
+    model = _checked(graph)
+    if graph.origin != "onnx":  # which may hold onnxruntime's extensions, unknown to ONNX's checker
+        try:
+            onnx.checker.check_model(without_weights(model.proto, model.large), full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise Unsupported(
+                f"The result would not pass ONNX's checker: {' '.join(str(error).split())[:500]}"
+            ) from None
+    return model
+
+
+def _checked(graph: Graph) -> Model:
+    model = Model(*to_proto(graph))
+    backend.check_loads(model.proto, model.large)
+    return model
+
+
+def _rankless(graph: Graph) -> Iterator[Unsupported]:
+    for port in (*graph.inputs, *graph.outputs) if graph.origin != "onnx" else ():
+        if port.shape is None and port.dtype is not None:
+            yield Unsupported(
+                f"ONNX needs the rank of {port.name!r}, which is unknown; give the inputs' shapes with --shape"
+            )
+
+
+def _field(message: onnx.ModelProto | onnx.GraphProto | onnx.TensorProto, name: str, length: int) -> bytes:
+    """What precedes a length-delimited field's bytes."""
+    return bytes(varint(message.DESCRIPTOR.fields_by_name[name].number << 3 | 2) + varint(length))

@@ -1,0 +1,136 @@
+"""Checks an ONNX model's wiring: its ops, the names that nodes read and write, and calls between functions."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from graphport import backend
+from graphport.errors import GraphportError, InvalidModel, NoOpNameFound
+from graphport.ir import values
+from graphport.ir.own import DOMAIN, OWN_OPS
+from graphport.ir.proto import graph_protos
+
+DEEPEST_CALL = 64
+MOST_NODES = 2_000_000  # once functions are expanded
+
+_Body = onnx.GraphProto | onnx.FunctionProto
+
+
+def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
+    """Ops that neither ONNX, onnxruntime nor the model's functions define."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    nodes = defaultdict(list)
+    for node in _all_nodes(model):
+        nodes[_domain(node.domain), node.op_type].append(label(node))
+    found: dict[str, list[str]] = defaultdict(list)
+    for (domain, op_type), names in nodes.items():
+        if not isinstance(domain, str) or not isinstance(op_type, str):  # protobuf gives bytes for what is not UTF-8
+            known = False
+        elif op_type in OWN_OPS and (domain == DOMAIN or OWN_OPS[op_type].backprop):
+            known = own_ops and domain == DOMAIN
+        else:
+            known = (domain, op_type) in functions or onnx.defs.has(op_type, domain) or backend.has_op(domain, op_type)
+        if not known:
+            found[str(op_type)] += names
+    advice = (
+        "Neither ONNX nor onnxruntime defines such an op: export the model without it, or cut it off in its source."
+    )
+    if any(op_type in OWN_OPS for op_type in found):
+        advice = "ONNX has no name for graphport's own ops: keep them in a .gport file, or export them with --lower."
+    return NoOpNameFound("onnx", found, advice) if found else None
+
+
+def faults(model: onnx.ModelProto) -> Iterator[GraphportError]:
+    if not model.opset_import:
+        yield InvalidModel("The model names no opset; it may be truncated")
+    for body in (model.graph, *model.functions):
+        yield from _wiring(body, ChainMap())
+    yield from _calls(model)
+
+
+def sort(model: ir.Model) -> None:
+    """Put nodes in order of execution, as some editors do not. A cycle is refused."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in values.graphs_in(root):
+            position = {node: index for index, node in enumerate(graph)}
+            needs = {node: [p for v in values.reads(node) if (p := v.producer()) in position] for node in graph}
+            if all(position[source] < position[node] for node in graph for source in needs[node]):
+                continue
+            try:
+                order = list(graphlib.TopologicalSorter(needs).static_order())
+            except graphlib.CycleError as error:
+                cycle = error.args[1]
+                path = " -> ".join(repr(node.name) for node in cycle[:10]) + " ..." * (len(cycle) > 10)
+                raise InvalidModel(f"the graph has a cycle: {path}", op=cycle[0].op_type, node=cycle[0].name) from None
+            graph.remove(order)
+            graph.extend(order)
+
+
+def label(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
+def _domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for root in (model.graph, *model.functions) for graph in graph_protos(root) for node in graph.node)
+
+
+def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]:
+    if isinstance(body, onnx.GraphProto):
+        given = [*(v.name for v in (*body.input, *body.initializer)), *(s.values.name for s in body.sparse_initializer)]
+        results = [info.name for info in body.output]
+    else:
+        given, results = list(body.input), list(body.output)
+    local = dict.fromkeys(given)
+    for node in body.node:
+        for name in filter(None, node.output):
+            if name in local:
+                yield InvalidModel(f"it writes {name!r}, which is already defined", op=node.op_type, node=label(node))
+            local[name] = None
+    if not all(isinstance(name, str) for name in (*local, *(node.name for node in body.node))):
+        yield InvalidModel("A name in the model is not UTF-8 text; the file is damaged")
+    scope = outer.new_child(local)
+    for node in body.node:
+        for name in node.input:
+            if name and name not in local and name not in outer:
+                message = f"its input {name!r} is dangling: no node, input or weight has that name"
+                yield InvalidModel(message, op=node.op_type, node=label(node))
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _wiring(inner, scope)
+    for name in results:
+        if name not in scope:
+            yield InvalidModel(f"The output {name!r} is dangling: no node, input or weight has that name")
+
+
+def _calls(model: onnx.ModelProto) -> Iterator[GraphportError]:
+    """Refuse recursion, and a few bytes of functions that would expand to billions of nodes."""
+    bodies: dict[tuple[str, ...], _Body] = {(f.domain, f.name, f.overload): f for f in model.functions}
+    if not bodies:
+        return
+    bodies["", "", "main"] = model.graph
+    ops = {
+        key: [(n.domain, n.op_type, n.overload) for g in graph_protos(body) for n in g.node]
+        for key, body in bodies.items()
+    }
+    calls = {key: [callee for callee in used if callee in bodies] for key, used in ops.items()}
+    sizes, depths = dict[tuple[str, ...], int](), dict[tuple[str, ...], int]()
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            sizes[key] = min(sum(sizes.get(used, 1) for used in ops[key]), MOST_NODES + 1)
+            depths[key] = 1 + max((depths[callee] for callee in calls[key]), default=0)
+    except graphlib.CycleError as error:
+        yield InvalidModel(f"Functions are recursive: {' -> '.join(str(key[1]) for key in error.args[1][:10])}")
+        return
+    if max(depths.values()) > DEEPEST_CALL:
+        yield InvalidModel(f"Function calls are nested more than {DEEPEST_CALL} deep")
+    if max(sizes.values()) > MOST_NODES:
+        yield InvalidModel(f"The functions expand to more than {MOST_NODES:,} nodes")

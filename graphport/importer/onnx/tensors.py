@@ -1,0 +1,154 @@
+"""Checks that every tensor has the data that its shape declares, and maps external data from the model's folder."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphport import formats
+from graphport.errors import GraphportError, InvalidModel
+from graphport.ir import Array, values
+from graphport.ir.proto import graph_protos
+
+MOST_DENSIFIED = 1 << 27  # elements, for all of a model's sparse tensors together
+
+
+class Files:
+    """The data files of one model, each mapped once."""
+
+    def __init__(self, model: Path) -> None:
+        self.folder = model.parent
+        # A download cache links a model and its data into one folder from another that holds them both.
+        self._homes = (model.parent.resolve(), model.resolve().parent)
+        self._maps: dict[str, Array] = {}
+
+    def read(self, location: str, offset: int, length: int) -> Array:
+        if location not in self._maps:
+            self._maps[location] = self._map(location)
+        data = self._maps[location]
+        if offset < 0 or offset + length > data.size:
+            raise InvalidModel(f"ends at byte {offset + length:,} of {location!r}, which is truncated at {data.size:,}")
+        return data[offset : offset + length]
+
+    def _map(self, location: str) -> Array:
+        path = self.folder / location
+        try:
+            escapes = Path(location).is_absolute() or ".." in Path(location).parts
+            if escapes or not any(map(path.resolve().is_relative_to, self._homes)):
+                raise InvalidModel(f"keeps its external data in {location!r}, which is outside the model's folder")
+            if not path.is_file():
+                raise InvalidModel(f"keeps its external data in {location!r}, which is missing from the model's folder")
+            if path.stat().st_size < 200 and path.read_bytes().startswith(formats.LFS_POINTER):
+                raise InvalidModel(
+                    f"keeps its external data in {location!r}, which is a Git LFS pointer; run `git lfs pull`"
+                )
+            return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InvalidModel(f"keeps its external data in {location!r}, which cannot be read: {error}") from None
+
+
+def faults(model: onnx.ModelProto, files: Files | None) -> Iterator[GraphportError]:
+    seen: set[str] = set()
+    for tensor in _dense(model):
+        try:
+            _check(tensor, files)
+        except InvalidModel as error:
+            if (cause := error.problems[0].message) not in seen:  # one missing file would otherwise fail every tensor
+                seen.add(cause)
+                yield InvalidModel(f"The tensor {tensor.name!r} {cause}")
+    if sum(math.prod(sparse.dims) for sparse in _sparse(model)) > MOST_DENSIFIED:
+        yield InvalidModel(f"The sparse tensors declare more than {MOST_DENSIFIED:,} elements")
+
+
+def attach(model: ir.Model, files: Files) -> None:
+    """Put mapped arrays in place of references to files, so that the model outlives a change to those."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in values.graphs_in(root):
+            for value in graph.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = _mapped(value.const_value, files)
+            for node in graph:
+                for name, attribute in list(node.attributes.items()):
+                    if isinstance(attribute.value, ir.ExternalTensor):
+                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, files))
+
+
+def densify(model: onnx.ModelProto) -> None:
+    """`onnx_ir` has no sparse tensors; onnxruntime makes them dense too."""
+    for graph in _graphs(model):
+        if isinstance(graph, onnx.GraphProto):
+            graph.initializer.extend(_densified(sparse) for sparse in graph.sparse_initializer)
+            del graph.sparse_initializer[:]
+        for attribute in (a for node in graph.node if node.op_type == "Constant" for a in node.attribute):
+            if attribute.HasField("sparse_tensor"):
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _densified(attribute.sparse_tensor)))
+
+
+def _check(tensor: onnx.TensorProto, files: Files | None) -> None:
+    if tensor.data_type not in set(ir.DataType) - {ir.DataType.UNDEFINED} or min(tensor.dims, default=0) < 0:
+        raise InvalidModel(
+            f"has the type code {tensor.data_type} and the shape {list(tensor.dims)}, which is not valid"
+        )
+    dtype, size = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+    needed = size if dtype == ir.DataType.STRING else -(-size * dtype.bitwidth // 8)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
+        if files is None:
+            raise InvalidModel("has external data, which a ModelProto cannot lead to; give the model's path")
+        if not (isinstance(entries.get("location"), str) and offset.isdigit() and length.isdigit()):
+            raise InvalidModel(f"has a malformed reference to external data: {entries}")
+        found, unit = int(length), "bytes"
+        if found == needed:
+            files.read(entries["location"], int(offset), needed)
+    elif tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
+        found, unit = len(tensor.raw_data), "bytes"
+    else:
+        found, unit = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype))), "values"
+        packed = dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4)
+        needed = needed if packed else size * (2 if dtype.numpy().kind == "c" else 1)
+    if found != needed:
+        kind = f"{values.dtype_name(dtype.numpy())}{list(tensor.dims)}"
+        raise InvalidModel(f"is declared as {kind}, which takes {needed:,} {unit}, but its data has {found:,}")
+
+
+def _mapped(tensor: ir.ExternalTensor, files: Files) -> ir.TensorProtocol:
+    data = files.read(str(tensor.location), tensor.offset or 0, tensor.nbytes)
+    notes = {"name": tensor.name, "doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+    if tensor.dtype.bitwidth < 8:
+        return ir.PackedTensor(data, tensor.dtype, shape=tensor.shape, **notes)  # type: ignore[arg-type]
+    return ir.Tensor(data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), **notes)  # type: ignore[arg-type]
+
+
+def _densified(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    try:
+        if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+            raise ValueError("its data is external")
+        found, where = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), found.dtype)
+        dense.flat[where if where.ndim == 1 else np.ravel_multi_index(tuple(where.T), dense.shape)] = found
+    except (ValueError, IndexError, TypeError) as error:
+        raise InvalidModel(f"The sparse tensor {sparse.values.name!r} is malformed: {error}") from None
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    return (graph for root in (model.graph, *model.functions) for graph in graph_protos(root))
+
+
+def _dense(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for graph in _graphs(model):
+        yield from getattr(graph, "initializer", ())
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _sparse(model: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
+    for graph in _graphs(model):
+        yield from getattr(graph, "sparse_initializer", ())
+        yield from (a.sparse_tensor for node in graph.node for a in node.attribute if a.HasField("sparse_tensor"))

@@ -1,0 +1,59 @@
+"""Which part of a model to read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from graphport.errors import InvalidInput
+
+Sizes = Sequence[int | str | None]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Names are as the user typed them. None leaves the choice to the model."""
+
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+    shapes: Mapping[str, Sizes] = field(default_factory=dict)
+    signature: str | None = None
+    tag: str | None = None
+
+    @classmethod
+    def typed(
+        cls,
+        inputs: Sequence[str] | None,
+        outputs: Sequence[str] | None,
+        shapes: Mapping[str, Sizes] | None,
+        signature: str | None,
+        tag: str | None,
+    ) -> Selection:
+        """From a caller's arguments, where one name may stand for a list and an input may be `name:0[1,224,224,3]`."""
+        inputs, outputs = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
+        if outputs is not None and not outputs:
+            raise InvalidInput("At least one output is needed")
+        fixed, names = dict(shapes or {}), []
+        for spelling in inputs or ():
+            match = re.fullmatch(r"(.+:\d+)\[([-?\w, ]*)\]", spelling) or re.fullmatch(
+                r"(.+)\[([-?\d ]+,[-?\d, ]+)\]", spelling
+            )
+            names.append(match[1] if match else spelling)
+            if match:
+                fixed[match[1]] = parse_sizes(match[2])
+        fixed = {name: [None if isinstance(n, int) and n < 0 else n for n in sizes] for name, sizes in fixed.items()}
+        return cls(None if inputs is None else names, outputs, fixed, signature, tag)
+
+
+def parse_sizes(text: str) -> Sizes:
+    """`1,?,224` or `[batch, -1, 224]`: each a size, a name, or unknown."""
+    sizes: list[int | str | None] = []
+    for word in filter(None, re.split(r"\s*,\s*", text.strip("[]() "))):
+        if word in ("?", "-1", "None"):
+            sizes.append(None)
+        elif word.isidentifier() or (word.isdecimal() and len(word) < 19):
+            sizes.append(int(word) if word.isdecimal() else word)
+        else:
+            raise InvalidInput(f"{word!r} in the shape {text!r} is not a size, a name or '?'")
+    return sizes

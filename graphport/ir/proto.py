@@ -1,0 +1,116 @@
+"""The IR as a ModelProto and back, with large weights kept out of it: protobuf would copy them, and stops at 2 GiB."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphport.ir import dims
+from graphport.ir.analysis import analyse
+from graphport.ir.graph import Graph
+from graphport.ir.values import Array
+
+LARGE = 16 * 1024  # bytes
+
+_CARRIER = "graphport.type"  # the domain of opaque types that carry what `onnx_ir` has no class for: maps
+
+Weights = dict[str, ir.TensorProtocol]
+
+
+def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
+    """The model, in which the main graph's large initializers have no data, and those tensors by name."""
+    main = graph.model.graph
+    large = {
+        name: tensor
+        for name, value in main.initializers.items()
+        if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE
+    }
+    try:
+        for name, tensor in large.items():
+            hollow = ir.ExternalTensor("weights", None, None, tensor.dtype, shape=tensor.shape, name=name)
+            hollow.doc_string = tensor.doc_string
+            hollow.metadata_props.update(tensor.metadata_props)
+            main.initializers[name].const_value = hollow
+        proto = ir.serde.serialize_model(graph.model)
+    finally:
+        for name, tensor in large.items():
+            main.initializers[name].const_value = tensor
+    for value, info in zip(main.outputs, proto.graph.output):
+        if graph.analysed and isinstance(value.type, ir.TensorType):
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.dtype, graph.public_shape(value)))
+    for info in _value_infos(proto.graph):
+        if info.type.opaque_type.domain == _CARRIER:
+            info.type.ParseFromString(bytes.fromhex(info.type.opaque_type.name))
+        for dim in _dims(info.type) if graph.analysed else ():
+            if dims.is_generated(dim.dim_param):
+                dim.ClearField("dim_param")
+    return proto, large
+
+
+def from_proto(proto: onnx.ModelProto, weights: Weights | None = None) -> ir.Model:
+    """The inverse of `to_proto`. The model keeps `proto`, and changes it."""
+    for info in _value_infos(proto.graph):
+        if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
+            carried = onnx.TypeProto.Opaque(domain=_CARRIER, name=info.type.SerializeToString().hex())
+            info.type.CopyFrom(onnx.TypeProto(opaque_type=carried))
+    model = ir.serde.deserialize_model(proto)
+    for name, tensor in (weights or {}).items():
+        model.graph.initializers[name].const_value = tensor
+    return model
+
+
+def _pickle(graph: Graph) -> tuple[Any, ...]:
+    """As a ModelProto and arrays: the linked nodes would exceed the recursion limit."""
+    proto, weights = to_proto(graph.copy())
+    arrays = {name: tensor.numpy() for name, tensor in weights.items()}
+    return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analysed)
+
+
+def _unpickle(model: bytes, arrays: dict[str, Array], source: str | None, origin: str, analysed: bool) -> Graph:
+    weights: Weights = {name: ir.Tensor(array) for name, array in arrays.items()}
+    graph = Graph(from_proto(onnx.ModelProto.FromString(model), weights), source, origin)
+    if analysed:
+        analyse(graph, trust=True)
+    return graph
+
+
+copyreg.pickle(Graph, _pickle)
+
+
+def without_weights(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
+    """A copy in which the large weights are inputs, for tools that need only their types."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    graph, inputs = copy.graph, {info.name for info in proto.graph.input}
+    del graph.initializer[:]
+    graph.initializer.extend(tensor for tensor in proto.graph.initializer if tensor.name not in weights)
+    for name, tensor in weights.items():
+        if name not in inputs:
+            graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype, tensor.shape.numpy()))
+    return copy
+
+
+def graph_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """The graph, then all that are nested in it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from graph_protos(inner)
+
+
+def _value_infos(root: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    for graph in graph_protos(root):
+        assert isinstance(graph, onnx.GraphProto)
+        yield from (*graph.input, *graph.output, *graph.value_info)
+
+
+def _dims(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:
+    field = kind.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return _dims(getattr(kind, field).elem_type)
+    return list(kind.tensor_type.shape.dim)

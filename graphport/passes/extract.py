@@ -1,0 +1,72 @@
+"""Cuts a graph down to the part between chosen tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from graphport.errors import InvalidInput
+from graphport.ir import Graph, dims, values
+from graphport.ir.analysis import analyse
+from graphport.ir.names import resolve
+from graphport.ir.prune import prune
+from graphport.passes.prepare import inline_functions
+
+Sizes = Sequence[int | str | None]
+
+
+def extract(
+    graph: Graph, inputs: Sequence[str] | None, outputs: Sequence[str] | None, shapes: Mapping[str, Sizes]
+) -> None:
+    """None keeps the graph's own inputs or outputs. The opset stays as it is."""
+    inline_functions(graph)
+    main, was_analysed = graph.model.graph, graph.analysed
+    tensors = {str(value.name): value for value in values.values_in(main)}
+    fixed = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
+    for value in main.inputs:
+        if value in fixed:
+            _fix_shape(value, fixed.pop(value))
+    analyse(graph, trust=was_analysed)
+    if outputs is not None:
+        main.outputs.clear()
+        main.outputs.extend(dict.fromkeys(tensors[resolve(name, tensors)] for name in outputs))
+    own_inputs = list(main.inputs)
+    chosen = dict.fromkeys(tensors[resolve(name, tensors)] for name in inputs or ())
+    cuts = {value: value if value in own_inputs else _cut(value, fixed.pop(value, None)) for value in chosen}
+    if fixed:
+        raise InvalidInput(f"--shape names {', '.join(repr(value.name) for value in fixed)}, which is not an input")
+    prune(main)
+    needed = [value for value in own_inputs if value.uses() or value.is_graph_output()]
+    missing = [str(value.name) for value in needed if value not in cuts and not value.is_initializer()]
+    if inputs is not None and missing:
+        raise InvalidInput(f"The outputs also depend on {', '.join(map(repr, missing))}; add that to --inputs")
+    if inputs is not None or outputs is not None:
+        main.inputs.clear()
+        main.inputs.extend(dict.fromkeys([*cuts.values(), *needed]))
+        prune(main)
+    if cuts:
+        analyse(graph)
+    if not was_analysed:
+        graph.forget_analysis()
+
+
+def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
+    if value.type is None:
+        raise InvalidInput(f"{value.name!r} cannot become an input, since its type cannot be inferred")
+    name, new = value.name, ir.Value(type=value.type, shape=value.shape)
+    value.replace_all_uses_with(new, replace_graph_outputs=True)
+    value.name, new.name = f"{name}/before_the_cut", name
+    if shape is not None:
+        _fix_shape(new, shape)
+    return new
+
+
+def _fix_shape(value: ir.Value, shape: Sizes) -> None:
+    old = values.shape_of(value)
+    if old is not None:
+        if len(old) != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(old, shape)):
+            raise InvalidInput(f"{value.name!r} has the shape {dims.show(old)}, which {dims.show(shape)} does not fit")
+        # A "?" leaves a name alone; on a fixed size it would be a promise that the model's constants may not keep.
+        shape = [a if b is None or isinstance(a, int) else b for a, b in zip(old, shape)]
+    values.set_shape(value, dims.named(shape))

@@ -1,0 +1,175 @@
+"""Ops in terms of others, for the types and attributes that onnxruntime lacks or gets wrong."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.ir import Tensor, arange, full, op, values, where
+from graphport.ir.rewrite import attributes_of
+from graphport.schemas import convolution, elementary
+from graphport.schemas.convolution import Window, patches, sizes, window_of
+from graphport.schemas.normalisation import LocalResponse
+
+RULES: dict[str, Callable[..., Any]] = {
+    "Acos": elementary.acos,
+    "Acosh": elementary.acosh,
+    "Asin": elementary.asin,
+    "Asinh": elementary.asinh,
+    "Atan": elementary.atan,
+    "Atanh": elementary.atanh,
+    "Cosh": elementary.cosh,
+    "Erf": elementary.erf,
+    "Sinh": elementary.sinh,
+    "Softplus": elementary.softplus,
+    "Tan": elementary.tan,
+    "GlobalAveragePool": lambda x: x.mean(range(2, x.rank), keepdims=True),
+    "GlobalMaxPool": lambda x: x.max(range(2, x.rank), keepdims=True),
+    "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
+    "Sum": lambda *xs: functools.reduce(operator.add, xs),
+    "Relu": lambda x: where(x < 0, 0, x),
+}
+
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+
+
+def is_mistreated(node: ir.Node) -> bool:
+    """Whether onnxruntime refuses or miscomputes a node for its attributes, whatever its types."""
+    if node.domain or node.op_type not in ("LRN", "Pad", "Conv", "ConvTranspose", *_POOLS):
+        return False
+    if node.op_type == "LRN":  # its sliding sum gives NaN after one large value
+        return True
+    if node.op_type == "Pad":  # its optimiser moves transposes across it without regard to `axes`
+        return len(node.inputs) > 3 and node.inputs[3] is not None
+    given = {name: value for name, value in attributes_of(node).items() if value is not None}
+    strides, kernel = given.get("strides", ()), given.get("kernel_shape", ())
+    if node.op_type == "ConvTranspose":
+        return any(extra >= stride for extra, stride in zip(given.get("output_padding", ()), strides or [1] * 8))
+    weights = node.inputs[1] if len(node.inputs) > 1 else None
+    kernel = kernel or ((weights and values.shape_of(weights)) or ())[2:]
+    sparse = any(isinstance(size, str) or stride > size for stride, size in zip(strides, kernel) if stride > 1)
+    if given.get("auto_pad", "").startswith("SAME") and (sparse or max(given.get("dilations", [1])) > 1):
+        return True
+    overhangs = any(pad >= size for pad, size in zip(given.get("pads", ()), kernel * 2) if isinstance(size, int))
+    return node.op_type in _POOLS and len(node.outputs) == 1 and (overhangs or len(kernel) > 3)
+
+
+def _rule(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: RULES.setdefault(op_type, function)
+
+
+@_rule("LRN")
+def _lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    return LocalResponse(1, (size - 1) // 2, size // 2, bias, alpha / size, beta).forward(x)
+
+
+@_rule("Pad")
+def _pad(
+    x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
+) -> Tensor | None:
+    if axes is None:
+        return None
+    rank = x.dims().size()
+    chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
+    return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
+
+
+@_rule("Gemm")
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = (a.transpose() if transA else a) @ (b.transpose() if transB else b) * alpha
+    return y if c is None else y + c * beta
+
+
+@_rule("InstanceNormalization")
+def _instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    spatial = range(2, x.rank)
+    centred = x - x.mean(spatial, keepdims=True)
+    normal = centred / op.Sqrt((centred * centred).mean(spatial, keepdims=True) + epsilon)
+    return normal * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@_rule("Conv")
+def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+    kernel = sizes(w, 2)
+    window = window_of(x, kernel, **attributes)
+    if attributes.get("auto_pad", "").startswith("SAME"):
+        return convolution.convolve(x, w, b, window)
+    cells = patches(x, kernel, window)
+    cells = cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2))
+    batch, out = x.dims(0, 1), cells.dims(x.rank)
+    depth = w.dims(1).prod()
+    y = w.reshape(window.group, -1, depth) @ cells.reshape(batch, window.group, depth, out.prod())
+    y = y.reshape(batch, w.dims(0, 1), out)
+    return y if b is None else y + _per_channel(b, y)
+
+
+@_rule("ConvTranspose")
+def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+    """Spread the input out with zeros, then convolve with the reversed kernel."""
+    kernel, rank = sizes(w, 2), x.rank - 2
+    window = convolution.transposed_window_of(x, kernel, **attributes)
+    for axis, stride in enumerate(window.strides, 2):
+        if stride > 1:
+            spread = op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1])
+            x = spread.reshape(x.dims(0, axis), x.dim(axis) * stride, x.dims(axis + 1))
+    spans = convolution.extents(kernel, window.dilations)
+    begins = [span - 1 - pad for span, pad in zip(spans, window.pads)]
+    ends = [span - stride - pad for span, stride, pad in zip(spans, window.strides, window.pads[rank:])]
+    x = convolution.pad_spatial(x, begins + ends)
+    return op.Conv(x, convolution.reversed_kernel(w, window.group), b, dilations=window.dilations, group=window.group)
+
+
+@_rule("MaxPool")
+def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Tensor:
+    lowest = -np.inf if values.is_float(x.dtype) else np.iinfo(x.dtype).min
+    cells = patches(x, kernel_shape, _pooling_window(x, kernel_shape, **attributes), lowest)
+    return cells.max(range(3, cells.rank, 2))
+
+
+@_rule("AveragePool")
+def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    window, counted = _pooling_window(x, kernel_shape, **attributes), full([1, 1, x.dims(2)], 1, x.dtype)
+    total, stated = _window_sums(x, kernel_shape, window), window_of(x, kernel_shape, **attributes).pads
+    if count_include_pad:  # the stated padding counts, but not what `ceil_mode` adds
+        counted = convolution.pad_spatial(counted, stated, 1)
+        window = replace(window, pads=[pad - part for pad, part in zip(window.pads, stated)])
+    return total / _window_sums(counted, kernel_shape, window)
+
+
+@_rule("LpPool")
+def _lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **attributes: Any) -> Tensor:
+    return _window_sums(abs(x) ** p, kernel_shape, _pooling_window(x, kernel_shape, **attributes)) ** (1 / p)
+
+
+def _pooling_window(x: Tensor, kernel: Sequence[int], *, ceil_mode: int = 0, **attributes: Any) -> Window:
+    window, rank = window_of(x, kernel, **attributes), len(kernel)
+    if not ceil_mode or attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        return window
+    # One more window fits if it is cut short, provided that it starts before the padding at the end.
+    limits = zip(window.pads[rank:], window.strides, convolution.extents(kernel, window.dilations))
+    ends = [min(end + stride - 1, span - 1) for end, stride, span in limits]  # type: ignore[type-var]
+    return replace(window, pads=[*window.pads[:rank], *ends])
+
+
+def _window_sums(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
+    cells = patches(x, kernel, window)
+    return cells.sum(range(3, cells.rank, 2))
+
+
+def _per_channel(parameter: Tensor, like: Tensor) -> Tensor:
+    return parameter.unsqueeze(range(1, like.rank - 1))

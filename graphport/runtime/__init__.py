@@ -1,0 +1,1 @@
+"""Runs graphs: onnxruntime segments, with native kernels between them."""

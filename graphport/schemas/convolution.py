@@ -1,0 +1,169 @@
+"""Convolution and its gradients in standard ops: any rank, channels first, weights as [out, in / group, *kernel]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphport.ir import Tensor, arange, op, vector
+
+Size = int | Tensor
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel moves. `pads` holds all beginnings, then all ends; those that vary are tensors."""
+
+    strides: Sequence[int]
+    pads: Sequence[Size]
+    dilations: Sequence[int]
+    group: int = 1
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(pad, int) for pad in self.pads)
+
+
+def sizes(x: Tensor, start: int = 0) -> list[Size]:
+    """The dimensions from `start` on: ints where they are known."""
+    return [dim if isinstance(dim, int) else x.dim(axis) for axis, dim in enumerate(x.shape) if axis >= start]
+
+
+def extents(kernel: Sequence[Size], dilations: Sequence[int]) -> list[Size]:
+    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
+
+
+def same_pads(
+    spatial: Sequence[Size], kernel: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
+) -> list[Size]:
+    """TensorFlow's SAME: the output has ceil(size / stride) cells, and an odd pad cell goes at the end."""
+    begins, ends = list[Size](), list[Size]()
+    for size, extent, stride in zip(spatial, extents(kernel, dilations), strides):
+        total = (
+            extent - 1
+            if stride == 1 or (isinstance(extent, int) and extent == 1)
+            else extent - 1 - (size + stride - 1) % stride
+        )
+        begin, end = _halves(total)
+        begins.append(begin)
+        ends.append(end)
+    return begins + ends
+
+
+def window_of(
+    x: Tensor,
+    kernel: Sequence[Size],
+    *,
+    auto_pad: str = "NOTSET",
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    **_: object,
+) -> Window:
+    """The window that the attributes of an ONNX convolution or pooling node describe."""
+    rank = len(kernel)
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    if not auto_pad.startswith("SAME"):
+        return Window(strides, pads if pads and auto_pad != "VALID" else [0] * 2 * rank, dilations, group)
+    same = same_pads(sizes(x, 2), kernel, strides, dilations)
+    return Window(strides, same if auto_pad == "SAME_UPPER" else same[rank:] + same[:rank], dilations, group)
+
+
+def transposed_window_of(
+    x: Tensor,
+    kernel: Sequence[Size],
+    *,
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Window:
+    """The window of the convolution that an ONNX ConvTranspose is the gradient of. Its pads may be negative."""
+    window, rank = (
+        window_of(x, kernel, auto_pad="VALID" if auto_pad == "VALID" else "NOTSET", **attributes),
+        len(kernel),
+    )
+    extra, pads = output_padding or [0] * rank, list(window.pads)
+    if output_shape or auto_pad.startswith("SAME"):
+        spans = extents(kernel, window.dilations)
+        for axis, (size, stride, span) in enumerate(zip(sizes(x, 2), window.strides, spans)):
+            excess = (size - 1) * stride - output_shape[axis - rank] if output_shape else -stride
+            total = excess + span + extra[axis]
+            begin = _halves(total)[auto_pad != "SAME_UPPER"]
+            pads[axis], pads[rank + axis] = begin, total - begin
+    return replace(window, pads=[*pads[:rank], *(pad - more for pad, more in zip(pads[rank:], extra))])
+
+
+def patches(x: Tensor, kernel: Sequence[Size], window: Window, fill: float | None = None) -> Tensor:
+    """Every window's cells, as [batch, channels, out₁, kernel₁, out₂, kernel₂, ...]. Padding holds `fill`."""
+    x = pad_spatial(x, window.pads, fill)
+    axes = zip(range(2, x.rank), sizes(x, 2), kernel, window.strides, window.dilations)
+    for axis, size, length, stride, dilation in reversed(list(axes)):
+        starts = arange(0, size - (length - 1) * dilation, stride)
+        x = op.Gather(x, starts[:, None] + arange(length) * dilation, axis=axis)
+    return x
+
+
+def pad_spatial(x: Tensor, pads: Sequence[Size], value: float | None = None) -> Tensor:
+    half = len(pads) // 2
+    if all(isinstance(pad, int) and pad == 0 for pad in pads):
+        return x
+    return op.Pad(x, vector(0, 0, pads[:half], 0, 0, pads[half:]), value)
+
+
+def convolve(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Tensor:
+    if not window.is_static:
+        x = pad_spatial(x, window.pads)
+    pads = window.pads if window.is_static else None
+    return op.Conv(x, w, b, strides=window.strides, pads=pads, dilations=window.dilations, group=window.group)
+
+
+def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window) -> Tensor:
+    """The gradient for the input, whose spatial sizes are `spatial`."""
+    half = len(spatial)
+    begins, ends, spans = window.pads[:half], window.pads[half:], extents(sizes(w, 2), window.dilations)
+    attributes = {"dilations": window.dilations, "group": window.group}
+    reverse = [span - 1 - pad for span, pad in zip(spans * 2, window.pads)]
+    if set(window.strides) == {1} and all(isinstance(pad, int) and pad >= 0 for pad in reverse):
+        # onnxruntime's Conv is much faster than its ConvTranspose.
+        return op.Conv(g, reversed_kernel(w, window.group), pads=reverse, **attributes)
+    covered = [(size - 1) * stride + span for size, stride, span in zip(sizes(g, 2), window.strides, spans)]
+    missed = [size + begin + end - reach for size, begin, end, reach in zip(spatial, begins, ends, covered)]
+    if window.is_static and all(isinstance(rest, int) and 0 <= rest < s for rest, s in zip(missed, window.strides)):
+        return op.ConvTranspose(g, w, strides=window.strides, pads=window.pads, output_padding=missed, **attributes)
+    whole = op.ConvTranspose(g, w, strides=window.strides, **attributes)
+    whole = pad_spatial(whole, [*[0] * half, *window.strides])  # cells that no window reached get no gradient
+    return whole[(slice(None), slice(None), *(slice(begin, begin + size) for begin, size in zip(begins, spatial)))]
+
+
+def weight_gradient(x: Tensor, g: Tensor, kernel: Sequence[Size], window: Window) -> Tensor:
+    """For the weights: a convolution in which batch and channels, and strides and dilations, swap roles."""
+    swapped = Window(window.dilations, window.pads, window.strides, window.group)
+    batch, channels, *spatial = sizes(x)
+    if window.group == 1:
+        x = x.swapaxes(0, 1)
+    else:
+        each = channels // window.group if isinstance(channels, int) else channels / window.group
+        x = x.reshape(batch, window.group, each, spatial).swapaxes(0, 2).reshape(each, window.group * batch, spatial)
+    dw = convolve(x, g.swapaxes(0, 1), None, swapped).swapaxes(0, 1)
+    exact = [isinstance(size, int) and size == dim for size, dim in zip(kernel, dw.shape[2:])]
+    return dw[(slice(None), slice(None), *(slice(None if ok else size) for ok, size in zip(exact, kernel)))]
+
+
+def reversed_kernel(w: Tensor, group: int) -> Tensor:
+    """[out, in / group, *kernel] to [in, out / group, *kernel], with the kernel flipped."""
+    _, each, *kernel = sizes(w)
+    if group == 1:
+        w = w.swapaxes(0, 1)
+    else:
+        w = w.reshape(group, -1, each, kernel).swapaxes(1, 2).reshape(group * each, -1, kernel)
+    return w[(slice(None), slice(None), *(slice(None) if size == 1 else slice(None, None, -1) for size in kernel))]
+
+
+def _halves(total: Size) -> tuple[Size, Size]:
+    """The smaller and the larger half of a total that counts as 0 if it is negative."""
+    total = max(total, 0) if isinstance(total, int) else op.Max(total, 0)
+    half = total // 2 if isinstance(total, int) else total / 2
+    return half, total - half

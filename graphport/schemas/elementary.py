@@ -1,0 +1,84 @@
+"""Elementary functions in ops that onnxruntime has for every float type, accurate to a few units in the last place."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from graphport.ir import Array, Tensor, op, where
+
+
+def expm1(x: Tensor) -> Tensor:
+    # Dividing by log(u) cancels the rounding error of u = exp(x), which is all there is of u - 1 for small x.
+    u = op.Exp(x)
+    return where(u.eq(1), x, where(abs(x) < 1, (u - 1) * x / op.Log(u), u - 1))
+
+
+def log1p(x: Tensor) -> Tensor:
+    u = 1 + x
+    return where(u.eq(1), x, where(x < 1, op.Log(u) * (x / (u - 1)), op.Log(u)))
+
+
+def softplus(x: Tensor) -> Tensor:
+    return where(x > 0, x, 0) + log1p(op.Exp(-abs(x)))
+
+
+def tan(x: Tensor) -> Tensor:
+    return op.Sin(x) / op.Cos(x)
+
+
+def atan(x: Tensor) -> Tensor:
+    """One step from float32's answer, which triples its digits."""
+    x = where(abs(x) > 1e30, op.Sign(x) * 1e30, x)
+    y = op.Atan(x.astype(np.float32)).astype(x.dtype)
+    sin, cos = op.Sin(y), op.Cos(y)
+    return y + (x * cos - sin) / (cos + x * sin)
+
+
+def asin(x: Tensor) -> Tensor:
+    return 2 * atan(x / (1 + op.Sqrt((1 - x) * (1 + x))))
+
+
+def acos(x: Tensor) -> Tensor:
+    return 2 * atan(op.Sqrt((1 - x) / (1 + x)))
+
+
+def sinh(x: Tensor) -> Tensor:
+    return where(abs(x) < 20, (expm1(x) - expm1(-x)) / 2, op.Sign(x) * cosh(x))
+
+
+def cosh(x: Tensor) -> Tensor:
+    root = op.Exp(abs(x) / 2)  # exp(x) overflows before cosh(x) does
+    return root / 2 * root + 0.5 / root / root
+
+
+def asinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    return op.Sign(x) * where(size > 1e8, op.Log(size) + math.log(2), log1p(size + x * x / (1 + op.Sqrt(1 + x * x))))
+
+
+def acosh(x: Tensor) -> Tensor:
+    return where(x > 1e8, op.Log(x) + math.log(2), log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1)))
+
+
+def atanh(x: Tensor) -> Tensor:
+    return op.Sign(x) * log1p(2 * abs(x) / (1 - abs(x))) / 2
+
+
+def erf(x: Tensor) -> Tensor:
+    """1 - exp(-|x|·p), where p is smooth enough for a short polynomial. From 6 on, the result rounds to 1."""
+    size = where(abs(x) > 6, 6, abs(x))
+    t, (*coefficients, highest) = (2 * size - 3) / (size + 3), _erf_polynomial()
+    p = functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients[::-1], highest)
+    return -op.Sign(x) * expm1(-size * (size + 2) * p)
+
+
+@functools.cache
+def _erf_polynomial() -> list[float]:
+    def smooth(t: Array) -> Array:
+        sizes = 3 * (t + 1) / (2 - t)
+        return np.array([-(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x / (x + 2) for x in sizes])
+
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 20)).tolist()  # type: ignore[no-any-return]

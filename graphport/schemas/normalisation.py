@@ -1,0 +1,45 @@
+"""Local response normalisation and its gradient in standard ops, for any axis and window."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from graphport.ir import Tensor, op
+
+
+@dataclass(frozen=True)
+class LocalResponse:
+    """y = x · (bias + alpha · Σ x²)^-beta, summing from `below` cells before to `above` cells after along `axis`."""
+
+    axis: int
+    below: int
+    above: int
+    bias: float
+    alpha: float
+    beta: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self._scale(x) ** -self.beta
+
+    def backward(self, x: Tensor, g: Tensor) -> Tensor:
+        scale = self._scale(x)
+        direct = g * scale**-self.beta
+        mirrored = replace(self, below=self.above, above=self.below)
+        return direct - 2 * self.alpha * self.beta * x * mirrored._window_sum(direct * x / scale)
+
+    def _scale(self, x: Tensor) -> Tensor:
+        return self.bias + self.alpha * self._window_sum(x * x)
+
+    def _window_sum(self, x: Tensor) -> Tensor:
+        """Adds up blocks of 1, 2, 4... cells. A sliding sum would cancel catastrophically after one large value."""
+        channels = x.shape[self.axis]
+        below, above = (min(n, channels) if isinstance(channels, int) else n for n in (self.below, self.above))
+        size, lead = below + above + 1, (slice(None),) * (self.axis % x.rank)
+        blocks, parts, done = op.Pad(x, [below, above], None, [self.axis]), [], 0
+        for width in (1 << bit for bit in range(size.bit_length())):
+            if size & width:
+                parts.append(blocks[(*lead, slice(done or None, (done + width - size) or None))].assume(x.shape))
+                done += width
+            if done < size:
+                blocks = blocks[(*lead, slice(-width))] + blocks[(*lead, slice(width, None))]
+        return sum(parts[1:], parts[0])
