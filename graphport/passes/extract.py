@@ -26,7 +26,7 @@ def extract(
     fixed = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
     for value in main.inputs:
         if value in fixed:
-            _fix_shape(value, fixed.pop(value))
+            fix_shape(value, fixed.pop(value))
     analyse(graph, trust=was_analysed)
     if outputs is not None:
         main.outputs.clear()
@@ -58,11 +58,11 @@ def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
     value.replace_all_uses_with(new, replace_graph_outputs=True)
     value.name, new.name = f"{name}/before_the_cut", name
     if shape is not None:
-        _fix_shape(new, shape)
+        fix_shape(new, shape)
     return new
 
 
-def _fix_shape(value: ir.Value, shape: Sizes) -> None:
+def fix_shape(value: ir.Value, shape: Sizes) -> None:
     old = values.shape_of(value)
     if old is not None:
         if len(old) != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(old, shape)):

@@ -31,6 +31,7 @@ class Arg:
     type_attr: str
     number_attr: str
     type_list_attr: str
+    is_ref: bool
 
     @property
     def is_list(self) -> bool:
@@ -98,7 +99,7 @@ def _table() -> dict[str, Message]:
 
 
 def _args(protos: Message) -> tuple[Arg, ...]:
-    return tuple(Arg(arg.name, arg.type, arg.type_attr, arg.number_attr, arg.type_list_attr) for arg in protos)
+    return tuple(Arg(a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr, a.is_ref) for a in protos)
 
 
 def _allowed(attr: Message) -> frozenset[Any] | None:

@@ -1,0 +1,83 @@
+"""Which tensors are a model's inputs and outputs, and what the file says of them."""
+
+from collections.abc import Mapping
+
+from graphport.errors import GraphportError, InvalidInput, InvalidModel
+from graphport.importer.tensorflow.frames import FRAME_OPS
+from graphport.importer.tensorflow.program import Attributes, Ref, parse_ref, recorded_shapes, tensor_name
+from graphport.importer.tensorflow.source import VARIABLE_OPS, Endpoint, Source
+from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, decode_dtype
+from graphport.schemas.tensorflow.messages import Message
+from graphport.schemas.tensorflow.opdefs import find_op
+
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
+
+_NOT_RESULTS = FRAME_OPS | PLACEHOLDERS | VARIABLE_OPS | {"NoOp", "Assert"}
+_SCALAR_PLACEHOLDERS_SINCE = 22  # before this graph version, a shape without dimensions meant an unknown one
+
+
+def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
+    """An output of a node, with the dtype and shape that the file declares for it."""
+    ref, shape = (proto.name, index), recorded_shapes(proto).get(index)
+    opdef = find_op(proto.op)
+    if opdef is None:
+        declared = source.library.definitions.get(proto.op)
+        types = [] if declared is None else [arg.type for arg in declared.signature.output_arg]
+        return Endpoint(ref, decode_dtype(types[index]) if index < len(types) else None, shape)
+    attrs = Attributes(proto, opdef)
+    try:
+        dtypes = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
+        if proto.op.startswith("Placeholder") and attrs["shape"] is not None:
+            is_old = 0 < source.graph.versions.producer < _SCALAR_PLACEHOLDERS_SINCE and proto.op == "Placeholder"
+            shape = shape if is_old and not attrs["shape"] else attrs["shape"]
+    except InvalidModel as error:
+        raise error.at(proto.op, proto.name) from None
+    if index >= len(dtypes):
+        raise InvalidInput(f"There is no tensor {tensor_name(ref)!r}: that {proto.op} node has {len(dtypes)} outputs")
+    return Endpoint(ref, dtypes[index], shape)
+
+
+def final_tensors(source: Source) -> list[Ref]:
+    """A guess at the outputs of a graph that names none: what nothing reads, bar training, saving and logging."""
+    nodes: Mapping[str, Message] = source.library.nodes
+    readers: dict[str, list[Message]] = {name: [] for name in nodes}
+    for proto in nodes.values():
+        for text in proto.input:
+            readers.get(parse_ref(text.removeprefix("^"))[0], []).append(proto)
+
+    fed = [name for name, proto in nodes.items() if proto.op in PLACEHOLDERS and proto.name != "saver_filename"]
+    reached = set(fed)
+    while fed:
+        new = {reader.name for reader in readers[fed.pop()]} - reached
+        reached |= new
+        fed += new
+
+    trains = any("Apply" in proto.op for proto in nodes.values())
+    final = [
+        proto
+        for name, proto in nodes.items()
+        if all(reader.op == "NoOp" and not readers[reader.name] for reader in readers[name])
+        and not (trains and "gradients" in name)
+        and _computes_something(proto, nodes)
+    ]
+    final = [proto for proto in final if proto.name in reached] or final or list(nodes.values())[-1:]
+    return [(proto.name, index) for proto in final for index in _tensor_outputs(proto)]
+
+
+def _computes_something(proto: Message, nodes: Mapping[str, Message]) -> bool:
+    source = nodes.get(parse_ref(proto.input[0])[0]) if proto.op == "Identity" and proto.input else None
+    if source is not None and source.op in _NOT_RESULTS - {"Merge", "Exit", *PLACEHOLDERS}:
+        return False  # the unused side of a Switch, or a variable's snapshot
+    keeps_house = any(word in proto.op for word in ("Assign", "Apply", "Summary", "Restore", "Initialized"))
+    return proto.op not in _NOT_RESULTS - {"Merge"} and not keeps_house
+
+
+def _tensor_outputs(proto: Message) -> list[int]:
+    opdef = find_op(proto.op)
+    if opdef is None or proto.op.startswith(("FusedBatchNorm", "Merge")):  # their further outputs are by-products
+        return [0]
+    try:
+        dtypes = [dtype for arg in opdef.outputs for dtype in arg.dtypes(Attributes(proto, opdef))]
+    except GraphportError:
+        return [0]  # importing it reports this, along with everything else
+    return [index for index, dtype in enumerate(dtypes) if dtype not in (RESOURCE, VARIANT)]

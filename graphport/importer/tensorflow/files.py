@@ -1,0 +1,97 @@
+"""Finds and parses the file of a GraphDef, a SavedModel or a checkpoint."""
+
+import codecs
+import logging
+from pathlib import Path
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from graphport import formats
+from graphport.errors import InvalidInput, InvalidModel, Unsupported
+from graphport.importer.tensorflow.source import Source
+from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.messages import Message
+
+log = logging.getLogger("graphport")
+
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+
+def open_source(path: Path, format: str, tag: str | None = None) -> Source:
+    if format == "savedmodel":
+        file = _saved_model_file(path)
+        meta = _choose_meta_graph(_parse(file, "SavedModel").meta_graphs, tag)
+        return Source(meta.graph_def, file.parent, meta, file.parent / "variables" / "variables")
+    if tag is not None:
+        raise InvalidInput("Only a SavedModel has tags")
+    if format == "checkpoint":
+        meta = _parse(path, "MetaGraphDef")
+        return Source(meta.graph_def, path.parent, meta, path.with_suffix(""))
+    return Source(_parse(path, "GraphDef"), path.parent)
+
+
+def _saved_model_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if file := _file_in(path):
+        return file
+    versions = sorted((int(f.name), f) for f in path.iterdir() if f.name.isdecimal() and f.is_dir() and _file_in(f))
+    if versions:
+        log.info("Took version %s, the highest of %d in %s", versions[-1][1].name, len(versions), path)
+        return _saved_model_file(versions[-1][1])
+    if (path / "saved_model.cpb").exists():
+        raise Unsupported("This SavedModel is chunked (saved_model.cpb); save it without experimental_image_format")
+    models = sorted(f.name for f in path.iterdir() if f.suffix in (".meta", ".pb") or (f.is_dir() and _file_in(f)))
+    advice = f"; did you mean {path / models[-1]}?" if models else ""
+    raise InvalidModel(f"The folder holds no saved_model.pb or saved_model.pbtxt, so it is not a SavedModel{advice}")
+
+
+def _file_in(folder: Path) -> Path | None:
+    files = sorted(file for file in folder.iterdir() if file.name.lower() in _SAVED_MODEL_FILES and file.is_file())
+    return files[0] if files else None
+
+
+def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
+    if not metas:
+        raise InvalidModel("The SavedModel holds no graph")
+    if tag is None and len(metas) == 1:
+        return metas[0]
+    wanted = set(filter(None, ("serve" if tag is None else tag).split(",")))
+    for meta in metas:
+        if set(meta.meta_info_def.tags) == wanted:
+            return meta
+    choices = ", ".join(repr(",".join(meta.meta_info_def.tags)) for meta in metas)
+    raise InvalidInput(f"The SavedModel has no graph tagged {','.join(sorted(wanted))!r}; --tag can be {choices}")
+
+
+def _parse(path: Path, kind: str) -> Message:
+    """Binary or text, whatever the name says: `tf.io.write_graph` writes text to any name unless told not to."""
+    formats.refuse_impostor(path)
+    data, message = path.read_bytes(), getattr(messages, kind)()
+    try:
+        text = _as_text(data)
+        if text is None:
+            message.ParseFromString(data)
+        else:
+            text_format.Parse(text, message, allow_unknown_field=True)
+    except (DecodeError, UnicodeError):
+        raise InvalidModel(
+            f"{path.name} does not parse as a {kind}: it is truncated, or another kind of file"
+        ) from None
+    except text_format.ParseError as error:
+        raise InvalidModel(f"{path.name} is not a {kind} in text form: {str(error)[:300]}") from None
+    except RecursionError:
+        raise InvalidModel(f"{path.name} is nested too deeply to parse") from None
+    if kind == "GraphDef" and not message.node:
+        saved_model = data.startswith(b"\x08\x01\x12") or (text or "").startswith("saved_model_schema_version")
+        advice = "it is a SavedModel: give --from savedmodel" if saved_model else "--from names another format"
+        raise InvalidModel(f"{path.name} holds no TensorFlow nodes; {advice}")
+    return message
+
+
+def _as_text(data: bytes) -> str | None:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
+        return data.decode("utf-16")
+    control_characters = set(range(32)) - set(b"\t\n\r")
+    return None if control_characters & set(data[:4096]) else data.decode("utf-8-sig")

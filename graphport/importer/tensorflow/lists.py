@@ -1,0 +1,244 @@
+"""TensorLists and the contents of TensorArrays, as one tensor with the elements along its first axis."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from graphport.errors import Unsupported
+from graphport.importer.tensorflow.values import Composite, Deferred, Value
+from graphport.ir import Tensor, concat, constant, dims, full, op, stack, vector
+from graphport.schemas.tensorflow.tensors import Shape
+
+_WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
+
+
+class Flow(Deferred):
+    """The scalar that puts a TensorArray's ops in order. Its value means nothing, so loops need not carry it."""
+
+    def read(self) -> Value:
+        return constant(0.0)
+
+
+FLOW = Flow()
+
+
+class ListWasRead(Exception):
+    """A loop took one of its lists for one that it only writes."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList(Composite):
+    """Writes wait in `writes` until something reads, so most need no scatter. Unwritten elements are zeros."""
+
+    dtype: np.dtype[Any]
+    length: Tensor  # an int32 scalar
+    declared: Shape = None  # what the graph says of every element's shape
+    stacked: Tensor | None = None  # None while nothing is written
+    writes: tuple[tuple[Tensor, Tensor], ...] = ()  # index and element
+    appended: bool = False  # whether the last write was at the end, wherever that is
+    # Elements that may differ in shape are padded along the `ragged` axes; `sizes` then has each one's own shape.
+    ragged: frozenset[int] = frozenset()
+    sizes: Tensor | None = None
+    assumed_uniform: bool = False  # a loop stacked these without proof that they have one shape
+    probe: Hashable | None = None  # inside a loop that hopes only to collect into this list: the loop's key for it
+
+    @classmethod
+    def of(cls, stacked: Tensor, length: Tensor | None = None) -> TensorList:
+        return cls(stacked.dtype, stacked.dim(0).astype(np.int32) if length is None else length, stacked=stacked)
+
+    @property
+    def is_blank(self) -> bool:
+        return self.stacked is None and not self.writes and self.probe is None
+
+    def declaring(self, shape: Shape) -> TensorList:
+        """With what one more op says of the elements' shape."""
+        if shape is not None and self.declared is not None and len(shape) == len(self.declared):
+            shape = tuple(a if b is None else b for a, b in zip(shape, self.declared))
+        return self if shape is None else replace(self, declared=shape)
+
+    def size(self) -> Tensor:
+        if self.probe is not None:
+            raise ListWasRead(self.probe)
+        return self.length
+
+    def set(self, index: Tensor, item: Tensor, grow: bool = False) -> TensorList:
+        # Earlier writes at unknown places are applied now, or each later read would apply them all again.
+        base = self.settled() if self.probe is None and self.writes and self.writes[-1][0].const is None else self
+        length = op.Max(self.length, index + 1) if grow else self.length
+        return replace(base, length=length, writes=(*base.writes, (index, item)), appended=False)
+
+    def append(self, item: Tensor) -> TensorList:
+        return replace(self.set(self.length, item), length=self.length + 1, appended=True)
+
+    def get(self, index: Tensor) -> Tensor:
+        for place, item in reversed(self.writes):
+            if place == index or (place.const is not None and index.const is not None and place.const == index.const):
+                return item
+            if place.const is None or index.const is None:
+                break
+        whole = self.settled()
+        item = op.Gather(whole.tensor(), _wide(index), axis=0)
+        if whole.sizes is None:
+            return item
+        axes = sorted(whole.ragged)
+        return op.Slice(item, [0] * len(axes), whole.sizes[_wide(index)][axes], axes)
+
+    def tensor(self) -> Tensor:
+        """All elements, for an op that needs them to have one shape."""
+        items = self._written_in_full()
+        stacked = stack(items) if items else self.settled().stacked
+        assert stacked is not None
+        return stacked
+
+    def settled(self) -> TensorList:
+        """The same list with every write applied, and `stacked` exactly `length` long."""
+        self.size()
+        items = self._written_in_full()
+        if items and len({item.known_shape for item in items}) == 1:
+            return replace(TensorList.of(stack(items), self.length), declared=self.declared)
+        whole = self if self.stacked is not None else self._zeros()
+        if self.writes and self.stacked is not None:
+            whole = whole.resized(self.length)
+        for index, item in self.writes:
+            whole = whole._scattered(_wide(index).astype(np.int64).reshape(1), item.unsqueeze(0))
+        return replace(whole, writes=())
+
+    def scatter(self, indices: Tensor, items: Tensor, grow: bool = False) -> TensorList:
+        if self.is_blank and is_whole_range(indices, self.length if not grow or self.length.const != 0 else None):
+            return TensorList.of(items, None if grow else self.length)
+        whole = self.declaring((None,) * (items.rank - 1))
+        if grow:
+            whole = whole.resized(op.Max(self.size(), concat([indices, constant([-1], np.int32)]).max() + 1))
+        return whole.settled()._scattered(indices.astype(np.int64), items)
+
+    def resized(self, length: Tensor) -> TensorList:
+        """Cut, or filled up with unwritten elements. Pending writes must lie within the new length."""
+        self.size()
+        if self.stacked is None or _same(self.stacked.shape[0], length):
+            return replace(self, length=length)
+        stacked = padded(self.stacked[:length], {0: length})
+        sizes = None if self.sizes is None else padded(self.sizes[:length], {0: length}, _WHOLE)
+        return replace(self, length=length, stacked=stacked, sizes=sizes)
+
+    # Passing through If and Loop
+
+    def like(self, other: TensorList) -> TensorList:  # type: ignore[override]
+        shapes = [*self.element_shapes(), *other.element_shapes()]
+        if not shapes and self.declared is None:
+            return self
+        blank = self.is_blank or other.is_blank
+        template = shapes[0] if shapes else self.declared or ()
+        ragged = self.ragged | other.ragged
+        for axis, sizes in enumerate(zip(*shapes or [template])):
+            if len(set(sizes)) > 1 or (blank and not isinstance(sizes[0], int)):
+                ragged |= {axis}
+        whole = self.declaring(
+            tuple(d if isinstance(d, int) and a not in ragged else None for a, d in enumerate(template))
+        )
+        whole = whole.settled()._with_sizes(ragged)
+        return replace(whole, declared=self.declared, assumed_uniform=self.assumed_uniform or other.assumed_uniform)
+
+    def parts(self) -> list[Tensor]:
+        return [self.length] if self.stacked is None else [x for x in (self.stacked, self.sizes) if x is not None]
+
+    def with_parts(self, parts: Iterator[Tensor]) -> Self:
+        if self.stacked is None:
+            return replace(self, length=next(parts))
+        stacked = next(parts)
+        sizes = None if self.sizes is None else next(parts)
+        return replace(self, length=stacked.dim(0).astype(np.int32), stacked=stacked, sizes=sizes)
+
+    def element_shapes(self) -> list[tuple[int | str, ...]]:
+        """The different shapes of what was written."""
+        stored = [] if self.stacked is None else [self.stacked.shape[1:]]
+        return list(dict.fromkeys([*stored, *(item.shape for _, item in self.writes)]))
+
+    def _written_in_full(self) -> list[Tensor]:
+        """Every element, if each has a pending write at a constant index."""
+        if self.probe is not None or self.length.const is None or any(i.const is None for i, _ in self.writes):
+            return []
+        items = {int(index.const): item for index, item in self.writes}  # type: ignore[arg-type]
+        complete = len(items) == self.length.const and sorted(items) == list(range(len(items)))
+        return [items[index] for index in sorted(items)] if complete else []
+
+    def _zeros(self) -> TensorList:
+        if self.writes:
+            return replace(self, stacked=zeros([self.length, self.writes[0][1].dims()], self.dtype))
+        if self.declared is None:
+            raise Unsupported("it reads a list before anything is written to it, and the elements' rank is unknown")
+        stacked = zeros([self.length, *(size or 0 for size in self.declared)], self.dtype)
+        ragged = frozenset(axis for axis, size in enumerate(self.declared) if size is None)
+        sizes = full([self.length, len(self.declared)], _WHOLE, np.int64) if ragged else None
+        return replace(self, stacked=stacked, ragged=ragged, sizes=sizes)
+
+    def _with_sizes(self, ragged: frozenset[int]) -> TensorList:
+        if self.sizes is not None or not ragged:
+            return replace(self, ragged=self.ragged | ragged)
+        assert self.stacked is not None
+        return replace(self, ragged=ragged, sizes=self.stacked.dims(1).expand(self.stacked.dim(0), 1))
+
+    def _scattered(self, indices: Tensor, items: Tensor) -> TensorList:
+        assert self.stacked is not None
+        if items.rank != self.stacked.rank:
+            raise Unsupported(f"a list holds elements of both rank {self.stacked.rank - 1} and rank {items.rank - 1}")
+        places = indices.unsqueeze(1)
+        differing = [axis for axis in range(1, items.rank) if items.shape[axis] != self.stacked.shape[axis]]
+        whole = self._with_sizes(frozenset(axis - 1 for axis in differing))
+        sizes = whole.sizes
+        if sizes is not None:
+            sizes = op.ScatterND(sizes, places, items.dims(1).expand(items.dim(0), 1))
+        widest = {axis: op.Max(self.stacked.dim(axis), items.dim(axis)) for axis in differing}
+        return replace(
+            whole, stacked=op.ScatterND(padded(self.stacked, widest), places, padded(items, widest)), sizes=sizes
+        )
+
+
+def zeros(sizes: Any, dtype: np.dtype[Any]) -> Tensor:
+    return full(sizes, b"" if dtype.kind == "O" else 0, dtype)
+
+
+def padded(x: Tensor, sizes: dict[int, Tensor], fill: int = 0) -> Tensor:
+    """`x` with each of these axes filled up to a size that it does not exceed."""
+    for axis, size in sizes.items():
+        if not _same(x.shape[axis], size):
+            shape = vector(x.dims(0, axis) if axis else (), size.astype(np.int64) - x.dim(axis), x.dims(axis + 1))
+            filler = full(shape, fill, x.dtype) if fill else zeros(shape, x.dtype)
+            x = concat([x, filler], axis).assume([*x.shape[:axis], dimension(size), *x.shape[axis + 1 :]])
+    return x
+
+
+def dimension(size: Tensor) -> int | str | None:
+    """The number or name of a scalar size, if it has one."""
+    return None if size.items is None else size.items.item()
+
+
+def is_whole_range(indices: Tensor, length: Tensor | None) -> bool:
+    """Whether `indices` counts up from 0, and as far as `length` if that is given."""
+    if indices.known_shape is None or (length is not None and not _same(indices.shape[0], length)):
+        return False
+    if indices.const is not None:
+        return np.array_equal(indices.const, np.arange(indices.const.size))
+    source = _wide(indices).value.producer()
+    if source is None or source.op_type != "Range":
+        return False
+    start, _, step = (Tensor(value).const for value in source.inputs if value is not None)
+    return bool(start == 0 and step == 1)
+
+
+def _same(dim: dims.Dim, size: Tensor) -> bool:
+    return dim == dimension(size)
+
+
+def _wide(index: Tensor) -> Tensor:
+    """An index before it was narrowed to TensorFlow's int32: within a loop, the iteration number itself."""
+    source = index.value.producer()
+    if source is not None and source.op_type == "Cast" and (wide := source.inputs[0]) is not None:
+        return Tensor(wide, index.builder) if Tensor(wide).dtype == np.int64 else index
+    return index

@@ -1,0 +1,265 @@
+"""While, as a Loop in the form that one would write by hand.
+
+Counters become the iteration number and their limits the trip count. What the body hands on unchanged stays outside.
+A list that gets one element in each iteration becomes a scan output. The rest is carried.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphport.errors import Unsupported
+from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
+from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
+from graphport.importer.tensorflow.program import Function, Node, Ref
+from graphport.importer.tensorflow.values import Failed, Reference, Resource, Value, resolved
+from graphport.ir import Tensor, concat, constant, dims, loop, op, where
+from graphport.schemas.tensorflow.opdefs import find_op
+
+if TYPE_CHECKING:
+    from graphport.importer.tensorflow.driver import Importer
+
+
+def import_loop(
+    importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]
+) -> dict[int, Value]:
+    return _Loop(importer, node, inputs, wanted).build()
+
+
+class _Retrace(Exception):
+    """The body turned out to need other loop variables than it was given."""
+
+
+class _Loop:
+    """Loop variables are keyed by their number, or by the resource whose contents they are."""
+
+    def __init__(self, importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]) -> None:
+        self.importer = importer
+        self.condition, self.body = node.callees
+        self.fixed = {k: x for k, x in inputs.items() if k in self.body.unchanged or isinstance(x, Resource | Flow)}
+        changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
+        self.counters = {k: start for k, start in changing.items() if self._counts(k, start)}
+        self.trips, self.tests = self._split_condition()
+        self.entered = self._test({**self.fixed, **changing})
+
+        self.carried: dict[Hashable, Value] = {}
+        self.collected: dict[Hashable, TensorList] = {}
+        for k, value in changing.items():
+            if k not in self.counters or (self.tests and k in wanted):
+                self._add_variable(k, value)
+        self.mark = 0  # where the nodes of the body begin in `builder.added`
+        self.revised: dict[Hashable, Value] = {}  # the variables to change, each with an example of what it becomes
+        self.outer_dims = {dim for value in inputs.values() for dim in self._dims_of(value)}
+        # How each collected list was written in the last trace
+        self.scanned: dict[Hashable, tuple[TensorList, bool]] = {}  # what the body made of it; whether it appends
+        self.overwritten: dict[Hashable, tuple[Tensor, Hashable]] = {}  # the index; the variable that equals the item
+
+    def build(self) -> dict[int, Value]:
+        while True:
+            state = [part for value in self.carried.values() for part in parts_of(value)]
+            trips = None if self.trips is None else self.trips.astype(np.int64)
+            self.mark = len(self.importer.builder.added)
+            try:
+                outputs = iter(loop(self._trace, state, trips=trips, condition=self.entered))
+                break
+            except ListWasRead as read:
+                if not isinstance(read.key, tuple) or read.key[0] is not self:
+                    raise
+                self.revised = {read.key[1]: self.collected[read.key[1]]}
+            except _Retrace:
+                pass
+            self.importer.discard_since(self.mark)
+            self._revise()
+        return apply_writes(self._results(outputs))
+
+    # Before the loop
+
+    def _counts(self, k: int, start: Value) -> bool:
+        """Whether variable `k` is an integer that goes up by one."""
+        add = self.body.nodes.get(self.body.origin(self.body.results[k])[0])
+        if not isinstance(start, Tensor) or start.dtype not in (np.int32, np.int64) or start.known_shape != ():
+            return False
+        if add is None or add.op not in ("Add", "AddV2") or len(add.inputs) != 2:
+            return False
+        steps = [ref for ref in map(self.body.origin, add.inputs) if ref != self.body.params[k]]
+        if len(steps) != 1 or (steps[0][0] in self.body.nodes and self.body.nodes[steps[0][0]].op != "Const"):
+            return False
+        step = self._invariant(self.body, steps[0])
+        return step is not None and step.const == 1
+
+    def _invariant(self, function: Function, ref: Ref) -> Tensor | None:
+        """A scalar of the condition or body, computed out here, if it is the same in every iteration."""
+        plan = self.importer.planner.plan(function, [ref])
+        opdefs = [find_op(step.node.op) for step in plan.steps]
+        if any(opdef is None or opdef.is_stateful for opdef in opdefs):
+            return None
+        if any(k not in self.fixed or isinstance(self.fixed[k], Reference) for k in plan.params):
+            return None
+        (value,) = self.importer.call(function, self.fixed, [ref])
+        return value if isinstance(value, Tensor) and value.known_shape == () else None
+
+    def _split_condition(self) -> tuple[Tensor | None, list[Ref]]:
+        """The trip count that the counters' limits give, and the terms of the condition that remain."""
+        limits: dict[Hashable, Tensor] = {}
+        tests = []
+        terms, seen = [self.condition.origin(self.condition.results[0])], set()
+        for ref in terms:
+            node = self.condition.nodes.get(ref[0])
+            if ref in seen:
+                continue
+            seen.add(ref)
+            if node is None or node.error is not None or len(node.inputs) != 2:
+                tests.append(ref)
+            elif node.op == "LogicalAnd":
+                terms += map(self.condition.origin, node.inputs)
+            elif (limit := self._limit(node)) is not None:
+                limits.setdefault(limit if dimension(limit) is None else dimension(limit), limit)
+            else:
+                tests.append(ref)
+        if len(limits) > 1:
+            return op.Min(*(limit.astype(np.int64) for limit in limits.values())), tests
+        return next(iter(limits.values()), None), tests
+
+    def _limit(self, comparison: Node) -> Tensor | None:
+        """For how many iterations a comparison of a counter with a bound holds."""
+        if comparison.op not in ("Less", "LessEqual", "Greater", "GreaterEqual"):
+            return None
+        smaller, larger = comparison.inputs[:: 1 if comparison.op.startswith("Less") else -1]
+        start = self.counters.get(self.condition.param_numbers.get(self.condition.origin(smaller), -1))
+        bound = None if start is None else self._invariant(self.condition, larger)
+        if start is None or bound is None:
+            return None
+        if start.const != 0:
+            bound = bound.astype(np.int64) - start.astype(np.int64)
+        return bound.astype(np.int64) + 1 if comparison.op.endswith("Equal") else bound
+
+    def _test(self, variables: Mapping[int, Value]) -> Tensor | None:
+        if not self.tests:
+            return None
+        return reduce(op.And, (truth(as_tensor(x)) for x in self.importer.call(self.condition, variables, self.tests)))
+
+    def _add_variable(self, key: Hashable, value: Value) -> None:
+        (self.collected if isinstance(value, TensorList) else self.carried)[key] = value
+
+    def _dims_of(self, value: Value) -> Iterator[dims.Dim]:
+        value = self.importer.store.contents[value] if isinstance(value, Resource) else value
+        tensor = value.stacked if isinstance(value, TensorList) else value
+        if isinstance(tensor, Tensor):
+            yield from tensor.known_shape or ()
+
+    # The body
+
+    def _trace(self, iteration: Tensor, *state: Tensor) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
+        self.importer.discard_since(self.mark)
+        parts = iter(state)
+        before: dict[Hashable, Value] = {key: with_parts(value, parts) for key, value in self.carried.items()}
+        for key, first in self.collected.items():
+            before[key] = TensorList(first.dtype, first.length, first.declared, probe=(self, key))
+        for k, start in self.counters.items():
+            before[k] = iteration.astype(start.dtype) if start.const == 0 else iteration.astype(start.dtype) + start
+
+        with self.importer.store.branch() as written:
+            arguments = self.fixed | apply_writes(before)
+            results = self.importer.call(self.body, arguments, [self.body.results[k] for k in arguments])
+            following = dict(zip(arguments, results))
+            go_on = self._test(following)
+        for k, handle in self.fixed.items():
+            if isinstance(handle, Resource) and following[k] is not handle:
+                raise Unsupported(f"it swaps the handle of {handle.name!r} for another as it runs")
+        for value in written.values():
+            if isinstance(value, Failed):
+                raise value
+        after = {key: resolved(value) for key, value in {**following, **written}.items() if key not in self.fixed}
+
+        self._review(before, after)
+        carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
+        return go_on, carried, [made.writes[0][1] for made, _ in self.scanned.values()]
+
+    def _review(self, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> None:
+        """See how the body uses each variable, and ask for another trace if that is not as assumed."""
+        self.revised = {key: value for key, value in after.items() if key not in before}
+        self.scanned, self.overwritten = {}, {}
+        for key in self.collected:
+            if not self._note_write(key, before, after):
+                self.revised[key] = after[key]
+        for key, first in self.carried.items():
+            if isinstance(first, TensorList):
+                needed = like(before[key], after[key])
+                if (needed.stacked is None, needed.ragged) != (first.stacked is None, first.ragged):
+                    self.revised[key] = needed
+        if self.revised:
+            raise _Retrace
+
+    def _note_write(self, key: Hashable, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> bool:
+        """Whether a list is written once, in a way that needs no carrying."""
+        first, made = self.collected[key], after[key]
+        if not isinstance(made, TensorList) or made.probe != (self, key) or len(made.writes) != 1:
+            return False
+        ((index, item),) = made.writes
+        appends = made.appended
+        if appends or any(start.const == 0 and index == before[k] for k, start in self.counters.items()):
+            uniform = item.known_shape is not None and all(
+                isinstance(d, int) or d in self.outer_dims for d in item.shape
+            )
+            if not uniform and self.importer.findings.has_ragged_lists:
+                return False
+            self.scanned[key] = replace(made, assumed_uniform=not uniform), appends
+            return first.is_blank or (first.sizes is None and first.element_shapes() == [item.known_shape])
+        twin = next((k for k in self.carried if isinstance(after[k], Tensor) and after[k] == item), None)
+        if index.const is None or twin is None or not first.is_blank or made.length != first.length:
+            return False
+        self.overwritten[key] = index, twin
+        return True
+
+    def _revise(self) -> None:
+        for key, example in self.revised.items():
+            if key in self.collected:
+                self.carried[key] = like(self.collected.pop(key), example)
+            elif key in self.carried:
+                self.carried[key] = like(self.carried[key], example)
+            else:
+                assert isinstance(key, Resource)
+                self._add_variable(key, key.get())
+
+    # After the loop
+
+    def _results(self, outputs: Iterator[Tensor]) -> dict[Hashable, Value]:
+        results: dict[Hashable, Value] = {key: with_parts(value, outputs) for key, value in self.carried.items()}
+        for key, (made, appends) in self.scanned.items():
+            whole = self._filled(self.collected[key], next(outputs), made, appends)
+            results[key] = replace(whole, assumed_uniform=made.assumed_uniform or self.collected[key].assumed_uniform)
+        for key, (index, twin) in self.overwritten.items():
+            first, item = self.collected[key], results[twin]
+            if dims.is_static(first.declared) and (ran := self._ran()).const != True:  # noqa: E712
+                item = where(ran, item, first.get(index))  # with any other shape, TensorFlow fails if it never ran
+            results[key] = first.set(index, item)
+        if not self.tests and self.trips is not None:
+            count = op.Max(self.trips, 0)
+            results |= {k: start + count.astype(start.dtype) for k, start in self.counters.items()}
+        return {**self.fixed, **results}  # type: ignore[dict-item]
+
+    def _filled(self, first: TensorList, rows: Tensor, made: TensorList, appends: bool) -> TensorList:
+        """The list that `first` becomes, once the loop has written `rows` to it."""
+        grows = made.length != first.length
+        if first.length.const == 0:
+            return TensorList.of(rows)
+        if appends:
+            head = padded(rows[:0], {0: first.length}) if first.is_blank else first.tensor()
+            return TensorList.of(concat([head, rows]))
+        size = dimension(first.length)
+        counted = None if self.tests else self.trips
+        if counted is not None and (counted == first.length or (size is not None and size == dimension(counted))):
+            return TensorList.of(rows.assume([size, *rows.shape[1:]]), first.length)
+        length = op.Max(first.length, rows.dim(0).astype(np.int32)) if grows else first.length
+        if first.is_blank:
+            return TensorList.of(padded(rows, {0: length}), length)
+        return TensorList.of(concat([rows, first.tensor()[rows.dim(0) :]]), length)
+
+    def _ran(self) -> Tensor:
+        ran = constant(True) if self.trips is None else self.trips > 0
+        return ran if self.entered is None else ran & self.entered

@@ -1,0 +1,218 @@
+"""TensorLists, which are values, and TensorArrays, which are handles to the same."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphport.errors import Unsupported
+from graphport.importer.tensorflow.driver import Importer
+from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole_range
+from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.values import Resource, Restart, Store, Value
+from graphport.ir import Tensor, arange, concat, constant, full, op, vector
+from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
+from graphport.schemas.tensorflow.tensors import Shape
+
+Dtype = np.dtype[Any]
+
+
+def _declared(element_shape: Tensor) -> Shape:
+    """A list op's `element_shape` input: -1 for an unknown size, or as a scalar for an unknown rank."""
+    sizes = element_shape.items
+    if sizes is None or sizes.ndim == 0:
+        return None
+    return tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
+
+
+def _blank(dtype: Dtype, length: Tensor, shape: Shape) -> TensorList:
+    if dtype in (RESOURCE, VARIANT) or dtype.kind == "c":
+        raise Unsupported(f"a list cannot hold {dtype_name(dtype)} elements")
+    return TensorList(dtype, length, shape)
+
+
+def _exact(elements: TensorList, importer: Importer) -> TensorList:
+    """For the ops that, unlike stacking, also take elements of different shapes."""
+    if elements.assumed_uniform:
+        importer.findings.has_ragged_lists = True
+        raise Restart
+    return elements
+
+
+def _shaped(x: Tensor, elements: TensorList, leading: int = 0) -> Tensor:
+    declared = elements.declared
+    if declared is None or x.known_shape is None or x.rank != leading + len(declared):
+        return x
+    known = all(size is None or isinstance(dim, int) for size, dim in zip(declared, x.shape[leading:]))
+    return x if known else op.Identity(x).assume([None] * leading + list(declared))
+
+
+@tf_rule("TensorListReserve")
+def reserve(element_shape: Tensor, count: Tensor, *, element_dtype: Dtype) -> TensorList:
+    return _blank(element_dtype, count, _declared(element_shape))
+
+
+@tf_rule("EmptyTensorList")
+def empty(element_shape: Tensor, limit: Tensor, *, element_dtype: Dtype) -> TensorList:
+    return _blank(element_dtype, constant(0, np.int32), _declared(element_shape))
+
+
+@tf_rule("TensorListFromTensor")
+def from_tensor(x: Tensor, element_shape: Tensor) -> TensorList:
+    return TensorList.of(x)
+
+
+@tf_rule("TensorListLength")
+def length(elements: TensorList) -> Tensor:
+    return elements.size()
+
+
+@tf_rule("TensorListElementShape")
+def element_shape(elements: TensorList, *, shape_type: Dtype) -> Tensor:
+    declared = elements.declared
+    return constant(-1 if declared is None else [-1 if size is None else size for size in declared], shape_type)
+
+
+@tf_rule("TensorListGetItem")
+def get_item(elements: TensorList, index: Tensor, element_shape: Tensor, *, importer: Importer) -> Tensor:
+    elements = _exact(elements, importer).declaring(_declared(element_shape))
+    return _shaped(elements.get(index), elements)
+
+
+@tf_rule("TensorListSetItem")
+def set_item(elements: TensorList, index: Tensor, item: Tensor, *, resize_if_index_out_of_bounds: bool) -> TensorList:
+    return elements.set(index, item, grow=resize_if_index_out_of_bounds)
+
+
+@tf_rule("TensorListPushBack")
+def push_back(elements: TensorList, item: Tensor) -> TensorList:
+    return elements.append(item)
+
+
+@tf_rule("TensorListPopBack")
+def pop_back(elements: TensorList, element_shape: Tensor, *, importer: Importer) -> tuple[TensorList, Tensor]:
+    elements = elements.declaring(_declared(element_shape)).settled()
+    last = elements.size() - 1
+    return elements.resized(last), get_item(elements, last, element_shape, importer=importer)
+
+
+@tf_rule("TensorListResize")
+def resize(elements: TensorList, size: Tensor) -> TensorList:
+    return (elements if elements.is_blank else elements.settled()).resized(size)
+
+
+@tf_rule("TensorListStack")
+def stack(elements: TensorList, element_shape: Tensor) -> Tensor:
+    elements = elements.declaring(_declared(element_shape))
+    return _shaped(elements.tensor(), elements, leading=1)
+
+
+@tf_rule("TensorListGather")
+def gather(elements: TensorList, indices: Tensor, element_shape: Tensor) -> Tensor:
+    return _gather(elements.declaring(_declared(element_shape)), indices)
+
+
+def _gather(elements: TensorList, indices: Tensor) -> Tensor:
+    if is_whole_range(indices, elements.size()):
+        return _shaped(elements.tensor(), elements, leading=1)
+    whole = elements.settled()
+    rows = op.Gather(whole.tensor(), indices, axis=0)
+    if whole.sizes is not None:  # the chosen elements have one shape, but others may be larger
+        axes = sorted(whole.ragged)
+        sizes = concat([whole.sizes[indices], full([1, rows.rank - 1], np.iinfo(np.int64).max, np.int64)]).min(0)
+        rows = op.Slice(rows, [0] * len(axes), sizes[axes], [axis + 1 for axis in axes])
+    return _shaped(rows, elements, leading=1)
+
+
+@tf_rule("TensorListScatter", "TensorListScatterV2")
+def scatter(x: Tensor, indices: Tensor, element_shape: Tensor, count: Tensor | None = None) -> TensorList:
+    size = constant(0, np.int32) if count is None else op.Max(count, 0)
+    return _blank(x.dtype, size, _declared(element_shape)).scatter(indices, x, grow=True)
+
+
+@tf_rule("TensorListScatterIntoExistingList")
+def scatter_into(elements: TensorList, x: Tensor, indices: Tensor) -> TensorList:
+    return elements.scatter(indices, x, grow=True)
+
+
+@tf_rule("TensorListConcat", "TensorListConcatV2")
+def concatenate(
+    elements: TensorList, shape: Tensor | None = None, *_: Tensor, element_shape: Shape = None, importer: Importer
+) -> tuple[Tensor, Tensor]:
+    """The elements joined along their first axis, and the length of each."""
+    whole = _exact(elements, importer).declaring(element_shape if shape is None else _declared(shape)).settled()
+    stacked = whole.tensor()
+    rows = stacked.reshape(stacked.dim(0) * stacked.dim(1), stacked.dims(2))
+    if whole.sizes is None:
+        return rows, full(stacked.dim(0), stacked.dim(1), np.int64)
+    lengths = op.Min(whole.sizes[:, 0], stacked.dim(1))
+    return op.Compress(rows, (arange(stacked.dim(1)) < lengths[:, None]).reshape(-1), axis=0), lengths
+
+
+@tf_rule("TensorListSplit")
+def split(x: Tensor, element_shape: Value, lengths: Tensor) -> TensorList:
+    longest = vector(lengths, 0).max()
+    starts = op.CumSum(lengths, constant(0), exclusive=1)
+    rows = op.Gather(x, op.Min(starts[:, None] + arange(longest), x.dim(0) - 1), axis=0)
+    sizes = concat([lengths[:, None], x.dims(1).expand(lengths.dim(0), 1)], axis=1)
+    return replace(TensorList.of(rows), ragged=frozenset({0}), sizes=sizes)
+
+
+class TensorArray(Resource):
+    def __init__(self, store: Store, name: str, grows: bool) -> None:
+        super().__init__(store, name)
+        self.grows = grows
+
+
+@tf_rule("TensorArrayV3")
+def array(
+    size: Tensor, *, dtype: Dtype, element_shape: Shape, dynamic_size: bool, importer: Importer
+) -> tuple[TensorArray, Flow]:
+    handle = TensorArray(importer.store, importer.node.name, dynamic_size)
+    handle.set(_blank(dtype, size, element_shape))
+    return handle, FLOW
+
+
+@tf_rule("TensorArraySizeV3")
+def array_size(handle: TensorArray, flow: Value) -> Tensor:
+    return length(handle.get())
+
+
+@tf_rule("TensorArrayReadV3")
+def array_read(handle: TensorArray, index: Tensor, flow: Value, *, importer: Importer) -> Tensor:
+    elements = _exact(handle.get(), importer)
+    return _shaped(elements.get(index), elements)
+
+
+@tf_rule("TensorArrayWriteV3")
+def array_write(handle: TensorArray, index: Tensor, item: Tensor, flow: Value) -> Flow:
+    handle.set(handle.get().set(index, item, grow=handle.grows))
+    return FLOW
+
+
+@tf_rule("TensorArrayGatherV3")
+def array_gather(handle: TensorArray, indices: Tensor, flow: Value, *, element_shape: Shape) -> Tensor:
+    return _gather(handle.get().declaring(element_shape), indices)
+
+
+@tf_rule("TensorArrayScatterV3")
+def array_scatter(handle: TensorArray, indices: Tensor, x: Tensor, flow: Value) -> Flow:
+    handle.set(handle.get().scatter(indices, x, grow=handle.grows))
+    return FLOW
+
+
+@tf_rule("TensorArrayConcatV3")
+def array_concat(handle: TensorArray, flow: Value, *, element_shape_except0: Shape, importer: Importer) -> Value:
+    shape = None if element_shape_except0 is None else (None, *element_shape_except0)
+    return concatenate(handle.get(), element_shape=shape, importer=importer)
+
+
+@tf_rule("TensorArraySplitV3")
+def array_split(handle: TensorArray, x: Tensor, lengths: Tensor, flow: Value) -> Flow:
+    handle.set(split(x, None, lengths))
+    return FLOW
+
+
+@tf_rule("TensorArrayCloseV3")
+def array_close(handle: TensorArray) -> None:
+    """Frees memory in TensorFlow, and changes no result."""

@@ -1,0 +1,135 @@
+"""Constants, placeholders, and the ops that pass values on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.tensorflow.branches import truth
+from graphport.importer.tensorflow.driver import Importer
+from graphport.importer.tensorflow.lists import zeros
+from graphport.importer.tensorflow.program import Attributes
+from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.values import Composite, Value
+from graphport.importer.tensorflow.variables import add_weight
+from graphport.ir import Array, Tensor, constant, dims, op
+from graphport.ir.values import is_float
+from graphport.schemas.tensorflow.opdefs import find_op
+from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape
+
+_LARGE = 4096  # elements; a constant of this size is stored once, as a weight, and never folded
+_LARGEST_FILL = 1 << 16  # elements; one value repeated more often is not written out
+
+
+@tf_rule("Const", "HostConst")
+def const(*, importer: Importer) -> Value:
+    node = importer.node
+    made = importer.once(id(node.proto), lambda: (node.proto, _constant(importer)))[1]
+    return importer.admit(made if isinstance(made, Tensor) else op.Expand(made.flat[:1].reshape(()), made.shape))
+
+
+def _constant(importer: Importer) -> Tensor | Array:
+    """A constant or a weight; or, for one value repeated very often, an array that takes no memory."""
+    node, source, opdef = importer.node, importer.source, find_op("Const")
+    assert opdef is not None
+    # Missing values repeat the last one, so a small file could fill any amount of memory.
+    if importer.constant_bytes > 2 * MAX_CONSTANT_BYTES:
+        raise InvalidModel(f"the graph's constants declare more than {2 * MAX_CONSTANT_BYTES:,} bytes in all")
+    array = Attributes(node.proto, opdef)["value"]
+    is_fill = array.size > 1 and not any(array.strides)
+    if is_fill and array.size > _LARGEST_FILL:
+        return array
+    array = array.copy() if is_fill else array
+    importer.constant_bytes += array.nbytes
+    # A frozen graph does not say which constants were variables, but few others have an axis and different values.
+    was_variable = node.name in source.frozen_variables or (array.ndim > 0 and array.size > 0 and not is_fill)
+    if is_float(array.dtype) and was_variable and not source.has_variables:
+        return add_weight(
+            importer, node.name, array, trainable=not node.name.endswith(("moving_mean", "moving_variance"))
+        )
+    if array.size >= _LARGE and not is_fill and array.dtype.kind != "O":
+        return add_weight(importer, node.name, array, trainable=False)
+    return constant(array)
+
+
+@tf_rule("Placeholder", "PlaceholderV2")
+def placeholder(*, importer: Importer) -> Value:
+    return importer.unfed(importer.node)
+
+
+@tf_rule("PlaceholderWithDefault", "StopGradient", "PreventGradient", "GuaranteeConst", "CheckNumerics")
+@tf_rule("CheckNumericsV2", "DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3")
+@tf_rule("Copy", "CopyHost", "XlaSharding")
+def pass_on(x: Value) -> Value:
+    return x
+
+
+@tf_rule("Print")
+def print_and_pass_on(x: Value, data: Value) -> Value:
+    return x
+
+
+@tf_rule("EnsureShape")
+def ensure_shape(x: Value, *, shape: Shape) -> Value:
+    if not isinstance(x, Tensor) or shape is None:
+        return x
+    known = x.known_shape
+    if known is not None:
+        if len(known) != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(known, shape)):
+            raise InvalidModel(f"its input has the shape {dims.show(known)}, not {dims.show(shape)}")
+        if all(size in (None, dim) for size, dim in zip(shape, known)):
+            return x
+    return op.Identity(x).assume(shape)  # a tensor of its own: the promise may hold only in this branch
+
+
+@tf_rule("NoOp", "ControlTrigger", "Assert", "PrintV2", "DisableCopyOnRead")
+def nothing(*inputs: Value) -> None:
+    """These have no outputs, so they are only ever reached through control edges, which lead to state alone."""
+
+
+@tf_rule("ToBool")
+def to_bool(x: Tensor) -> Tensor:
+    return truth(x)
+
+
+@tf_rule("FakeParam")
+def fake_param(*, dtype: np.dtype[Any], shape: Shape) -> Tensor:
+    """What one branch gives in place of a value that only the other computes."""
+    return zeros([size or 0 for size in shape or ()], dtype)
+
+
+# The gradient of an If takes the values that it needs from the forward branches as optionals.
+
+
+@dataclass(frozen=True)
+class Optional(Composite):
+    present: Tensor
+    values: tuple[Tensor, ...] = ()
+
+    def like(self, other: Self) -> Self:
+        stand_ins = (zeros([d if isinstance(d, int) else 0 for d in x.shape], x.dtype) for x in other.values)
+        return self if self.values else replace(self, values=tuple(stand_ins))
+
+
+@tf_rule("OptionalFromValue")
+def optional_from_value(values: Sequence[Tensor]) -> Optional:
+    return Optional(constant(True), tuple(values))
+
+
+@tf_rule("OptionalNone")
+def optional_none() -> Optional:
+    return Optional(constant(False))
+
+
+@tf_rule("OptionalHasValue")
+def optional_has_value(optional: Optional) -> Tensor:
+    return optional.present
+
+
+@tf_rule("OptionalGetValue")
+def optional_get_value(optional: Optional) -> tuple[Tensor, ...]:
+    if not optional.values:
+        raise Unsupported("it reads an optional that never has a value")
+    return optional.values

@@ -1,0 +1,104 @@
+"""Resource and reference variables, and restoring them from a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphport.errors import Unsupported
+from graphport.importer.tensorflow.driver import Importer
+from graphport.importer.tensorflow.registry import Static, tf_rule
+from graphport.importer.tensorflow.values import Failed, Reference, Value, resolved
+from graphport.importer.tensorflow.variables import Saved, Variable
+from graphport.ir import Tensor, constant, op
+from graphport.schemas.tensorflow.tensors import Shape
+
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the shared name that asks for a variable of its own
+
+
+@tf_rule("VarHandleOp", "Variable", "VariableV2")
+def variable(*, dtype: np.dtype[Any], shape: Shape, shared_name: str, op_name: str, importer: Importer) -> Value:
+    name = importer.node.name
+
+    def make() -> Variable:
+        made = Variable(importer.store, name, dtype, shape)
+        advice = "nothing restores or initialises it" if importer.source.meta.HasField("graph_def") else _FREEZE
+        importer.store.contents.maps[-1][made] = Failed(Unsupported(f"the variable {name!r} has no value: {advice}"))
+        return made
+
+    found = importer.once((Variable, name if shared_name in ("", _ANONYMOUS) else shared_name), make)
+    return found if op_name == "VarHandleOp" else Reference(found)
+
+
+_FREEZE = "a GraphDef holds none. Freeze the graph, or give its SavedModel or its checkpoint's .meta file"
+
+
+@tf_rule("RestoreV2")
+def restore(
+    prefix: Value,
+    keys: Static[list[str]],
+    parts: Static[list[str]],
+    *,
+    dtypes: Sequence[np.dtype[Any]],
+    importer: Importer,
+) -> list[Saved]:
+    return [Saved(importer, *entry) for entry in zip(keys, parts, dtypes, strict=True)]
+
+
+@tf_rule("ReadVariableOp")
+def read(variable: Variable) -> Value:
+    return variable.get()
+
+
+@tf_rule("VariableShape")
+def variable_shape(variable: Variable, *, out_type: np.dtype[Any]) -> Tensor:
+    return _tensor(variable).dims().astype(out_type)
+
+
+@tf_rule("VarIsInitializedOp", "IsVariableInitialized")
+def is_initialised(variable: Variable) -> Tensor:
+    return constant(not isinstance(variable.store.contents[variable], Failed))
+
+
+@tf_rule("AssignVariableOp", "Assign")
+def assign(variable: Variable, value: Value) -> Reference:
+    variable.set(value if isinstance(value, Saved) else resolved(value))
+    return Reference(variable)
+
+
+@tf_rule("AssignAddVariableOp", "AssignAdd", "AssignSubVariableOp", "AssignSub")
+def assign_sum(variable: Variable, value: Tensor, *, op_name: str) -> Reference:
+    return assign(variable, _tensor(variable) + value if "Add" in op_name else _tensor(variable) - value)
+
+
+@tf_rule("ResourceGather")
+def gather(variable: Variable, indices: Tensor, *, batch_dims: int, importer: Importer) -> Value:
+    axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
+    return importer.apply("GatherV2", _tensor(variable), indices, constant(axis, np.int32), batch_dims=batch_dims)
+
+
+@tf_rule("ResourceGatherNd")
+def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Value:
+    return importer.apply("GatherNd", _tensor(variable), indices)
+
+
+_REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": "min", "Max": "max"}
+
+
+@tf_rule(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _REDUCTIONS))
+@tf_rule(*(f"{kind}ScatterNd{how}" for kind in ("", "Resource") for how in _REDUCTIONS if how != "Mul"))
+def scatter(variable: Variable, indices: Tensor, updates: Tensor, *, op_name: str) -> Reference:
+    old, how = _tensor(variable), op_name.partition("Scatter")[2]
+    indices = indices.astype(np.int64)
+    if not how.startswith("Nd"):
+        updates, indices = updates.expand(indices.dims(), old.dims(1)), indices.unsqueeze(-1)
+    how = how.removeprefix("Nd")
+    return assign(
+        variable, op.ScatterND(old, indices, -updates if how == "Sub" else updates, reduction=_REDUCTIONS[how])
+    )
+
+
+def _tensor(variable: Variable) -> Tensor:
+    if not isinstance(value := variable.get(), Tensor):
+        raise Unsupported(f"graphport cannot give the {variable.dtype} variable {variable.name!r} to this op")
+    return value

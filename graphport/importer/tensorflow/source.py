@@ -1,0 +1,175 @@
+"""One TensorFlow model as its files give it: the graph, and what is kept beside it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from graphport.errors import InvalidInput, InvalidModel, Unsupported
+from graphport.importer.tensorflow.library import Library
+from graphport.importer.tensorflow.program import Ref, parse_ref
+from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.bundle import Bundle
+from graphport.schemas.tensorflow.dtypes import decode_dtype
+from graphport.schemas.tensorflow.messages import Message
+from graphport.schemas.tensorflow.tensors import Shape, decode_shape
+
+VARIABLE_OPS = frozenset({"VarHandleOp", "Variable", "VariableV2"})
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class Endpoint(NamedTuple):
+    """An input or output of a signature."""
+
+    ref: Ref
+    dtype: np.dtype | None
+    shape: Shape
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Endpoint]
+    outputs: dict[str, Endpoint]
+
+
+class Source:
+    def __init__(self, graph: Message, folder: Path, meta: Message | None = None, prefix: Path | None = None) -> None:
+        """`prefix` is the path of the checkpoint's files, less their extensions."""
+        self.graph = graph
+        self.meta = messages.MetaGraphDef() if meta is None else meta
+        self.library = Library(graph)
+        self._folder, self._prefix = folder, prefix
+        if not graph.node:
+            raise InvalidModel("The graph has no nodes")
+
+    # Signatures
+
+    @property
+    def signature_keys(self) -> list[str]:
+        return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model_"))
+
+    def choose_signature(self, key: str | None) -> str | None:
+        """The key given, or the default; None if the model has no signatures."""
+        keys = self.signature_keys
+        if key is None and len(keys) <= 1:
+            return next(iter(keys), None)
+        key = "serving_default" if key is None else key
+        if key not in keys:
+            choices = f"--signature can be {', '.join(keys)}" if keys else "it has none"
+            raise InvalidInput(f"The model has no signature {key!r}; {choices}")
+        return key
+
+    def signature(self, key: str) -> Signature:
+        proto = self.meta.signature_def[key]
+        return Signature(dict(_endpoints(proto.inputs)), dict(_endpoints(proto.outputs)))
+
+    # Variables
+
+    @cached_property
+    def has_variables(self) -> bool:
+        return any(proto.op in VARIABLE_OPS for proto in self.graph.node)
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        if self._prefix is None:
+            raise Unsupported("a GraphDef comes without the values of its variables; give the checkpoint's .meta file")
+        if self._prefix.is_file() and not Path(f"{self._prefix}.index").exists():
+            raise Unsupported(
+                f"{self._prefix.name} is a checkpoint in the single-file format of TensorFlow 0.11; "
+                "restore it and save it again with tf.compat.v1.train.Saver"
+            )
+        return Bundle(self._prefix)
+
+    def is_trainable(self, node: str, key: str) -> bool:
+        """For the variable of this node, saved under this key. True unless the file says otherwise."""
+        return node not in self._untrainable and key not in self._untrainable
+
+    @cached_property
+    def frozen_variables(self) -> frozenset[str]:
+        """The constants that were variables before the graph was frozen, as far as their readers' names tell."""
+        readers = (n for n in self.graph.node if n.op == "Identity" and re.search("/read$|ReadVariableOp", n.name))
+        return frozenset(parse_ref(text)[0] for reader in readers for text in reader.input[:1])
+
+    @cached_property
+    def _untrainable(self) -> set[str]:
+        try:
+            if objects := self.meta.object_graph_def.nodes:
+                saved = self.bundle.get(_OBJECT_GRAPH_KEY, np.array(b"", object)).item()
+                pairs = zip(objects, messages.TrackableObjectGraph.FromString(saved).nodes)
+                return {a.checkpoint_key for ours, its in pairs if not ours.variable.trainable for a in its.attributes}
+            return self._variable_names("variables") - self._variable_names("trainable_variables")
+        except (DecodeError, TypeError, ValueError):
+            raise InvalidModel("the list of the model's variables is damaged") from None
+
+    def _variable_names(self, collection: str) -> set[str]:
+        protos = map(messages.VariableDef.FromString, self._collection(collection).bytes_list.value)
+        return {parse_ref(proto.variable_name)[0] for proto in protos}
+
+    # What TensorFlow runs on loading
+
+    @property
+    def setup_feeds(self) -> dict[Ref, str]:
+        """The file names that the restore and init ops are fed."""
+        assets = list(self.meta.asset_file_def)
+        try:
+            packed = self._collection("saved_model_assets").any_list.value
+            assets += [messages.AssetFileDef.FromString(asset.value) for asset in packed]
+        except DecodeError:
+            raise InvalidModel("The list of the model's assets is damaged") from None
+        feeds = {parse_ref(asset.tensor_info.name): asset.filename for asset in assets}
+        return {parse_ref(self.meta.saver_def.filename_tensor_name): "checkpoint", **feeds}
+
+    @property
+    def setup_targets(self) -> list[list[str]]:
+        """The nodes that restore the variables, then those that fill the tables."""
+        restore = [self.meta.saver_def.restore_op_name]
+        if _INIT_SIGNATURE in self.meta.signature_def:
+            init = sorted(info.name for info in self.meta.signature_def[_INIT_SIGNATURE].outputs.values())
+        else:
+            collections = map(self._collection, ("saved_model_main_op", "legacy_init_op", "table_initializer"))
+            init = next((list(found.node_list.value) for found in collections if found.node_list.value), [])
+        if self._prefix is None:  # a GraphDef does not say, but freezing can keep the tables' initialisers
+            init = [n.name for n in self.graph.node if n.op.startswith("InitializeTable") or self._fills_table(n)]
+        return [[parse_ref(name)[0] for name in names if name] for names in (restore, init)]
+
+    def asset(self, filename: str) -> Path:
+        """The file that a table is read from. Only the model's own folder is searched, wherever it was at first."""
+        given = PurePosixPath(filename.replace("\\", "/"))
+        assets = self._folder / "assets"
+        path = (assets if assets.is_dir() else self._folder) / (
+            given.name if given.is_absolute() or ":" in filename else given
+        )
+        if "\0" in filename or not path.resolve().is_relative_to(self._folder.resolve()):
+            raise InvalidModel(f"the asset {filename!r} lies outside the model's folder")
+        if not path.is_file():
+            raise InvalidModel(f"the asset {filename!r} is missing: there is no file {path}")
+        return path
+
+    def _fills_table(self, proto: Message) -> bool:
+        """An import into a table that cannot change afterwards, as opposed to the restoring of one that can."""
+        if not proto.op.startswith("LookupTableImport") or not proto.input:
+            return False
+        table = self.library.nodes.get(parse_ref(proto.input[0])[0])
+        return table is not None and table.op.startswith("HashTable")
+
+    def _collection(self, name: str) -> Message:
+        return self.meta.collection_def.get(name, messages.CollectionDef())
+
+
+def _endpoints(infos: Mapping[str, Message]) -> Iterator[tuple[str, Endpoint]]:
+    """Sorted by key, since the file keeps no order. A sparse or ragged tensor is given as its dense parts."""
+    for key in sorted(infos, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key) + key):
+        info = infos[key]
+        if info.HasField("coo_sparse"):
+            for part in "indices", "values", "dense_shape":
+                yield f"{key}_{part}", Endpoint(parse_ref(getattr(info.coo_sparse, f"{part}_tensor_name")), None, None)
+        elif info.HasField("composite_tensor"):
+            yield from _endpoints({f"{key}_{k}": part for k, part in enumerate(info.composite_tensor.components)})
+        else:
+            shape = decode_shape(info.tensor_shape) if info.HasField("tensor_shape") else None
+            yield key, Endpoint(parse_ref(info.name), decode_dtype(info.dtype) if info.dtype else None, shape)

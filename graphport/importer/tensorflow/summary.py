@@ -1,0 +1,140 @@
+"""What is in a TensorFlow model, in TensorFlow's own terms. Nothing is imported, so unknown ops do no harm."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphport.errors import GraphportError
+from graphport.importer.selection import Selection
+from graphport.importer.tensorflow.endpoints import PLACEHOLDERS, describe_tensor
+from graphport.importer.tensorflow.program import (
+    Function,
+    Node,
+    Ref,
+    parse_ref,
+    recorded_shapes,
+    sort_nodes,
+    tensor_name,
+)
+from graphport.importer.tensorflow.reader import Reader
+from graphport.importer.tensorflow.source import VARIABLE_OPS, Endpoint, Source
+from graphport.ir import Port
+from graphport.ir.values import is_float
+from graphport.schemas.tensorflow.dtypes import NUMPY_DTYPES
+from graphport.schemas.tensorflow.messages import Message
+from graphport.schemas.tensorflow.tensors import Shape, decode_shape
+
+
+class NodeSummary(NamedTuple):
+    name: str
+    op: str
+    inputs: list[str]  # the names of the nodes that it reads
+    shape: Shape  # of its first output, if the file records it
+    parent: str | None  # the If, Case or While that it is inside
+
+
+@dataclass(frozen=True)
+class Summary:
+    tags: list[str]
+    signatures: dict[str, tuple[list[Port], list[Port]]]  # the inputs and outputs of each
+    inputs: list[Port]  # from here on, for the chosen signature or part
+    outputs: list[Port]
+    ops: Counter[str]  # the nodes in the file, with each library function counted once
+    parameters: int
+    parameter_bytes: int
+    nodes: list[NodeSummary]  # in order, with calls inlined and control flow in TensorFlow 2's form
+
+
+def summarize_source(source: Source, selection: Selection) -> Summary:
+    if selection.signature is None and source.signature_keys and "serving_default" not in source.signature_keys:
+        selection = replace(selection, signature=source.signature_keys[0])
+    reader = Reader(source, selection)
+    protos = list(_protos(source, reader))
+    inputs = dict(reader.inputs)
+    if selection.inputs is None:
+        unfed = [(p.name, 0) for p in protos if p.op in PLACEHOLDERS and (p.name, 0) not in inputs.values()]
+        inputs |= {tensor_name(ref): ref for ref in unfed}
+    sizes = [size for proto in protos if (size := _parameter_size(proto, source))]
+    fed = [NodeSummary(ref[0], "Placeholder", [], _endpoint(reader, ref).shape, None) for ref in reader.inputs.values()]
+    signatures = {key: source.signature(key) for key in source.signature_keys}
+    return Summary(
+        tags=list(source.meta.meta_info_def.tags),
+        signatures={key: (_ports(inputs), _ports(outputs)) for key, (inputs, outputs) in signatures.items()},
+        inputs=_ports({name: _endpoint(reader, ref) for name, ref in inputs.items()}),
+        outputs=_ports({name: _endpoint(reader, ref) for name, ref in reader.outputs.items()}),
+        ops=Counter(proto.op for proto in protos if proto.op not in source.library.definitions),
+        parameters=sum(count for count, _ in sizes),
+        parameter_bytes=sum(count * itemsize for count, itemsize in sizes),
+        nodes=[*fed, *_nodes(reader.main(), {}, None)],
+    )
+
+
+def _ports(endpoints: Mapping[str, Endpoint]) -> list[Port]:
+    return [Port(name, endpoint.dtype, endpoint.shape) for name, endpoint in endpoints.items()]
+
+
+def _endpoint(reader: Reader, ref: Ref) -> Endpoint:
+    for endpoint in (*reader.signature.inputs.values(), *reader.signature.outputs.values()):
+        if endpoint.ref == ref and endpoint.dtype is not None:
+            return endpoint
+    try:
+        return describe_tensor(reader.source, reader.proto(ref), ref[1])
+    except GraphportError:
+        return Endpoint(ref, None, None)
+
+
+def _protos(source: Source, reader: Reader) -> Iterator[Message]:
+    """The nodes that the outputs depend on, and those of the functions that they run."""
+    library = source.library
+
+    def find(name: str) -> Node | None:
+        proto = library.nodes.get(name)
+        return proto and Node(name, proto.op, [parse_ref(text.removeprefix("^")) for text in proto.input], proto=proto)
+
+    fetches = reader.signature.outputs.values() if reader.inlined else ()
+    roots = [ref[0] for ref in [*reader.outputs.values(), *(endpoint.ref for endpoint in fetches)]]
+    pending = [node.proto for node in sort_nodes(find, roots, set(reader.inputs.values())).values()]
+    unseen = dict(library.definitions)
+    for proto in pending:
+        yield proto
+        for name in library.callee_names(proto):
+            pending += unseen.pop(name).node_def if name in unseen else ()
+
+
+def _parameter_size(proto: Message, source: Source) -> tuple[int, int] | None:
+    """The number of elements and the size of each, for a variable or for a frozen graph's weight."""
+    if proto.op in VARIABLE_OPS:
+        number, shape = proto.attr["dtype"].type, decode_shape(proto.attr["shape"].shape)
+    elif proto.op == "Const" and not source.has_variables:
+        tensor = proto.attr["value"].tensor
+        number, shape = tensor.dtype, decode_shape(tensor.tensor_shape) or None
+    else:
+        return None
+    dtype = NUMPY_DTYPES.get(number)
+    if dtype is None or shape is None or not is_float(dtype):
+        return None
+    return math.prod(size or 0 for size in shape), dtype.itemsize
+
+
+def _nodes(
+    function: Function, arguments: Mapping[Ref, str], parent: str | None, branch: int = 0
+) -> Iterator[NodeSummary]:
+    """`arguments` names the node outside that each parameter comes from."""
+    prefix = "" if parent is None else f"{parent}/{branch}/"
+    sources: dict[Ref, str] = {}  # looks through the copies that stand for nothing in the file
+
+    def source(ref: Ref) -> str:
+        return sources.get(ref) or arguments.get(ref) or prefix + ref[0]
+
+    for node in function.nodes.values():
+        inputs = [source(ref) for ref in node.inputs]
+        if node.proto is None and node.op == "IdentityN":
+            sources |= {(node.name, k): name for k, name in enumerate(inputs)}
+        elif node.op != "NoOp":
+            shape = None if node.proto is None else recorded_shapes(node.proto).get(0)
+            yield NodeSummary(prefix + node.name, node.op, inputs, shape, parent)
+        for number, callee in enumerate(node.callees):
+            given = dict(zip(callee.params, inputs[len(inputs) - len(callee.params) :]))
+            yield from _nodes(callee, given, prefix + node.name, number)

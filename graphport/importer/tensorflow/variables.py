@@ -1,0 +1,76 @@
+"""Variables, and the weights that they and large constants become."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphport.errors import InvalidModel
+from graphport.importer.tensorflow.values import Deferred, Resource, Store, Value
+from graphport.ir import Array, Tensor, dims
+from graphport.schemas.tensorflow.dtypes import dtype_name
+from graphport.schemas.tensorflow.tensors import Shape
+
+if TYPE_CHECKING:
+    from graphport.importer.tensorflow.driver import Importer
+
+
+def add_weight(importer: Importer, name: str, array: Array, trainable: bool) -> Tensor:
+    tensor = importer.builder.weight(name, array)
+    if not trainable:
+        tensor.value.metadata_props["trainable"] = "false"
+    return tensor
+
+
+class Variable(Resource):
+    def __init__(self, store: Store, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
+        super().__init__(store, name)
+        self.dtype, self.shape = dtype, shape
+
+    def set(self, value: Value) -> None:
+        if isinstance(value, Saved):
+            value.variable = self
+        super().set(value)
+
+
+class Saved(Deferred):
+    """A tensor in the checkpoint. Most, such as an optimizer's, are never read."""
+
+    def __init__(self, importer: Importer, key: str, part: str, dtype: np.dtype[Any]) -> None:
+        """`part` is empty, or the whole shape and then a slice of it, as in "10 4 0,5:-"."""
+        self.importer, self.key, self.part, self.dtype = importer, key, part, dtype
+        self.variable: Variable | None = None  # the one that it is restored to
+
+    def read(self) -> Value:
+        return self.importer.admit(self.importer.once(self, self._weight))
+
+    def array(self) -> Array:
+        bundle = self.importer.source.bundle
+        if self.key not in bundle:
+            raise InvalidModel(f"the checkpoint has no tensor {self.key!r}, so it belongs to another graph")
+        array = self.importer.once((Saved, self.key), lambda: bundle[self.key])
+        if array.dtype != self.dtype:
+            raise InvalidModel(
+                f"the checkpoint's {self.key!r} is {dtype_name(array.dtype)}, not {dtype_name(self.dtype)}"
+            )
+        return array[self._slices(array.shape)] if self.part else array
+
+    def _weight(self) -> Tensor:
+        array, name = self.array(), self.variable.name if self.variable else self.key
+        declared = self.variable.shape if self.variable else None
+        if declared and (len(declared) != array.ndim or any(a not in (b, None) for a, b in zip(declared, array.shape))):
+            raise InvalidModel(
+                f"the variable {name!r} has the shape {dims.show(declared)}, but the checkpoint's {list(array.shape)}"
+            )
+        return add_weight(self.importer, name, array, self.importer.source.is_trainable(name, self.key))
+
+    def _slices(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
+        *whole, extents = self.part.split(" ")
+        bounds = [extent.split(",") for extent in extents.split(":")]
+        valid = all(pair == ["-"] or (len(pair) == 2 and all(map(str.isdecimal, pair))) for pair in bounds)
+        if whole != [str(size) for size in shape] or len(bounds) != len(shape) or not valid:
+            raise InvalidModel(
+                f"the slice {self.part!r} does not fit the checkpoint's {self.key!r} of shape {list(shape)}"
+            )
+        return tuple(slice(None) if pair == ["-"] else slice(int(pair[0]), sum(map(int, pair))) for pair in bounds)
