@@ -47,7 +47,7 @@ def machine(*packages: str) -> str:
 
 
 def run_isolated(script: str, *arguments: Any, seconds: float, gigabytes: int = 12, **environment: str) -> list[Any]:
-    """Run a script under limits of time and memory, and return the JSON lines that it printed, even if it was stopped."""
+    """The JSON lines that a script prints under limits of time and memory, even if it is stopped."""
     limits = ["timeout", str(seconds), "prlimit", f"--data={gigabytes << 30}"]
     command = [*limits, sys.executable, "-u", script, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)

@@ -136,6 +136,17 @@ def conv3dnew_bp(
     return gradients if b is None else (*gradients, g.sum([0, 2, 3, 4]).reshape(b.dims()))
 
 
+def explicit_pads(
+    padding: Padding, spatial: Sequence[Any], kernel: Sequence[Any], strides: Sequence[int], dilations: Sequence[int]
+) -> Sequence[Any]:
+    """What `conv3dnew`'s padding comes to: all beginnings, then all ends."""
+    if not isinstance(padding, str):
+        return (_integers("padding", np.transpose(padding).ravel().tolist(), (3, 6), 0) * 2)[:6]
+    if padding not in ("SAME", "VALID"):
+        raise InvalidInput(f"padding must be 'SAME', 'VALID', or 3 or 6 ints, not {padding!r}")
+    return convolution.same_pads(spatial, kernel, strides, dilations) if padding == "SAME" else [0] * 6
+
+
 def require_one_dtype(**tensors: Tensor) -> None:
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
@@ -191,13 +202,7 @@ def _convolution(
         )
     strides, dilations = _integers("strides", strides, (3,), 1), _integers("dilations", dilations, (3,), 1)
     spatial, kernel = convolution.sizes(x, 2), convolution.sizes(w, 2)
-    pads: Sequence[convolution.Size]
-    if not isinstance(padding, str):
-        pads = (_integers("padding", np.transpose(padding).ravel().tolist(), (3, 6), 0) * 2)[:6]
-    elif padding in ("SAME", "VALID"):
-        pads = convolution.same_pads(spatial, kernel, strides, dilations) if padding == "SAME" else [0] * 6
-    else:
-        raise InvalidInput(f"padding must be 'SAME', 'VALID', or 3 or 6 ints, not {padding!r}")
+    pads = explicit_pads(padding, spatial, kernel, strides, dilations)
     for size, begin, end, extent in zip(spatial, pads, pads[3:], convolution.extents(kernel, dilations)):
         if isinstance(room := size + begin + end, int) and isinstance(extent, int) and not 0 < extent <= room:
             raise InvalidInput(f"a kernel that spans {extent} cells does not fit an axis of {room}, padding included")

@@ -33,9 +33,9 @@ def three_taps(size, pads=None):
 @pytest.fixture
 def always_winograd(monkeypatch):
     """Take Winograd's method however small the job is, and note whether each call's result was used."""
-    used, convolve = [], winograd._convolve
+    used, run = [], winograd._Job.run
     monkeypatch.setattr(winograd, "cost", lambda *_: 1)
-    monkeypatch.setattr(winograd, "_convolve", lambda *given: used.append(result := convolve(*given)) or result)
+    monkeypatch.setattr(winograd._Job, "run", lambda job: used.append(run(job)) or used[-1])
     return used
 
 
@@ -66,7 +66,7 @@ def test_winograd(dtype, always_winograd):
         window = three_taps(rng.integers(3, 36 // rank, rank).tolist(), rng.integers(0, 4, 2 * rank).tolist())
         arrays = operands(rng, window, rng.integers(1, 5), *rng.choice(CHANNELS, 2).tolist(), dtype)
         check(window, *arrays, channels_last=rng.random() < 0.7, relu=rng.random() < 0.3)
-    assert [finite for finite, _ in always_winograd] == [True] * 60
+    assert always_winograd == [True] * 60
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,7 @@ def test_winograd(dtype, always_winograd):
         (three_taps([9, 41, 37]), 1, 16, 20),
         (three_taps([70, 230]), 1, 16, 16),
         (three_taps([6, 6]), 30, 256, 270),
+        (three_taps([4, 8]), 9, 193, 129),
         (Window([12, 12], [3, 3], [2, 2], [1, 1], [1, 1, 1, 1]), 40, 64, 300),
         (Window([270, 250], [2, 3], [1, 1], [1, 1], [1, 0, 0, 2]), 2, 3, 4),
     ],
@@ -96,7 +97,7 @@ def test_non_finite_values_spread_no_further_than_they_must(operand, value, alwa
     arrays = operands(np.random.default_rng(5), window, 2, 16, 16, "float32")
     arrays[operand][0, 2, 1, 3] = value
     check(window, *arrays)
-    assert not any(finite for finite, _ in always_winograd[1:])
+    assert always_winograd[1] is False
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3)))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphport.runtime.kernels.elementwise import cube, cube_bp, cubederivative, squaredsubtract_bp
+from graphport.runtime.kernels.elementwise import cube_bp, cubederivative, squaredsubtract_bp
 from graphport.runtime.kernels.lrn import lrn, lrn_bp
 from tests.kernels.helper import CHANNELS, assert_close
 
@@ -91,7 +91,7 @@ def test_cubes(shape, dtype):
     rng = np.random.default_rng(3)
     x, g = rng.standard_normal(shape, dtype), rng.standard_normal(shape, dtype)
     exact = x.astype(np.float64)
-    for actual, expected in (cube(x), exact**3), (cubederivative(x), 3 * exact**2), (cube_bp(x, g), 3 * exact**2 * g):
+    for actual, expected in (cubederivative(x), 3 * exact**2), (cube_bp(x, g), 3 * exact**2 * g):
         assert_close(actual, np.asarray(expected), dtype)
 
 

@@ -25,10 +25,18 @@ def _from(elements: int) -> Callable[..., bool]:
     return lambda *shapes, **_: max(math.prod(shape) for shape in shapes if shape is not None) >= elements
 
 
+def _from_products(products: int) -> Callable[..., bool]:
+    """For a convolution's gradient, whose last input is g, and whose weights end in the output channels."""
+    return lambda x, w, *others, **_: math.prod([*filter(None, others)][-1]) * math.prod(w[:-1]) >= products
+
+
+# Loading Numba takes most of a second, so a kernel is used from about the size at which it saves 0.1 ms a call.
 _KERNELS = {
+    "conv3dnew_bp": Kernel("conv.conv3dnew_bp", _from_products(1 << 20)),
+    "cube_bp": Kernel("elementwise.cube_bp", _from(1 << 18)),
     "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
-    "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 16)),
-    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 18)),
+    "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14)),
+    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17)),
 }
 
 

@@ -162,9 +162,14 @@ def either(condition: Any) -> AbstractContextManager[Any]:
 
 @contextmanager
 def loop(stop: Any, step: int = 1) -> Iterator[Any]:
-    """An emitted loop over `range(0, stop, step)`."""
-    with cgutils.for_range_slice(stop.builder, cgutils.intp_t(0), stop.code, cgutils.intp_t(step)) as (index, _):
+    """An emitted loop over `range(0, stop, step)`. LLVM may not unroll it, which would spill a tile's registers."""
+    builder = stop.builder
+    with cgutils.for_range_slice(builder, cgutils.intp_t(0), stop.code, cgutils.intp_t(step)) as (index, _):
         yield stop.new(types.intp, index)
+        latch = builder.block
+    hints = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    hints.operands = (hints, builder.module.add_metadata(["llvm.loop.unroll.disable"]))
+    latch.terminator.metadata["llvm.loop"] = hints
 
 
 def primitive(returns: Callable[..., types.Type | None] = lambda *_: types.none) -> Callable[..., Any]:

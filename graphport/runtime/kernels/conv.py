@@ -15,6 +15,7 @@ from graphport.runtime.kernels.layout import column_sums, to_channels_first, to_
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Matrices, offsets, product
 from graphport.runtime.kernels.sliding import Piece, Sliding
 from graphport.runtime.kernels.vector import lanes
+from graphport.schemas.nd4j import Padding, explicit_pads
 
 Gradients = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
 
@@ -35,10 +36,10 @@ def conv_forward(
     sliding = _sliding(x, w, strides, pads, dilations)
     if b is not None and (b.size, b.dtype) != (w.shape[-1], w.dtype):
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
-    shape = (len(x), *sliding.output, w.shape[-1])
-    y = winograd.forward(x, w, b, relu, sliding.pads, shape) if _suits_winograd(sliding, x, w) else None
-    if y is None:
-        y = _forward(sliding, x, w, b, relu, memory.empty(shape, x.dtype))
+    w, b = memory.flat(w).reshape(w.shape), None if b is None else memory.flat(b)
+    y = memory.empty((len(x), *sliding.output, w.shape[-1]), x.dtype)
+    if not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
+        _forward(sliding, x, w, b, relu, y)
     return y if channels_last else to_channels_first(y)
 
 
@@ -60,14 +61,29 @@ def conv_backward(
     sliding = _sliding(x, w, strides, pads, dilations)
     if (g.shape, g.dtype) != ((len(x), *sliding.output, w.shape[-1]), x.dtype):
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
-    gradients = None
-    if (want_dx or want_dw) and _suits_winograd(sliding, x, w):
-        gradients = winograd.backward(x, w, g, sliding.pads, want_dx, want_dw)
-    dx, dw = gradients or (
-        _input_gradient(sliding, w, g, memory.empty(x.shape, x.dtype)) if want_dx else None,
-        _weight_gradient(sliding, x, w, g) if want_dw else None,
-    )
+    w = memory.flat(w).reshape(w.shape)
+    dx, dw = (memory.empty(like.shape, x.dtype) if want else None for like, want in ((x, want_dx), (w, want_dw)))
+    if not (
+        (want_dx or want_dw) and _suits_winograd(sliding, x, w) and winograd.backward(x, w, g, sliding.pads, dx, dw)
+    ):
+        if dx is not None:
+            _input_gradient(sliding, w, g, dx)
+        dw = _weight_gradient(sliding, x, w, g) if want_dw else None
     return dx if channels_last or dx is None else to_channels_first(dx), dw, column_sums(g) if want_db else None
+
+
+def conv3dnew_bp(
+    x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
+    strides: Sequence[int], padding: Padding, dilations: Sequence[int], data_format: str,
+) -> tuple[np.ndarray, ...]:  # fmt: skip
+    """`conv_backward` with the arguments and results of the op of this name."""
+    last = data_format == "NDHWC"
+    pads = explicit_pads(padding, x.shape[1:-1] if last else x.shape[2:], w.shape[:3], strides, dilations)
+    gradients = conv_backward(
+        x, w, b_or_g if g is None else g,
+        strides=strides, pads=pads, dilations=dilations, channels_last=last, wanted=(True, True, g is not None),
+    )  # fmt: skip
+    return tuple(result.reshape(like.shape) for result, like in zip(gradients, (x, w, b_or_g)) if result is not None)
 
 
 def _sliding(
@@ -113,28 +129,25 @@ def _patches(sliding: Sliding, padded: np.ndarray, groups: int) -> Matrices:
     )
 
 
-def _forward(
-    sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, y: np.ndarray
-) -> np.ndarray:
+def _forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
     groups, inputs, outputs = _groups(x.shape[-1], w)
     weights = _by_group(w, groups)
 
     def convolve(piece: Piece) -> None:
-        padded, result = piece.sliding.padded(x[piece.input]), y[piece.output]
+        padded, result = piece.padded(x), y[piece.output]
         if inputs == outputs == 1:
             depthwise.forward(piece.sliding, padded, weights.data, b, relu, result)
         else:
             product(_patches(piece.sliding, padded, groups), weights, _by_group(result, groups), bias=b, relu=relu)
 
     sliding.for_outputs(convolve, len(x), x.shape[-1] + y.shape[-1], _nanoseconds(w, y))
-    return y
 
 
 def _weight_gradient(sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarray) -> np.ndarray:
     groups, inputs, outputs = _groups(x.shape[-1], w)
 
     def correlate(piece: Piece, dw: np.ndarray | None) -> np.ndarray:
-        padded, started = piece.sliding.padded(x[piece.input]), dw is not None
+        padded, started = piece.padded(x), dw is not None
         if inputs == outputs == 1:
             dw = memory.zeros(w.shape, w.dtype) if dw is None else dw
             depthwise.add_weight_gradient(piece.sliding, padded, g[piece.output], dw)
@@ -152,7 +165,7 @@ def _weight_gradient(sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarr
     return sliding.sum_over_outputs(correlate, len(x), x.shape[-1] + g.shape[-1], _nanoseconds(w, g))
 
 
-def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> np.ndarray:
+def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
     """Each tap adds g times its transposed weights to the pixels that it read."""
     channels = dx.shape[-1]
     groups, inputs, outputs = _groups(channels, w)
@@ -176,4 +189,3 @@ def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarr
         product(gradients, weights, target, accumulate=overlapping)
 
     sliding.for_inputs(scatter, dx, channels + g.shape[-1], _nanoseconds(w, g))
-    return dx

@@ -15,20 +15,15 @@ BLOCK = 64  # pixels whose windows stay in the level-1 cache while every tap vis
 
 def forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
     bias = np.zeros(x.shape[-1], x.dtype) if bias is None else bias
-    _forward(memory.flat(x), w, memory.flat(y), *_tables(sliding, x), memory.flat(bias), relu)
+    _forward(memory.flat(x), w, memory.flat(y), *sliding.tables(x), memory.flat(bias), relu)
 
 
 def add_input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
-    _add_input_gradient(memory.flat(dx), w, memory.flat(g), *_tables(sliding, dx))
+    _add_input_gradient(memory.flat(dx), w, memory.flat(g), *sliding.tables(dx))
 
 
 def add_weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndarray) -> None:
-    _add_weight_gradient(memory.flat(x), memory.flat(dw), memory.flat(g), *_tables(sliding, x))
-
-
-def _tables(sliding: Sliding, padded: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    channels = padded.shape[-1]
-    return sliding.pixels(len(padded), channels), sliding.taps(channels), channels
+    _add_weight_gradient(memory.flat(x), memory.flat(dw), memory.flat(g), *sliding.tables(x))
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""Cubes and squared differences, and their gradients: one pass over memory each."""
+"""The gradients of cubes and of squared differences: one pass over memory each."""
 
 import math
 from functools import lru_cache
@@ -15,43 +15,39 @@ from graphport.runtime.kernels.vector import add_widened, lanes, load, minimum, 
 RUN = 4096  # long rows are cut into runs of this many elements: units for threads, and sums short enough for float32
 
 
-def cube(x: np.ndarray) -> np.ndarray:
-    return _scaled_square(x, 1, x, None)
-
-
 def cubederivative(x: np.ndarray, *, out: np.ndarray | None = None) -> np.ndarray:
     """3x². `out` may be x itself."""
-    return _scaled_square(x, 3, None, out)
+    return _thrice_square(x, None, out)
 
 
 def cube_bp(x: np.ndarray, g: np.ndarray) -> np.ndarray:
-    return _scaled_square(x, 3, g, None)
+    return _thrice_square(x, g, None)
 
 
-def _scaled_square(x: np.ndarray, scale: float, factor: np.ndarray | None, out: np.ndarray | None) -> np.ndarray:
+def _thrice_square(x: np.ndarray, factor: np.ndarray | None, out: np.ndarray | None) -> np.ndarray:
     for other in factor, out:
         if other is not None and (other.shape, other.dtype) != (x.shape, x.dtype):
             raise ValueError(f"expected {x.dtype} of shape {x.shape}, but got {other.dtype} of shape {other.shape}")
     if out is not None and not (out.flags.carray and (out is x or not np.may_share_memory(out, x))):
-        np.copyto(out, _scaled_square(x, scale, factor, None))
+        np.copyto(out, _thrice_square(x, factor, None))
         return out
     out = memory.empty(x.shape, x.dtype) if out is None else out
     source, target = memory.flat(x), memory.flat(out)
     factors = source[:0] if factor is None else memory.flat(factor)
 
     def some(start: int, stop: int) -> None:
-        _multiply_square(source[start:stop], float(scale), factors[start:stop], target[start:stop])
+        _multiply_square(source[start:stop], factors[start:stop], target[start:stop])
 
     threads.split(some, x.size, x.nbytes / BYTES_PER_NANOSECOND, multiple=RUN)
     return out
 
 
 @compiled
-def _multiply_square(x: Any, scale: float, factor: Any, out: Any) -> None:
+def _multiply_square(x: Any, factor: Any, out: Any) -> None:
     for i in range(0, len(x), lanes(x)):
         count = len(x) - i
         value = load(x, i, count)
-        value *= scale * value
+        value *= 3 * value
         store(out, i, value * load(factor, i, count) if len(factor) else value, count)
 
 

@@ -19,7 +19,7 @@ from graphport.runtime.kernels.vector import lanes, load, maximum, minimum, part
 TILE_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if VECTOR_REGISTERS == 32 else {1: 8, 2: 6}
 PANEL_VECTORS = max(TILE_ROWS)
 STRIP_ROWS = 48  # rows that meet every panel before the next rows are read; a multiple of each tile's
-BLOCK_DEPTH = 320  # a packed block of the right operand has at most this many rows ...
+BLOCK_DEPTH = 384  # a packed block of the right operand has at most this many rows ...
 BLOCK_VECTORS = 16  # ... of this many vectors, to stay in the level-2 cache
 FLOPS_PER_NANOSECOND = 150
 SHARED_TABLE = 1 << 16  # entries in the longest table of offsets that is cached
@@ -240,9 +240,10 @@ def multiply(
     for top in range(0, len(a_rows), STRIP_ROWS):
         rows = minimum(STRIP_ROWS, len(a_rows) - top)
         for left in range(0, width, panel):
+            columns = minimum(panel, width - left)
             _strip(
                 a, part(a_rows, top, rows), a_columns, part(b, left * b_height), b_pitch,
-                part(c, left), part(c_rows, top, rows), minimum(panel, width - left), part(bias, left), accumulate, relu,
+                part(c, left), part(c_rows, top, rows), columns, part(bias, left), accumulate, relu,
             )  # fmt: skip
 
 

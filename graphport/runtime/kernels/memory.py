@@ -16,7 +16,9 @@ ALIGNMENT = 64
 POOLED_FROM = 1 << 15  # bytes; malloc recycles smaller blocks well by itself
 POOL_LIMIT = 1 << 29  # the most bytes that are kept idle
 
-_idle: dict[int, list[memoryview]] = {}  # by size; only touched by operations that are atomic under the GIL
+# There is no lock, as the garbage collector may return a block at any moment. Each block moves by one atomic pop.
+_idle: dict[int, list[memoryview]] = {}
+_idle_bytes = 0
 _lent: dict[int, tuple[weakref.ref, memoryview]] = {}
 
 
@@ -64,16 +66,22 @@ def span(array: np.ndarray) -> np.ndarray:
 
 
 def _take(size: int) -> memoryview:
+    global _idle_bytes
     try:
-        return _idle[size].pop()
+        block = _idle[size].pop()
     except (KeyError, IndexError):
         raw = np.empty(size + ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % ALIGNMENT
         return raw[start : start + size].data
+    _idle_bytes -= size
+    return block
 
 
 def _give_back(watcher: weakref.ref) -> None:
+    global _idle_bytes
     _, block = _lent.pop(id(watcher))
-    if len(block) + sum([size * len(blocks) for size, blocks in _idle.copy().items()]) > POOL_LIMIT:
+    _idle_bytes += len(block)
+    if _idle_bytes > POOL_LIMIT:
         _idle.clear()
+        _idle_bytes = len(block)
     _idle.setdefault(len(block), []).append(block)

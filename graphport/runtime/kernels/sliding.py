@@ -17,14 +17,21 @@ from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.layout import window
 from graphport.runtime.kernels.matmul import SHARED_TABLE, offsets
 
-PIECE_ELEMENTS = 1 << 16
-PIECE_PIXELS = 512  # with fewer, packing the weights again for each piece would show
+PIECE_ELEMENTS = 1 << 18
+PIECE_PIXELS = 1024  # with fewer, packing the weights again for each piece would show
 
 
 class Piece(NamedTuple):
     sliding: "Sliding"
     input: tuple[slice, slice]  # the images, and the band of their first axis
     output: tuple[slice, slice]
+
+    def padded(self, x: np.ndarray, fill: float = 0) -> np.ndarray:
+        """All of the whole input x that this piece's windows read, with its padding."""
+        if not self.sliding.is_padded:
+            return x[self.input]
+        (images, band), (first, *others) = self.input, self.sliding.pads
+        return window(x[images], [(band.start or 0) - first, *(-pad for pad in others)], self.sliding.reach, fill=fill)
 
 
 @dataclass(frozen=True)
@@ -68,9 +75,6 @@ class Sliding:
         """Whether each padded pixel lies in exactly one window."""
         return self.kernel == self.strides and {*self.dilations} == {1} and self.reach == self.padded_size
 
-    def padded(self, x: np.ndarray, fill: float = 0) -> np.ndarray:
-        return window(x, [-pad for pad in self.pads], self.reach, fill=fill) if self.is_padded else x
-
     def pixels(self, batch: int, channels: int) -> np.ndarray:
         """The offset of each window's first tap in the padded images."""
         image, *steps = self._steps(channels)
@@ -79,9 +83,10 @@ class Sliding:
     def tap_steps(self, channels: int) -> tuple[int, ...]:
         return tuple(step * gap for step, gap in zip(self._steps(channels)[1:], self.dilations))
 
-    def taps(self, channels: int) -> np.ndarray:
-        """The offset of each tap from the first."""
-        return offsets(self.kernel, self.tap_steps(channels))
+    def tables(self, padded: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """The `pixels` of these padded images, the offset of each tap from the first, and the number of channels."""
+        channels = padded.shape[-1]
+        return self.pixels(len(padded), channels), offsets(self.kernel, self.tap_steps(channels)), channels
 
     def for_outputs(self, task: Callable[[Piece], None], batch: int, channels: int, nanoseconds: float) -> None:
         """Run a task on pieces that divide the output. `channels` is the input's and the output's together."""

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from graphport.runtime.kernels.compiler import VECTOR_BYTES, Value, Variable, Vector, either, primitive, when
+from graphport.runtime.kernels.compiler import VECTOR_BYTES, Value, Variable, Vector, either, primitive
 
 
 def _vector_of(array: types.Array, *_: types.Type) -> Vector:

@@ -16,16 +16,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from graphport.runtime.kernels import memory, threads
-from graphport.runtime.kernels.compiler import Variable, compiled, loop, primitive, when
-from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, multiply, offsets, pack, panel_pitch
+from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, PANEL_VECTORS, multiply, offsets, pack, panel_pitch
 from graphport.runtime.kernels.vector import lanes, load, maximum, part, splat, store, total, where
 
 TAPS, OUTPUTS, POINTS = 3, 4, 6
 FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round several times less than 0, ±1, ±2
-CHUNK_TILES = 48  # the fewest tiles that share one expansion of the weights
-CHUNK_BYTES = 1 << 14  # more are taken while their channels fit in this
+CHUNK_TILES = 64  # the fewest tiles that share one expansion of the weights
+CHUNK_ELEMENTS = 1 << 12  # more are taken while their channels come to fewer than this
+CHANNEL_BLOCK = 64  # the fewest output channels that share one expansion of the image
 TRANSFORM_COST = 7  # multiply-adds that take as long as expanding or contracting one value
 
 
@@ -63,74 +65,117 @@ _TILES, _PITCH, _PLANE, _OFFSET, _CHUNK = map(_Axis._fields.index, ("tiles", "pi
 
 def cost(shape: Sequence[int], inputs: int, outputs: int) -> int:
     """The work to make a result of this shape (less its channels), in multiply-adds."""
-    tiles = shape[0] * math.prod(-(-size // OUTPUTS) for size in shape[1:])
+    tiles = _tiles(shape)
     transforms = tiles * (inputs + outputs) + -(-tiles // CHUNK_TILES) * inputs * outputs
     return POINTS ** (len(shape) - 1) * (tiles * inputs * outputs + TRANSFORM_COST * transforms)
 
 
 def forward(
-    x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, pads: Sequence[int], shape: tuple[int, ...]
-) -> np.ndarray | None:
-    """The convolution, given the pads before each axis; None if it is not finite.
+    x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, pads: Sequence[int], y: np.ndarray
+) -> bool:
+    """Fill y, given the pads before each axis, and say whether it is finite.
 
     The method spreads a NaN or an infinity over a whole tile, so then the caller has to convolve directly.
     """
-    y = memory.empty(shape, x.dtype)
-    finite, _ = _convolve(x, _packed(w, backward=False), y, None, bias, relu, tuple(pads))
-    return y if finite else None
+    return _Job(x, w, tuple(pads), y.shape, result=y, bias=bias, relu=relu).run()
 
 
 def backward(
-    x: np.ndarray, w: np.ndarray, g: np.ndarray, pads: Sequence[int], want_dx: bool, want_dw: bool
-) -> tuple[np.ndarray | None, np.ndarray | None] | None:
-    """The gradients of x and w; None if they are not finite."""
-    dx = memory.empty(x.shape, x.dtype) if want_dx else None
-    weights = _packed(w, backward=True) if want_dx else None
-    finite, dw = _convolve(g, weights, dx, x if want_dw else None, None, False, tuple(TAPS - 1 - pad for pad in pads))
-    return (dx, dw.reshape(w.shape) if want_dw else None) if finite else None
+    x: np.ndarray, w: np.ndarray, g: np.ndarray, pads: Sequence[int], dx: np.ndarray | None, dw: np.ndarray | None
+) -> bool:
+    """Fill the gradients that are not None, and say whether they are finite."""
+    flipped = w.reshape(-1, *w.shape[-2:])[::-1].swapaxes(1, 2)
+    pads = tuple(TAPS - 1 - pad for pad in pads)
+    return _Job(g, flipped, pads, x.shape, result=dx, partner=None if dw is None else x, dw=dw).run()
 
 
-def _convolve(
-    image: np.ndarray, weights: np.ndarray | None, result: np.ndarray | None, partner: np.ndarray | None,
-    bias: np.ndarray | None, relu: bool, pads: tuple[int, ...],
-) -> tuple[bool, np.ndarray]:  # fmt: skip
-    """Convolve the image into the result, and correlate it with a partner of the result's shape. Either may be None."""
-    like = partner if result is None else result
-    assert like is not None
-    nothing = np.empty(0, image.dtype)
-    arrays = [nothing if array is None else memory.flat(array) for array in (image, partner, result, weights)]
-    axes, tables, workspace, slabs = _plan(image.shape, like.shape, pads, image.dtype, partner is not None)
-    inputs, outputs = image.shape[-1], like.shape[-1]
-    addend = nothing if bias is None else np.tile(bias.ravel(), math.prod(like.shape[2:-1]))
+class _Job(NamedTuple):
+    """Convolve an image into a result, and correlate it with a partner of the result's shape into dw; or just one."""
 
-    def some_slabs(start: int, stop: int) -> tuple[float, np.ndarray]:
-        dw = nothing if partner is None else memory.empty(TAPS ** len(pads) * inputs * outputs, image.dtype)
-        scratch = memory.empty(workspace, image.dtype)
-        return _descend(axes, *arrays, dw, False, addend, relu, start, stop, scratch, *tables), dw
+    image: np.ndarray
+    weights: np.ndarray
+    pads: tuple[int, ...]
+    shape: tuple[int, ...]
+    result: np.ndarray | None
+    partner: np.ndarray | None = None
+    dw: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    relu: bool = False
 
-    products = (result is not None) + (partner is not None)
-    nanoseconds = 2 * products * cost(like.shape[:-1], inputs, outputs) / FLOPS_PER_NANOSECOND
-    (poison, dw), *others = threads.split(some_slabs, slabs, nanoseconds)
-    for more_poison, more_dw in others:
-        poison += more_poison
-        dw += more_dw
-    return poison == 0, dw
+    def run(self) -> bool:
+        """With few tiles and many channels the weights are most of the data, so the job is divided by channels."""
+        outputs, panel = self.shape[-1], PANEL_VECTORS * lanes(self.image)
+        block = _whole(max(_tiles(self.shape[:-1]), CHANNEL_BLOCK), panel)
+        if outputs < 2 * block:
+            return self._run_tiles()
+
+        def some_channels(start: int, stop: int) -> bool:
+            return all(
+                self._run_channels(slice(first, min(first + block, stop))) for first in range(start, stop, block)
+            )
+
+        return all(threads.split(some_channels, outputs, self._nanoseconds(), multiple=panel))
+
+    def _run_channels(self, channels: slice) -> bool:
+        shape, dtype = (*self.shape[:-1], channels.stop - channels.start), self.image.dtype
+        job = self._replace(weights=self.weights[..., channels], shape=shape)
+        if self.result is not None:
+            job = job._replace(
+                result=memory.empty(shape, dtype), bias=None if self.bias is None else self.bias[channels]
+            )
+        if self.partner is not None and self.dw is not None:
+            job = job._replace(
+                partner=self.partner[..., channels], dw=memory.empty(self.dw[..., channels, :].shape, dtype)
+            )
+        finite = job._run_tiles()
+        if self.result is not None:
+            self.result[..., channels] = job.result
+        if self.dw is not None:
+            self.dw[..., channels, :] = job.dw
+        return finite
+
+    def _run_tiles(self) -> bool:
+        dtype = self.image.dtype
+        weights = None if self.result is None else _packed(self.weights)
+        addend = None if self.bias is None else np.tile(self.bias, math.prod(self.shape[2:-1]))
+        *arrays, dw, addend = (
+            np.empty(0, dtype) if array is None else memory.flat(array)
+            for array in (self.image, self.partner, self.result, weights, self.dw, addend)
+        )
+        axes, tables, workspace, slabs = _plan(self.image.shape, self.shape, self.pads, dtype, self.dw is not None)
+
+        def some_tiles(start: int, stop: int) -> tuple[float, np.ndarray]:
+            share, scratch = memory.empty(dw.size, dtype) if start else dw, memory.empty(workspace, dtype)
+            return _descend(axes, *arrays, share, False, addend, self.relu, start, stop, scratch, *tables), share
+
+        poisons, shares = zip(*threads.split(some_tiles, slabs, self._nanoseconds()))
+        for share in shares[1:]:
+            dw += share
+        return sum(poisons) == 0
+
+    def _nanoseconds(self) -> float:
+        products = (self.result is not None) + (self.dw is not None)
+        return 2 * products * cost(self.shape[:-1], *self.weights.shape[-2:]) / FLOPS_PER_NANOSECOND
+
+
+def _tiles(shape: Sequence[int]) -> int:
+    return shape[0] * math.prod(-(-size // OUTPUTS) for size in shape[1:])
 
 
 def _whole(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _packed(w: np.ndarray, *, backward: bool) -> np.ndarray:
-    """Each tap's matrix in panels. For the backward pass the taps are flipped and the matrices transposed."""
-    taps, (inputs, outputs) = math.prod(w.shape[:-2]), w.shape[-2:]
-    geometry = (1, outputs, outputs, inputs) if backward else (outputs, 1, inputs, outputs)
-    depth, width = geometry[2:]
-    padded = _whole(width, panel_pitch(w, width))
-    panels = (memory.empty if padded == width else memory.zeros)((taps, depth * padded), w.dtype)
-    matrices = memory.flat(w).reshape(taps, -1)
-    for matrix, target in zip(matrices[::-1] if backward else matrices, panels):
-        pack(matrix, *geometry, target)
+def _packed(weights: np.ndarray) -> np.ndarray:
+    """Each tap's matrix, in panels."""
+    depth, width = weights.shape[-2:]
+    matrices = weights.reshape(-1, depth, width)
+    padded = _whole(width, panel_pitch(weights, width))
+    panels = (memory.empty if padded == width else memory.zeros)((len(matrices), depth * padded), weights.dtype)
+    tap_step, row_step, column_step = (stride // weights.itemsize for stride in matrices.strides)
+    data = memory.span(matrices if tap_step > 0 else matrices[::-1])
+    for tap, target in enumerate(panels if tap_step > 0 else panels[::-1]):
+        pack(data[tap * abs(tap_step) :], row_step, column_step if width > 1 else 1, depth, width, target)
     return panels
 
 
@@ -141,7 +186,7 @@ def _plan(
     """The axes of every level, the matrix products' tables, the workspace's size, and the tiles at the top level."""
     inputs, outputs, rank = image[-1], result[-1], len(pads)
     tiles = [-(-size // OUTPUTS) for size in result[1:-1]]
-    wanted = max(CHUNK_TILES, CHUNK_BYTES // 4 // (inputs + outputs))
+    wanted = max(CHUNK_TILES, CHUNK_ELEMENTS // (inputs + outputs), min(inputs, outputs) // 2)
     vector, packed = lanes(dtype), inputs * _whole(outputs, panel_pitch(dtype, outputs))
     axes: list[_Axis] = []
     size, slabs = 0, result[0]
@@ -156,7 +201,7 @@ def _plan(
         ]):  # fmt: skip
             # Channels are padded to whole vectors. Further vectors keep rows and planes off the same cache sets.
             pitch = _whole(run, vector) + vector * (run % 256 == 0) if level == rank - 1 and tensor < 2 else run
-            plane = (_whole(copies * pitch, vector) // vector | 1) * vector
+            plane = (_whole(copies * pitch, vector) // vector | 3) * vector
             axes.append(_Axis(extent, count, before, run, pitch, plane, size, copies))
             size += POINTS * plane
     image_axis, result_axis = axes[-4:-2]
@@ -201,8 +246,8 @@ def _descend(
             w, dw_here = _at(scratch, weights_axis, point, convolve), _at(scratch, dw_axis, point, correlate)
             if len(deeper):
                 _descend(  # a bare constant would give the recursive call a signature of its own
-                    deeper, u, z, z, w, dw_here, chunk > 0, nothing, np.bool_(False), np.intp(0), count * deeper[_TILES], scratch,
-                    image_rows, result_rows, inputs, outputs, dw_rows,
+                    deeper, u, z, z, w, dw_here, chunk > 0, nothing, np.bool_(False), np.intp(0),
+                    count * deeper[_TILES], scratch, image_rows, result_rows, inputs, outputs, dw_rows,
                 )  # fmt: skip
                 continue
             u_rows, z_rows = part(image_rows, 0, count), part(result_rows, 0, count)
@@ -239,11 +284,14 @@ def _sweep(
     whole = axis.run & -size
     with loop(count) as slab:
         top = tile.value * OUTPUTS - axis.pad
-        rows = [top + i for i in range(height)]
-        tile_lines = [((image.value * axis.extent + row) * axis.run, (row >= 0) & (row < axis.extent)) for row in rows]
+        corner = (image.value * axis.extent + top) * axis.run
+        tile_lines = [(corner + i * axis.run, (top >= -i) & (top < axis.extent - i)) for i in range(height)]
         points = [axis.offset + point * axis.plane + slab * axis.pitch for point in range(POINTS)]
-        with loop(whole, size) as index:
-            step(tile_lines, points, index, None, None)
+        with either(tile_lines[0][1] & tile_lines[-1][1]) as (interior, border):
+            with interior, loop(whole, size) as index:
+                step([(line, first.convert(True, types.boolean)) for line, _ in tile_lines], points, index, None, None)
+            with border, loop(whole, size) as index:
+                step(tile_lines, points, index, None, None)
         with when(whole < axis.run):
             step(tile_lines, points, whole, axis.run - whole, axis.pitch - whole)
         wraps = tile.value + 1 == axis.tiles
