@@ -1,7 +1,8 @@
-"""Local response normalisation and its gradient in standard ops, for any axis and window."""
+"""Normalisations and their gradients in standard ops, for any axes."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphport.ir import Tensor, op
@@ -21,11 +22,13 @@ class LocalResponse:
     def forward(self, x: Tensor) -> Tensor:
         return x * self._scale(x) ** -self.beta
 
-    def backward(self, x: Tensor, g: Tensor) -> Tensor:
+    def backward(self, x: Tensor, g: Tensor, y: Tensor | None = None) -> Tensor:
+        """`y` is the forward result, if it is at hand."""
         scale = self._scale(x)
         direct = g * scale**-self.beta
         mirrored = replace(self, below=self.above, above=self.below)
-        return direct - 2 * self.alpha * self.beta * x * mirrored._window_sum(direct * x / scale)
+        gy = direct * x if y is None else g * y
+        return direct - 2 * self.alpha * self.beta * x * mirrored._window_sum(gy / scale)
 
     def _scale(self, x: Tensor) -> Tensor:
         return self.bias + self.alpha * self._window_sum(x * x)
@@ -43,3 +46,16 @@ class LocalResponse:
             if done < size:
                 blocks = blocks[(*lead, slice(-width))] + blocks[(*lead, slice(width, None))]
         return sum(parts[1:], parts[0])
+
+
+def batch_norm_gradient(
+    g: Tensor, centred: Tensor, scale: Tensor, reciprocal: Tensor, axes: Sequence[int], training: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For x, scale and offset in y = centred · reciprocal · scale + offset, where all broadcast against x.
+
+    In training, the mean and the reciprocal deviation are those of x over `axes`, and so depend on it.
+    """
+    normal = centred * reciprocal
+    projected = g * normal
+    through = g - g.mean(axes, keepdims=True) - normal * projected.mean(axes, keepdims=True) if training else g
+    return through * (scale * reciprocal), projected.sum(axes), g.sum(axes)
