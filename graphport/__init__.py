@@ -23,10 +23,9 @@ if TYPE_CHECKING:
     from graphport import ops
     from graphport.autodiff import grad
     from graphport.diagnostics.compare import compare
-    from graphport.diagnostics.summary import inspect
     from graphport.diagnostics.validate import validate
     from graphport.exporter import save
-    from graphport.importer import load
+    from graphport.importer import inspect, load
     from graphport.ir import Graph, GraphBuilder
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
@@ -41,7 +40,7 @@ _HOMES = {
     "Trainer": "training:Trainer",
     "compare": "diagnostics.compare:compare",
     "grad": "autodiff:grad",
-    "inspect": "diagnostics.summary:inspect",
+    "inspect": "importer:inspect",
     "load": "importer:load",
     "lower": "passes.lower:lowered",
     "ops": "ops:",

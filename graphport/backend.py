@@ -27,10 +27,6 @@ _OPTIMISED_NODES = 20_000  # beyond this, onnxruntime's own optimiser takes long
 TypeLimits = dict[str, frozenset[ir.DataType]]
 
 
-class Rejected(Unsupported):
-    """onnxruntime would not load a model."""
-
-
 @functools.cache
 def runtime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and read when the library loads
@@ -104,10 +100,18 @@ class Program:
 
 
 def check_loads(proto: onnx.ModelProto, weights: Weights) -> None:
-    """Raise `Rejected` unless stock onnxruntime loads the model. The large weights are not read."""
+    """Raise `Unsupported` unless stock onnxruntime loads the model. The large weights are not read."""
     options = _options(proto)
     options.intra_op_num_threads = 1
     _open(without_weights(proto, weights), options, CPU)
+
+
+def loads(proto: onnx.ModelProto, weights: Weights) -> bool:
+    try:
+        check_loads(proto, weights)
+    except Unsupported:
+        return False
+    return True
 
 
 def _options(proto: onnx.ModelProto) -> Any:
@@ -122,7 +126,7 @@ def _open(proto: onnx.ModelProto, options: Any, provider: str) -> Any:
     try:
         session = runtime().InferenceSession(proto.SerializeToString(), options, [provider], enable_fallback=False)
     except Exception as error:
-        raise Rejected(f"onnxruntime cannot load the model: {_cause(error)}") from None
+        raise Unsupported(f"onnxruntime cannot load the model: {_cause(error)}") from None
     if provider not in session.get_providers():
         raise Unsupported(f"The execution provider {provider} did not start; are its libraries and its device present?")
     return session

@@ -88,7 +88,7 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     if not graph.analysed and unnamed is None and opset in (None, graph.opset):
         try:  # an ONNX file that onnxruntime takes is left exactly as it is
             return _checked(graph)
-        except backend.Rejected:
+        except Unsupported:
             pass
     prepare(graph)
     lower(graph)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from onnx import ModelProto
 
 from graphport import formats
 from graphport.errors import InvalidInput, InvalidModel, naming_file
-from graphport.importer import gport
-from graphport.importer import onnx
+from graphport.importer import gport, onnx
 from graphport.importer.selection import Selection, Sizes
+from graphport.importer.summary import Summary
 from graphport.ir import Graph
-from graphport.passes.extract import extract
 
 Source = str | os.PathLike[str] | ModelProto
 
@@ -36,35 +38,52 @@ def load(
     """
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
     if isinstance(path, ModelProto):
-        return _select(onnx.from_memory(path), selection)
-    file = Path(path)
+        return onnx.from_memory(path, selection)
+    file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
-        if format in formats.TENSORFLOW:
-            from graphport.importer import tensorflow
-
-            graph = tensorflow.read(file, format, selection)
-        else:
-            graph = _select(gport.read(file) if format == "gport" else onnx.read(file), selection)
+        graph: Graph = _reader(format).read(file, format, selection)
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
     return graph
 
 
+def inspect(
+    path: str | os.PathLike[str],
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    *,
+    shapes: Mapping[str, Sizes] | None = None,
+    tag: str | None = None,
+    format: str | None = None,
+) -> Summary:
+    """What is in a model, even one with unknown ops. The arguments are those of `load`."""
+    file, selection = _as_path(path), Selection.typed(inputs, outputs, shapes, signature, tag)
+    with naming_file(file):
+        format = identify(file, format)
+        summary: Summary = _reader(format).summarize(file, format, selection)
+    files = file.rglob("*") if file.is_dir() else [file]
+    return dataclasses.replace(summary, format=format, file_bytes=sum(f.stat().st_size for f in files if f.is_file()))
+
+
 def identify(path: Path, format: str | None = None) -> str:
     """The format of the model at `path`, once it is seen to be there and to be no impostor."""
-    if not os.path.exists(path):  # noqa: PTH110  (unlike Path.exists, it takes any string)
-        raise InvalidModel("There is no such file or folder")
-    format = formats.to_read(path, format)
-    if format != "savedmodel" or not path.is_dir():
-        formats.refuse_impostor(path)
+    with naming_file(path):
+        if not (os.path.isfile(path) or os.path.isdir(path)):  # noqa: PTH112, PTH113  (these take any string)
+            raise InvalidModel("There is no such file or folder")
+        format = formats.to_read(path, format)
+        if format != "savedmodel" or not path.is_dir():
+            formats.refuse_impostor(path)
     return format
 
 
-def _select(graph: Graph, selection: Selection) -> Graph:
-    if selection.signature is not None or selection.tag is not None:
-        raise InvalidInput("Only a SavedModel has signatures and tags")
-    if selection.inputs is not None or selection.outputs is not None or selection.shapes:
-        extract(graph, selection.inputs, selection.outputs, selection.shapes)
-    return graph
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"Expected a path or an onnx.ModelProto, not {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def _reader(format: str) -> ModuleType:
+    return importlib.import_module("graphport.importer.tensorflow") if format in formats.TENSORFLOW else onnx

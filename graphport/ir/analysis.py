@@ -13,6 +13,7 @@ from graphport.ir.dims import Shape
 from graphport.ir.graph import Graph
 from graphport.ir.infer import infer
 from graphport.ir.own import own
+from graphport.ir.signatures import signature
 
 
 def analyse(graph: Graph, *, trust: bool = False) -> None:
@@ -25,16 +26,17 @@ def analyse(graph: Graph, *, trust: bool = False) -> None:
         graph.declared = {str(value.name): value.shape for value in main.outputs if value.shape is not None}
     for value in main.inputs:
         values.set_shape(value, values.shape_of(value))
-    analysis = _Analysis(graph.model.opset_imports, trust)
+    analysis = _Analysis(graph.model.opset_imports, trust, strict=not (trust or graph.analysed))
     analysis.sweep(main)
     raise_all(analysis.faults.values())
     graph.analysed = True
 
 
 class _Analysis:
-    def __init__(self, opsets: dict[str, int], trust: bool) -> None:
+    def __init__(self, opsets: dict[str, int], trust: bool, strict: bool) -> None:
         self.opsets = opsets
         self.trust = trust
+        self.strict = strict  # a file must keep to ONNX's type rules; the IR itself need not
         self.faults: dict[ir.Node, GraphportError] = {}
         self.as_read: dict[ir.Value, Shape | None] = {}  # a loop's body is swept more than once
 
@@ -56,7 +58,10 @@ class _Analysis:
     def _infer(self, node: ir.Node) -> list[ir.Value]:
         if (declared := own(node)) is None:
             opset = self.opsets.get(node.domain, 1)
-            return infer(node.op_type, node.inputs, node.attributes, len(node.outputs), opset, node.domain)
+            results = infer(node.op_type, node.inputs, node.attributes, len(node.outputs), opset, node.domain)
+            if self.strict:
+                _check_types(node, results, opset)
+            return results
         results = declared.infer(node.inputs, node.attributes)
         if len(results) != len(node.outputs):
             raise InvalidModel(f"it has {len(node.outputs)} outputs, not {len(results)}")
@@ -102,3 +107,16 @@ class _Analysis:
             self.sweep(body)
             if not loosen(shapes, first, results):
                 return
+
+
+def _check_types(node: ir.Node, results: Sequence[ir.Value], opset: int) -> None:
+    found = signature(node.op_type, opset, node.domain)
+    for index, value in enumerate(node.inputs if found and found.inputs else ()):
+        assert found is not None
+        allowed = found.allowed[found.input_variable(index)]
+        if value is not None and isinstance(value.type, ir.TensorType) and value.dtype not in allowed:
+            raise InvalidModel(f"types clash: {node.op_type} cannot take {values.describe(value)} as input {index}")
+    for output, result in zip(node.outputs, results):
+        if output.dtype and result.dtype and output.dtype != result.dtype:
+            stated, found_type = values.describe(output), values.describe(result)
+            raise InvalidModel(f"types clash: {output.name!r} is declared as {stated}, but the node gives {found_type}")

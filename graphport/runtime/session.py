@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphport import backend
-from graphport.errors import InvalidInput, naming_file
+from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, values
 from graphport.passes import legalize
 from graphport.passes.lower import lower
@@ -60,7 +60,7 @@ class Session:
             return None
         try:
             return self._open(graph, alone=True)
-        except backend.Rejected:
+        except Unsupported:
             return None
 
     def _rewritten(self, graph: Graph) -> backend.Program | Plan:

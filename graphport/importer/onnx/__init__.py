@@ -1,79 +1,88 @@
-"""Reads ONNX files. The model keeps its opset, functions and metadata; external weights are mapped, not read."""
+"""Reads ONNX files, and `.gport` files, which are containers around one.
+
+The model keeps its opset, functions and metadata. External weights are mapped, not read.
+"""
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import onnx
-import onnx.parser
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from graphport.errors import InvalidModel, Unsupported, raise_all
-from graphport.importer.onnx import structure, tensors
+from graphport.errors import GraphportError, InvalidInput, InvalidModel, Unsupported, raise_all
+from graphport.importer.onnx import files, structure, summary, tensors
+from graphport.importer.selection import Selection
+from graphport.importer.summary import Summary
 from graphport.ir import Graph
-from graphport.ir.proto import from_proto
-
-_DEEPEST_TEXT = 64  # nested brackets; ONNX's text parser recurses without a limit
-
-
-def read(path: Path) -> Graph:
-    return convert(parse(path), tensors.Files(path))
+from graphport.ir.analysis import analyse
+from graphport.ir.proto import from_proto, to_proto
+from graphport.passes.extract import extract
+from graphport.schemas import gport
 
 
-def from_memory(proto: onnx.ModelProto) -> Graph:
+def read(path: Path, format: str, selection: Selection) -> Graph:
+    return _convert(files.parse(path, format), files.Data(path, format), format, selection)
+
+
+def from_memory(proto: onnx.ModelProto, selection: Selection) -> Graph:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    return convert(copy, None)
+    return _convert(copy, None, "onnx", selection)
 
 
-def parse(path: Path) -> onnx.ModelProto:
-    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
-        raise InvalidModel("The file is larger than 2 GiB, which no ONNX file can be; larger models use external data")
-    return _parse_text(path) if path.suffix.lower() == ".onnxtxt" else parse_bytes(path.read_bytes())
+def summarize(path: Path, format: str, selection: Selection) -> Summary:
+    whole = selection == Selection()
+    return summary.summarize(files.parse(path, format) if whole else to_proto(read(path, format, selection))[0])
 
 
-def parse_bytes(data: bytes) -> onnx.ModelProto:
-    try:
-        proto = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        raise InvalidModel("This is not an ONNX model, or it is truncated, damaged or nested too deeply") from None
-    if not proto.HasField("graph") or not proto.graph.output:
+def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selection: Selection) -> Graph:
+    """Everything that is wrong with the model is reported together. Unknown ops matter only in the selected part."""
+    if selection.signature is not None or selection.tag is not None:
+        raise InvalidInput("Only a SavedModel has signatures and tags")
+    if not proto.graph.output:
         raise InvalidModel("This is not an ONNX model, or it is truncated: it has no graph with outputs")
-    return proto
-
-
-def convert(proto: onnx.ModelProto, files: tensors.Files | None, *, own_ops: bool = False) -> Graph:
-    """Check the model and take it into the IR. Everything that is wrong with it is reported together."""
     if proto.training_info:
         raise Unsupported("The model carries training_info, which graphport would lose")
-    faults = [structure.unknown_ops(proto, own_ops), *structure.faults(proto), *tensors.faults(proto, files)]
-    raise_all(faults)
+    own_ops = format == "gport"
+    unknown, faults = structure.unknown_ops(proto, own_ops), list(structure.faults(proto))
+    if damaged := list(tensors.faults(proto, data)):
+        raise_all([unknown, *faults, *damaged])
+    try:
+        graph = _graph(proto, data)
+    except InvalidModel as error:
+        raise_all([unknown, *(faults or [error])])
+    if not faults:
+        if own_ops:
+            graph.origin = graph.model.metadata_props.pop(gport.ORIGIN, format)
+            if graph.model.metadata_props.pop(gport.ANALYSED, None):
+                analyse(graph, trust=True)
+        if selection != Selection():
+            extract(graph, selection.inputs, selection.outputs, selection.shapes)
+            unknown = unknown and structure.unknown_ops(to_proto(graph)[0], own_ops)
+    if unknown or faults:
+        raise_all([unknown, *faults, _type_clashes(graph)])
+    return graph
+
+
+def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
     tensors.densify(proto)
     try:
         model = from_proto(proto)
     except ir.serde.SerdeError as error:
-        while error.__cause__ is not None:
-            error = error.__cause__  # type: ignore[assignment]
-        raise InvalidModel(f"The model is malformed: {error}") from None
-    if files is not None:
-        tensors.attach(model, files)
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InvalidModel(f"The model is malformed: {cause}") from None
+    if data is not None:
+        tensors.attach(model, data)
     structure.sort(model)
     return Graph(model, origin="onnx")
 
 
-def _parse_text(path: Path) -> onnx.ModelProto:
+def _type_clashes(graph: Graph) -> GraphportError | None:
     try:
-        text = path.read_text("utf-8-sig")
-        depth = 0
-        for bracket in re.findall(r"[{}()]", text):
-            depth += 1 if bracket in "{(" else -1
-            if depth > _DEEPEST_TEXT:
-                raise InvalidModel(f"The text is nested more than {_DEEPEST_TEXT} deep")
-        return onnx.parser.parse_model(text)
-    except (UnicodeDecodeError, onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise InvalidModel(
-            f"This is not a model in ONNX's text syntax (UTF-8): {' '.join(cause.split())[:300]}"
-        ) from None
+        analyse(graph)
+    except GraphportError as error:
+        return error
+    return None

@@ -25,7 +25,7 @@ def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
     """Ops that neither ONNX, onnxruntime nor the model's functions define."""
     functions = {(function.domain, function.name) for function in model.functions}
     nodes = defaultdict(list)
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         nodes[_domain(node.domain), node.op_type].append(label(node))
     found: dict[str, list[str]] = defaultdict(list)
     for (domain, op_type), names in nodes.items():
@@ -37,9 +37,7 @@ def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
             known = (domain, op_type) in functions or onnx.defs.has(op_type, domain) or backend.has_op(domain, op_type)
         if not known:
             found[str(op_type)] += names
-    advice = (
-        "Neither ONNX nor onnxruntime defines such an op: export the model without it, or cut it off in its source."
-    )
+    advice = "Neither ONNX nor onnxruntime defines such an op: export the model without it, or cut it off with --inputs or --outputs."
     if any(op_type in OWN_OPS for op_type in found):
         advice = "ONNX has no name for graphport's own ops: keep them in a .gport file, or export them with --lower."
     return NoOpNameFound("onnx", found, advice) if found else None
@@ -79,7 +77,7 @@ def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for root in (model.graph, *model.functions) for graph in graph_protos(root) for node in graph.node)
 
 

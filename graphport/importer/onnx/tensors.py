@@ -1,62 +1,27 @@
-"""Checks that every tensor has the data that its shape declares, and maps external data from the model's folder."""
+"""Checks that every tensor has the data that its shape declares, and brings in external and sparse ones."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphport import formats
 from graphport.errors import GraphportError, InvalidModel
-from graphport.ir import Array, values
+from graphport.importer.onnx.files import Data
+from graphport.ir import values
 from graphport.ir.proto import graph_protos
 
 MOST_DENSIFIED = 1 << 27  # elements, for all of a model's sparse tensors together
 
 
-class Files:
-    """The data files of one model, each mapped once."""
-
-    def __init__(self, model: Path) -> None:
-        self.folder = model.parent
-        # A download cache links a model and its data into one folder from another that holds them both.
-        self._homes = (model.parent.resolve(), model.resolve().parent)
-        self._maps: dict[str, Array] = {}
-
-    def read(self, location: str, offset: int, length: int) -> Array:
-        if location not in self._maps:
-            self._maps[location] = self._map(location)
-        data = self._maps[location]
-        if offset < 0 or offset + length > data.size:
-            raise InvalidModel(f"ends at byte {offset + length:,} of {location!r}, which is truncated at {data.size:,}")
-        return data[offset : offset + length]
-
-    def _map(self, location: str) -> Array:
-        path = self.folder / location
-        try:
-            escapes = Path(location).is_absolute() or ".." in Path(location).parts
-            if escapes or not any(map(path.resolve().is_relative_to, self._homes)):
-                raise InvalidModel(f"keeps its external data in {location!r}, which is outside the model's folder")
-            if not path.is_file():
-                raise InvalidModel(f"keeps its external data in {location!r}, which is missing from the model's folder")
-            if path.stat().st_size < 200 and path.read_bytes().startswith(formats.LFS_POINTER):
-                raise InvalidModel(
-                    f"keeps its external data in {location!r}, which is a Git LFS pointer; run `git lfs pull`"
-                )
-            return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InvalidModel(f"keeps its external data in {location!r}, which cannot be read: {error}") from None
-
-
-def faults(model: onnx.ModelProto, files: Files | None) -> Iterator[GraphportError]:
+def faults(model: onnx.ModelProto, data: Data | None) -> Iterator[GraphportError]:
     seen: set[str] = set()
     for tensor in _dense(model):
         try:
-            _check(tensor, files)
+            _check(tensor, data)
         except InvalidModel as error:
             if (cause := error.problems[0].message) not in seen:  # one missing file would otherwise fail every tensor
                 seen.add(cause)
@@ -65,17 +30,17 @@ def faults(model: onnx.ModelProto, files: Files | None) -> Iterator[GraphportErr
         yield InvalidModel(f"The sparse tensors declare more than {MOST_DENSIFIED:,} elements")
 
 
-def attach(model: ir.Model, files: Files) -> None:
+def attach(model: ir.Model, data: Data) -> None:
     """Put mapped arrays in place of references to files, so that the model outlives a change to those."""
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in values.graphs_in(root):
             for value in graph.initializers.values():
                 if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = _mapped(value.const_value, files)
+                    value.const_value = _mapped(value.const_value, data)
             for node in graph:
                 for name, attribute in list(node.attributes.items()):
                     if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, files))
+                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, data))
 
 
 def densify(model: onnx.ModelProto) -> None:
@@ -89,7 +54,7 @@ def densify(model: onnx.ModelProto) -> None:
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _densified(attribute.sparse_tensor)))
 
 
-def _check(tensor: onnx.TensorProto, files: Files | None) -> None:
+def _check(tensor: onnx.TensorProto, data: Data | None) -> None:
     if tensor.data_type not in set(ir.DataType) - {ir.DataType.UNDEFINED} or min(tensor.dims, default=0) < 0:
         raise InvalidModel(
             f"has the type code {tensor.data_type} and the shape {list(tensor.dims)}, which is not valid"
@@ -99,13 +64,13 @@ def _check(tensor: onnx.TensorProto, files: Files | None) -> None:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
-        if files is None:
+        if data is None:
             raise InvalidModel("has external data, which a ModelProto cannot lead to; give the model's path")
         if not (isinstance(entries.get("location"), str) and offset.isdigit() and length.isdigit()):
             raise InvalidModel(f"has a malformed reference to external data: {entries}")
         found, unit = int(length), "bytes"
         if found == needed:
-            files.read(entries["location"], int(offset), needed)
+            data.read(entries["location"], int(offset), needed)
     elif tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
         found, unit = len(tensor.raw_data), "bytes"
     else:
@@ -117,12 +82,12 @@ def _check(tensor: onnx.TensorProto, files: Files | None) -> None:
         raise InvalidModel(f"is declared as {kind}, which takes {needed:,} {unit}, but its data has {found:,}")
 
 
-def _mapped(tensor: ir.ExternalTensor, files: Files) -> ir.TensorProtocol:
-    data = files.read(str(tensor.location), tensor.offset or 0, tensor.nbytes)
+def _mapped(tensor: ir.ExternalTensor, data: Data) -> ir.TensorProtocol:
+    raw = data.read(str(tensor.location), tensor.offset or 0, tensor.nbytes)
     notes = {"name": tensor.name, "doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
     if tensor.dtype.bitwidth < 8:
-        return ir.PackedTensor(data, tensor.dtype, shape=tensor.shape, **notes)  # type: ignore[arg-type]
-    return ir.Tensor(data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), **notes)  # type: ignore[arg-type]
+        return ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape, **notes)  # type: ignore[arg-type]
+    return ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), **notes)  # type: ignore[arg-type]
 
 
 def _densified(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:

@@ -1,0 +1,111 @@
+"""`compare`: whether two models give the same outputs and, if not, where they first differ."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphport import arrays
+from graphport.diagnostics.difference import Difference, difference
+from graphport.diagnostics.divergence import Divergence, first_divergence, traced
+from graphport.diagnostics.samples import fill_in
+from graphport.errors import InvalidInput, Unsupported, naming_file
+from graphport.importer import Source, identify, load
+from graphport.ir import Array, Graph
+from graphport.runtime.feeds import Feeds
+from graphport.runtime.session import Session
+
+RTOL, ATOL = 1e-3, 1e-4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outputs: list[Difference]
+    first_divergence: Divergence | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(output.ok for output in self.outputs)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def compare(
+    model: Source | Graph,
+    other: Source | Graph | Mapping[str, Array],
+    feeds: Mapping[str, Array] | None = None,
+    *,
+    rtol: float = RTOL,
+    atol: float = ATOL,
+    seed: int = 0,
+    reference: Any = None,
+) -> Comparison:
+    """Compare a model with another, of any format, or with saved outputs. Inputs not in `feeds` are random.
+
+    Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
+    """
+    first = model if isinstance(model, Graph) else load(model)
+    with naming_file(first.source):
+        given = Feeds(first).conform(fill_in(first, feeds or {}, seed))
+        names = [port.name for port in first.outputs]
+        results = Session(first).run(given) if reference is None else reference.run(given, names)
+    if isinstance(other, Mapping):
+        pairs = _pair(list(other), names, "outputs", partly=True)
+        return Comparison([difference(ours, other[saved], results[ours], rtol, atol) for saved, ours in pairs.items()])
+
+    second = other if isinstance(other, Graph) else load(other)
+    inputs = _pair([port.name for port in second.inputs], list(given), "inputs", partly=True)
+    outputs = _pair(names, [port.name for port in second.outputs], "outputs", partly=False)
+    with naming_file(second.source):
+        passed = Feeds(second).conform({theirs: given[ours] for theirs, ours in inputs.items()})
+        answers = Session(second).run(passed)
+    differences = [difference(ours, results[ours], answers[theirs], rtol, atol) for ours, theirs in outputs.items()]
+    failed = [found for found in differences if not found.ok]
+    if not failed:
+        return Comparison(differences)
+
+    expected = dict(results)
+    with contextlib.suppress(Unsupported):  # TensorFlow cannot lay open every model, such as one with tables
+        expected |= traced(first, given, None)[1] if reference is None else reference.trace(given, names)
+    expected |= {
+        outputs[found.name]: results[found.name] for found in failed if isinstance(results[found.name], np.ndarray)
+    }
+    # A fault may be fainter where it arises than at the outputs, but rounding must not count as one.
+    tolerance = float(np.clip(max(found.max_rel or 1 for found in failed) / 30, 3e-5, 1e-3))
+    graph, actual = traced(second, passed, None)
+    expected = {name: array for name, array in expected.items() if isinstance(array, np.ndarray)}
+    return Comparison(
+        differences, first_divergence(expected, graph, actual, [outputs[d.name] for d in failed], tolerance)
+    )
+
+
+def counterpart(path: Path, part: Mapping[str, Any]) -> Graph | dict[str, Array]:
+    """What to compare against: saved outputs, or a model, cut like the first as far as it has the same names."""
+    if path.suffix.lower() in (".npz", ".npy"):
+        return arrays.loaded(
+            arrays.in_file(path) if path.suffix.lower() == ".npz" else {path.stem: arrays.Stored(path)}
+        )
+    keys = ["inputs", "outputs", "shapes", *(["signature", "tag"] if identify(path) == "savedmodel" else [])]
+    with contextlib.suppress(InvalidInput):  # it may have been converted from that very part, under other names
+        return load(path, **{key: part[key] for key in keys})
+    return load(path)
+
+
+def _pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: bool) -> dict[str, str]:
+    """Map each wanted name to an offered one. With `partly`, offered names may be left over."""
+    plain = {name.removesuffix(":0"): name for name in offered} | {name: name for name in offered}
+    pairs = {name: found for name in wanted if (found := plain.get(name) or plain.get(name.removesuffix(":0")))}
+    unpaired, spare = (
+        [name for name in wanted if name not in pairs],
+        [name for name in offered if name not in pairs.values()],
+    )
+    if (len(unpaired) != len(spare) and (unpaired or not partly)) or (kind == "outputs" and not wanted):
+        raise InvalidInput(f"The {kind} do not pair up: {list(wanted)} and {list(offered)}; --{kind} picks among them")
+    pairs |= zip(unpaired, spare)
+    return {name: pairs[name] for name in wanted}

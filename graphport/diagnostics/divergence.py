@@ -1,0 +1,162 @@
+"""Finds the first node at which two models part ways, from every inner tensor of one run of each.
+
+Tensors are paired by name where they can be. Converters rename, fuse and transpose, so the rest are paired by value.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.diagnostics.difference import Difference, difference
+from graphport.ir import Array, Graph, values
+from graphport.passes.prepare import inline_functions
+from graphport.runtime.session import Session
+
+Trace = dict[str, Array]
+
+_SAMPLE = 256  # elements that are compared first, to rule out most pairs cheaply
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A node of the second model whose inputs agree with the first model and whose output `tensor` does not."""
+
+    node: str
+    op: str
+    tensor: str
+    counterpart: str | None  # the first model's tensor that it should equal
+    difference: Difference | None
+    weights: list[str]  # those of the node's weights that differ too
+
+
+def traced(graph: Graph, feeds: Mapping[str, Any], threads: int | None) -> tuple[Graph, Trace]:
+    """Run the graph, keeping its weights and every tensor outside subgraphs."""
+    graph = graph.copy()
+    inline_functions(graph)
+    exposed = graph.copy()
+    main = exposed.model.graph
+    main.outputs.extend([v for node in main for v in node.outputs if v.name and v.uses() and not v.is_graph_output()])
+    results = {**graph.weights, **feeds, **Session(exposed, threads).run(feeds)}
+    return graph, {name: result for name, result in results.items() if isinstance(result, np.ndarray)}
+
+
+def first_divergence(
+    expected: Trace, graph: Graph, actual: Trace, failed: list[str], tolerance: float
+) -> Divergence | None:
+    """Walk back from the `failed` outputs of `graph` until tensors agree, and blame the earliest node on the way."""
+    pairing, main = _Pairing(expected, actual, tolerance), graph.model.graph
+    suspects, upheld = {value for value in main.outputs if value.name in failed}, set[ir.Value]()
+    blamed = None
+    for node in reversed(main):
+        for value in node.outputs:
+            name = str(value.name)
+            agrees = name in actual and name not in failed and pairing.agrees(name)
+            if value in upheld or (agrees and _is_telling(actual[name])):
+                upheld.update(values.reads(node))
+            if value in suspects and not agrees:
+                suspects.update(values.reads(node))
+                # A tensor with no namesake may only be a step that the other model does not spell out.
+                if name in actual and (pairing.has_namesake(name) or (value not in upheld and _varies(node))):
+                    blamed = (node, name) if name in failed or pairing.nearest(name) else blamed
+    if blamed is None:
+        return None
+    node, name = blamed
+    counterpart = pairing.nearest(name)
+    weights = [str(v.name) for v in node.inputs if v and v.is_initializer() and pairing.is_altered(str(v.name))]
+    return Divergence(
+        str(node.name or name), node.op_type, name, counterpart, pairing.measure(name, counterpart), weights
+    )
+
+
+def _is_telling(array: Array) -> bool:
+    """Whether agreeing on this tensor vouches for what it was computed from. A shape or a run of zeros does not."""
+    return array.dtype.kind in "fc" and array.size > 1 and bool((array != array.flat[0]).any())
+
+
+def _varies(node: ir.Node) -> bool:
+    return any(value.const_value is None for value in values.reads(node))
+
+
+class _Pairing:
+    def __init__(self, expected: Trace, actual: Trace, tolerance: float) -> None:
+        self.expected, self.actual, self.tolerance = expected, actual, tolerance
+        self._by_size = defaultdict(list)
+        for name, array in expected.items():
+            self._by_size[array.size].append(name)
+
+    def has_namesake(self, name: str) -> bool:
+        return name in self.expected and self.expected[name].size == self.actual[name].size
+
+    def agrees(self, name: str) -> bool:
+        # Generated names such as "Add_3" can collide, so a namesake that differs is not the last word.
+        array = self.actual[name]
+        if self.has_namesake(name) and any(self._close(view, array) for view in self._views(name, array)):
+            return True
+        if self.has_namesake(name) and (not _is_telling(array) or self.expected[name].shape == array.shape):
+            return False
+        return any(
+            self._close(view, array) for other in self._by_size[array.size] for view in self._views(other, array)
+        )
+
+    def is_altered(self, name: str) -> bool:
+        return (
+            name in self.actual
+            and self.has_namesake(name)
+            and not any(self._close(view, self.actual[name]) for view in self._views(name, self.actual[name]))
+        )
+
+    def nearest(self, name: str) -> str | None:
+        if self.has_namesake(name):
+            return name
+        array = self.actual[name]
+        distances = {
+            other: min(_distance(view, array) for view in self._views(other, array))
+            for other in self._by_size[array.size]
+        }
+        return min(distances, key=distances.__getitem__, default=None)
+
+    def measure(self, name: str, counterpart: str | None) -> Difference | None:
+        if counterpart is None:
+            return None
+        array = self.actual[name]
+        view = min(self._views(counterpart, array), key=lambda view: _distance(view, array))
+        return difference(name, view.reshape(array.shape), array, self.tolerance, self.tolerance * _scale(view))
+
+    def _views(self, name: str, like: Array) -> Iterator[Array]:
+        """An expected tensor as it is, and with its channels moved if that gives the shape of `like`."""
+        array = self.expected[name]
+        yield array
+        if array.ndim == like.ndim > 1:
+            moved = (np.moveaxis(array, -1, 1), np.moveaxis(array, 1, -1), array.swapaxes(-1, -2))
+            yield from (view for view in moved if view.shape == like.shape)
+
+    def _close(self, expected: Array, actual: Array) -> bool:
+        if expected.dtype.kind not in "fc" or actual.dtype.kind not in "fc":
+            return (expected.dtype == object) == (actual.dtype == object) and np.array_equal(
+                expected.ravel(), actual.ravel()
+            )
+        if _distance(expected, actual) > 0.1:
+            return False
+        slack = self.tolerance * _scale(expected)
+        return bool(np.allclose(actual.ravel(), expected.ravel(), self.tolerance, slack, equal_nan=True))
+
+
+def _scale(array: Array) -> float:
+    """A typical magnitude, not counting the huge values that masks add."""
+    sizes = np.abs(array[np.abs(array) < 1e8]).astype(float) if array.dtype.kind in "fc" else np.empty(0)
+    return float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
+
+
+def _distance(a: Array, b: Array) -> float:
+    """The mean relative difference over a sample: 0 for equal tensors, and at most 1."""
+    if object in (a.dtype, b.dtype) or not a.size:
+        return 1.0
+    positions = np.linspace(0, a.size - 1, min(a.size, _SAMPLE)).astype(int)
+    x, y = (np.clip(np.nan_to_num(array.flat[positions].real.astype(float)), -1e8, 1e8) for array in (a, b))
+    return float(np.abs(x - y).sum() / ((np.abs(x) + np.abs(y)).sum() or 1))

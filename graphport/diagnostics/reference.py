@@ -1,0 +1,88 @@
+"""Runs a TensorFlow model in TensorFlow itself, if that happens to be installed: a check that shares no code with us."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphport import formats
+from graphport.diagnostics.divergence import Trace
+from graphport.errors import GraphportError, InvalidInput, Unsupported
+from graphport.importer import identify
+from graphport.importer.tensorflow.files import open_source, saved_model_file
+from graphport.ir import Array
+
+
+class TensorFlow:
+    def __init__(self, path: Path, format: str | None, signature: str | None, tag: str | None) -> None:
+        format = identify(path, format)
+        if format not in formats.TENSORFLOW:
+            raise InvalidInput("--reference tensorflow needs the first model to be a TensorFlow model")
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        try:
+            import tensorflow as tf
+            from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+        except ImportError:
+            raise Unsupported("--reference tensorflow needs TensorFlow, which is not installed") from None
+        self._tf, self._freeze, self._function = tf, convert_variables_to_constants_v2, None
+        self._session = tf.compat.v1.Session(graph=tf.Graph())
+        with _reporting():
+            if format == "savedmodel":
+                self._model = tf.saved_model.load(str(saved_model_file(path).parent), tag and tag.split(","))
+                keys = list(self._model.signatures)
+                self._function = self._model.signatures[signature or (keys[0] if len(keys) == 1 else "serving_default")]
+            elif format == "checkpoint":
+                with self._session.graph.as_default():
+                    tf.compat.v1.train.import_meta_graph(str(path)).restore(self._session, str(path.with_suffix("")))
+            else:
+                self._import(open_source(path, format).graph.SerializeToString())
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        with _reporting():
+            if self._function is None:
+                return dict(zip(outputs, self._session.run(list(outputs), dict(feeds))))
+            results = self._function(**{name: self._tf.constant(array) for name, array in feeds.items()})
+            return {name: results[name].numpy() for name in outputs}
+
+    def trace(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> Trace:
+        """Every numeric tensor on the way to the outputs, outside loops and branches."""
+        with _reporting():
+            if self._function is not None:
+                frozen = self._freeze(self._function, lower_control_flow=False, aggressive_inlining=True)
+                self._import(frozen.graph.as_graph_def().SerializeToString())
+                keys = sorted(self._function.structured_input_signature[1])
+                feeds = {tensor.name: feeds[key] for tensor, key in zip(frozen.inputs, keys)}
+                outputs = [tensor.name for tensor in frozen.outputs]
+            tensors = {tensor.name: tensor for tensor in self._upstream(outputs, feeds)}
+            return {name: np.asarray(array) for name, array in self._session.run(tensors, dict(feeds)).items()}
+
+    def _import(self, serialized: bytes) -> None:
+        with self._session.graph.as_default():
+            self._tf.import_graph_def(self._tf.compat.v1.GraphDef.FromString(serialized), name="")
+
+    def _upstream(self, outputs: Sequence[str], feeds: Mapping[str, Array]) -> Iterator[Any]:
+        pending = [self._session.graph.get_tensor_by_name(name) for name in outputs]
+        seen = set(outputs)
+        while pending:
+            tensor = pending.pop()
+            if tensor.dtype.is_numpy_compatible:
+                yield tensor
+            if tensor.name not in feeds and tensor.op.type not in ("Exit", "Merge"):
+                new = {source.name: source for source in tensor.op.inputs if source.name not in seen}
+                seen.update(new)
+                pending += new.values()
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except GraphportError:
+        raise
+    except Exception as error:  # TensorFlow raises all kinds
+        raise Unsupported(f"TensorFlow cannot run the model: {' '.join(str(error).split())[:500]}") from None

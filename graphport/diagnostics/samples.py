@@ -1,0 +1,69 @@
+"""Seeded random inputs that a model is likely to accept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.errors import InvalidInput
+from graphport.ir import Array, Graph, Port, values
+
+MOST_ELEMENTS = 1 << 27
+
+_WORDS = np.array(["the", "quick", "brown fox", "Jumps", "over", "lazy dogs!"], object)
+
+
+def fill_in(graph: Graph, given: Mapping[str, Array], seed: int = 0) -> dict[str, Array]:
+    """`given`, with random data for the inputs that it lacks. Named dimensions keep the sizes that `given` has."""
+    rng, feeds, sizes = np.random.default_rng(seed), dict(given), dict[object, int]()
+    for port in graph.inputs:
+        sizes.update(zip(port.shape or (), np.shape(given.get(port.name, 0))))
+    sizes.pop(None, None)
+    for value in graph.model.graph.inputs:
+        if not (value.is_initializer() or value.name in given or str(value.name).removesuffix(":0") in given):
+            port = graph.port(value)
+            feeds[port.name] = _sample(rng, port, _shape(port, sizes), _table_size(value))
+    return feeds
+
+
+def _shape(port: Port, sizes: dict[object, int]) -> list[int]:
+    if port.shape is None or port.dtype is None:
+        raise InvalidInput(f"No random data can be made for {port}; give it with -i, or its shape with --shape")
+    shape = []
+    for axis, dim in enumerate(port.shape):
+        usual = 2 if axis == 0 else 32 if len(port.shape) > 3 else 8  # two rows, so that mixing them up shows
+        shape.append(
+            dim
+            if isinstance(dim, int) and dim >= 0
+            else sizes.setdefault(dim, usual)
+            if isinstance(dim, str)
+            else usual
+        )
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise InvalidInput(f"The input {port} is too large to fill with random data (over {MOST_ELEMENTS:,} elements)")
+    return shape
+
+
+def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int) -> Array:
+    assert port.dtype is not None
+    if port.dtype == values.STRING:
+        return np.asarray(rng.choice(_WORDS, shape), object)
+    if "mask" in port.name.lower():
+        return np.ones(shape, port.dtype)
+    if port.dtype.kind == "c":
+        return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), port.dtype)
+    if values.is_float(port.dtype):
+        return rng.standard_normal(shape, np.float32).astype(port.dtype)
+    return rng.integers(256 if port.dtype == np.uint8 else table_size, size=shape).astype(port.dtype)
+
+
+def _table_size(value: ir.Value) -> int:
+    """How many rows the tables have that an input indexes. Otherwise only 0 and 1 are likely to be valid."""
+    sizes = []
+    for node, position in value.uses():
+        shape = values.shape_of(node.inputs[0]) if (node.op_type, position) == ("Gather", 1) else None  # type: ignore[arg-type]
+        sizes += [shape[node.attributes.get_int("axis", 0)]] if shape else []
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=2)

@@ -1,0 +1,140 @@
+"""Results as text for people, and as JSON for programs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphport.ir import Port, values
+
+if TYPE_CHECKING:
+    from graphport.diagnostics.compare import Comparison
+    from graphport.diagnostics.profile import Timing
+    from graphport.diagnostics.validate import Report
+    from graphport.importer.summary import Summary
+
+_SLOWEST = 10
+
+
+def as_json(result: Any, **more: Any) -> str:
+    """A dataclass's fields, with `ok` if it has that."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.dtype):
+            return values.dtype_name(item)
+        fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        return ({"ok": item.ok} if hasattr(item, "ok") else {}) | fields
+
+    fields = result if isinstance(result, dict) else plain(result)
+    return json.dumps(fields | more, default=plain, indent=2)
+
+
+def summary_json(model: Summary) -> str:
+    signatures = {key: {"inputs": inputs, "outputs": outputs} for key, (inputs, outputs) in model.signatures.items()}
+    return as_json(model, signatures=signatures, nodes=model.ops.total(), ops=dict(model.ops.most_common()))
+
+
+def summary(model: Summary) -> str:
+    facts = {
+        "format": f"{model.format}, {size(model.file_bytes)}",
+        "producer": model.producer,
+        "opsets": ", ".join(f"{domain} {version}" for domain, version in model.opsets.items()),
+        "tags": ", ".join(model.tags),
+        "parameters": f"{model.parameters:,} ({size(model.parameter_bytes)})",
+        **{key: textwrap.shorten(value, 80) for key, value in model.metadata.items()},
+    }
+    sections = [table((f"{key}:", value) for key, value in facts.items() if value)]
+    sections += [_section("Inputs", map(str, model.inputs)), _section("Outputs", map(str, model.outputs))]
+    for key, (inputs, outputs) in model.signatures.items():
+        sections.append(_section(f"Signature {key}", [*(f"in   {p}" for p in inputs), *(f"out  {p}" for p in outputs)]))
+    counts = table((op, f"{count:,}") for op, count in model.ops.most_common())
+    return "\n\n".join([*sections, _section(f"Ops ({model.ops.total():,} nodes)", counts.splitlines())])
+
+
+def report(found: Report, subject: str) -> str:
+    """Problems that differ only in their node are told once."""
+    if found.ok:
+        return f"{subject}: OK"
+    nodes: dict[tuple[str, str, str | None], list[str]] = {}
+    for problem in found.problems:
+        nodes.setdefault((problem.code, problem.message, problem.op), []).extend(
+            [repr(problem.node)] * (problem.node is not None)
+        )
+    lines = [f"{subject}: {len(found.problems)} problem{'s' * (len(found.problems) > 1)}"]
+    for (code, message, op), names in nodes.items():
+        lines.append(f"{code}: {message}")
+        lines += [f"  at {op} node{'s' * (len(names) > 1)} {', '.join(names)}"] if names else []
+    return "\n".join(lines)
+
+
+def comparison(found: Comparison) -> str:
+    lines = [table(("ok" if output.ok else "DIFFERS", output.name, str(output)) for output in found.outputs)]
+    if first := found.first_divergence:
+        lines.append(
+            f"\nFirst divergence: node {first.node!r} ({first.op}) of the second model, output {first.tensor!r}"
+        )
+        if first.difference is not None:
+            lines.append(f"  against {first.counterpart!r} of the first: {first.difference}")
+        lines += [f"  its weight {name!r} differs too" for name in first.weights]
+    return "\n".join(lines)
+
+
+def outputs(results: Mapping[str, Any]) -> str:
+    blocks = []
+    for name, result in results.items():
+        is_tensor = isinstance(result, np.ndarray)
+        body = np.array2string(result, 120, threshold=200) if is_tensor else textwrap.shorten(repr(result), 2000)
+        blocks.append(f"{Port(name, result.dtype, result.shape) if is_tensor else name}\n{body}")
+    return "\n\n".join(blocks)
+
+
+def timings(found: Sequence[Timing]) -> str:
+    total, by_op, counts = sum(timing.seconds for timing in found) or 1, Counter[str](), Counter(t.op for t in found)
+    for timing in found:
+        by_op[timing.op] += timing.seconds  # type: ignore[assignment]
+
+    def cost(seconds: float) -> tuple[str, str]:
+        return f"{seconds * 1e3:9.3f} ms", f"{seconds / total:6.1%}"
+
+    ops = table((*cost(seconds), op, f"× {counts[op]}") for op, seconds in by_op.most_common())
+    nodes = table((*cost(timing.seconds), timing.op, timing.node) for timing in found[:_SLOWEST])
+    return f"Time by op\n{ops}\n\nSlowest nodes\n{nodes}"
+
+
+def catalogue(found: Mapping[str, Any]) -> str:
+    def export(op: Mapping[str, Any]) -> str:
+        return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "NoOpNameFound"
+
+    rows = [(op["name"], op["onnx"] or "-", op["tensorflow"] or "-", export(op)) for op in found["own"]]
+    sections = [
+        _section(
+            "graphport's own ops", table([("op", "ONNX name", "TensorFlow name", "on export"), *rows]).splitlines()
+        )
+    ]
+    for key, heading in HEADINGS.items():
+        sections.append(_section(f"{heading} ({len(found[key])})", textwrap.wrap(" ".join(found[key]), 116)))
+    return "\n\n".join(sections)
+
+
+HEADINGS = {"tensorflow_import": "TensorFlow ops that are imported"}
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def size(count: float) -> str:
+    unit = min((len(f"{count:.0f}") - 1) // 3, 4)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def _section(heading: str, lines: Iterable[str]) -> str:
+    return "\n  ".join([heading, *lines])

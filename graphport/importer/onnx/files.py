@@ -1,0 +1,114 @@
+"""From files to a ModelProto, and to the data that lies outside it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from graphport import formats
+from graphport.errors import InvalidModel, Unsupported
+from graphport.ir import Array
+from graphport.schemas import gport
+
+DEEPEST_TEXT = 64  # nested brackets; ONNX's text parser recurses without a limit
+
+
+def parse(path: Path, format: str) -> onnx.ModelProto:
+    if format == "gport":
+        return _parse_bytes(_model_in_gport(path))
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise InvalidModel("The file is larger than 2 GiB, which no ONNX file can be; larger models use external data")
+    return _parse_text(path) if path.suffix.lower() == ".onnxtxt" else _parse_bytes(path.read_bytes())
+
+
+class Data:
+    """The external data of one model. Each file is mapped once, and must lie in the model's folder."""
+
+    def __init__(self, model: Path, format: str) -> None:
+        self._model, self._itself = model, format == "gport"
+        self._maps: dict[str, Array] = {}
+
+    def read(self, location: str, offset: int, length: int) -> Array:
+        if location not in self._maps:
+            try:
+                path = self._find(location)
+                self._maps[location] = (
+                    np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
+                )
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InvalidModel(f"keeps its external data in {location!r}, which cannot be read: {error}") from None
+        data = self._maps[location]
+        if offset + length > data.size:
+            raise InvalidModel(
+                f"lies beyond the end of its external data {location!r}, which is truncated at {data.size:,} bytes"
+            )
+        return data[offset : offset + length]
+
+    def _find(self, location: str) -> Path:
+        if self._itself:
+            if location != gport.LOCATION:
+                raise InvalidModel(f"refers to {location!r}, but a .gport file holds all of its data")
+            return self._model
+        path, claim = self._model.parent / location, f"keeps its external data in {location!r}, which is"
+        # A download cache links a model and its data into one folder from another that holds them both.
+        beside = path.resolve().is_relative_to(self._model.parent.resolve())
+        linked = path.resolve().parent == self._model.resolve().parent
+        if Path(location).is_absolute() or ".." in Path(location).parts or not (beside or linked):
+            raise InvalidModel(f"{claim} outside the model's folder")
+        if not path.is_file():
+            raise InvalidModel(f"{claim} missing from the model's folder")
+        if path.stat().st_size < 200 and path.read_bytes().startswith(formats.LFS_POINTER):
+            raise InvalidModel(f"{claim} a Git LFS pointer; run `git lfs pull`")
+        return path
+
+
+def _parse_bytes(data: bytes) -> onnx.ModelProto:
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise InvalidModel("This is not an ONNX model, or it is truncated, damaged or nested too deeply") from None
+    if not proto.HasField("graph"):
+        raise InvalidModel("This is not an ONNX model, or it is truncated: it has no graph")
+    return proto
+
+
+def _parse_text(path: Path) -> onnx.ModelProto:
+    try:
+        text, depth = path.read_text("utf-8-sig"), 0
+        for bracket in re.findall(r"[{}()]", re.sub(r'"(?:\\.|[^"\\])*"|#.*', "", text)):
+            depth += 1 if bracket in "{(" else -1
+            if depth > DEEPEST_TEXT:
+                raise InvalidModel(f"The text is nested more than {DEEPEST_TEXT} deep")
+        return onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise InvalidModel(
+            f"This is not a model in ONNX's text syntax (UTF-8): {' '.join(cause.split())[:300]}"
+        ) from None
+
+
+def _model_in_gport(path: Path) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(gport.HEADER.size)
+        if not head.startswith(gport.MAGIC):
+            raise InvalidModel("This is not a .gport file: it does not start with the format's mark")
+        header = gport.Header(*gport.HEADER.unpack(head.ljust(gport.HEADER.size, b"\0")))
+        if header.version > gport.VERSION:
+            raise Unsupported(
+                f"The file has format version {header.version}; upgrade graphport, which reads up to {gport.VERSION}"
+            )
+        if (size := path.stat().st_size) != header.model_offset + header.model_length:
+            raise InvalidModel(
+                f"The file is truncated or damaged: it has {size:,} bytes, and its header says otherwise"
+            )
+        if functools.reduce(google_crc32c.extend, iter(lambda: file.read(1 << 20), b""), 0) != header.checksum:
+            raise InvalidModel("The file is damaged: its checksum is wrong")
+        file.seek(header.model_offset)
+        return file.read()

@@ -1,0 +1,65 @@
+"""Summarises a ModelProto without checking it."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from graphport.importer.onnx.structure import all_nodes, label
+from graphport.importer.summary import NodeSummary, Summary
+from graphport.ir import Port
+from graphport.ir.proto import graph_protos
+
+_TYPES = {int(kind): kind for kind in ir.DataType if kind != ir.DataType.UNDEFINED}
+_NOT_PARAMETERS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)  # shapes, masks and labels
+
+
+def summarize(model: onnx.ModelProto) -> Summary:
+    stored = [tensor for graph in graph_protos(model.graph) for tensor in getattr(graph, "initializer", ())]
+    weights = [
+        (math.prod(t.dims), _TYPES[t.data_type]) for t in stored if t.data_type in _TYPES.keys() - _NOT_PARAMETERS
+    ]
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    inputs = [_port(info) for info in model.graph.input if info.name not in defaults]
+    sources = ChainMap({port.name: port.name for port in inputs})
+    return Summary(
+        inputs=inputs,
+        outputs=[_port(info) for info in model.graph.output],
+        ops=Counter(str(node.op_type) for node in all_nodes(model)),
+        parameters=sum(count for count, _ in weights),
+        parameter_bytes=sum(count * kind.bitwidth // 8 for count, kind in weights),
+        nodes=[
+            *(NodeSummary(port.name, "Input", [], port.shape, None) for port in inputs),
+            *_nodes(model.graph, sources, set(sources), None),
+        ],
+        opsets={str(opset.domain or "ai.onnx"): opset.version for opset in model.opset_import},
+        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        metadata={str(entry.key): str(entry.value) for entry in model.metadata_props},
+    )
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    shape = tuple(d.dim_value if d.HasField("dim_value") else str(d.dim_param) or None for d in tensor.shape.dim)
+    kind = _TYPES.get(tensor.elem_type)
+    return Port(str(info.name), kind and kind.numpy(), shape if tensor.HasField("shape") else None)
+
+
+def _nodes(
+    graph: onnx.GraphProto, sources: ChainMap[str, str], taken: set[str], parent: str | None
+) -> Iterator[NodeSummary]:
+    """`sources` names the node that writes each tensor."""
+    infos = {info.name: info for info in (*graph.value_info, *graph.output)}
+    for node in graph.node:
+        name = label(node) if label(node) not in taken else f"{label(node)} ({len(taken)})"
+        taken.add(name)
+        first = infos.get(next(iter(node.output), ""))
+        inputs = [sources[tensor] for tensor in node.input if tensor in sources]
+        yield NodeSummary(name, str(node.op_type), inputs, first and _port(first).shape, parent)
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            yield from _nodes(body, sources.new_child({info.name: name for info in body.input}), taken, name)
+        sources.update(dict.fromkeys(filter(None, node.output), name))

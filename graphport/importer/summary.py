@@ -1,0 +1,34 @@
+"""What is in a model file, in its format's own terms. Nothing is imported to make it, so unknown ops do no harm."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphport.ir import Port
+
+
+class NodeSummary(NamedTuple):
+    name: str  # unique in the model
+    op: str
+    inputs: list[str]  # the names of the nodes that it reads
+    shape: tuple[int | str | None, ...] | None  # of its first output, if the file records it
+    parent: str | None  # the branch or loop that it is inside
+
+
+@dataclass(frozen=True)
+class Summary:
+    inputs: list[Port]  # of the chosen signature or part, like all but `signatures`
+    outputs: list[Port]
+    ops: Counter[str]  # the nodes in the file, with each function counted once
+    parameters: int
+    parameter_bytes: int
+    nodes: list[NodeSummary]  # in order of execution
+    signatures: dict[str, tuple[list[Port], list[Port]]] = field(default_factory=dict)  # inputs and outputs
+    tags: list[str] = field(default_factory=list)
+    opsets: dict[str, int] = field(default_factory=dict)
+    producer: str = ""
+    metadata: dict[str, str] = field(default_factory=dict)
+    format: str = ""
+    file_bytes: int = 0
