@@ -42,7 +42,7 @@ class _Program(click.Group):
             say(f"{type(error).__name__}: {error}", err=True)
         except MemoryError as error:
             say(f"MemoryError: The job needs more memory than there is. {error}", err=True)
-        ctx.exit(1)
+        raise SystemExit(1)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

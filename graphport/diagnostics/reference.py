@@ -1,4 +1,4 @@
-"""Runs a TensorFlow model in TensorFlow itself, if that happens to be installed: a check that shares no code with us."""
+"""Runs a model in TensorFlow itself, if that happens to be installed: a check that shares no code with us."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from graphport import formats
 from graphport.errors import InvalidInput, InvalidModel, naming_file
-from graphport.importer import gport, onnx
+from graphport.importer import onnx
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.summary import Summary
 from graphport.ir import Graph

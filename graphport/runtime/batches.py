@@ -42,6 +42,6 @@ def run_in_batches(session: Session, sources: Mapping[str, Stored | Array], size
         for name, result in results.items():
             if np.shape(result)[:1] != (fed,):
                 raise InvalidInput(
-                    f"The output {name!r} has the shape {list(np.shape(result))} for {fed} rows, so its batches cannot be joined"
+                    f"The output {name!r} has no row for each input row: {fed} gave {list(np.shape(result))}"
                 )
         yield {name: result[:count] for name, result in results.items()}

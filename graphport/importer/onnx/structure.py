@@ -37,7 +37,7 @@ def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
             known = (domain, op_type) in functions or onnx.defs.has(op_type, domain) or backend.has_op(domain, op_type)
         if not known:
             found[str(op_type)] += names
-    advice = "Neither ONNX nor onnxruntime defines such an op: export the model without it, or cut it off with --inputs or --outputs."
+    advice = "Neither ONNX nor onnxruntime defines it: export without it, or cut it off with --inputs or --outputs."
     if any(op_type in OWN_OPS for op_type in found):
         advice = "ONNX has no name for graphport's own ops: keep them in a .gport file, or export them with --lower."
     return NoOpNameFound("onnx", found, advice) if found else None

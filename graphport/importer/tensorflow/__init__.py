@@ -7,15 +7,16 @@
 from pathlib import Path
 
 from graphport.importer.selection import Selection
+from graphport.importer.summary import Summary
 from graphport.importer.tensorflow.files import open_source
 from graphport.importer.tensorflow.frames import FRAME_OPS
 from graphport.importer.tensorflow.program import CALLS, CASES, IDENTITIES, IFS, WHILES
 from graphport.importer.tensorflow.reader import Reader
 from graphport.importer.tensorflow.registry import rule_names
-from graphport.importer.tensorflow.summary import Summary, summarize_source
+from graphport.importer.tensorflow.summary import summarize_source
 from graphport.ir import Graph
 
-__all__ = ["Summary", "read", "summarize", "supported_ops"]
+__all__ = ["read", "summarize", "supported_ops"]
 
 
 def read(path: Path, format: str, selection: Selection) -> Graph:

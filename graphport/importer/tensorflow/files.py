@@ -20,7 +20,7 @@ _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 def open_source(path: Path, format: str, tag: str | None = None) -> Source:
     if format == "savedmodel":
-        file = _saved_model_file(path)
+        file = saved_model_file(path)
         meta = _choose_meta_graph(_parse(file, "SavedModel").meta_graphs, tag)
         return Source(meta.graph_def, file.parent, meta, file.parent / "variables" / "variables")
     if tag is not None:
@@ -31,7 +31,7 @@ def open_source(path: Path, format: str, tag: str | None = None) -> Source:
     return Source(_parse(path, "GraphDef"), path.parent)
 
 
-def _saved_model_file(path: Path) -> Path:
+def saved_model_file(path: Path) -> Path:
     if not path.is_dir():
         return path
     if file := _file_in(path):
@@ -39,7 +39,7 @@ def _saved_model_file(path: Path) -> Path:
     versions = sorted((int(f.name), f) for f in path.iterdir() if f.name.isdecimal() and f.is_dir() and _file_in(f))
     if versions:
         log.info("Took version %s, the highest of %d in %s", versions[-1][1].name, len(versions), path)
-        return _saved_model_file(versions[-1][1])
+        return saved_model_file(versions[-1][1])
     if (path / "saved_model.cpb").exists():
         raise Unsupported("This SavedModel is chunked (saved_model.cpb); save it without experimental_image_format")
     models = sorted(f.name for f in path.iterdir() if f.suffix in (".meta", ".pb") or (f.is_dir() and _file_in(f)))

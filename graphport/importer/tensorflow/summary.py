@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from graphport.errors import GraphportError
 from graphport.importer.selection import Selection
+from graphport.importer.summary import NodeSummary, Summary
 from graphport.importer.tensorflow.endpoints import PLACEHOLDERS, describe_tensor
 from graphport.importer.tensorflow.program import (
     Function,
@@ -24,27 +24,7 @@ from graphport.ir import Port
 from graphport.ir.values import is_float
 from graphport.schemas.tensorflow.dtypes import NUMPY_DTYPES
 from graphport.schemas.tensorflow.messages import Message
-from graphport.schemas.tensorflow.tensors import Shape, decode_shape
-
-
-class NodeSummary(NamedTuple):
-    name: str
-    op: str
-    inputs: list[str]  # the names of the nodes that it reads
-    shape: Shape  # of its first output, if the file records it
-    parent: str | None  # the If, Case or While that it is inside
-
-
-@dataclass(frozen=True)
-class Summary:
-    tags: list[str]
-    signatures: dict[str, tuple[list[Port], list[Port]]]  # the inputs and outputs of each
-    inputs: list[Port]  # from here on, for the chosen signature or part
-    outputs: list[Port]
-    ops: Counter[str]  # the nodes in the file, with each library function counted once
-    parameters: int
-    parameter_bytes: int
-    nodes: list[NodeSummary]  # in order, with calls inlined and control flow in TensorFlow 2's form
+from graphport.schemas.tensorflow.tensors import decode_shape
 
 
 def summarize_source(source: Source, selection: Selection) -> Summary:
