@@ -28,7 +28,7 @@ from graphport.importer.tensorflow.source import Source
 from graphport.importer.tensorflow.values import Failed, Reference, Resource, Store, Value
 from graphport.ir import GraphBuilder, Tensor, dims
 from graphport.ir.prune import detach
-from graphport.schemas.tensorflow.dtypes import dtype_name
+from graphport.schemas.tensorflow.dtypes import VARIANT, dtype_name
 from graphport.schemas.tensorflow.opdefs import OpDef, find_op
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Importer:
         """What must exist only once, though a loop's body is imported again or a function is called twice."""
         if key not in self._made:
             self._made[key] = make()
-        return self._made[key]  # type: ignore[no-any-return]
+        return self._made[key]
 
     def discard_since(self, mark: int) -> None:
         """Forget an abandoned subgraph: the nodes added since `builder.added` had this length, and their names."""
@@ -126,7 +126,7 @@ class Importer:
         raise_all([NoOpNameFound("tensorflow", unknown, _ADVICE) if unknown else None, *others])
 
     def _convert(self, op: str, value: Value) -> Any:
-        rule = find_rule(op, complex=True)
+        rule = find_rule(op, "complex")
         if rule is None:
             raise Unsupported(f"a {type(value).__name__} cannot be an input or an output")
         return rule.function(rule.convert(0, "value", value))
@@ -195,7 +195,9 @@ class Importer:
         given = [arg.dtypes(attrs) for arg in opdef.inputs]
         made = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
         groups = _grouped(opdef, given, inputs)
-        rule = find_rule(node.op, complex=any(dtype.kind == "c" for dtype in itertools.chain(made, *given)))
+        is_complex = any(dtype.kind == "c" for dtype in itertools.chain(made, *given))
+        is_nested = "element_dtype" in opdef.attrs and attrs["element_dtype"] == VARIANT
+        rule = find_rule(node.op, "complex" if is_complex else "nested" if is_nested else "")
         assert rule is not None
 
         offered = {"op_name": node.op, "wanted": step.outputs, "importer": self}

@@ -152,8 +152,8 @@ def _collapse_conditionals(function: Function, depth: int) -> Iterable[Node]:
     for node in function.nodes.values():
         if node.name in guards.switches:
             # Whoever reads one of these outside a conditional gets the value whichever side is taken.
-            sides = 1 + guards.last_side.get(node.name, 0)
-            yield copy_node(node.name, *node.inputs[:1] * sides, controls=node.controls)
+            count = 1 + guards.last_side.get(node.name, 0)
+            yield copy_node(node.name, *node.inputs[:1] * count, controls=node.controls)
         elif node.op in _MERGES and len(node.inputs) == 1:
             yield copy_node(node.name, *node.inputs, controls=node.controls)
         elif node.op in _MERGES and node.name not in guards.merges:

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.values import Composite, Deferred, Value
-from graphport.ir import Tensor, concat, constant, dims, full, op, stack, vector
+from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector
 from graphport.schemas.tensorflow.tensors import Shape
 
 _WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
@@ -52,6 +52,14 @@ class TensorList(Composite):
     @classmethod
     def of(cls, stacked: Tensor, length: Tensor | None = None) -> TensorList:
         return cls(stacked.dtype, stacked.dim(0).astype(np.int32) if length is None else length, stacked=stacked)
+
+    @classmethod
+    def split(cls, x: Tensor, lengths: Tensor) -> TensorList:
+        """The pieces of `x` that have these lengths along its first axis."""
+        starts = op.CumSum(lengths, constant(0), exclusive=1)
+        rows = op.Gather(x, op.Min(starts[:, None] + arange(vector(lengths, 0).max()), x.dim(0) - 1), axis=0)
+        sizes = concat([lengths[:, None], x.dims(1).expand(lengths.dim(0), 1)], axis=1)
+        return replace(cls.of(rows), ragged=frozenset({0}), sizes=sizes)
 
     @property
     def is_blank(self) -> bool:
@@ -97,6 +105,16 @@ class TensorList(Composite):
         assert stacked is not None
         return stacked
 
+    def concatenated(self) -> tuple[Tensor, Tensor]:
+        """The elements joined along their first axis, and the length of each."""
+        whole = self.settled()
+        stacked = whole.tensor()
+        rows = stacked.reshape(stacked.dim(0) * stacked.dim(1), stacked.dims(2))
+        if whole.sizes is None:
+            return rows, full(stacked.dim(0), stacked.dim(1), np.int64)
+        lengths = op.Min(whole.sizes[:, 0], stacked.dim(1))
+        return op.Compress(rows, (arange(stacked.dim(1)) < lengths[:, None]).reshape(-1), axis=0), lengths
+
     def settled(self) -> TensorList:
         """The same list with every write applied, and `stacked` exactly `length` long."""
         self.size()
@@ -129,12 +147,12 @@ class TensorList(Composite):
 
     # Passing through If and Loop
 
-    def like(self, other: TensorList) -> TensorList:  # type: ignore[override]
+    def like(self, other: TensorList) -> TensorList:
         shapes = [*self.element_shapes(), *other.element_shapes()]
         if not shapes and self.declared is None:
             return self
         blank = self.is_blank or other.is_blank
-        template = shapes[0] if shapes else self.declared or ()
+        template: tuple[Any, ...] = shapes[0] if shapes else self.declared or ()
         ragged = self.ragged | other.ragged
         for axis, sizes in enumerate(zip(*shapes or [template])):
             if len(set(sizes)) > 1 or (blank and not isinstance(sizes[0], int)):
@@ -144,6 +162,9 @@ class TensorList(Composite):
         )
         whole = whole.settled()._with_sizes(ragged)
         return replace(whole, declared=self.declared, assumed_uniform=self.assumed_uniform or other.assumed_uniform)
+
+    def form(self) -> Hashable:
+        return self.stacked is None, self.ragged
 
     def parts(self) -> list[Tensor]:
         return [self.length] if self.stacked is None else [x for x in (self.stacked, self.sizes) if x is not None]

@@ -17,7 +17,7 @@ from graphport.errors import Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
 from graphport.importer.tensorflow.program import Function, Node, Ref
-from graphport.importer.tensorflow.values import Failed, Reference, Resource, Value, resolved
+from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where
 from graphport.schemas.tensorflow.opdefs import find_op
 
@@ -174,7 +174,7 @@ class _Loop:
         for value in written.values():
             if isinstance(value, Failed):
                 raise value
-        after = {key: resolved(value) for key, value in {**following, **written}.items() if key not in self.fixed}
+        after = {key: resolved(value) for key, value in [*following.items(), *written.items()] if key not in self.fixed}
 
         self._review(before, after)
         carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
@@ -188,10 +188,8 @@ class _Loop:
             if not self._note_write(key, before, after):
                 self.revised[key] = after[key]
         for key, first in self.carried.items():
-            if isinstance(first, TensorList):
-                needed = like(before[key], after[key])
-                if (needed.stacked is None, needed.ragged) != (first.stacked is None, first.ragged):
-                    self.revised[key] = needed
+            if isinstance(first, Composite) and (needed := like(before[key], after[key])).form() != first.form():
+                self.revised[key] = needed
         if self.revised:
             raise _Retrace
 

@@ -13,7 +13,7 @@ from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
 from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
 from graphport.importer.tensorflow.variables import Variable
-from graphport.ir import Graph, GraphBuilder, Tensor, constant
+from graphport.ir import Graph, GraphBuilder, Tensor, constant, values
 from graphport.ir.names import resolve
 from graphport.passes.extract import fix_shape
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
@@ -130,7 +130,7 @@ class Reader:
             raise InvalidInput(f"--shape names {', '.join(sorted(map(tensor_name, unused)))}, which is not an input")
 
         for name in importer.findings.changed_variables:
-            log.warning("The model changes its variable %s: feed it as %s_in, and take it from %s_out", *[name] * 3)
+            log.warning("The model changes its variable %s: feed each run's %s_out to the next as %s_in", *[name] * 3)
         graph = importer.builder.build(outputs)
         self._order_inputs(graph, found)
         return graph
@@ -194,7 +194,12 @@ class Reader:
         variables = {r.name: r for r in importer.store.contents if isinstance(r, Variable)}
         for name in importer.findings.changed_variables:
             variable = variables[name]
-            variable.set(importer.admit(importer.builder.input(f"{name}_in", variable.dtype, variable.shape)))
+            saved = importer.release(variable.get()).known
+            fed = importer.builder.input(f"{name}_in", variable.dtype, variable.shape)
+            if saved is not None:  # the input's default
+                fed.value.const_value, fed.value.metadata_props["trainable"] = values.stored(saved), "false"
+                importer.builder.model.graph.register_initializer(fed.value)
+            variable.set(importer.admit(fed))
         return {f"{name}_out": variables[name] for name in importer.findings.changed_variables}
 
     def _check_state(self, importer: Importer, written: Mapping[Resource, Value]) -> None:

@@ -35,27 +35,30 @@ RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 # An input that must be known on import, as an int, float, bool, str, a list of one of those, or an array.
 Static: TypeAlias = Annotated[T, "static"]
 
-_RULES: dict[tuple[str, bool], Rule] = {}
+_RULES: dict[tuple[str, str], Rule] = {}
 
 
-def tf_rule(*names: str, complex: bool = False) -> Callable[[RuleFunction], RuleFunction]:
-    """Register a rule for these ops; with `complex`, for their nodes that have a complex input or output.
+def tf_rule(*names: str, complex: bool = False, nested: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+    """Register a rule for these ops.
 
+    With `complex` it is for their nodes that have a complex input or output; with `nested`, for lists of variants.
     Complex values enter and leave by the complex rules of "_Arg" (inputs, constants and variables) and "_Retval".
     """
 
+    kind = "complex" if complex else "nested" if nested else ""
+
     def register(function: RuleFunction) -> RuleFunction:
         for name in names:
-            assert (name, complex) not in _RULES, f"{name} has two rules"
-            _RULES[name, complex] = Rule(function)
+            assert (name, kind) not in _RULES, f"{name} has two rules"
+            _RULES[name, kind] = Rule(function)
         return function
 
     return register
 
 
-def find_rule(name: str, complex: bool = False) -> Rule | None:
+def find_rule(name: str, kind: str = "") -> Rule | None:
     rules = _all_rules()
-    return rules.get((name, complex)) or rules.get((name, not complex))
+    return rules.get((name, kind)) or rules.get((name, "")) or rules.get((name, "complex"))
 
 
 def rule_names() -> set[str]:
@@ -84,7 +87,7 @@ class Rule:
 
 
 @cache
-def _all_rules() -> dict[tuple[str, bool], Rule]:
+def _all_rules() -> dict[tuple[str, str], Rule]:
     package = importlib.import_module(f"{__package__}.rules")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self, TypeAlias
 
 from graphport.errors import GraphportError
@@ -35,6 +35,10 @@ class Composite:
     def like(self, other: Self) -> Self:
         """This value in a form whose parts pair up with those of `other.like(self)`."""
         return self
+
+    def form(self) -> Hashable:
+        """Equal for two values whose parts pair up as they are."""
+        return len(self.parts())
 
     def _fields(self) -> dict[str, Tensor | tuple[Tensor, ...]]:
         return {

@@ -119,7 +119,7 @@ class Bundle(Mapping[str, np.ndarray]):
             raise InvalidModel(f"its slices do not add up to its shape {list(shape)}")
         array, filled = np.empty(shape, dtype), np.zeros(shape, bool)
         for bounds, piece in pieces.items():
-            where = (..., *(slice(*bound) for bound in bounds))
+            where = tuple(slice(*bound) for bound in bounds)
             array[where], filled[where] = piece, True
         if not filled.all():
             raise InvalidModel("its slices overlap")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ Shape = tuple[int | None, ...] | None  # None for an unknown size, or an unknown
 
 # Missing values repeat the last one, so a few bytes can declare any size. No whole protobuf is larger than this.
 MAX_CONSTANT_BYTES = 2**31
+_MAX_PADDING = 2**26  # bytes added to several values, which unlike a single one cannot be a view
 _MAX_RANK = 64  # NumPy's limit
 
 # The typed field that holds each dtype, and the NumPy type of that field's items. The rest are in `int_val`.
@@ -80,6 +82,8 @@ def decode_tensor(proto: Message) -> np.ndarray:
         values = np.array([b""], STRING) if dtype == STRING else np.zeros(1, dtype)
     if len(values) == 1:
         return np.broadcast_to(values.reshape(()), shape)
+    if (size - len(values)) * dtype.itemsize > _MAX_PADDING:
+        raise InvalidModel(f"a constant of shape {list(shape)} holds only {len(values)} values")
     return np.pad(values, (0, size - len(values)), "edge").reshape(shape)
 
 
@@ -105,9 +109,9 @@ def split_strings(data: bytes, start: int, lengths: Sequence[int], shape: tuple[
     return np.array([data[begin:end] for begin, end in bounds], STRING).reshape(shape)
 
 
-def from_bytes(data: object, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
+def from_bytes(data: bytes | mmap.mmap, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
     """A view of a buffer of numbers."""
-    array = np.ndarray(shape, dtype, data, offset)  # type: ignore[call-overload]
+    array = np.ndarray(shape, dtype, data, offset)
     return array.view(np.uint8) != 0 if dtype == np.bool_ else array  # NumPy trusts a bool's byte to be 0 or 1
 
 

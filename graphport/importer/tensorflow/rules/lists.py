@@ -1,6 +1,5 @@
 """TensorLists, which are values, and TensorArrays, which are handles to the same."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole_range
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Resource, Restart, Store, Value
-from graphport.ir import Tensor, arange, concat, constant, full, op, vector
+from graphport.ir import Tensor, concat, constant, full, op
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
 
@@ -139,23 +138,12 @@ def scatter_into(elements: TensorList, x: Tensor, indices: Tensor) -> TensorList
 def concatenate(
     elements: TensorList, shape: Tensor | None = None, *_: Tensor, element_shape: Shape = None, importer: Importer
 ) -> tuple[Tensor, Tensor]:
-    """The elements joined along their first axis, and the length of each."""
-    whole = _exact(elements, importer).declaring(element_shape if shape is None else _declared(shape)).settled()
-    stacked = whole.tensor()
-    rows = stacked.reshape(stacked.dim(0) * stacked.dim(1), stacked.dims(2))
-    if whole.sizes is None:
-        return rows, full(stacked.dim(0), stacked.dim(1), np.int64)
-    lengths = op.Min(whole.sizes[:, 0], stacked.dim(1))
-    return op.Compress(rows, (arange(stacked.dim(1)) < lengths[:, None]).reshape(-1), axis=0), lengths
+    return _exact(elements, importer).declaring(element_shape if shape is None else _declared(shape)).concatenated()
 
 
 @tf_rule("TensorListSplit")
 def split(x: Tensor, element_shape: Value, lengths: Tensor) -> TensorList:
-    longest = vector(lengths, 0).max()
-    starts = op.CumSum(lengths, constant(0), exclusive=1)
-    rows = op.Gather(x, op.Min(starts[:, None] + arange(longest), x.dim(0) - 1), axis=0)
-    sizes = concat([lengths[:, None], x.dims(1).expand(lengths.dim(0), 1)], axis=1)
-    return replace(TensorList.of(rows), ragged=frozenset({0}), sizes=sizes)
+    return TensorList.split(x, lengths)
 
 
 class TensorArray(Resource):
@@ -209,7 +197,7 @@ def array_concat(handle: TensorArray, flow: Value, *, element_shape_except0: Sha
 
 @tf_rule("TensorArraySplitV3")
 def array_split(handle: TensorArray, x: Tensor, lengths: Tensor, flow: Value) -> Flow:
-    handle.set(split(x, None, lengths))
+    handle.set(TensorList.split(x, lengths))
     return FLOW
 
 

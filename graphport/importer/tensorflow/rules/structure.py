@@ -35,8 +35,8 @@ def _constant(importer: Importer) -> Tensor | Array:
     node, source, opdef = importer.node, importer.source, find_op("Const")
     assert opdef is not None
     # Missing values repeat the last one, so a small file could fill any amount of memory.
-    if importer.constant_bytes > 2 * MAX_CONSTANT_BYTES:
-        raise InvalidModel(f"the graph's constants declare more than {2 * MAX_CONSTANT_BYTES:,} bytes in all")
+    if importer.constant_bytes > MAX_CONSTANT_BYTES:
+        raise InvalidModel(f"the graph's constants declare more than {MAX_CONSTANT_BYTES:,} bytes in all")
     array = Attributes(node.proto, opdef)["value"]
     is_fill = array.size > 1 and not any(array.strides)
     if is_fill and array.size > _LARGEST_FILL:
