@@ -82,3 +82,15 @@ def _erf_polynomial() -> list[float]:
         return np.array([-(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x / (x + 2) for x in sizes])
 
     return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 20)).tolist()  # type: ignore[no-any-return]
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    height, width = abs(y), abs(x)
+    angle = where(height.eq(width), op.Sign(width) * (math.pi / 4), op.Atan(height / width))  # 0/0 and ∞/∞ too
+    angle = where(has_sign_bit(x), math.pi - angle, angle)
+    return angle * (1 - 2 * has_sign_bit(y).astype(y.dtype))
+
+
+def has_sign_bit(x: Tensor) -> Tensor:
+    """True for what is negative, and for -0."""
+    return x + 1 / x < 0

@@ -1,0 +1,287 @@
+"""Slices, padding, reversal, and the moves between space, depth and batch."""
+
+from typing import Any
+
+import numpy as np
+
+from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.rules.axes import entries, from_front, index, length, ranked, scalar
+from graphport.ir import Tensor, arange, channels_first, channels_last, concat, constant, full, op, vector, where
+
+_END = np.iinfo(np.int64).max
+
+
+@tf_rule("Slice")
+def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    if begin.size().const is None:
+        first, sizes = vector(begin), vector(size)
+        return op.Slice(x, first, where(sizes < 0, _END, first + sizes))
+    x, sizes = ranked(x, length(begin)), vector(size).reshape(length(begin))
+    cuts = []
+    for start, count, item, dim in zip(entries(begin), entries(sizes), sizes.items, x.shape):  # type: ignore[arg-type]
+        starts_at_zero = isinstance(start, int) and start == 0
+        if item == -1 or (starts_at_zero and item == dim):
+            cuts.append(slice(None if starts_at_zero else start, None))
+        else:
+            cuts.append(slice(start, where(count < 0, _END, start + count) if item is None else start + count))
+    y = x[tuple(cuts)]
+    return y if y == x else y.assume([None if item == -1 else item for item in sizes.items])  # type: ignore[union-attr]
+
+
+@tf_rule("StridedSlice")
+def strided_slice(
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Tensor:
+    count = length(next((v for v in (strides, begin) if v.size().const is not None), end))
+    begins, ends, steps = (entries(v.reshape(count)) for v in (begin, end, strides))
+    gaps, new, shrunk = (
+        {i for i in range(count) if mask >> i & 1} for mask in (ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    )
+    if len(gaps) > 1:
+        raise InvalidModel("a slice can have only one ellipsis")
+    gap = min(gaps, default=count)
+    new -= gaps
+    shrunk -= gaps | new
+
+    def place(i: int, without: set[int]) -> int:
+        """The axis of entry `i`. After the ellipsis it counts from the back, so the rank need not be known."""
+        return sum(j not in without for j in range(i)) if i < gap else -sum(j not in without for j in range(i, count))
+
+    cuts = []
+    for i in sorted(set(range(count)) - gaps - new - shrunk):
+        start, stop = None if begin_mask >> i & 1 else begins[i], None if end_mask >> i & 1 else ends[i]
+        axis = from_front(place(i, new), x)
+        if (bounds := _bounds(x.dim(axis), start, stop, steps[i])) is not None:
+            cuts.append((*bounds, axis, steps[i]))
+    if cuts:
+        starts, stops, axes, jumps = zip(*cuts)
+        x = op.Slice(x, vector(starts), vector(stops), axes, None if set(jumps) == {1} else vector(jumps))
+    for i in sorted(shrunk, key=lambda i: -abs(place(i, new))):  # inner axes first, so the others keep their numbers
+        x = op.Gather(x, begins[i], axis=from_front(place(i, new), x))
+    return x.unsqueeze([from_front(place(i, shrunk), x, len(new)) for i in sorted(new)])
+
+
+def _bounds(size: Tensor, start: Any, stop: Any, step: Any) -> tuple[Any, Any] | None:
+    """ONNX's start and end for Python's, or None if they take the whole axis."""
+    if (
+        step == 1
+        and start in (None, 0)
+        and (stop is None or (size.items is not None and index(stop).items == size.items))
+    ):
+        return None
+    if step == 0:
+        raise InvalidModel("a slice's stride cannot be 0")
+    if isinstance(step, int) and step > 0:
+        return 0 if start is None else start, _END if stop is None else stop
+    forward = index(step) > 0
+    # Going backwards, onnxruntime takes the largest int to mean "to the front".
+    stop = where(forward, _END, -_END) if stop is None else op.Min(index(stop), 2**31 - 2)
+    if start is None or (isinstance(start, int) and start >= 0):
+        return where(forward, 0, -1) if start is None else start, stop
+    # Going backwards from before the first element gives nothing; ONNX would give that element.
+    return start, where(~forward & (index(start) < -size), 0, stop)
+
+
+def _positions(shape: Tensor, *bounds: Tensor, **masks: int) -> Tensor:
+    """The flat position of each element that a strided slice takes from a tensor of this shape."""
+    return strided_slice(arange(vector(shape).prod()).reshape(shape), *bounds, **masks)
+
+
+@tf_rule("TensorStridedSliceUpdate")
+def strided_slice_update(
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    value: Tensor,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Tensor:
+    masks = {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask}
+    masks |= {"new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}
+    positions = _positions(x.dims(), begin, end, strides, **masks)
+    updates = value.expand(positions.dims()).reshape(-1)
+    return op.ScatterElements(x.reshape(-1), positions.reshape(-1), updates).reshape(x.dims())
+
+
+@tf_rule("StridedSliceGrad")
+def strided_slice_grad(
+    shape: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    g: Tensor,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Tensor:
+    masks = {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask}
+    masks |= {"new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}
+    return strided_slice_update(full(shape, 0, g.dtype), begin, end, strides, g, **masks)
+
+
+# Padding
+
+
+@tf_rule("Pad", "PadV2")
+def pad(x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
+    if paddings.const is not None and not paddings.const.any():
+        return x
+    return op.Pad(x, _pads(paddings), None if value is None else scalar(value))
+
+
+@tf_rule("MirrorPad")
+def mirror_pad(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
+    if paddings.const is not None and paddings.const.any() and (mode == "REFLECT" or paddings.const.max() == 1):
+        return op.Pad(x, _pads(paddings), mode="reflect" if mode == "REFLECT" else "edge")
+    for axis, before, after in _padded_axes(paddings):
+        x = op.Gather(x, _mirrored(x.dim(axis), before, after, mode), axis=axis)
+    return x
+
+
+@tf_rule("MirrorPadGrad")
+def mirror_pad_grad(g: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
+    for axis, before, after in _padded_axes(paddings):
+        rows, size = g.moveaxis(axis, 0), g.dim(axis) - before - after
+        sources = _mirrored(size, before, after, mode)[:, None]
+        g = op.ScatterND(full([size, rows.dims(1)], 0, g.dtype), sources, rows, reduction="add").moveaxis(0, axis)
+    return g
+
+
+def _pads(paddings: Tensor) -> Tensor:
+    """ONNX lists what goes before every axis, then what goes after."""
+    return op.Transpose(paddings.astype(np.int64), perm=[1, 0]).reshape(-1)
+
+
+def _padded_axes(paddings: Tensor) -> list[tuple[int, Any, Any]]:
+    amounts = entries(paddings)
+    return [(axis, *pair) for axis, pair in enumerate(zip(amounts[::2], amounts[1::2])) if pair != (0, 0)]
+
+
+def _mirrored(size: Tensor, before: Any, after: Any, mode: str) -> Tensor:
+    """The position that each element of a padded axis copies."""
+    at, repeats_edge = arange(-before, size + after), int(mode == "SYMMETRIC")
+    return op.Min(op.Max(at, -at - repeats_edge), 2 * size - 2 + repeats_edge - at)
+
+
+# Reversal and rotation
+
+
+@tf_rule("ReverseV2")
+def reverse_v2(x: Tensor, axes: Tensor) -> Tensor:
+    if axes.size().const == 0 or x.known_shape == ():
+        return x
+    backwards = full(axes.size(), -1, np.int64)
+    return op.Slice(x, backwards, backwards * _END, vector(axes), backwards).assume(x.known_shape)
+
+
+@tf_rule("Reverse")
+def reverse(x: Tensor, flags: Tensor) -> Tensor:
+    return reverse_v2(x, op.NonZero(flags)[0] if flags.const is None else constant(np.flatnonzero(flags.const)))
+
+
+@tf_rule("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int) -> Tensor:
+    time, batch = from_front(seq_dim, x), from_front(batch_dim, x)
+    order = [0, 1] if {time, batch} == {0, 1} else [time, batch]
+    order += [axis for axis in range(x.rank) if axis not in order]
+    y = op.ReverseSequence(x.transpose(order), lengths, time_axis=order.index(time), batch_axis=order.index(batch))
+    return y.transpose(np.argsort(order))
+
+
+@tf_rule("Roll")
+def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+    shape = x.known_shape
+    for shift, axis in zip(entries(shifts), entries(axes), strict=True):
+        size = x.dim(axis)
+        cut = -index(shift) % op.Max(size, 1)
+        if isinstance(axis, int):
+            x = concat([op.Slice(x, vector(cut), [_END], [axis]), op.Slice(x, [0], vector(cut), [axis])], axis)
+        else:
+            at, stride = arange(x.size()), x.dims()[axis % x.dims().size() + 1 :].prod()
+            along = at / stride % size
+            x = x.reshape(-1)[at + ((along + cut) % size - along) * stride].reshape(x.dims())
+        x.assume(shape)
+    return x
+
+
+# Blocks
+
+
+@tf_rule("SpaceToDepth", "DepthToSpace")
+def space_and_depth(x: Tensor, *, op_name: str, block_size: int, data_format: str) -> Tensor:
+    if data_format not in ("NHWC", "NCHW"):
+        raise Unsupported(f"the data format {data_format} is for GPUs only")
+    x, last = ranked(x, 4), data_format == "NHWC"
+    if x.dtype.kind != "f":  # onnxruntime has these ops for few types
+        return (
+            _blocks_by_hand(x, block_size, op_name)
+            if last
+            else channels_first(_blocks_by_hand(channels_last(x), block_size, op_name))
+        )
+    y = getattr(op, op_name)(channels_first(x) if last else x, blocksize=block_size)
+    return channels_last(y) if last else y
+
+
+def _blocks_by_hand(x: Tensor, block: int, op_name: str) -> Tensor:
+    n, h, w, c = (x.dim(axis) for axis in range(4))
+    if op_name == "SpaceToDepth":
+        return (
+            x.reshape(n, h / block, block, w / block, block * c)
+            .swapaxes(2, 3)
+            .reshape(n, h / block, w / block, c * block**2)
+        )
+    return x.reshape(n, h, w, block, c / block).swapaxes(2, 3).reshape(n, h * block, w * block, c / block**2)
+
+
+@tf_rule("SpaceToBatchND")
+def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
+    blocks = entries(block_shape)
+    count, amounts = len(blocks), entries(paddings.reshape(2 * len(blocks)))
+    rest = [0] * (x.rank - 1 - count)
+    if any(amount != 0 for amount in amounts):
+        x = op.Pad(x, vector(0, amounts[::2], rest, 0, amounts[1::2], rest))
+    outer, tail = [x.dim(axis) / block for axis, block in enumerate(blocks, 1)], x.dims(1 + count)
+    split = x.reshape(x.dim(0), list(zip(outer, blocks)), tail)
+    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, split.rank)]
+    return split.transpose(order).reshape(x.dim(0) * vector(blocks).prod(), outer, tail)
+
+
+@tf_rule("BatchToSpaceND")
+def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
+    blocks = entries(block_shape)
+    count, amounts = len(blocks), entries(crops.reshape(2 * len(blocks)))
+    batch, sizes = x.dim(0) / vector(blocks).prod(), [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
+    split = x.reshape(blocks, batch, x.dims(1))
+    order = [count, *(axis for i in range(count) for axis in (count + 1 + i, i)), *range(2 * count + 1, split.rank)]
+    cuts = [
+        slice(
+            before or None if isinstance(before, int) else before,
+            -after or None if isinstance(after, int) else size - after,
+        )
+        for before, after, size in zip(amounts[::2], amounts[1::2], sizes)
+    ]
+    return split.transpose(order).reshape(batch, sizes, x.dims(1 + count))[:, *cuts]
+
+
+@tf_rule("SpaceToBatch", "BatchToSpace")
+def square_blocks(x: Tensor, amounts: Tensor, *, op_name: str, block_size: int) -> Tensor:
+    move = space_to_batch_nd if op_name == "SpaceToBatch" else batch_to_space_nd
+    return move(ranked(x, 4), vector(block_size, block_size), amounts)
