@@ -94,3 +94,9 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 def has_sign_bit(x: Tensor) -> Tensor:
     """True for what is negative, and for -0."""
     return x + 1 / x < 0
+
+
+def round_half_away(x: Tensor) -> Tensor:
+    """C's `round`. Adding 0.5 first would carry the largest number below 0.5 up to 1."""
+    whole = op.Floor(abs(x))
+    return op.Sign(x) * (whole + (abs(x) - whole >= 0.5).astype(x.dtype))
