@@ -69,6 +69,11 @@ class Emitter:
     def opset(self) -> int:
         return self.model.opset_imports[""]
 
+    @property
+    def scope(self) -> ir.Graph:
+        """The graph that new nodes go to."""
+        return self._scopes[-1].graph
+
     @contextlib.contextmanager
     def labelled(self, label: str | None) -> Iterator[None]:
         """Name new nodes and values after `label`, such as the source node that they come from."""

@@ -97,10 +97,11 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
     return declared.attributes(node) if declared else attributes.decode(node.attributes)
 
 
-def call(function: Callable[..., Any], node: ir.Node, *leading: Any) -> Any:
+def call(function: Callable[..., Any], node: ir.Node, /, *leading: Any, **extra: Any) -> Any:
     """Call a rule whose signature is the op's: `leading`, the inputs, then those attributes that it names."""
     given, wanted = attributes_of(node), _keywords(function)
-    return function(*leading, *inputs_of(node), **{k: v for k, v in given.items() if wanted is None or k in wanted})
+    named = {k: v for k, v in given.items() if wanted is None or k in wanted}
+    return function(*leading, *inputs_of(node), **named, **extra)
 
 
 @functools.cache

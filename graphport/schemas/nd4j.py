@@ -64,6 +64,12 @@ def gradientbackwards(variable: Tensor | None = None, one: Tensor | None = None)
     return constant(1.0)
 
 
+@own_op(tensorflow="StopGradient")
+def stop_gradient(x: Tensor) -> Tensor:
+    """x, through which no gradient passes."""
+    return x
+
+
 def lrn(
     x: Tensor, *, depth: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5, data_format: str = "NHWC"
 ) -> Tensor:

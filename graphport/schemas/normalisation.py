@@ -48,6 +48,19 @@ class LocalResponse:
         return sum(parts[1:], parts[0])
 
 
+def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """x with a mean of 0 and a variance of 1 over `axes`, and the reciprocal of the deviation that it had."""
+    wide = x if x.dtype.itemsize >= 4 else x.astype("float32")  # squares overflow float16
+    centred = wide - wide.mean(axes, keepdims=True)
+    reciprocal = 1 / op.Sqrt((centred * centred).mean(axes, keepdims=True) + epsilon)
+    return (centred * reciprocal).astype(x.dtype), reciprocal.astype(x.dtype)
+
+
+def standardised_gradient(g: Tensor, normal: Tensor, reciprocal: Tensor, axes: Sequence[int]) -> Tensor:
+    """The gradient of `standardised`, from its results."""
+    return (g - g.mean(axes, keepdims=True) - normal * (g * normal).mean(axes, keepdims=True)) * reciprocal
+
+
 def batch_norm_gradient(
     g: Tensor, centred: Tensor, scale: Tensor, reciprocal: Tensor, axes: Sequence[int], training: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

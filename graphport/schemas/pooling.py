@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphport.ir import Tensor, arange, constant, full, op, values, vector, where, zeros_like
-from graphport.schemas.convolution import Size, Window, input_gradient, pad_spatial, sizes
+from graphport.schemas.convolution import Size, Window, extents, input_gradient, pad_spatial, sizes, window_of
 
 
 def lowest(dtype: np.dtype[Any]) -> Any:
     return -np.inf if values.is_float(dtype) else np.iinfo(dtype).min
+
+
+def pooling_window(x: Tensor, kernel: Sequence[int], *, ceil_mode: int = 0, **attributes: Any) -> Window:
+    """The window of an ONNX pooling node, with what `ceil_mode` adds as further padding."""
+    window, rank = window_of(x, kernel, **attributes), len(kernel)
+    if not ceil_mode or attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        return window
+    # One more window fits if it is cut short, provided that it starts before the padding at the end.
+    limits = zip(window.pads[rank:], window.strides, extents(kernel, window.dilations))
+    ends = [min(end + stride - 1, span - 1) for end, stride, span in limits]  # type: ignore[type-var]
+    return replace(window, pads=[*window.pads[:rank], *ends])
 
 
 def max_pool(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:

@@ -16,6 +16,7 @@ from graphport.ir.rewrite import attributes_of
 from graphport.schemas import convolution, elementary
 from graphport.schemas.convolution import Window, patches, sizes, window_of
 from graphport.schemas.normalisation import LocalResponse
+from graphport.schemas.pooling import pooling_window
 
 RULES: dict[str, Callable[..., Any]] = {
     "Acos": elementary.acos,
@@ -137,13 +138,13 @@ def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes:
 @_rule("MaxPool")
 def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Tensor:
     lowest = -np.inf if values.is_float(x.dtype) else np.iinfo(x.dtype).min
-    cells = patches(x, kernel_shape, _pooling_window(x, kernel_shape, **attributes), lowest)
+    cells = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest)
     return cells.max(range(3, cells.rank, 2))
 
 
 @_rule("AveragePool")
 def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> Tensor:
-    window, counted = _pooling_window(x, kernel_shape, **attributes), full([1, 1, x.dims(2)], 1, x.dtype)
+    window, counted = pooling_window(x, kernel_shape, **attributes), full([1, 1, x.dims(2)], 1, x.dtype)
     total, stated = _window_sums(x, kernel_shape, window), window_of(x, kernel_shape, **attributes).pads
     if count_include_pad:  # the stated padding counts, but not what `ceil_mode` adds
         counted = convolution.pad_spatial(counted, stated, 1)
@@ -153,17 +154,7 @@ def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: 
 
 @_rule("LpPool")
 def _lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **attributes: Any) -> Tensor:
-    return _window_sums(abs(x) ** p, kernel_shape, _pooling_window(x, kernel_shape, **attributes)) ** (1 / p)
-
-
-def _pooling_window(x: Tensor, kernel: Sequence[int], *, ceil_mode: int = 0, **attributes: Any) -> Window:
-    window, rank = window_of(x, kernel, **attributes), len(kernel)
-    if not ceil_mode or attributes.get("auto_pad", "NOTSET") != "NOTSET":
-        return window
-    # One more window fits if it is cut short, provided that it starts before the padding at the end.
-    limits = zip(window.pads[rank:], window.strides, convolution.extents(kernel, window.dilations))
-    ends = [min(end + stride - 1, span - 1) for end, stride, span in limits]  # type: ignore[type-var]
-    return replace(window, pads=[*window.pads[:rank], *ends])
+    return _window_sums(abs(x) ** p, kernel_shape, pooling_window(x, kernel_shape, **attributes)) ** (1 / p)
 
 
 def _window_sums(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:

@@ -1,0 +1,164 @@
+"""The backward sweep: finds the path, calls the rules, and does their chores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.autodiff import paths
+from graphport.autodiff.registry import DEFINITIONS, RULES, Gradients, Update
+from graphport.errors import GraphportError, NotDifferentiable
+from graphport.ir import Tensor, arange, dims, full, loop, op, values, vector, zeros_like
+from graphport.ir.own import OWN_OPS, own
+from graphport.ir.rewrite import Results, as_list, call, expand, outputs_of
+from graphport.ir.tensor import builder_of
+from graphport.schemas.nd4j import gradientbackwards
+
+Seeds = Iterable[tuple[Tensor, Tensor | None]]
+
+_BACKPROP_ADVICE = "A backprop op has none; lower the graph first (`gp.lower`, or --lower) to get higher orders."
+_ADVICE = "Differentiate for tensors that lie after these nodes, or cut them off with --inputs or --outputs."
+
+
+def backward(seeds: Mapping[Tensor, Tensor | None], wrt: Sequence[Tensor]) -> list[Tensor]:
+    """Add the gradients for `wrt` to the open `GraphBuilder`. They are zeros where nothing leads to a seed.
+
+    `seeds` maps each result to its incoming gradient; None differentiates the result's sum.
+    """
+    builder = builder_of([*seeds, *wrt])
+    with builder:
+        nodes = list(builder.model.graph)
+        _require_derivatives(nodes, seeds, wrt)  # before anything asks for the types that an unknown op hides
+        with builder.labelled("gradient"):
+            started = [(y, _start(y, g)) for y, g in seeds.items()]
+        return [zeros(x) if g is None else g for x, g in zip(wrt, sweep(nodes, started, wrt))]
+
+
+def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list[Tensor | None]:
+    """Carry `seeds` back through `nodes`, adding to the current scope. None stands for zero."""
+    builder, given = builder_of(()), [(y, g) for y, g in seeds if g is not None]
+    path, wanted = _require_derivatives(nodes, [y for y, _ in given], wrt)
+    totals: dict[ir.Value, Tensor] = {}
+
+    def accumulate(x: Tensor, g: Tensor | Update) -> None:
+        total = totals.get(x.value)
+        if isinstance(g, Tensor):
+            g = _shaped_like(g, x)
+            totals[x.value] = g if total is None else add(total, g)
+        else:
+            totals[x.value] = _shaped_like(g(total), x)
+
+    for y, g in given:
+        accumulate(y, g)
+    for node in path:
+        incoming = [totals.get(value) for value in node.outputs]
+        if all(g is None for g in incoming):
+            continue
+        sources = [Tensor(value) if value in wanted else None for value in paths.operands(node)]
+        try:
+            with builder.labelled(f"{node.name or node.outputs[0].name}/gradient"):
+                for x, contribution in zip(sources, _differentiate(node, incoming, sources)):
+                    if x is not None and contribution is not None:
+                        accumulate(x, contribution)
+        except GraphportError as error:
+            raise error.at(node.op_type, node.name) from None
+    return [totals.get(x.value) for x in wrt]
+
+
+def pullback(
+    forward: Callable[[], Results], incoming: Sequence[Tensor | None], wrt: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Differentiate the nodes that `forward` adds. Those that the gradients do not need are pruned later."""
+    builder = builder_of(())
+    start = len(builder.added)
+    results = as_list(forward())
+    nodes = [node for node in builder.added[start:] if node.graph is builder.scope]
+    distinct = [x for x in dict.fromkeys(wrt) if x is not None]
+    found = dict(zip(distinct, sweep(nodes, zip(results, incoming), distinct)))
+    return [None if x is None else found.pop(x, None) for x in wrt]  # an input given twice is counted once
+
+
+def is_sequence(x: Tensor) -> bool:
+    return isinstance(x.value.type, ir.SequenceType)
+
+
+def zeros(x: Tensor) -> Tensor:
+    """A gradient of nothing. That of a sequence is a sequence as long, in which a scalar stands for any shape."""
+    return zero_sequence(op.SequenceLength(x), x) if is_sequence(x) else zeros_like(x)
+
+
+def zero_sequence(length: Tensor, like: Tensor) -> Tensor:
+    return _of_any_shape(op.SplitToSequence(full(length, 0, like.dtype), keepdims=0))
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    if not is_sequence(a):
+        return a + b
+
+    def append(i: Tensor, total: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        return None, [op.SequenceInsert(total, op.SequenceAt(a, i) + op.SequenceAt(b, i))], []
+
+    return loop(append, [op.SequenceEmpty(dtype=a.dtype)], trips=op.SequenceLength(a))[0]
+
+
+def unbroadcast(g: Tensor, x: Tensor) -> Tensor:
+    """`g.sum_like(x)`, for unknown ranks too."""
+    if g.known_shape is not None and x.known_shape is not None:
+        return g.sum_like(x)
+    rank = g.dims().size()
+    padded = vector(full(rank - x.dims().size(), 1, np.int64), x.dims())
+    return g.sum(op.Compress(arange(rank), padded.eq(1), axis=0), keepdims=True).reshape(x.dims())
+
+
+def _start(y: Tensor, g: Tensor | None) -> Tensor:
+    one = gradientbackwards(y).astype(y.dtype)
+    return one.expand(y.dims()) if g is None else g * one
+
+
+def _require_derivatives(
+    nodes: Sequence[ir.Node], outputs: Iterable[Tensor], wrt: Sequence[Tensor]
+) -> tuple[list[ir.Node], set[ir.Value]]:
+    opset = builder_of(()).opset
+    varied = paths.varying(nodes, [x.value for x in wrt], opset)
+    path, reached = paths.leading_to(nodes, [y.value for y in outputs], varied)
+    if missing := paths.obstacles(path, varied, opset):
+        kinds = {op_type in OWN_OPS and OWN_OPS[op_type].backprop for op_type in missing}
+        raise NotDifferentiable(missing, " ".join(_BACKPROP_ADVICE if kind else _ADVICE for kind in sorted(kinds)))
+    return path, reached
+
+
+def _differentiate(node: ir.Node, incoming: list[Tensor | None], sources: list[Tensor | None]) -> Gradients:
+    rule = RULES.get(node.op_type)
+    if rule is None or not (rule.several or all(g is None for g in incoming[1:])):
+        return pullback(lambda: _define(node), incoming, sources)
+    leading = (incoming, outputs_of(node)) if rule.several else (incoming[0], outputs_of(node)[0])
+    extras = {"wanted": [x is not None for x in sources], "node": node}
+    gradients = call(rule.function, node, *leading, **{name: extras[name] for name in rule.extras})
+    if not rule.broadcasts:
+        return gradients
+    return [unbroadcast(g, x) if x is not None and isinstance(g, Tensor) else None for g, x in zip(gradients, sources)]
+
+
+def _define(node: ir.Node) -> Results:
+    declared = own(node)
+    function = declared.body if declared else DEFINITIONS.get(node.op_type)
+    results = expand(node) if function is None else call(function, node)
+    if results is None:
+        raise NotDifferentiable({node.op_type: [str(node.name)]}, _ADVICE)
+    return results
+
+
+def _shaped_like(g: Tensor, x: Tensor) -> Tensor:
+    """A gradient has its tensor's shape. Saying so, in the same names, spares later rules their run-time checks."""
+    if is_sequence(g):
+        return _of_any_shape(g)
+    if g.value.const_value is None and g.known_shape != x.known_shape:
+        values.set_shape(g.value, dims.both(x.known_shape, g.known_shape))
+    return g
+
+
+def _of_any_shape(sequence: Tensor) -> Tensor:
+    values.set_shape(sequence.value, None)
+    return sequence

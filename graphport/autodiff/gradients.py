@@ -1,0 +1,68 @@
+"""`grad`: a model with its gradients as further outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from graphport.autodiff.driver import backward
+from graphport.autodiff.weights import parameters
+from graphport.errors import InvalidInput, naming_file
+from graphport.ir import Graph, GraphBuilder, Tensor, values
+from graphport.ir.names import resolve
+from graphport.passes.prepare import prepare
+
+
+def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = None, seed: bool = False) -> Graph:
+    """The model with one more output, `<name>_grad`, for each name in `wrt`: the gradient of the sum of `of`.
+
+    `of` names an output or an inner tensor, and may be left out if only one output holds floats. `wrt` names inputs,
+    weights or inner tensors; by default, the model's parameters. With `seed`, the incoming gradient is the further
+    input `<of>_grad`.
+    """
+    if not isinstance(graph, Graph):
+        raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+    with naming_file(graph.source):
+        result = differentiable_copy(graph)
+        main = result.model.graph
+        tensors = {str(value.name): value for value in values.values_in(main) if value.name}
+        of = _only_float_output(main) if of is None else of
+        y = _floats(of, tensors)
+        names = parameters(result, [y]) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+        if not names:
+            reason = f"{of!r} depends on no trainable weights" if wrt is None else "wrt is empty"
+            raise InvalidInput(f"There is nothing to differentiate for: {reason}. Name an input or a tensor in wrt")
+        sources = {f"{name}_grad": _floats(name, tensors) for name in names}
+        outputs = {str(value.name): Tensor(value) for value in main.outputs}
+        with GraphBuilder(result) as builder:
+            incoming = builder.input(f"{of}_grad", y.dtype, y.known_shape) if seed else None
+            gradients = dict(zip(sources, backward({y: incoming}, list(sources.values()))))
+            # A second derivative takes the name that the first had, which gets a number.
+            taken = {*gradients, *([f"{of}_grad"] if seed else [])}
+            kept = {builder.value_names.new(name) if name in taken else name: x for name, x in outputs.items()}
+            return builder.build(kept | gradients)
+
+
+def differentiable_copy(graph: Graph) -> Graph:
+    """A copy that is ready for `GraphBuilder` and `backward`."""
+    copy = graph.copy()
+    prepare(copy)
+    return copy
+
+
+def _only_float_output(main: ir.Graph) -> str:
+    names = [str(value.name) for value in main.outputs if value.dtype is None or value.dtype.is_floating_point()]
+    if len(names) != 1:
+        found = f"{len(names)} float outputs: {', '.join(map(repr, names))}" if names else "no float output"
+        raise InvalidInput(f"Say which tensor to differentiate with `of` (--of); the model has {found}")
+    return names[0]
+
+
+def _floats(name: str, tensors: Mapping[str, ir.Value]) -> Tensor:
+    if not isinstance(name, str):
+        raise InvalidInput(f"Tensors are given by name, not as {type(name).__name__}")
+    value = tensors[resolve(name, tensors)]
+    if value.type is not None and not (isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()):
+        raise InvalidInput(f"Only float tensors have gradients, and {name!r} is {values.describe(value)}")
+    return Tensor(value)

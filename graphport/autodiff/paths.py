@@ -1,0 +1,101 @@
+"""Which nodes lie between the tensors that vary and the ones to differentiate."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphport.autodiff.registry import DEFINITIONS, FLAT, RULES
+from graphport.ir import values
+from graphport.ir.own import OWN_OPS, own
+from graphport.ir.signatures import signature
+
+_QUANTISED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
+
+
+def varying(nodes: Iterable[ir.Node], sources: Iterable[ir.Value], opset: int) -> set[ir.Value]:
+    """`sources`, and the values that change smoothly with them."""
+    found = set(sources)
+    for node in nodes:
+        if not _is_flat(node, opset) and not found.isdisjoint(operands(node)):
+            found.update(value for value in node.outputs if _carries(node, value))
+    return found
+
+
+def leading_to(
+    nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], varied: Collection[ir.Value]
+) -> tuple[list[ir.Node], set[ir.Value]]:
+    """The nodes and the varied values that a gradient passes on its way back from `outputs`, last node first."""
+    path, reached = [], {value for value in outputs if value in varied}
+    for node in reversed(nodes):
+        if not reached.isdisjoint(node.outputs) and (sources := [v for v in operands(node) if v in varied]):
+            path.append(node)
+            reached.update(sources)
+    return path, reached
+
+
+def operands(node: ir.Node) -> list[ir.Value | None]:
+    """The node's inputs, then the outer values that its subgraphs use: what a rule gives gradients for."""
+    if node.op_type == "CastLike":
+        return [node.inputs[0]]
+    captured = values.reads(node)[sum(value is not None for value in node.inputs) :]
+    return [*node.inputs, *dict.fromkeys(captured)]
+
+
+def obstacles(path: Iterable[ir.Node], varied: Collection[ir.Value], opset: int) -> dict[str, list[str]]:
+    """The names of the nodes that have no derivative, by op and in the graph's order, subgraphs included."""
+    found = defaultdict[str, list[str]](list)
+    for node in reversed(list(path)):
+        if not _has_derivative(node, opset):
+            found[node.op_type].append(str(node.name))
+        for body in values.subgraphs(node):
+            formal = [value for value in body.inputs if _carries(node, value)]
+            inner = varying(body, [*formal, *(v for v in values.reads(node) if v in varied)], opset)
+            for op_type, names in obstacles(leading_to(list(body), body.outputs, inner)[0], inner, opset).items():
+                found[op_type] += names
+    return found
+
+
+def differentiable_ops() -> list[str]:
+    """The ops that a gradient can pass through, with those whose derivative is zero."""
+    functions = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain and _is_function(schema)}
+    lowered = {name for name, declared in OWN_OPS.items() if not declared.backprop and declared.compute is None}
+    return sorted({*RULES, *DEFINITIONS, *FLAT, *functions, *lowered})
+
+
+def _is_function(schema: Any) -> bool:
+    return (schema.has_function or schema.has_context_dependent_function) and "Quantize" not in schema.name
+
+
+def _has_derivative(node: ir.Node, opset: int) -> bool:
+    if any(value is not None and value.dtype and value.dtype.numpy().kind == "c" for value in node.inputs):
+        return False
+    if declared := own(node):
+        return not declared.backprop and (declared.compute is None or node.op_type in RULES)
+    if node.domain or (found := signature(node.op_type, opset)) is None:
+        return False
+    return node.op_type in RULES or node.op_type in DEFINITIONS or _is_function(found.schema)
+
+
+def _is_flat(node: ir.Node, opset: int) -> bool:
+    if node.domain:
+        return own(node) is not None and node.op_type in FLAT
+    if node.op_type in FLAT:
+        return True
+    # An op may be known to give no floats even where its inputs, and so its outputs, have no type.
+    found = signature(node.op_type, opset)
+    kinds = {kind for name in found.outputs for kind in found.allowed[name]} if found else set()
+    return bool(kinds) and kinds <= {ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING}
+
+
+def _carries(node: ir.Node, value: ir.Value) -> bool:
+    """Quantised integers count, so that a quantised model is refused rather than given a gradient of zero."""
+    if value.dtype is None or value.dtype.is_floating_point() or value.dtype.numpy().kind == "c":
+        return True
+    if value.dtype not in _QUANTISED or node.op_type in ("Cast", "CastLike", "If", "Loop", "Scan"):
+        return False
+    return own(node) is None

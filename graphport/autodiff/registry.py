@@ -1,0 +1,67 @@
+"""How a gradient rule is declared.
+
+A rule takes the incoming gradient, the forward result, then the op's own inputs, and as keywords those attributes that
+it names. It returns one gradient for each input; None, or a short tuple, means zero. The driver sums broadcast inputs
+back to their shapes and drops what nobody asked for. A rule that names the keyword `wanted` is told which inputs those
+are, and one that names `node` gets the node itself.
+
+An op without a rule is differentiated through its definition, if it has one: the function given to `@definition`,
+an own op's lowering, or the function by which ONNX defines it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from graphport.ir import Tensor
+from graphport.ir.shapes import BROADCASTING
+
+Update = Callable[[Tensor | None], Tensor]  # adds to an input's gradient so far, where that beats making a whole one
+Gradients = Sequence[Tensor | Update | None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Gradients]
+    extras: frozenset[str]
+    broadcasts: bool
+    several: bool
+
+
+RULES: dict[str, Rule] = {}
+DEFINITIONS: dict[str, Callable[..., Any]] = {}
+
+# Ops whose results do not change with a small change of their inputs. So do all that give no floats.
+FLAT = frozenset(
+    "Bernoulli Ceil ConstantOfShape EyeLike Floor Hardmax MelWeightMatrix RandomNormalLike RandomUniformLike Round "  # noqa: SIM905
+    "Sign stop_gradient".split()
+)
+
+
+def gradient(*op_types: str, broadcasts: bool = False, several: bool = False) -> Callable[[_Function], _Function]:
+    """`broadcasts` has the driver un-broadcast for an op that is not elementwise.
+
+    With `several`, the incoming gradient and the result are lists with an entry for each output.
+    """
+
+    def register(function: _Function) -> _Function:
+        extras = frozenset({"wanted", "node"} & inspect.signature(function).parameters.keys())
+        for op_type in op_types:
+            RULES[op_type] = Rule(function, extras, broadcasts or op_type in BROADCASTING, several)
+        return function
+
+    return register
+
+
+def definition(op_type: str) -> Callable[[_Function], _Function]:
+    """Declare an op's forward computation in ops that have rules."""
+
+    def register(function: _Function) -> _Function:
+        DEFINITIONS[op_type] = function
+        return function
+
+    return register

@@ -1,0 +1,81 @@
+"""Convolutions of any rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphport.autodiff.registry import Gradients, gradient
+from graphport.ir import Tensor, channels_first, channels_last, op
+from graphport.schemas import nd4j
+from graphport.schemas.convolution import (
+    Window,
+    convolve,
+    input_gradient,
+    pad_spatial,
+    patches,
+    sizes,
+    transposed_window_of,
+    weight_gradient,
+    window_of,
+)
+
+
+def before_channels_first(x: Tensor) -> Tensor | None:
+    """The channels-last tensor that x is a transposed copy of, as in TensorFlow's models, if there is one."""
+    node = x.value.producer()
+    moves_channels = node is not None and node.op_type == "Transpose" and "perm" in node.attributes
+    if (
+        node is None
+        or not moves_channels
+        or list(node.attributes["perm"].value) != [0, x.rank - 1, *range(1, x.rank - 1)]
+    ):
+        return None
+    return node.inputs[0] and Tensor(node.inputs[0])
+
+
+@gradient("Conv")
+def conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Gradients:
+    kernel = sizes(w, 2)
+    window = window_of(x, kernel, **attributes)
+    if len(kernel) == 3 and window.group == 1 and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
+        return _conv3d(g, x, w, b, window)
+    return input_gradient(g, w, sizes(x, 2), window), weight_gradient(x, g, kernel, window), per_channel(g)
+
+
+@gradient("ConvTranspose")
+def conv_transpose(
+    g: Tensor, out: Tensor, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any
+) -> Gradients:
+    """The op is a convolution's input gradient, so its gradients are that convolution and its weight gradient."""
+    kernel = sizes(w, 2)
+    window, padded = transposed_window_of(x, kernel, **attributes), g
+    if not all(isinstance(pad, int) and pad >= 0 for pad in window.pads):
+        padded = pad_spatial(g, window.pads)
+        window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
+    return convolve(padded, w, None, window), weight_gradient(padded, x, kernel, window), per_channel(g)
+
+
+@gradient("Col2Im")
+def col2im(g: Tensor, out: Tensor, x: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Gradients:
+    kernel = [block[axis] for axis in range(g.rank - 2)]
+    cells = patches(g, kernel, window_of(g, kernel, **attributes))
+    return (op.Reshape(cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2)), x.dims()),)
+
+
+def _conv3d(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
+    source = before_channels_first(x)
+    dx, dw, *db = nd4j.conv3dnew_bp(
+        x if source is None else source,
+        w.transpose(2, 3, 4, 1, 0),
+        *([] if b is None else [b]),
+        g if source is None else channels_last(g),
+        strides=window.strides,
+        padding=window.pads if window.is_static else "SAME",
+        dilations=window.dilations,
+        data_format="NCDHW" if source is None else "NDHWC",
+    )
+    return dx if source is None else channels_first(dx), dw.transpose(4, 3, 0, 1, 2), *db
+
+
+def per_channel(g: Tensor) -> Tensor:
+    return g.sum(range(2, g.rank)).sum(0)  # onnxruntime is quick only where the summed axes are adjacent

@@ -1,0 +1,154 @@
+"""Gathers and scatters. An index may repeat in any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphport.autodiff.registry import Gradients, gradient
+from graphport.autodiff.rules.reductions import split_zeros
+from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, where, zeros_like
+
+
+def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Any) -> Tensor:
+    """The gradient of `Gather(x, indices, axis)` for an x that is `size` long on that axis."""
+    axis, count = axis % (g.rank - indices.rank + 1), indices.rank
+    # ScatterND adds whole rows at the speed of memory; ScatterElements is 20 times slower.
+    rows = g.transpose(*range(axis, axis + count), *range(axis), *range(axis + count, g.rank))
+    total = full([size, rows.dims(count)], 0, g.dtype)
+    return op.ScatterND(total, indices.unsqueeze(-1), rows, reduction="add").moveaxis(0, axis)
+
+
+def scatter_back(g: Tensor, x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """The gradient of any op that only copies elements of x: `move` applies it to their positions."""
+    sources = move(_numbered(x.dims())).reshape(-1)
+    return op.ScatterElements(full(x.size(), 0, g.dtype), sources, g.reshape(-1), reduction="add").reshape(x.dims())
+
+
+@gradient("Gather")
+def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0) -> Gradients:
+    if x.known_shape is None or indices.known_shape is None:
+        return (scatter_back(g, x, lambda positions: op.Gather(positions, indices, axis=axis)),)
+    if indices.const is not None and indices.rank == 0:
+        at, size = int(indices.const), x.dim(axis)
+        before, after = [0] * x.rank, [0] * x.rank
+        before[axis], after[axis] = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)  # type: ignore[assignment]
+        return (op.Pad(g.unsqueeze(axis), vector(before, after)),)
+    return (scatter_add(g, indices, axis, x.dim(axis)),)
+
+
+@gradient("GatherElements")
+def gather_elements(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0) -> Gradients:
+    return (op.ScatterElements(zeros_like(x), indices, g, axis=axis, reduction="add"),)
+
+
+@gradient("GatherND")
+def gather_nd(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Gradients:
+    # ScatterND has no batch axes, so their positions become part of each index.
+    batch = [arange(x.dim(axis)).unsqueeze(range(1, indices.rank - axis)) for axis in range(batch_dims)]
+    whole = concat([*(each.expand(indices.dims(0, -1), 1) for each in batch), indices.astype(np.int64)], -1)
+    return (op.ScatterND(zeros_like(x), whole, g, reduction="add"),)
+
+
+@gradient("TopK", several=True)
+def top_k(gs: list[Tensor], outs: list[Tensor], x: Tensor, k: Tensor, *, axis: int = -1) -> Gradients:
+    return (op.ScatterElements(zeros_like(x), outs[1], gs[0], axis=axis),)
+
+
+@gradient("Compress")
+def compress(g: Tensor, out: Tensor, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Gradients:
+    return (_picked(g, x, op.NonZero(condition).reshape(-1), axis),)
+
+
+@gradient("Unique")
+def unique(g: Tensor, out: Tensor, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Gradients:
+    return (_picked(g, x, op.Unique(x, axis=axis, sorted=sorted, outputs=2)[1].assume([None]), axis),)
+
+
+@gradient("ScatterElements")
+def scatter_elements(
+    g: Tensor, out: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Gradients:
+    def put(data: Tensor, new: Tensor, how: str) -> Tensor:
+        return op.ScatterElements(data, indices, new, axis=axis, reduction=how)
+
+    def take(data: Tensor) -> Tensor:
+        return op.GatherElements(data, indices, axis=axis)
+
+    dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
+    if reduction == "none":
+        order = _numbered(indices.dims())
+        dupdates = where(take(put(full(x.dims(), 0, np.int64), order, "none")).eq(order), dupdates, 0)
+    return dx, None, dupdates
+
+
+@gradient("ScatterND")
+def scatter_nd(
+    g: Tensor, out: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Gradients:
+    def put(data: Tensor, new: Tensor, how: str) -> Tensor:
+        return op.ScatterND(data, indices, new, reduction=how)
+
+    def take(data: Tensor) -> Tensor:
+        return op.GatherND(data, indices)
+
+    dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
+    if reduction == "none" and any(dim != 1 for dim in indices.shape[:-1]):
+        order = _numbered(indices.dims(0, -1))
+        stays = take(put(full(x.dims()[: indices.dim(-1)], 0, np.int64), order, "none")).eq(order)
+        dupdates = where(stays.unsqueeze(range(indices.rank - 1, updates.rank)), dupdates, 0)
+    return dx, None, dupdates
+
+
+@gradient("TensorScatter")
+def tensor_scatter(
+    g: Tensor, out: Tensor, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, **mode: str
+) -> Gradients:
+    axis %= cache.rank
+    positions = arange(update.dim(axis)).unsqueeze(range(1, cache.rank - axis))
+    if starts is not None:
+        positions = (positions + starts.unsqueeze(range(1, cache.rank))) % cache.dim(axis)
+    dcache = op.TensorScatter(g, zeros_like(update), starts, axis=axis, **mode)
+    return dcache, op.GatherElements(g, positions.expand(update.dims()), axis=axis)
+
+
+def _scattered(
+    g: Tensor,
+    out: Tensor,
+    x: Tensor,
+    updates: Tensor,
+    reduction: str,
+    put: Callable[[Tensor, Tensor, str], Tensor],
+    take: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """The gradients for a scatter's data and updates. Without a reduction, overwritten updates are yet to be cleared."""
+    if reduction == "none":
+        return put(g, zeros_like(updates), "none"), take(g)
+    if reduction == "add":
+        return g, take(g)
+    if reduction == "mul":
+        (x_is_zero, x), (update_is_zero, updates) = split_zeros(x), split_zeros(updates)
+        zeros, scaled = put(x_is_zero, update_is_zero, "add"), g * put(x, updates, "mul")
+        return where(zeros.eq(x_is_zero), scaled / x, 0), where(
+            take(zeros).eq(update_is_zero), take(scaled) / updates, 0
+        )
+    # Those that count towards a mean, or that tie for a maximum or minimum, share its gradient.
+    if reduction == "mean":
+        x_counts, update_counts = ones_like(x), ones_like(updates)
+    else:
+        x_counts, update_counts = x.eq(out).astype(g.dtype), updates.eq(take(out)).astype(g.dtype)
+    share = g / put(x_counts, update_counts, "add")
+    return share * x_counts, take(share) * update_counts
+
+
+def _picked(g: Tensor, x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
+    """The gradient of picking `indices` along an axis, or out of all elements."""
+    if axis is None:
+        return scatter_add(g.assume([None]), indices, 0, x.size()).reshape(x.dims())
+    return scatter_add(g.assume([None] * x.rank), indices, axis, x.dim(axis))
+
+
+def _numbered(shape: Tensor) -> Tensor:
+    return arange(shape.prod()).reshape(shape)

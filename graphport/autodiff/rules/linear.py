@@ -1,0 +1,100 @@
+"""Products of matrices and tensors."""
+
+from __future__ import annotations
+
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+from graphport.autodiff.registry import Gradients, gradient
+from graphport.ir import Tensor, arange, loop, op, where
+
+
+@gradient("MatMul")
+def matmul(g: Tensor, out: Tensor, a: Tensor, b: Tensor) -> Gradients:
+    if b.known_shape is not None and b.rank == 2:  # a layer: one product sums over all of the batch
+        return g @ b.transpose(), op.Gemm(_rows(a), _rows(g), transA=1)
+    left, right = a if a.rank > 1 else a.unsqueeze(0), b if b.rank > 1 else b.unsqueeze(1)
+    g = g if b.rank > 1 else g.unsqueeze(-1)
+    g = g if a.rank > 1 else g.unsqueeze(-2)
+    da, db = (g @ right.swapaxes(-1, -2)).sum_like(left), (left.swapaxes(-1, -2) @ g).sum_like(right)
+    return da if a.rank > 1 else da.squeeze(0), db if b.rank > 1 else db.squeeze(1)
+
+
+@gradient("Gemm")
+def gemm(
+    g: Tensor,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Gradients:
+    def product(x: Tensor, y: Tensor, flip_x: int, flip_y: int) -> Tensor:
+        return op.Gemm(x, y, alpha=alpha, transA=flip_x, transB=flip_y)
+
+    da = product(b, g, transB, 1) if transA else product(g, b, 0, not transB)
+    db = product(g, a, 1, transA) if transB else product(a, g, not transA, 0)
+    return da, db, None if c is None else (g if beta == 1 else g * beta).sum_like(c)
+
+
+@gradient("Einsum")
+def einsum(g: Tensor, out: Tensor, *operands: Tensor, equation: str, wanted: Sequence[bool]) -> Gradients:
+    terms, result = _spelled_out(equation, operands)
+    return [
+        _contract(g, result, x, terms[i], [*operands[:i], *operands[i + 1 :]], terms[:i] + terms[i + 1 :])
+        if wanted[i]
+        else None
+        for i, x in enumerate(operands)
+    ]
+
+
+@gradient("Det")
+def det(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
+    """The cofactor (i, j) is the determinant with row i replaced by unit vector j. That holds for singular x too."""
+    positions = arange(x.dim(-1))
+    units = positions[:, None, None].eq(positions).astype(x.dtype)
+
+    def cofactors(i: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        return None, [], [op.Det(where(positions[:, None].eq(i), units, x.unsqueeze(-3)))]
+
+    (rows,) = loop(cofactors, [], trips=x.dim(-1))
+    return (rows.moveaxis(0, -2) * g.unsqueeze(-1, -2),)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.known_shape is not None and x.rank == 2 else op.Flatten(x, axis=-1)
+
+
+def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+    """The operands' and the result's subscripts, with letters in place of an ellipsis."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        counts = Counter(filter(str.isalpha, left))
+        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    spans = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans)]
+    return terms, result.replace("...", spare)
+
+
+def _contract(g: Tensor, result: str, x: Tensor, term: str, others: list[Tensor], their_terms: list[str]) -> Tensor:
+    """Swap the roles of x and the result. Axes that only x has are then repeated, and diagonals spread out."""
+    elsewhere = result + "".join(their_terms)
+    kept = [axis for axis, letter in enumerate(term) if letter in elsewhere and term.index(letter) == axis]
+    subscripts = "".join(term[axis] for axis in kept)
+    if not result:  # onnxruntime's Einsum takes no scalars
+        dx = g * op.Einsum(*others, equation=f"{','.join(their_terms)}->{subscripts}") if others else g
+    else:
+        dx = op.Einsum(g, *others, equation=f"{','.join([result, *their_terms])}->{subscripts}")
+    dx = dx.unsqueeze([axis for axis in range(x.rank) if axis not in kept])
+    for axis, letter in enumerate(term):
+        if (first := term.index(letter)) != axis:
+            a, b = (arange(x.dim(i)).unsqueeze(range(1, x.rank - i)) for i in (first, axis))
+            dx = dx * a.eq(b).astype(x.dtype)
+    return dx.expand(x.dims()).sum_like(x)

@@ -1,0 +1,132 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphport.autodiff.registry import Gradients, definition, gradient
+from graphport.autodiff.rules.convolution import before_channels_first, per_channel
+from graphport.autodiff.rules.reductions import split_zeros
+from graphport.ir import Tensor, channels_first, channels_last, full, op
+from graphport.schemas import nd4j
+from graphport.schemas.normalisation import LocalResponse, standardised, standardised_gradient
+
+
+@gradient("BatchNormalization")
+def batch_norm(
+    g: Tensor,
+    out: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    training_mode: int = 0,
+) -> Gradients:
+    factor, dbias = _along_channels(scale, x), per_channel(g)
+    if training_mode:
+        normal, reciprocal = standardised(x, _beside_channels(x), epsilon)
+        dx = standardised_gradient(g, normal, reciprocal, _beside_channels(x)) * factor
+        return dx, per_channel(g * normal).astype(scale.dtype), dbias.astype(bias.dtype)
+    reciprocal = (1 / op.Sqrt(variance + epsilon)).astype(x.dtype)
+    slope = scale.astype(x.dtype) * reciprocal
+    dscale = per_channel(g * (x - _along_channels(mean, x))) * reciprocal
+    others = (dscale, dbias, -dbias * slope, dscale * slope * reciprocal * -0.5)
+    return g * _along_channels(slope, x), *(d.astype(p.dtype) for d, p in zip(others, (scale, bias, mean, variance)))
+
+
+@definition("BatchNormalization")
+def batch_norm_with_statistics(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> tuple[Tensor, ...]:
+    """For gradients that come in through the running statistics of training mode."""
+    axes = _beside_channels(x)
+    y = standardised(x, axes, epsilon)[0] * _along_channels(scale, x) + _along_channels(bias, x)
+    centred = x - x.mean(axes, keepdims=True)
+    pairs = ((mean, x.mean(axes)), (variance, (centred * centred).mean(axes)))
+    return y, *(old * momentum + new.astype(old.dtype) * (1 - momentum) for old, new in pairs)
+
+
+@gradient("LayerNormalization", broadcasts=True)
+def layer_norm(
+    g: Tensor,
+    out: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> Gradients:
+    axes = range(axis % x.rank, x.rank)
+    if x.dtype == np.float32:  # one fused kernel instead of six passes
+        ones = full(x.dims(axes[0]), 1, x.dtype)
+        normal, _, reciprocal = op.LayerNormalization(x, ones, axis=axis, epsilon=epsilon, outputs=3)
+    else:
+        normal, reciprocal = standardised(x, axes, epsilon)
+    return standardised_gradient(g * scale, normal, reciprocal, axes), g * normal, g
+
+
+@gradient("RMSNormalization", broadcasts=True)
+def rms_norm(g: Tensor, out: Tensor, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Gradients:
+    axes, wide = range(axis % x.rank, x.rank), x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+    reciprocal = (1 / op.Sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)).astype(x.dtype)
+    normal, scaled = x * reciprocal, (g * scale).astype(x.dtype)
+    return (scaled - normal * (scaled * normal).mean(axes, keepdims=True)) * reciprocal, g * normal.astype(g.dtype)
+
+
+@gradient("InstanceNormalization")
+def instance_norm(
+    g: Tensor, out: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Gradients:
+    normal, reciprocal = standardised(x, range(2, x.rank), epsilon)
+    dx = standardised_gradient(g, normal, reciprocal * _along_channels(scale, x), range(2, x.rank))
+    return dx, per_channel(g * normal), per_channel(g)
+
+
+@gradient("GroupNormalization")
+def group_norm(
+    g: Tensor, out: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Gradients:
+    grouped = (x.dim(0), num_groups, x.dims(1).prod() / num_groups)
+    normal, reciprocal = standardised(x.reshape(grouped), [2], epsilon)
+    dx = standardised_gradient((g * _along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
+    return dx.reshape(x.dims()), per_channel(g * normal.reshape(x.dims())), per_channel(g)
+
+
+@gradient("LpNormalization")
+def lp_norm(g: Tensor, out: Tensor, x: Tensor, *, axis: int = -1, p: int = 2) -> Gradients:
+    # The op gives 0 for a vector of zeros, and so does its gradient.
+    is_zero, norm = split_zeros(x.reduce(f"ReduceL{p}", axis, keepdims=True))
+    direction = out if p == 2 else op.Sign(x)
+    return ((g - direction * (g * out).sum(axis, keepdims=True)) * ((1 - is_zero) / norm),)
+
+
+@gradient("LRN")
+def lrn(
+    g: Tensor, out: Tensor, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Gradients:
+    # ONNX scales the window's mean by alpha, and ND4J its sum. ND4J has no even windows, and only rank 4.
+    if size % 2 == 0 or x.rank != 4:
+        return (LocalResponse(1, (size - 1) // 2, size // 2, bias, alpha / size, beta).backward(x, g),)
+    attributes = {"depth": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
+    if (source := before_channels_first(x)) is not None:
+        return (channels_first(nd4j.lrn_bp(source, channels_last(g), **attributes)),)
+    return (nd4j.lrn_bp(x, g, data_format="NCHW", **attributes),)
+
+
+def _along_channels(parameter: Tensor, x: Tensor) -> Tensor:
+    return parameter.astype(x.dtype).unsqueeze(range(1, x.rank - 1))
+
+
+def _beside_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.rank)]
