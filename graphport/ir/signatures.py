@@ -13,6 +13,7 @@ import onnx_ir as ir
 from graphport.ir import attributes
 
 OPSET = 21  # what rules are written in; every later opset only adds to it
+NEWEST_OPSET = 28  # that onnxruntime loads
 
 
 @dataclass(frozen=True)

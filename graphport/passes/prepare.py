@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 import onnx
@@ -12,7 +13,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.analysis import analyse
 from graphport.ir.proto import from_proto, to_proto, without_weights
-from graphport.ir.signatures import OPSET
+from graphport.ir.signatures import NEWEST_OPSET, OPSET
 
 
 def prepare(graph: Graph) -> None:
@@ -24,6 +25,11 @@ def prepare(graph: Graph) -> None:
         convert_opset(graph, OPSET)
     _name_uniquely(graph.model.graph)
     analyse(graph)
+    if graph.opset > NEWEST_OPSET:
+        from graphport.passes.downgrade import move_to_opset
+
+        with contextlib.suppress(Unsupported):  # only an ONNX export must refuse; the rest may know the new ops
+            move_to_opset(graph, NEWEST_OPSET)
 
 
 def inline_functions(graph: Graph) -> None:

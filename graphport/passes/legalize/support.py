@@ -23,7 +23,8 @@ def types_of(node: ir.Node, opset: int) -> Types:
     found = signature(node.op_type, opset)
     if found is None:
         return frozenset()
-    slots = [(found.input_variable(i), value) for i, value in enumerate(node.inputs) if value is not None]
+    inputs = node.inputs[: found.schema.max_input]  # at an earlier opset, the rest are attributes
+    slots = [(found.input_variable(i), value) for i, value in enumerate(inputs) if value is not None]
     slots += [(found.output_variable(i), value) for i, value in enumerate(node.outputs)]
     return frozenset((name, value.type.dtype) for name, value in slots if isinstance(value.type, ir.TensorType))
 

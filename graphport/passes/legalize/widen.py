@@ -44,7 +44,10 @@ def widen(node: ir.Node, opset: int) -> list[Tensor] | None:
         for wider in _exact_stand_ins(node, kind.numpy()):
             if accepts(node.op_type, opset, (types - {(variable, kind)}) | {(variable, values.data_type(wider))}):
                 inputs = inputs_of(node)
-                chosen = [x is not None and found.input_variable(i) == variable for i, x in enumerate(inputs)]
+                chosen = [
+                    x is not None and i < found.schema.max_input and found.input_variable(i) == variable
+                    for i, x in enumerate(inputs)
+                ]
                 if not any(chosen):
                     break
                 # Shifting by 2⁶³ puts uint64 in int64's order.
