@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -72,6 +73,12 @@ def both(a: Shape | None, b: Shape | None) -> Shape | None:
     if a is None or b is None or len(a) != len(b):
         return b if a is None else a
     return tuple(y if isinstance(x, str) and isinstance(y, int) else x for x, y in zip(a, b))
+
+
+def names_in(shape: Iterable[Dim | None]) -> set[str]:
+    """The names that these dimensions are made of, through products and broadcasts."""
+    parts = {part for dim in shape if isinstance(dim, str) for part in re.split("[·¦]", dim)}
+    return {part for part in parts if part != "?" and not part.isdecimal()}
 
 
 def show(shape: Sequence[Dim | None] | None) -> str:
