@@ -124,8 +124,6 @@ def torch_forward(
     import torch.nn.functional as functional
 
     tensors, a = [torch.from_numpy(array) for array in arrays], case.attributes
-    if case.op == "squaredsubtract_bp":
-        return lambda x, y: (x - y) ** 2, tensors, lambda *gradients: gradients
     axis = a["data_format"].index("C")
     layout = (
         {4: torch.channels_last, 5: torch.channels_last_3d}[arrays[0].ndim]
@@ -153,9 +151,15 @@ def with_torch(case: Case, arrays: list[np.ndarray]) -> Contenders:
     torch._inductor.config.cpp.dynamic_threads = True  # so that it is compiled once for every thread count
     torch.compiler.reset()
 
+    def differences(x: Any, y: Any, g: Any) -> Any:
+        dx = 2 * (x - y) * g
+        return dx.sum_to_size(x.shape), -dx.sum_to_size(y.shape)
+
+    formulas = {"cubederivative": lambda x: 3 * x * x, "squaredsubtract_bp": differences}
+
     def backward(channels_last: bool, wrap: Callable[..., Any] = lambda function: function) -> Callable[[], Any]:
-        if case.op == "cubederivative":
-            return partial(wrap(lambda x: 3 * x * x), torch.from_numpy(arrays[0]))
+        if case.op in formulas:
+            return partial(wrap(formulas[case.op]), *map(torch.from_numpy, arrays))
         forward, (*inputs, g), restore = torch_forward(case, arrays, channels_last)
         y = wrap(forward)(*(x.requires_grad_() for x in inputs))
         return lambda: restore(*torch.autograd.grad(y, inputs, g, retain_graph=True))

@@ -30,11 +30,8 @@ def test_max_pool(relu, dtype):
         for tap, (_, read) in enumerate(window.taps()):
             dx[read] += g * (values.argmax(0) == tap)
         attributes = {"kernel": window.kernel, **window.attributes}
-        y = max_pool(x, **attributes)
-        assert_close(y, values.max(0), dtype)
-        assert_close(
-            max_pool_backward(x, y, g, relu=relu, **attributes), window.crop(dx) * ((x > 0) | (not relu)), dtype
-        )
+        assert_close(max_pool(x, **attributes), values.max(0), dtype)
+        assert_close(max_pool_backward(x, g, relu=relu, **attributes), window.crop(dx) * ((x > 0) | (not relu)), dtype)
 
 
 @pytest.mark.parametrize("count_include_pad", [False, True])

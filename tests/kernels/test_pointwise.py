@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphport.runtime.kernels.elementwise import cube_bp, cubederivative, squaredsubtract_bp
-from graphport.runtime.kernels.lrn import lrn, lrn_bp
+from graphport.runtime.kernels.lrn import lrn_bp
 from tests.kernels.helper import CHANNELS, assert_close
 
 pytestmark = pytest.mark.usefixtures("thread_count")
@@ -17,13 +17,11 @@ def lrn_oracle(x, g, *, depth, bias, alpha, beta, data_format):
 
     s = bias + alpha * windows(x * x)
     dx = g * s**-beta - 2 * alpha * beta * x * windows(g * x * s ** (-beta - 1))
-    return np.moveaxis(x * s**-beta, 0, axis), np.moveaxis(dx, 0, axis)
+    return np.moveaxis(dx, 0, axis)
 
 
 def check_lrn(x, g, **attributes):
-    y, dx = lrn_oracle(x, g, **attributes)
-    assert_close(lrn(x, **attributes), y, x.dtype)
-    assert_close(lrn_bp(x, g, **attributes), dx, x.dtype)
+    assert_close(lrn_bp(x, g, **attributes), lrn_oracle(x, g, **attributes), x.dtype)
 
 
 @pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])

@@ -7,6 +7,7 @@ time is padded, and multiplied where it lies through tables of its pixels' and t
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -75,15 +76,15 @@ def conv_backward(
 def conv3dnew_bp(
     x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
     strides: Sequence[int], padding: Padding, dilations: Sequence[int], data_format: str,
-) -> tuple[np.ndarray, ...]:  # fmt: skip
+    wanted: Sequence[bool] = (True, True, True),
+) -> tuple[np.ndarray | None, ...]:  # fmt: skip
     """`conv_backward` with the arguments and results of the op of this name."""
     last = data_format == "NDHWC"
     pads = explicit_pads(padding, x.shape[1:-1] if last else x.shape[2:], w.shape[:3], strides, dilations)
-    gradients = conv_backward(
-        x, w, b_or_g if g is None else g,
-        strides=strides, pads=pads, dilations=dilations, channels_last=last, wanted=(True, True, g is not None),
-    )  # fmt: skip
-    return tuple(result.reshape(like.shape) for result, like in zip(gradients, (x, w, b_or_g)) if result is not None)
+    window: dict[str, Any] = {"strides": strides, "pads": pads, "dilations": dilations, "channels_last": last}
+    wanted = (*wanted[:2], g is not None and wanted[2])
+    dx, dw, db = conv_backward(x, w, b_or_g if g is None else g, wanted=wanted, **window)
+    return (dx, dw) if g is None else (dx, dw, None if db is None else db.reshape(b_or_g.shape))
 
 
 def _sliding(

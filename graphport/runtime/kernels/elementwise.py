@@ -2,17 +2,33 @@
 
 import math
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from graphport.runtime.kernels import memory, threads
-from graphport.runtime.kernels.compiler import compiled
+from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import offsets
-from graphport.runtime.kernels.vector import add_widened, lanes, load, minimum, splat, store, total, where, within
+from graphport.runtime.kernels.vector import (
+    add_widened,
+    fence,
+    lanes,
+    load,
+    minimum,
+    part,
+    splat,
+    stream,
+    total,
+    where,
+    within,
+)
 
 RUN = 4096  # long rows are cut into runs of this many elements: units for threads, and sums short enough for float32
+SHORT_ROW = 64
+SHORT_SUM = 1024  # terms that may be added one after another in float32
+UNCACHED = 8 << 20  # bytes; a result this large would only push its inputs out of the cache
 
 
 def cubederivative(x: np.ndarray, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -33,54 +49,63 @@ def _thrice_square(x: np.ndarray, factor: np.ndarray | None, out: np.ndarray | N
         return out
     out = memory.empty(x.shape, x.dtype) if out is None else out
     source, target = memory.flat(x), memory.flat(out)
+    bypass = x.nbytes >= UNCACHED and out is not x
     factors = source[:0] if factor is None else memory.flat(factor)
 
     def some(start: int, stop: int) -> None:
-        _multiply_square(source[start:stop], factors[start:stop], target[start:stop])
+        _multiply_square(source[start:stop], factors[start:stop], target[start:stop], bypass)
 
     threads.split(some, x.size, x.nbytes / BYTES_PER_NANOSECOND, multiple=RUN)
     return out
 
 
 @compiled
-def _multiply_square(x: Any, factor: Any, out: Any) -> None:
+def _multiply_square(x: Any, factor: Any, out: Any, bypass: bool) -> None:
     for i in range(0, len(x), lanes(x)):
         count = len(x) - i
         value = load(x, i, count)
         value *= 3 * value
-        store(out, i, value * load(factor, i, count) if len(factor) else value, count)
+        stream(out, i, value * load(factor, i, count) if len(factor) else value, count, bypass)
+    fence(out)
 
 
 def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of (x - y)², each summed back to its input's shape."""
-    if np.broadcast_shapes(x.shape, y.shape) != g.shape or not x.dtype == y.dtype == g.dtype:
-        raise ValueError(
-            f"a {g.dtype} gradient of shape {g.shape} does not fit {x.dtype} {x.shape} and {y.dtype} {y.shape}"
-        )
+    shape, x_steps, y_steps = _merged_axes(x.shape, y.shape, g.shape)
+    if not x.dtype == y.dtype == g.dtype:
+        raise ValueError(f"the inputs must share a dtype, but they are {x.dtype}, {y.dtype} and {g.dtype}")
     if g.size == 0:
         return np.zeros_like(x), np.zeros_like(y)
-    shape, x_steps, y_steps = _merged_axes(x.shape, y.shape, g.shape)
     rows, width = math.prod(shape[:-1]), shape[-1]
+    if (x_steps, y_steps) == ((width, 1), (0, 1)) and width < SHORT_ROW and (copies := math.gcd(rows, SHORT_ROW)) > 1:
+        # Pixels less a colour, say. Several short rows taken as one fill the vectors.
+        wide = (-1, copies * width)
+        dx, dy = squaredsubtract_bp(x.reshape(wide), np.tile(y.ravel(), copies), g.reshape(wide))
+        return dx.reshape(x.shape), dy.reshape(copies, width).sum(0).reshape(y.shape)
+
+    arrays = memory.flat(x), memory.flat(y), memory.flat(g)
     layout = offsets(shape[:-1], x_steps[:-1]), x_steps[-1], offsets(shape[:-1], y_steps[:-1]), y_steps[-1], width
-    arrays = [memory.flat(array) for array in (x, y, g)]
-    # A broadcast input's gradient is summed in float64, by each thread apart. Any other is written in place.
-    whole = [memory.empty(array.size * (array.size == g.size), g.dtype) for array in (x, y)]
+    # A broadcast input's gradient is summed by each thread apart. Any other is written in place.
+    precision = g.dtype if g.size <= SHORT_SUM * min(x.size, y.size) else np.float64
+    dx, dy = (memory.empty(size if size == g.size else 0, g.dtype) for size in (x.size, y.size))
 
     def some_runs(start: int, stop: int) -> list[np.ndarray]:
-        sums = [memory.zeros(array.size * (array.size < g.size), np.float64) for array in (x, y)]
-        _differences(*arrays, *whole, *sums, *layout, start, stop)
+        sums = [memory.zeros(size, precision) if size < g.size else np.empty(0, precision) for size in (x.size, y.size)]
+        _differences(*arrays, dx, dy, *sums, *layout, start, stop)
         return sums
 
-    parts = zip(*threads.split(some_runs, rows * -(-width // RUN), 2 * g.nbytes / BYTES_PER_NANOSECOND))
-    dx, dy = (
-        written if written.size else sum(sums[1:], sums[0]).astype(g.dtype) for written, sums in zip(whole, parts)
+    x_sums, y_sums = zip(*threads.split(some_runs, rows * -(-width // RUN), 2 * g.nbytes / BYTES_PER_NANOSECOND))
+    return (
+        (dx if dx.size else sum(x_sums[1:], x_sums[0]).astype(g.dtype, copy=False)).reshape(x.shape),
+        (dy if dy.size else sum(y_sums[1:], y_sums[0]).astype(g.dtype, copy=False)).reshape(y.shape),
     )
-    return dx.reshape(x.shape), dy.reshape(y.shape)
 
 
 @lru_cache(maxsize=256)
 def _merged_axes(x: tuple[int, ...], y: tuple[int, ...], shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     """The shape with neighbours that broadcast alike merged, and each input's steps along those axes."""
+    if np.broadcast_shapes(x, y) != shape:
+        raise ValueError(f"a gradient of shape {shape} does not fit inputs of shapes {x} and {y}")
     axes: list[tuple[int, bool, bool]] = []
     for size, x_size, y_size in zip(shape, *((1,) * (len(shape) - len(own)) + own for own in (x, y))):
         kind = x_size > 1, y_size > 1
@@ -104,26 +129,41 @@ def _differences(
 ) -> None:  # fmt: skip
     row, left = divmod(start, -(-width // RUN))
     left *= RUN
+    bypass = len(g) * g.itemsize >= UNCACHED
     for _ in range(start, stop):
-        right, x_row, y_row = minimum(left + RUN, width), x_rows[row], y_rows[row]
-        row_sum = splat(g, 0)
-        for i in range(left, right, lanes(g)):
-            count, here = right - i, row * width + i
-            a = load(x, x_row + i, count) if x_step else splat(x, x[x_row])
-            b = load(y, y_row + i, count) if y_step else splat(y, y[y_row])
-            value = 2 * (a - b) * load(g, here, count)
-            if len(dx):
-                store(dx, here, value, count)
-            elif x_step:
-                add_widened(x_sums, x_row + i, value, count)
-            if len(dy):
-                store(dy, here, -value, count)
-            elif y_step:
-                add_widened(y_sums, y_row + i, -value, count)
-            if x_step != y_step:
-                row_sum += where(within(value, count), value, 0)
-        if not x_step:
-            x_sums[x_row] += total(row_sum)
-        if not y_step:
-            y_sums[y_row] -= total(row_sum)
-        row, left = (row + 1, 0) if right == width else (row, right)
+        count, here = minimum(RUN, width - left), row * width + left
+        at_x, at_y = x_rows[row] + left * x_step, y_rows[row] + left * y_step
+        _run(part(g, here, count), here, bypass, (x, dx, x_sums, at_x, x_step), (y, dy, y_sums, at_y, y_step))
+        row, left = (row + 1, 0) if left + count == width else (row, left + count)
+    fence(dx)
+
+
+@primitive()
+def _run(g: Any, here: Any, bypass: Any, *inputs: Any) -> None:
+    """Each input is a tuple of its data, its whole gradient or else its sums, an offset, and a step of 0 or 1."""
+    operands = [[fields[i] for i in range(5)] for fields in inputs]
+
+    def one_vector(i: Any, count: Any, moves: tuple[bool, bool]) -> Any:
+        a, b = (
+            load(data, at + i, count) if m else splat(data, data[at]) for m, (data, _, _, at, _) in zip(moves, operands)
+        )
+        value = 2 * (a - b) * load(g, i, count)
+        for gradient, (_, whole, sums, at, _) in compress(zip((value, -value), operands), moves):
+            with either(whole.size > 0) as (written, summed):
+                with written:
+                    stream(whole, here + i, gradient, count, bypass)
+                with summed:
+                    add_widened(sums, at + i, gradient, count)
+        return value
+
+    full = g.size & -lanes(g)
+    for moves in (True, True), (True, False), (False, True):
+        with when((operands[0][-1] == int(moves[0])) & (operands[1][-1] == int(moves[1]))):
+            row_sum = Variable(splat(g, 0))
+            with loop(full, lanes(g)) as i:
+                row_sum.value += one_vector(i, g.convert(lanes(g), g.size.type), moves)
+            with when(full < g.size):
+                row_sum.value += where(within(row_sum.value, g.size - full), one_vector(full, g.size - full, moves), 0)
+            for sign, moved, (_, _, sums, at, _) in zip((1, -1), moves, operands):
+                if not moved:
+                    sums[at] += total(row_sum.value) * sign

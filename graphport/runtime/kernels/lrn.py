@@ -1,10 +1,8 @@
-"""Local response normalisation and its gradient.
+"""The gradient of local response normalisation.
 
-With s = bias + alpha·Σx² over a window of channels, y = x·s^-beta, and dx = g·s^-beta - 2·alpha·beta·x·Σ(g·y/s) over
-the same window. Every window is summed afresh, because a sliding sum loses small values that follow a large one.
-
-The data is taken a block at a time, whose terms go into a buffer with zeros beyond the first and last channel. A
-block's rows are pixels if the channels come last, and channels otherwise; the loops are the same.
+With s = bias + alpha·Σx² over a window of channels, y = x·s^-beta. Then dx = direct - 2·alpha·beta·x·Σshare over the
+same window, where direct = g·s^-beta and share = direct·x/s. Every window is summed afresh, because a sliding sum loses
+small values that follow a large one. Each input is read from memory once; the terms stay in the level-1 cache.
 """
 
 import math
@@ -13,101 +11,148 @@ from typing import Any
 import numpy as np
 
 from graphport.runtime.kernels import memory, threads
-from graphport.runtime.kernels.compiler import Variable, Vector, compiled, either, loop, primitive, when
-from graphport.runtime.kernels.vector import lanes, load, minimum, part, power, splat, sqrt, store
+from graphport.runtime.kernels.compiler import VECTOR_BYTES, Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.vector import (
+    WIDE,
+    lanes,
+    load_wide,
+    minimum,
+    part,
+    power,
+    prefetch,
+    sqrt,
+    store,
+    where,
+    wide_vector_of,
+)
 
-BLOCK_ELEMENTS = 1024
-BLOCK_PIXELS = 128  # when the channels come first
-
-
-def lrn(x: np.ndarray, *, depth: int, bias: float, alpha: float, beta: float, data_format: str = "NHWC") -> np.ndarray:
-    return _run(x, None, depth, bias, alpha, beta, data_format)
+BLOCK = 1024  # elements taken at a time when the channels come last
+COLUMNS = 256  # pixels taken at a time when they come first
 
 
 def lrn_bp(
     x: np.ndarray, g: np.ndarray, *, depth: int, bias: float, alpha: float, beta: float, data_format: str = "NHWC"
 ) -> np.ndarray:
-    if (g.shape, g.dtype) != (x.shape, x.dtype):
-        raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit a {x.dtype} input of shape {x.shape}")
-    return _run(x, g, depth, bias, alpha, beta, data_format)
-
-
-def _run(
-    x: np.ndarray, g: np.ndarray | None, depth: int, bias: float, alpha: float, beta: float, data_format: str
-) -> np.ndarray:
-    if depth < 0:
-        raise ValueError(f"the depth must not be negative, but it is {depth}")
-    result = memory.empty(x.shape, x.dtype)
+    if (g.shape, g.dtype) != (x.shape, x.dtype) or depth < 0:
+        raise ValueError(f"a {g.dtype} gradient of shape {g.shape} and {depth=} do not fit {x.dtype} {x.shape}")
+    dx = memory.empty(x.shape, x.dtype)
     if x.size == 0:
-        return result
+        return dx
     axis = x.ndim - 1 if data_format == "NHWC" else 1
-    channels, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    depth, vector = min(depth, channels - 1), lanes(x)
-    if inner == 1:
-        pitch, step = -(-(channels + depth) // vector) * vector, 1
-        rows = max(BLOCK_ELEMENTS // pitch, 1)
-        blocks = -(-x.size // (rows * channels))
+    channels, pixels = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    depth = min(depth, channels - 1)
+    arrays, constants = [memory.flat(array) for array in (x, g, dx)], (depth, float(bias), float(alpha), float(beta))
+    nanoseconds = x.size * (0.3 + 0.03 * depth)
+
+    def some_pixels(start: int, stop: int) -> None:
+        block = max(BLOCK // channels, 1) * channels
+        scratch = memory.workspace(5 * (block + depth + 2 * WIDE * lanes(x)), x.dtype)
+        _channels_last(*(array[start:stop] for array in arrays), scratch, channels, block, *constants)
+
+    def some_columns(start: int, stop: int) -> None:
+        scratch = memory.workspace(3 * (2 * depth + 1) * COLUMNS, x.dtype)
+        _channels_first(*arrays, scratch, channels, pixels, start, stop, *constants)
+
+    if pixels == 1:
+        threads.split(some_pixels, x.size, nanoseconds, multiple=channels)
     else:
-        pitch = step = min(BLOCK_PIXELS, -(-inner // vector) * vector)
-        rows, blocks = channels, len(x) * -(-inner // pitch)
-    margin = -(-depth * step // vector) * vector
-    arrays = memory.flat(x), memory.flat(x)[:0] if g is None else memory.flat(g), memory.flat(result)
-    constants = float(bias), float(alpha), float(beta)
-
-    def some_blocks(start: int, stop: int) -> None:
-        buffers = memory.zeros((2, (rows + 1) * pitch + 2 * margin), x.dtype)
-        _normalise(*arrays, *buffers, channels, inner, rows, pitch, margin, step, depth, *constants, start, stop)
-
-    threads.split(some_blocks, blocks, x.size * (0.3 + 0.03 * depth))
-    return result
+        threads.split(some_columns, len(x) * -(-pixels // COLUMNS), nanoseconds)
+    return dx
 
 
 @compiled
-def _normalise(
-    x: Any, g: Any, result: Any, squares: Any, shares: Any,
-    channels: int, inner: int, rows: int, pitch: int, margin: int, step: int,
-    depth: int, bias: float, alpha: float, beta: float, start: int, stop: int,
+def _channels_last(
+    x: Any, g: Any, dx: Any, scratch: Any, channels: int, block: int, depth: int, bias: float, alpha: float, beta: float
+) -> None:
+    """Runs of whole pixels are taken as flat vectors, and masks keep each window within its pixel."""
+    size = WIDE * lanes(x)
+    margin, length = (depth + size) & -size, (block + size - 1) & -size
+    below, above, direct = part(scratch, 0, length), part(scratch, length, length), part(scratch, 2 * length, length)
+    squares, shares = part(scratch, 3 * length), part(scratch, 4 * length + margin)
+    for i in range(0, 5 * length + 3 * margin, lanes(x)):
+        store(scratch, i, 0)
+    for first in range(0, block, channels):
+        for c in range(channels):
+            below[first + c], above[first + c] = minimum(c, depth), minimum(channels - 1 - c, depth)
+
+    for base in range(0, len(x), block):
+        count = minimum(block, len(x) - base)
+        for i in range(0, count, size):
+            value = load_wide(x, base + i, count - i)
+            store(squares, margin + i, value * value)
+        for i in range(0, count, size):
+            _prefetch_wide(x, base + block + i), _prefetch_wide(g, base + block + i), _prefetch_wide(dx, base + i)
+            s = bias + alpha * _neighbours(squares, margin + i, load_wide(below, i), load_wide(above, i), depth)
+            reciprocal = 1 / s
+            value = load_wide(g, base + i, count - i) * _inverse_power(s, reciprocal, beta)
+            store(direct, i, value)
+            store(shares, margin + i, value * load_wide(x, base + i, count - i) * reciprocal)
+        for i in range(0, count, size):
+            pull = 2 * alpha * beta * _neighbours(shares, margin + i, load_wide(below, i), load_wide(above, i), depth)
+            store(dx, base + i, load_wide(direct, i) - pull * load_wide(x, base + i, count - i), count - i)
+
+
+@compiled
+def _channels_first(
+    x: Any, g: Any, dx: Any, scratch: Any, channels: int, pixels: int, start: int, stop: int,
+    depth: int, bias: float, alpha: float, beta: float,
 ) -> None:  # fmt: skip
-    """The forward op if g is empty, and otherwise the gradient."""
-    size, reach = lanes(x), depth * step
+    """Go down the channels with rings that hold one window of rows. Shares lag squares by `depth`, and dx by twice."""
+    size, window = WIDE * lanes(x), 2 * depth + 1
+    squares, shares, direct = scratch, part(scratch, window * COLUMNS), part(scratch, 2 * window * COLUMNS)
     for block in range(start, stop):
-        if inner == 1:
-            base = block * rows * channels
-            height, width, stride = minimum(rows, (len(x) - base) // channels), channels, channels
-        else:
-            image, column = divmod(block, -(-inner // pitch))
-            base = image * channels * inner + column * pitch
-            height, width, stride = rows, minimum(pitch, inner - column * pitch), inner
-        for row in range(height):
+        image, column = divmod(block, -(-pixels // COLUMNS))
+        base, width = image * channels * pixels + column * COLUMNS, minimum(COLUMNS, pixels - column * COLUMNS)
+        for i in range(0, 2 * window * COLUMNS, lanes(x)):
+            store(scratch, i, 0)
+        for c in range(channels + 2 * depth):
+            slot, earlier = c % window * COLUMNS, (c + depth + 1) % window * COLUMNS
             for i in range(0, width, size):
-                value = load(x, base + row * stride + i, width - i)
-                store(squares, margin + row * pitch + i, value * value)
-        for row in range(height):
-            for i in range(0, width, size):
-                here, there, count = base + row * stride + i, margin + row * pitch + i, width - i
-                s = bias + alpha * _window_sum(part(squares, there - reach), depth, step)
-                reciprocal = 1 / s
-                scale = _inverse_power(s, reciprocal, beta)
-                if len(g):
-                    scale *= load(g, here, count)
-                    store(shares, there, scale * load(x, here, count) * reciprocal, count)
-                    store(result, here, scale, count)
+                count, lead = width - i, base + c * pixels + i
+                middle, last = lead - depth * pixels, lead - 2 * depth * pixels
+                (
+                    _prefetch_wide(x, lead + 2 * pixels),
+                    _prefetch_wide(g, middle + 2 * pixels),
+                    _prefetch_wide(dx, last + 2 * pixels),
+                )
+                value = load_wide(x, lead, count if c < channels else 0)
+                store(squares, slot + i, value * value)
+                if depth <= c < channels + depth:
+                    s = bias + alpha * _ring_sum(part(squares, i), depth)
+                    reciprocal = 1 / s
+                    value = load_wide(g, middle, count) * _inverse_power(s, reciprocal, beta)
+                    store(direct, slot + i, value)
+                    value *= load_wide(x, middle, count) * reciprocal
                 else:
-                    store(result, here, scale * load(x, here, count), count)
-        for row in range(height if len(g) else 0):
-            for i in range(0, width, size):
-                here, there, count = base + row * stride + i, margin + row * pitch + i, width - i
-                pull = 2 * alpha * beta * load(x, here, count) * _window_sum(part(shares, there - reach), depth, step)
-                store(result, here, load(result, here, count) - pull, count)
+                    value = load_wide(x, 0, 0 * c)
+                store(shares, slot + i, value)
+                if c >= 2 * depth:
+                    pull = 2 * alpha * beta * _ring_sum(part(shares, i), depth)
+                    store(dx, last, load_wide(direct, earlier + i) - pull * load_wide(x, last, count), count)
 
 
-@primitive(lambda terms, *_: Vector(terms.dtype))
-def _window_sum(terms: Any, depth: Any, step: Any) -> Any:
-    evens, odds = Variable(load(terms, 0)), Variable(splat(terms, 0))
+@primitive(lambda terms, index, below, *_: below)
+def _neighbours(terms: Any, index: Any, below: Any, above: Any, depth: Any) -> Any:
+    """Each lane's term, plus as many before and after it as `below` and `above` say."""
+    sums = Variable(load_wide(terms, index))
+    with loop(depth) as step:
+        for reach, neighbour in (below, index - step - 1), (above, index + step + 1):
+            sums.value = where(reach > step, sums.value + load_wide(terms, neighbour), sums.value)
+    return sums.value
+
+
+@primitive(wide_vector_of)
+def _ring_sum(ring: Any, depth: Any) -> Any:
+    sums = Variable(load_wide(ring, 0))
     with loop(depth) as pair:
-        odds.value += load(terms, (2 * pair + 1) * step)
-        evens.value += load(terms, (2 * pair + 2) * step)
-    return evens.value + odds.value
+        sums.value += load_wide(ring, (2 * pair + 1) * COLUMNS) + load_wide(ring, (2 * pair + 2) * COLUMNS)
+    return sums.value
+
+
+@primitive()
+def _prefetch_wide(array: Any, index: Any) -> None:
+    for line in range(0, WIDE * VECTOR_BYTES, 64):
+        prefetch(array, index + line * lanes(array) // VECTOR_BYTES)
 
 
 @primitive(lambda s, *_: s)

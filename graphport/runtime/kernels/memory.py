@@ -23,7 +23,7 @@ _lent: dict[int, tuple[weakref.ref, memoryview]] = {}
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """Like `np.empty`, for results and workspaces alike."""
+    """Like `np.empty`."""
     count = shape if isinstance(shape, int) else math.prod(shape)
     size = count * np.dtype(dtype).itemsize
     if not POOLED_FROM <= size <= POOL_LIMIT:
@@ -34,6 +34,11 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     watcher = weakref.ref(owner, _give_back)
     _lent[id(watcher)] = watcher, block
     return owner.reshape(shape)
+
+
+def workspace(count: int, dtype: DTypeLike) -> np.ndarray:
+    """At least this many elements, aligned however few they are."""
+    return empty(max(count, POOLED_FROM), dtype)
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import compiled
+from graphport.runtime.kernels.compiler import Variable, compiled, loop, primitive, when
 from graphport.runtime.kernels.conv import conv_backward, conv_forward
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.sliding import Piece, Sliding
-from graphport.runtime.kernels.vector import lanes, load, store, where
+from graphport.runtime.kernels.vector import lanes, load, maximum, store, vector_of, where
 
 
 def max_pool(
@@ -33,19 +33,17 @@ def max_pool(
 
 
 def max_pool_backward(
-    x: np.ndarray, y: np.ndarray, g: np.ndarray, *,
+    x: np.ndarray, g: np.ndarray, *,
     kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int], relu: bool = False,
 ) -> np.ndarray:  # fmt: skip
     """Send g to the first largest value of each window. With `relu`, go on through the Relu that made x."""
     sliding, channels = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations), x.shape[-1]
-    if not (y.shape == g.shape == (len(x), *sliding.output, channels) and x.dtype == y.dtype == g.dtype):
-        raise ValueError(
-            f"{y.dtype} {y.shape} and {g.dtype} {g.shape} do not fit {x.dtype} outputs of size {sliding.output}"
-        )
+    if (g.shape, g.dtype) != ((len(x), *sliding.output, channels), x.dtype):
+        raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
     dx = memory.empty(x.shape, x.dtype)
 
     def route(piece: Piece, target: np.ndarray, add: bool) -> None:
-        arrays = piece.padded(x, -np.inf), y[piece.output], g[piece.output], target
+        arrays = piece.padded(x, -np.inf), g[piece.output], target
         _route(*map(memory.flat, arrays), *piece.sliding.tables(target), add, relu)
 
     sliding.for_inputs(route, dx, channels, 2 * x.nbytes / BYTES_PER_NANOSECOND)
@@ -80,28 +78,39 @@ def _coverage(shape: Sequence[int], dtype: np.dtype, kernel: Sequence[int], wind
     return conv_forward(np.ones((1, *shape[1:-1], 1), dtype), _box_filter(kernel, 1, dtype), **window)
 
 
+@primitive(vector_of)
+def _window_maximum(x: Any, corner: Any, taps: Any, count: Any) -> Any:
+    best = Variable(load(x, corner, count))
+    with loop(taps.size - 1) as tap:
+        value = load(x, corner + taps[tap + 1], count)
+        best.value = where(value != value, value, maximum(best.value, value))
+    return best.value
+
+
 @compiled
 def _largest(x: Any, y: Any, pixels: Any, taps: Any, channels: int) -> None:
     for i in range(len(pixels)):
         for c in range(0, channels, lanes(x)):
-            best = load(x, pixels[i] + c, channels - c)
-            for tap in range(1, len(taps)):
-                value = load(x, pixels[i] + taps[tap] + c, channels - c)
-                best = where((value > best) | (value != value), value, best)
-            store(y, i * channels + c, best, channels - c)
+            store(y, i * channels + c, _window_maximum(x, pixels[i] + c, taps, channels - c), channels - c)
 
 
 @compiled
-def _route(x: Any, y: Any, g: Any, dx: Any, pixels: Any, taps: Any, channels: int, add: bool, relu: bool) -> None:
+def _route(x: Any, g: Any, dx: Any, pixels: Any, taps: Any, channels: int, add: bool, relu: bool) -> None:
     for i in range(len(pixels)):
         for c in range(0, channels, lanes(x)):
-            count = channels - c
-            best, unclaimed = load(y, i * channels + c, count), load(g, i * channels + c, count)
-            if relu:
-                unclaimed = where(best > 0, unclaimed, 0)
-            for tap in range(len(taps)):
-                at = pixels[i] + taps[tap] + c
-                value = load(x, at, count)
-                wins = (value == best) | (value != value)
-                share, unclaimed = where(wins, unclaimed, 0), where(wins, 0, unclaimed)
-                store(dx, at, load(dx, at, count) + share if add else share, count)
+            _route_window(x, pixels[i] + c, taps, load(g, i * channels + c, channels - c), dx, channels - c, add, relu)
+
+
+@primitive()
+def _route_window(x: Any, corner: Any, taps: Any, g: Any, dx: Any, count: Any, add: Any, relu: Any) -> None:
+    best = _window_maximum(x, corner, taps, count)
+    unclaimed = Variable(where(relu, where(best > 0, g, 0), g))
+    with loop(taps.size) as tap:
+        at = corner + taps[tap]
+        value = load(x, at, count)
+        wins = (value == best) | (value != value)
+        share = Variable(where(wins, unclaimed.value, 0))
+        unclaimed.value = where(wins, 0, unclaimed.value)
+        with when(add):
+            share.value += load(dx, at, count)
+        store(dx, at, share.value, count)

@@ -16,10 +16,24 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from graphport.runtime.kernels.compiler import VECTOR_BYTES, Value, Variable, Vector, either, primitive
+from graphport.runtime.kernels.compiler import (
+    VECTOR_BYTES,
+    VECTOR_REGISTERS,
+    Value,
+    Variable,
+    Vector,
+    either,
+    primitive,
+)
+
+WIDE = VECTOR_REGISTERS // 8
 
 
-def _vector_of(array: types.Array, *_: types.Type) -> Vector:
+def wide_vector_of(array: types.Array, *_: types.Type) -> Vector:
+    return Vector(array.dtype, WIDE * Vector(array.dtype).lanes)
+
+
+def vector_of(array: types.Array, *_: types.Type) -> Vector:
     return Vector(array.dtype)
 
 
@@ -43,50 +57,69 @@ def part(array: Any, start: Any, count: Any = None) -> Any:
     return array.new(array.type, view._getvalue())
 
 
-@primitive(_vector_of)
+@primitive(vector_of)
 def splat(array: Any, number: Any) -> Any:
     """A vector of the array's dtype with the number in every lane."""
     return array.convert(number, Vector(array.type.dtype))
 
 
-@primitive(_vector_of)
+@primitive(vector_of)
 def load(array: Any, index: Any, count: Any = None) -> Any:
     """The vector at `array[index:]`. Lanes from `count` on are zero, and their memory is not touched."""
-    zero = splat(array, 0)
-    if count is None:
-        return zero.new(zero.type, array.builder.load(_address(array, index, lanes(array)), align=1))
-    result = Variable(zero)
-    with either(count >= lanes(array)) as (whole, ragged):
-        with whole:
-            result.value = load(array, index)
-        with ragged:
-            operands = _address(array, index, count), cgutils.int32_t(1), _first(zero, count).code, zero.code
-            result.value = zero.new(zero.type, _call("masked.load", zero, zero.code.type, operands))
-    return result.value
+    return _load(Vector(array.type.dtype), array, index, count)
+
+
+@primitive(wide_vector_of)
+def load_wide(array: Any, index: Any, count: Any = None) -> Any:
+    """Like `load`, for `WIDE` registers that act as one vector. They keep the CPU busy during a long chain of steps."""
+    return _load(wide_vector_of(array.type), array, index, count)
 
 
 @primitive()
 def store(array: Any, index: Any, vector: Any, count: Any = None) -> None:
     """Write a vector, or its first `count` lanes, to `array[index:]`."""
-    vector = splat(array, vector)
+    if not (isinstance(vector, Value) and isinstance(vector.type, Vector)):
+        vector = splat(array, vector)
+    if vector.type.dtype != array.type.dtype:
+        raise TypeError(f"cannot store a {vector.type} in an {array.type}")
     if count is None:
-        array.builder.store(vector.code, _address(array, index, lanes(array)), align=1)
+        array.builder.store(vector.code, _address(array, index, vector.type.lanes, vector), align=1)
         return
-    with either(count >= lanes(array)) as (whole, ragged):
+    with either(count >= vector.type.lanes) as (whole, ragged):
         with whole:
             store(array, index, vector)
         with ragged:
-            operands = vector.code, _address(array, index, count), cgutils.int32_t(1), _first(vector, count).code
+            address = _address(array, index, count, vector)
+            operands = vector.code, address, cgutils.int32_t(1), _first(vector, count).code
             _call("masked.store", vector, ir.VoidType(), operands)
 
 
 @primitive()
+def stream(array: Any, index: Any, vector: Any, count: Any, bypass: Any) -> None:
+    """`store`, past the caches if `bypass`, which spares reading what will be overwritten. `fence` afterwards."""
+    address = _address(array, index, 0, vector)
+    aligned = (array.new(types.intp, array.builder.ptrtoint(address, cgutils.intp_t)) & (VECTOR_BYTES - 1)) == 0
+    with either(bypass & aligned & (count >= lanes(array))) as (directly, through_cache):
+        with directly:
+            write = array.builder.store(vector.code, _address(array, index, lanes(array), vector), align=VECTOR_BYTES)
+            write.set_metadata("nontemporal", array.builder.module.add_metadata([cgutils.int32_t(1)]))
+        with through_cache:
+            store(array, index, vector, count)
+
+
+@primitive()
+def fence(array: Any) -> None:
+    """Let other threads see what was streamed to this array."""
+    array.builder.fence("seq_cst")
+
+
+@primitive()
 def add_widened(sums: Any, index: Any, vector: Any, count: Any) -> None:
-    """Add a vector's first `count` lanes to a float64 array, where long sums keep their precision."""
+    """Add a vector's first `count` lanes to an array that may be float64, where long sums keep their precision."""
     size = lanes(sums)
     for first in range(0, vector.type.lanes, size):
         half = vector.shuffled(list(range(first, first + size))).code
-        wide = vector.new(Vector(types.float64), vector.builder.fpext(half, splat(sums, 0).code.type))
+        wide = vector.new(vector_of(sums.type), vector.builder.fpext(half, splat(sums, 0).code.type))
         store(sums, index + first, load(sums, index + first, count - first) + wide, count - first)
 
 
@@ -193,6 +226,20 @@ _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exac
 _LN2_LOW = -2.1219444005469058277e-4
 
 
+def _load(type: Vector, array: Any, index: Any, count: Any) -> Any:
+    zero = array.convert(0, type)
+    if count is None:
+        return zero.new(type, array.builder.load(_address(array, index, type.lanes, zero), align=1))
+    result = Variable(zero)
+    with either(count >= type.lanes) as (whole, ragged):
+        with whole:
+            result.value = _load(type, array, index, None)
+        with ragged:
+            operands = _address(array, index, count, zero), cgutils.int32_t(1), _first(zero, count).code, zero.code
+            result.value = zero.new(type, _call("masked.load", zero, zero.code.type, operands))
+    return result.value
+
+
 def _log_of_normal(x: Any) -> Any:
     limits = _limits(x)
     # x = m·2ⁿ with m between √½ and √2, and log m = 2·atanh((m - 1) / (m + 1)).
@@ -234,7 +281,7 @@ def _limits(vector: Any) -> np.finfo:
 
 
 def _integers(vector: Any) -> Vector:
-    return Vector(types.Integer.from_bitwidth(vector.type.dtype.bitwidth))
+    return Vector(types.Integer.from_bitwidth(vector.type.dtype.bitwidth), vector.type.lanes)
 
 
 def _bits(vector: Any) -> Any:
@@ -251,8 +298,8 @@ def _first(vector: Any, count: Any) -> Any:
     return vector.new(type, ir.Constant(vector.context.get_value_type(type), list(range(type.lanes)))) < count
 
 
-def _address(array: Any, index: Any, count: Any) -> ir.Value:
-    return array.builder.bitcast(array.pointer(index, count), splat(array, 0).code.type.as_pointer())
+def _address(array: Any, index: Any, count: Any, vector: Any) -> ir.Value:
+    return array.builder.bitcast(array.pointer(index, count), vector.code.type.as_pointer())
 
 
 def _elementwise(function: str, x: Any, *others: Any) -> Any:
