@@ -20,7 +20,7 @@ _SUFFIXES = {
     ".meta": "checkpoint",
     ".gport": "gport",
 }
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 _KERAS = """python -c "import keras; keras.saving.load_model('MODEL').export('exported')" """
 _TORCH = "torch.onnx.export(model, example_inputs, 'model.onnx')"
@@ -39,7 +39,7 @@ _EXPORT_LINES = {
 def to_read(path: Path, format: str | None = None) -> str:
     if format is not None:
         return _checked(format, READABLE, "read")
-    if path.is_dir() or path.name.lower() in _SAVED_MODEL_FILES:
+    if path.is_dir() or path.name.lower() in SAVED_MODEL_FILES:
         return "savedmodel"
     suffix = path.suffix.lower()
     if suffix in _EXPORT_LINES:
@@ -50,9 +50,9 @@ def to_read(path: Path, format: str | None = None) -> str:
 
 
 def to_write(path: Path, format: str | None = None) -> str:
-    if format is None and path.name.lower() in _SAVED_MODEL_FILES:
+    if format is None and path.name.lower() in SAVED_MODEL_FILES:
         return "savedmodel"
-    if format is None and any((path / name).is_file() for name in _SAVED_MODEL_FILES):
+    if format is None and any((path / name).is_file() for name in SAVED_MODEL_FILES):
         return "savedmodel"
     format = format or _SUFFIXES.get(path.suffix.lower())
     if format is None:
