@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.windows import ranked
+from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, op, where
 from graphport.schemas.elementary import expm1
 

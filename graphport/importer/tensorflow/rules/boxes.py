@@ -8,7 +8,7 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.windows import ranked
+from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, concat, constant, full, loop, op, stack, vector, where
 
 _LOWEST = float(np.finfo(np.float32).min)

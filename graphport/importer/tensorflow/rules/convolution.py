@@ -6,7 +6,8 @@ from typing import Any
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.windows import Layout, entries, has_zero, output_sizes, ranked
+from graphport.importer.tensorflow.rules.axes import entries, ranked
+from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, full
 from graphport.schemas.convolution import Size, convolve, input_gradient, sizes, weight_gradient
 
@@ -106,9 +107,10 @@ def backprop_input(
     if op_name in ("Conv2DBackpropInputV2", "Conv3DBackpropInput"):
         shape = shape.dims()
     if shape.known_shape == (2,):  # only the height and width
-        spatial, channels = entries(shape, 2), sizes(w)[-2]
+        spatial, channels = entries(shape), sizes(w)[-2]
     else:
-        spatial, channels = layout.spatial(entries(shape, g.rank)), entries(shape, g.rank)[layout.channel_axis]
+        wanted = entries(shape.reshape(g.rank))
+        spatial, channels = layout.spatial(wanted), wanted[layout.channel_axis]
     w, group = _weights(w, channels, op_name)
     window = layout.window(spatial, sizes(w, 2), strides, padding, explicit_paddings, dilations, group)
     if has_zero(*g.shape[1:], *w.shape, *spatial):
@@ -137,7 +139,7 @@ def backprop_filter(
         shape = shape.dims()
     if has_zero(*x.shape, *g.shape):
         return full(shape, 0, g.dtype)
-    *kernel, depth, _ = entries(shape, x.rank)
+    *kernel, depth, _ = entries(shape.reshape(x.rank))
     group = _groups(sizes(x)[1], depth, op_name)
     window = layout.window(sizes(x, 2), kernel, strides, padding, explicit_paddings, dilations, group)
     return weight_gradient(x, g, kernel, window).transpose(*range(2, x.rank), 1, 0).reshape(shape)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.windows import Layout, ranked
+from graphport.importer.tensorflow.rules.axes import ranked
+from graphport.importer.tensorflow.rules.windows import Layout
 from graphport.ir import Tensor, constant, op
 from graphport.schemas import nd4j
 from graphport.schemas.normalisation import LocalResponse, batch_norm_gradient

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.windows import Layout, entries, has_zero, output_sizes, ranked
+from graphport.importer.tensorflow.rules.axes import entries, ranked
+from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, arange, channels_last, full, op, where, zeros_like
 from graphport.schemas import pooling
 from graphport.schemas.convolution import Window, patches, sizes
@@ -130,7 +131,7 @@ def average_pool_grad(
     g, kernel = layout.enter(g), layout.steps("ksize", ksize)
     if has_zero(*g.shape):
         return full(shape, 0, g.dtype)
-    spatial = layout.spatial(entries(shape, g.rank))
+    spatial = layout.spatial(entries(shape.reshape(g.rank)))
     window = layout.window(spatial, kernel, strides, padding)
     return layout.leave(pooling.average_pool_gradient(g, spatial, kernel, window))
 

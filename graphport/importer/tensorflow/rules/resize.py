@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.windows import ranked
+from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, dims, full, op, stack, vector, where
 from graphport.schemas.elementary import round_half_away
 

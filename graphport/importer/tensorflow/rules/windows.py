@@ -4,26 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from graphport.errors import InvalidModel, Unsupported
-from graphport.ir import Tensor, channels_first, channels_last, dims, op
+from graphport.errors import Unsupported
+from graphport.importer.tensorflow.rules.axes import ranked
+from graphport.ir import Tensor, channels_first, channels_last
 from graphport.schemas.convolution import Size, Window, extents, same_pads
 
 T = TypeVar("T")
-
-
-def ranked(x: Tensor, rank: int) -> Tensor:
-    """`x`, which an op requires to have this rank."""
-    if x.known_shape is None:
-        return op.Identity(x).assume([None] * rank)
-    if x.rank != rank:
-        raise InvalidModel(f"an input must have rank {rank}, but has the shape {dims.show(x.shape)}")
-    return x
-
-
-def entries(vector: Tensor, count: int) -> list[Size]:
-    """The elements of a vector of sizes: ints where they are known."""
-    known = [None] * count if vector.items is None else vector.items.tolist()
-    return [size if isinstance(size, int) else vector[k].astype("int64") for k, size in enumerate(known)]
 
 
 @dataclass(frozen=True)
