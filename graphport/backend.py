@@ -145,22 +145,19 @@ def _cause(error: Exception) -> str:
 def _ort_value(tensor: ir.TensorProtocol) -> Any:
     if tensor.dtype.bitwidth >= 8:
         array = np.require(tensor.numpy(), requirements="CA")
-        return runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
-    value = runtime().OrtValue.ortvalue_from_shape_and_type(list(tensor.shape.numpy()), int(tensor.dtype))
-    _bytes_of(value)[:] = np.frombuffer(tensor.tobytes(), np.uint8)
-    return value
+    else:  # onnxruntime takes the shape from the array, and reads the packed elements from its start
+        array = np.zeros(tensor.shape.numpy(), np.uint8)
+        array.reshape(-1)[: tensor.nbytes] = np.frombuffer(tensor.tobytes(), np.uint8)
+    return runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(tensor.dtype))
 
 
 def _array(value: Any) -> Array:
     dtype = ir.DataType(value.element_type())
     if dtype.numpy().isbuiltin != 2:
         return value.numpy()  # type: ignore[no-any-return]
-    proto = onnx.TensorProto(data_type=dtype, dims=value.shape(), raw_data=_bytes_of(value).tobytes())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    proto = onnx.TensorProto(data_type=dtype, dims=value.shape(), raw_data=data)
     return values.contents(ir.serde.deserialize_tensor(proto)).copy()
-
-
-def _bytes_of(value: Any) -> Array:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * value.tensor_size_in_bytes()).from_address(value.data_ptr() or 1))
 
 
 @functools.cache

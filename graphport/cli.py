@@ -57,12 +57,13 @@ def cli() -> None:
 
     A model is a .onnx, .onnxtxt, .pb, .pbtxt, .meta or .gport file, or a SavedModel folder.
     """
+    log = logging.getLogger("graphport")
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.INFO)
 
 
 def main() -> None:
     """The entry point. What is set here belongs to the process, so the library leaves it alone."""
-    logging.getLogger("graphport").addHandler(_Notes())
-    logging.getLogger("graphport").setLevel(logging.INFO)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of faults that we then report properly
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that half-written drafts are removed
     gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array, GraphBuilder, Tensor
-from graphport.ir.own import OWN_OPS, OwnOp
+from graphport.ir.own import OWN_OPS, OwnOp, check_call
 from graphport.ir.rewrite import as_list
 from graphport.ir.tensor import builder_of, constant
 from graphport.runtime import kernels
@@ -23,6 +23,7 @@ _Spec = tuple[np.dtype[Any], tuple[int, ...]] | None
 def _eager(symbolic: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(symbolic, updated=())
     def call(*inputs: Any, **attributes: Any) -> Any:
+        check_call(symbolic, inputs, attributes)
         if any(isinstance(x, Tensor) for x in inputs):
             with builder_of(inputs):
                 return symbolic(

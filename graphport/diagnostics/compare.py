@@ -51,6 +51,8 @@ def compare(
     Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
     """
     first = model if isinstance(model, Graph) else load(model)
+    if isinstance(other, Mapping) and len(feeds or {}) < len(first.inputs):
+        raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
     with naming_file(first.source):
         given = Feeds(first).conform(fill_in(first, feeds or {}, seed))
         names = [port.name for port in first.outputs]

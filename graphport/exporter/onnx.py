@@ -22,7 +22,7 @@ from graphport.passes.opset import set_opset
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
 
-_LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
+LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Model:
     large: Weights
 
     def write(self, path: Path) -> None:
-        external = self.proto.ByteSize() + sum(tensor.nbytes for tensor in self.large.values()) > _LARGEST_FILE
+        external = self.proto.ByteSize() + sum(tensor.nbytes for tensor in self.large.values()) > LARGEST_FILE
         if path.suffix.lower() == ".onnxtxt":
             if external:
                 raise Unsupported("ONNX's text syntax cannot hold more than 2 GiB; write a .onnx file")

@@ -49,8 +49,11 @@ class _Analysis:
             try:
                 self._enter(node)
                 results = self._infer(node)
-            except GraphportError as error:
-                self.faults[node] = InvalidModel(error.problems[0].message, op=node.op_type, node=node.name)
+            except (GraphportError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                # The rules take a node's attributes and constants for sound, and a file's need not be.
+                cause = error.problems[0].message if isinstance(error, GraphportError) else f"it is malformed: {error}"
+                name = node.name or next((output.name for output in node.outputs), "")
+                self.faults[node] = InvalidModel(cause, op=node.op_type, node=name)
                 results = [ir.Value() for _ in node.outputs]
             for output, result in zip(node.outputs, results):
                 self._adopt(output, result)

@@ -37,6 +37,7 @@ class OwnOp:
 
     def __call__(self, *inputs: Any, **given: Any) -> Any:
         builder = builder_of(inputs)
+        check_call(self.body, inputs, given)
         operands = [x.value if isinstance(x, Tensor) else x if x is None else constant(x).value for x in inputs]
         encoded = {k: _encode(k, v) for k, v in self.complete(len(inputs), given).items() if v is not None}
         results, single = self._trace(operands, encoded)
@@ -45,11 +46,8 @@ class OwnOp:
         return tensors[0] if single else tensors
 
     def complete(self, count: int, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Check the number of inputs and the attributes' names, and fill in the defaults."""
-        try:
-            bound = self._signature.bind(*[None] * count, **given)
-        except TypeError as error:
-            raise InvalidInput(f"{self.name}{self._usage} got {count} inputs: {error}") from None
+        """The attributes, with the defaults filled in."""
+        bound = check_call(self.body, [...] * count, given)
         bound.apply_defaults()
         return bound.kwargs
 
@@ -67,14 +65,21 @@ class OwnOp:
         single = isinstance(results, Tensor)
         return [_like(tensor.value) for tensor in ([results] if single else results)], single
 
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.body)
 
-    @property
-    def _usage(self) -> str:
-        parameters = self._signature.parameters.values()
-        return "(" + ", ".join(p.name for p in parameters if p.kind != p.KEYWORD_ONLY) + ")"
+def check_call(body: Callable[..., Any], inputs: Sequence[Any], given: Mapping[str, Any]) -> inspect.BoundArguments:
+    """Check the number of an op's inputs, that none which it needs is None, and its attributes' names."""
+    formal = _signature(body)
+    positional = [p for p in formal.parameters.values() if p.kind != p.KEYWORD_ONLY]
+    try:
+        if absent := [p.name for p, x in zip(positional, inputs) if x is None and "None" not in str(p.annotation)]:
+            raise TypeError(f"{absent[0]} is None")
+        return formal.bind(*inputs, **given)
+    except TypeError as error:
+        usage = f"{body.__name__}({', '.join(parameter.name for parameter in positional)})"
+        raise InvalidInput(f"{usage} got {len(inputs)} inputs: {error}") from None
+
+
+_signature = functools.cache(inspect.signature)
 
 
 def own_op(*, backprop: bool = False, tensorflow: str | None = None) -> Callable[[Callable[..., Any]], OwnOp]:

@@ -24,6 +24,7 @@ class Signature:
     allowed: dict[str, frozenset[ir.DataType]]  # the tensor types that each variable admits
     attributes: dict[str, ir.AttributeType]
     defaults: dict[str, Any]
+    required_attributes: tuple[str, ...]
     required_outputs: int
 
     def input_variable(self, index: int) -> str:
@@ -47,6 +48,7 @@ def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
         allowed={parameter.type_str: tensor_types(list(parameter.types)) for parameter in parameters},
         attributes={name: ir.AttributeType(int(a.type)) for name, a in schema.attributes.items()},
         defaults=attributes.decode({name: ir.serde.deserialize_attribute(a) for name, a in defaults.items()}),
+        required_attributes=tuple(name for name, a in schema.attributes.items() if a.required),
         required_outputs=max(schema.min_output, 1),
     )
 

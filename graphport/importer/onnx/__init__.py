@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from graphport.errors import GraphportError, InvalidInput, InvalidModel, Unsupported, raise_all
-from graphport.importer.onnx import files, structure, summary, tensors
+from graphport.importer.onnx import files, nodes, structure, summary, tensors
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
 from graphport.ir import Graph
@@ -52,6 +52,7 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
         graph = _graph(proto, data)
     except InvalidModel as error:
         raise_all([unknown, *(faults or [error])])
+    faults += nodes.faults(graph.model)
     if not faults:
         if own_ops:
             graph.origin = graph.model.metadata_props.pop(gport.ORIGIN, format)
@@ -61,7 +62,7 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
             extract(graph, selection.inputs, selection.outputs, selection.shapes)
             unknown = unknown and structure.unknown_ops(to_proto(graph)[0], own_ops)
     if unknown or faults:
-        raise_all([unknown, *faults, _type_clashes(graph)])
+        raise_all([unknown, *faults, *_type_clashes(graph, {fault.problems[0].node for fault in faults})])
     return graph
 
 
@@ -80,9 +81,9 @@ def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
     return Graph(model, origin="onnx")
 
 
-def _type_clashes(graph: Graph) -> GraphportError | None:
+def _type_clashes(graph: Graph, reported: set[str | None]) -> list[GraphportError]:
     try:
         analyse(graph)
     except GraphportError as error:
-        return error
-    return None
+        return [InvalidModel(p.message, op=p.op, node=p.node) for p in error.problems if p.node not in reported]
+    return []

@@ -32,7 +32,9 @@ def types_of(node: ir.Node, opset: int) -> Types:
 @functools.cache
 def accepts(op_type: str, opset: int, types: Types) -> bool:
     found = signature(op_type, opset)
-    if found is None or any(kind not in found.allowed[name] or kind in _UNLOADABLE for name, kind in types):
+    if found is None:  # onnxruntime keeps a few extensions in ONNX's own domain
+        return bool(backend.kernels("", op_type, opset))
+    if any(kind not in found.allowed[name] or kind in _UNLOADABLE for name, kind in types):
         return False
     kernels = backend.kernels("", op_type, found.schema.since_version)
     if op_type == "Constant":

@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.models import model, perceptron, saved, stock
+
+
+def scaled(proto, name, factor):
+    (tensor,) = (tensor for tensor in proto.graph.initializer if tensor.name == name)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * np.float32(factor), name))
+    return proto
+
+
+def anonymous(proto):
+    """As another converter would write it: no tensor keeps its name."""
+    for thing in (*proto.graph.input, *proto.graph.output, *proto.graph.initializer, *proto.graph.value_info):
+        thing.name = f"other/{thing.name}"
+    for node in proto.graph.node:
+        node.input[:], node.output[:] = (
+            [name and f"other/{name}" for name in names] for names in (node.input, node.output)
+        )
+    return proto
+
+
+def first_divergence(run, *arguments):
+    return json.loads(run("compare", *arguments, "--json", status=1).stdout)["first_divergence"]
+
+
+@pytest.mark.parametrize("other", ["m.gport", "m.pb"])
+def test_a_conversion_agrees(other, run):
+    run("convert", saved(perceptron(), "m.onnx"), other)
+    assert "256 values agree" in run("compare", "m.onnx", other).stdout
+
+
+def test_saved_outputs(run, rng):
+    feeds = {"x": rng.normal(size=(3, 128)).astype("f")}
+    y = stock(saved(perceptron(), "m.onnx"), feeds)["y"]
+    np.savez("in.npz", **feeds)
+    np.savez("right.npz", y=y)
+    y[1, 5] += 0.25
+    np.savez("wrong.npz", y=y)
+    run("compare", "m.onnx", "right.npz", "-i", "in.npz")
+    assert (
+        "1 of 384 values differ; max error 0.25"
+        in run("compare", "m.onnx", "wrong.npz", "-i", "in.npz", status=1).stdout
+    )
+    run("compare", "m.onnx", "wrong.npz", "-i", "in.npz", "--atol", 0.3)
+    assert "-i" in run("compare", "m.onnx", "right.npz", status=1).stderr
+
+
+def test_an_altered_weight_is_named(run):
+    saved(scaled(perceptron(layers=6), "b3", 1.5), "b.onnx")
+    printed = run("compare", saved(perceptron(layers=6), "a.onnx"), "b.onnx", status=1).stdout
+    assert "node 'bias3' (Add) of the second model, output 'a3'" in printed
+    assert "weight 'b3' differs" in printed
+
+
+def test_nan_against_nan_is_no_agreement(run):
+    saved(model("g (float[2] x) => (float[2] y) { y = Sqrt(x) }"), "m.onnx")
+    assert "NaN throughout" in run("compare", "m.onnx", "m.onnx", "-i", "x=-1,-2", status=1).stdout
+
+
+@pytest.mark.parametrize("rename", [lambda proto: proto, anonymous])
+def test_a_fault_deep_inside_minilm(rename, hub, run):
+    source = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    proto = onnx.load(source)
+    (node,) = (node for node in proto.graph.node if node.name == "/encoder/layer.3/attention/self/Softmax")
+    node.op_type = "Sigmoid"
+    del node.attribute[:]
+    found = first_divergence(run, source, saved(rename(proto), "faulty.onnx"))
+    assert (found["node"], found["tensor"]) == (node.name, node.output[0])
+
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits"
+
+
+@pytest.mark.parametrize("reference", [[], ["--reference", "tensorflow"]])
+def test_a_fault_inside_a_converted_saved_model(reference, run):
+    if reference:
+        pytest.importorskip("tensorflow")
+    run("convert", DIGITS, "m.onnx")
+    run("compare", DIGITS, "m.onnx", *reference)
+    proto = onnx.load("m.onnx")
+    node = [node for node in proto.graph.node if node.op_type == "Conv"][1]
+    found = first_divergence(run, DIGITS, saved(scaled(proto, node.input[1], 1.1), "faulty.onnx"), *reference)
+    assert (found["node"], found["tensor"]) == (node.name, node.output[0])
+
+
+def test_tensorflow_checks_our_own_import_of_a_graphdef(run):
+    pytest.importorskip("tensorflow")
+    run("convert", saved(perceptron(), "m.onnx"), "m.pb")
+    assert "256 values agree" in run("compare", "m.pb", "--reference", "tensorflow").stdout

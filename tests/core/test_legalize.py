@@ -1,0 +1,115 @@
+"""What onnxruntime lacks or gets wrong still exports, and gives the right result there."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import graphport as gp
+from graphport.ir import GraphBuilder, loop, op
+from tests.models import model, stock
+
+
+def exported(tmp_path, function, *arrays, dynamic=False):
+    with GraphBuilder() as b:
+        inputs = [b.input(f"x{i}", a.dtype, [None] * a.ndim if dynamic else a.shape) for i, a in enumerate(arrays)]
+        gp.save(b.build({"y": function(*inputs)}), tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    return stock(tmp_path / "m.onnx", {f"x{i}": a for i, a in enumerate(arrays)})["y"]
+
+
+FUNCTIONS = {
+    "Acos": np.arccos, "Acosh": np.arccosh, "Asin": np.arcsin, "Asinh": np.arcsinh, "Atan": np.arctan,
+    "Atanh": np.arctanh, "Cosh": np.cosh, "Sinh": np.sinh, "Erf": np.vectorize(math.erf),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("op_type", FUNCTIONS)
+def test_float64_functions_keep_their_precision(op_type, rng, tmp_path):
+    x = np.append(rng.normal(size=(300, 1)) * [1e-200, 1e-9, 0.1, 1, 5, 1e20], [0, 1, -1, 710, np.inf, -np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(exported(tmp_path, getattr(op, op_type), x), FUNCTIONS[op_type](x), rtol=1e-14)
+
+
+WIDENED = {
+    "max": (op.Max, np.maximum),
+    "where": (lambda a, b: op.Where(a < b, a, b), np.minimum),
+    "argmax": (lambda a, b: op.ArgMax(a, keepdims=0), lambda a, b: a.argmax(0)),
+    "reduce_min": (lambda a, b: a.min(0), lambda a, b: a.min(0)),
+    "cumsum": (lambda a, b: op.CumSum(a, 0), lambda a, b: a.cumsum(0, a.dtype)),
+    "matmul": (op.MatMul, np.matmul),
+    "pad": (lambda a, b: op.Pad(a, [1, 1, 1, 1]), lambda a, b: np.pad(a, 1)),
+    "neg": (lambda a, b: -a, lambda a, b: -a),
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+@pytest.mark.parametrize("name", WIDENED)
+def test_integers_widen_exactly_over_their_whole_range(name, dtype, rng, tmp_path):
+    a, b = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 6, 6), dtype, endpoint=True)
+    ours, numpys = WIDENED[name]
+    np.testing.assert_array_equal(exported(tmp_path, ours, a, b), numpys(a, b), strict=True)
+
+
+WINDOWS = [
+    ("Conv", [(2, 4, 7, 6), (6, 2, 3, 2), (6,)], {"group": 2, "strides": [2, 1], "pads": [1, 0, 2, 1]}),
+    ("Conv", [(1, 2, 9), (3, 2, 3)], {"dilations": [2], "auto_pad": "SAME_LOWER"}),
+    ("ConvTranspose", [(2, 3, 4, 3), (3, 2, 3, 2), (2,)], {"strides": [2, 3], "pads": [1, 0, 0, 1]}),
+    ("ConvTranspose", [(1, 2, 4), (2, 3, 3)], {"strides": [2], "output_padding": [1], "dilations": [2]}),
+    ("ConvTranspose", [(1, 2, 4), (2, 3, 3)], {"strides": [2], "auto_pad": "SAME_UPPER"}),
+    ("AveragePool", [(2, 2, 7, 6)], {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1]}),
+    ("AveragePool", [(1, 2, 8)], {"kernel_shape": [3], "strides": [2], "ceil_mode": 1}),
+    ("LpPool", [(1, 2, 6, 5)], {"kernel_shape": [2, 2], "p": 3}),
+    ("InstanceNormalization", [(2, 3, 4, 5), (3,), (3,)], {}),
+    ("GlobalAveragePool", [(2, 3, 4, 5)], {}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("op_type", "shapes", "attributes"), WINDOWS)
+def test_float64_windows_match_onnxs_reference(op_type, shapes, attributes, dynamic, rng, tmp_path):
+    arrays = {f"x{i}": rng.normal(size=shape) for i, shape in enumerate(shapes)}
+    (expected,) = ReferenceEvaluator(onnx.helper.make_node(op_type, arrays, ["y"], **attributes)).run(None, arrays)
+    got = exported(tmp_path, lambda *xs: getattr(op, op_type)(*xs, **attributes), *arrays.values(), dynamic=dynamic)
+    np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "expected"),
+    [
+        ("LRN <size=3, alpha=3.0, beta=0.5> (x)", [[[[1e4]], [[1]], [[1]], [[1]], [[1]]]], [1, 1e-4, 0.5, 0.5, 3**-0.5]),
+        ("LRN <size=2, alpha=2.0, beta=1.0> (x)", [[[[1]], [[2]]]], [1 / 6, 2 / 5]),
+        ('Conv <auto_pad="SAME_UPPER", strides=[4]> (x, w)', [[list(range(8))]], [0, 4]),
+        ('MaxPool <auto_pad="SAME_UPPER", kernel_shape=[2], dilations=[2]> (x)', [[[1, 5, 2, 4]]], [5, 2, 5, 2]),
+    ],
+)  # fmt: skip
+def test_a_session_is_right_where_onnxruntime_is_wrong(node, x, expected):
+    x = np.float32(x)
+    shape = ",".join("?" * x.ndim)
+    proto = model(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = {node} }}", w=np.ones((1, 1, 1), "f"))
+    np.testing.assert_allclose(gp.Session(gp.load(proto)).run({"x": x})["y"].ravel(), expected, rtol=1e-5)
+
+
+def test_ceil_mode_counts_only_the_stated_padding(tmp_path):
+    attributes = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
+    got = exported(tmp_path, lambda x: op.AveragePool(x, **attributes), np.arange(8.0).reshape(1, 1, 8))
+    np.testing.assert_allclose(got.ravel(), [1 / 3, 2, 4, 6, 7 / 2])
+
+
+def test_what_cannot_be_rewritten_runs_but_is_not_exported(rng, tmp_path):
+    arrays = {"x": rng.normal(size=(3, 2, 4)), "w": rng.normal(size=(1, 5, 4)), "r": rng.normal(size=(1, 5, 5))}
+    with GraphBuilder() as b:
+        x, w, r = (b.input(name, "float64", array.shape) for name, array in arrays.items())
+        _, last = op.RNN(x, w, r, hidden_size=5, outputs=2)
+        (twice,) = loop(
+            lambda i, total: (None, [total + op.RNN(x, w, r, hidden_size=5, outputs=2)[1]], []), [last], trips=1
+        )
+    graph, h = b.build({"y": twice}), np.zeros((2, 5))
+    for row in arrays["x"]:
+        h = np.tanh(row @ arrays["w"][0].T + h @ arrays["r"][0].T)
+    np.testing.assert_allclose(gp.Session(graph).run(arrays)["y"], 2 * h[None], rtol=1e-12)
+    with pytest.raises(gp.Unsupported, match="no RNN for float64.*--float32"):
+        gp.save(graph, tmp_path / "m.onnx")
