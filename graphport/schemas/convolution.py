@@ -106,6 +106,16 @@ def patches(x: Tensor, kernel: Sequence[Size], window: Window, fill: float | Non
     return x
 
 
+def folded(positions: Tensor, length: Tensor, mode: str) -> Tensor:
+    """Bring positions into an axis. "reflect" mirrors at the outer cells' centres, and "symmetric" at their edges."""
+    if mode == "edge":
+        return op.Max(op.Min(positions, length - 1), 0)
+    if mode == "wrap":
+        return positions % op.Max(length, 1)
+    period = op.Max(2 * length - (2 if mode == "reflect" else 0), 1)
+    return op.Min(positions % period, (-positions - int(mode == "symmetric")) % period)
+
+
 def pad_spatial(x: Tensor, pads: Sequence[Size], value: float | None = None) -> Tensor:
     half = len(pads) // 2
     if all(isinstance(pad, int) and pad == 0 for pad in pads):
@@ -118,6 +128,17 @@ def convolve(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Tensor:
         x = pad_spatial(x, window.pads)
     pads = window.pads if window.is_static else None
     return op.Conv(x, w, b, strides=window.strides, pads=pads, dilations=window.dilations, group=window.group)
+
+
+def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Tensor:
+    """Without a Conv: one matrix product of the weights with every window's cells."""
+    cells = patches(x, sizes(w, 2), window)
+    cells = cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2))
+    batch, out = x.dims(0, 1), cells.dims(x.rank)
+    depth = w.dims(1).prod()
+    y = w.reshape(window.group, -1, depth) @ cells.reshape(batch, window.group, depth, out.prod())
+    y = y.reshape(batch, w.dims(0, 1), out)
+    return y if b is None else y + b.unsqueeze(range(1, y.rank - 1))
 
 
 def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window) -> Tensor:
@@ -150,6 +171,10 @@ def weight_gradient(x: Tensor, g: Tensor, kernel: Sequence[Size], window: Window
     dw = convolve(x, g.swapaxes(0, 1), None, swapped).swapaxes(0, 1)
     exact = [isinstance(size, int) and size == dim for size, dim in zip(kernel, dw.shape[2:])]
     return dw[(slice(None), slice(None), *(slice(None if ok else size) for ok, size in zip(exact, kernel)))]
+
+
+def per_channel(g: Tensor) -> Tensor:
+    return g.sum(range(2, g.rank)).sum(0)  # onnxruntime is quick only where the summed axes are adjacent
 
 
 def reversed_kernel(w: Tensor, group: int) -> Tensor:

@@ -110,13 +110,7 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> T
     window = window_of(x, kernel, **attributes)
     if attributes.get("auto_pad", "").startswith("SAME"):
         return convolution.convolve(x, w, b, window)
-    cells = patches(x, kernel, window)
-    cells = cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2))
-    batch, out = x.dims(0, 1), cells.dims(x.rank)
-    depth = w.dims(1).prod()
-    y = w.reshape(window.group, -1, depth) @ cells.reshape(batch, window.group, depth, out.prod())
-    y = y.reshape(batch, w.dims(0, 1), out)
-    return y if b is None else y + _per_channel(b, y)
+    return convolution.convolve_patches(x, w, b, window)
 
 
 @_rule("ConvTranspose")
