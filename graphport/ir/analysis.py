@@ -49,7 +49,7 @@ class _Analysis:
             try:
                 self._enter(node)
                 results = self._infer(node)
-            except (GraphportError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            except Exception as error:
                 # The rules take a node's attributes and constants for sound, and a file's need not be.
                 cause = error.problems[0].message if isinstance(error, GraphportError) else f"it is malformed: {error}"
                 name = node.name or next((output.name for output in node.outputs), "")

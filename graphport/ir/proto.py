@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from graphport.errors import InvalidModel
 from graphport.ir import dims
 from graphport.ir.analysis import analyse
 from graphport.ir.graph import Graph
@@ -35,7 +37,8 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
             hollow.doc_string = tensor.doc_string
             hollow.metadata_props.update(tensor.metadata_props)
             main.initializers[name].const_value = hollow
-        proto = ir.serde.serialize_model(graph.model)
+        with _naming_damage():
+            proto = ir.serde.serialize_model(graph.model)
     finally:
         for name, tensor in large.items():
             main.initializers[name].const_value = tensor
@@ -57,7 +60,8 @@ def from_proto(proto: onnx.ModelProto, weights: Weights | None = None) -> ir.Mod
         if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
             carried = onnx.TypeProto.Opaque(domain=_CARRIER, name=info.type.SerializeToString().hex())
             info.type.CopyFrom(onnx.TypeProto(opaque_type=carried))
-    model = ir.serde.deserialize_model(proto)
+    with _naming_damage():
+        model = ir.serde.deserialize_model(proto)
     for name, tensor in (weights or {}).items():
         model.graph.initializers[name].const_value = tensor
     return model
@@ -101,6 +105,17 @@ def graph_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.G
         for attribute in node.attribute:
             for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from graph_protos(inner)
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InvalidModel(f"The model is malformed: {str(cause)[:300]}") from None
 
 
 def _value_infos(root: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:

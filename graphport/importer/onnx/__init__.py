@@ -14,7 +14,7 @@ from graphport.errors import GraphportError, InvalidInput, InvalidModel, Unsuppo
 from graphport.importer.onnx import files, nodes, structure, summary, tensors
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
-from graphport.ir import Graph
+from graphport.ir import Graph, values
 from graphport.ir.analysis import analyse
 from graphport.ir.proto import from_proto, to_proto
 from graphport.passes.extract import extract
@@ -68,13 +68,12 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
 
 def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
     tensors.densify(proto)
-    try:
-        model = from_proto(proto)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise InvalidModel(f"The model is malformed: {cause}") from None
+    model = from_proto(proto)
+    for value in (value for graph in values.graphs_in(model.graph) for value in values.values_in(graph)):
+        if value.dtype == ir.DataType.UNDEFINED:  # how editors leave a type to be inferred
+            value.type = None
+    if untyped := [value.name for value in model.graph.inputs if value.type is None]:
+        raise InvalidModel(f"The input {untyped[0]!r} has no type")
     if data is not None:
         tensors.attach(model, data)
     structure.sort(model)

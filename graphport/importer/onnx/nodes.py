@@ -16,8 +16,9 @@ _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
 def faults(model: ir.Model) -> Iterator[GraphportError]:
+    newest = onnx.defs.onnx_opset_version()
     for root in (model.graph, *(function.graph for function in model.functions.values())):
-        if not 0 < root.opset_imports.get("", 1) <= (newest := onnx.defs.onnx_opset_version()):
+        if not 0 < root.opset_imports.get("", 1) <= newest:
             yield Unsupported(f"The model has opset {root.opset_imports['']}; the installed onnx knows 1 to {newest}")
             continue
         for node in (node for graph in values.graphs_in(root) for node in graph):
