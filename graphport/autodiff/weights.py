@@ -40,11 +40,17 @@ _MASKED = 1e4  # what models add to the scores that they hide, at the least
 def parameters(graph: Graph, of: Iterable[Tensor] | None = None) -> list[str]:
     """The names of the trainable weights that `of`, by default the outputs, depend on. For a prepared graph."""
     main = graph.model.graph
+    data = _data(main)
+    return [name for name in influential(graph, of) if _is_parameter(main.initializers[name], data)]
+
+
+def influential(graph: Graph, of: Iterable[Tensor] | None = None) -> list[str]:
+    """Likewise, for all float weights: statistics and constants too."""
+    main = graph.model.graph
     floats = [v for v in main.initializers.values() if values.is_weight(v) and v.dtype and v.dtype.is_floating_point()]
     results = list(main.outputs) if of is None else [y.value for y in of]
     _, reached = paths.leading_to(list(main), results, paths.varying(main, floats, graph.opset))
-    data = _data(main)
-    return [str(weight.name) for weight in floats if weight in reached and _is_parameter(weight, data)]
+    return [str(weight.name) for weight in floats if weight in reached]
 
 
 def _data(main: ir.Graph) -> set[ir.Value]:

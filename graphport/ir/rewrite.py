@@ -155,7 +155,7 @@ def repeat(node: ir.Node, inputs: Sequence[Any], outer: Mapping[ir.Value, Tensor
     return [Tensor(result, builder) for result in results]
 
 
-def expand(node: ir.Node) -> list[Tensor] | None:
+def expand(node: ir.Node) -> list[Any] | None:
     """Add the standard ops by which ONNX defines this node's op, if it is defined as a function."""
     opset = builder_of(()).opset
     found = None if node.domain else signature(node.op_type, opset)
@@ -169,10 +169,14 @@ def expand(node: ir.Node) -> list[Tensor] | None:
         text = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
     if not versions or not text:
         return None
-    body = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text)).graph
+    function = onnx.FunctionProto.FromString(text)
+    names, made = list(function.output), {name for step in function.node for name in step.output}
+    function.output[:] = [name for name in names if name in made]  # a body leaves out what the node does not ask for
+    body = ir.serde.deserialize_function(function).graph
     defaults = {k: attributes.encode(k, v, found.attributes[k]) for k, v in found.defaults.items()}
     _resolve(body, {**defaults, **node.attributes})
-    return replay(body, [*inputs_of(node), *[None] * len(body.inputs)])
+    results = dict(zip(function.output, replay(body, [*inputs_of(node), *[None] * len(body.inputs)])))
+    return [results.get(name) for name in names]
 
 
 def _resolve(body: ir.Graph, given: Mapping[str, ir.Attr]) -> None:

@@ -1,6 +1,8 @@
 """Gradient rules by family. Importing this registers them."""
 
-from graphport.autodiff.rules import (
+from graphport.autodiff.rules import (  # noqa: F401
+    composite,
+    control,
     convolution,
     elementwise,
     indexing,
@@ -9,6 +11,7 @@ from graphport.autodiff.rules import (
     normalisation,
     pooling,
     reductions,
+    resize,
+    sequences,
+    signal,
 )
-
-__all__ = ["convolution", "elementwise", "indexing", "linear", "movement", "normalisation", "pooling", "reductions"]

@@ -6,18 +6,20 @@ from typing import Any
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, channels_first, channels_last, op
-from graphport.schemas import nd4j
 from graphport.schemas.convolution import (
     Window,
     convolve,
     input_gradient,
     pad_spatial,
     patches,
+    per_channel,
     sizes,
     transposed_window_of,
     weight_gradient,
     window_of,
 )
+from graphport.schemas.layers import CONVOLUTION_BP
+from graphport.schemas.nd4j import LAYOUTS
 
 
 def before_channels_first(x: Tensor) -> Tensor | None:
@@ -37,8 +39,9 @@ def before_channels_first(x: Tensor) -> Tensor | None:
 def conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Gradients:
     kernel = sizes(w, 2)
     window = window_of(x, kernel, **attributes)
-    if len(kernel) == 3 and window.group == 1 and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
-        return _conv3d(g, x, w, b, window)
+    has_op = len(kernel) < 3 or (len(kernel) == 3 and window.group == 1)
+    if has_op and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
+        return _fused(g, x, w, b, window)
     return input_gradient(g, w, sizes(x, 2), window), weight_gradient(x, g, kernel, window), per_channel(g)
 
 
@@ -62,20 +65,17 @@ def col2im(g: Tensor, out: Tensor, x: Tensor, image: Tensor, block: Tensor, **at
     return (op.Reshape(cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2)), x.dims()),)
 
 
-def _conv3d(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
-    source = before_channels_first(x)
-    dx, dw, *db = nd4j.conv3dnew_bp(
+def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
+    source, rank = before_channels_first(x), w.rank - 2
+    dx, dw, *db = CONVOLUTION_BP[rank](
         x if source is None else source,
-        w.transpose(2, 3, 4, 1, 0),
+        w.transpose(*range(2, w.rank), 1, 0),
         *([] if b is None else [b]),
         g if source is None else channels_last(g),
         strides=window.strides,
         padding=window.pads if window.is_static else "SAME",
         dilations=window.dilations,
-        data_format="NCDHW" if source is None else "NDHWC",
+        data_format=LAYOUTS[rank][source is None],
+        **({} if window.group == 1 else {"groups": window.group}),
     )
-    return dx if source is None else channels_first(dx), dw.transpose(4, 3, 0, 1, 2), *db
-
-
-def per_channel(g: Tensor) -> Tensor:
-    return g.sum(range(2, g.rank)).sum(0)  # onnxruntime is quick only where the summed axes are adjacent
+    return dx if source is None else channels_first(dx), dw.transpose(rank + 1, rank, *range(rank)), *db

@@ -123,7 +123,7 @@ def _scattered(
     put: Callable[[Tensor, Tensor, str], Tensor],
     take: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """The gradients for a scatter's data and updates. Without a reduction, overwritten updates are yet to be cleared."""
+    """The gradients for a scatter's data and updates. The caller clears updates that others overwrite."""
     if reduction == "none":
         return put(g, zeros_like(updates), "none"), take(g)
     if reduction == "add":

@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from graphport.autodiff.registry import Gradients, definition, gradient
-from graphport.autodiff.rules.convolution import before_channels_first, per_channel
+from graphport.autodiff.rules.convolution import before_channels_first
 from graphport.autodiff.rules.reductions import split_zeros
-from graphport.ir import Tensor, channels_first, channels_last, full, op
+from graphport.ir import Tensor, channels_first, channels_last, op
 from graphport.schemas import nd4j
+from graphport.schemas.convolution import per_channel
+from graphport.schemas.layers import layer_norm_bp
 from graphport.schemas.normalisation import LocalResponse, standardised, standardised_gradient
 
 
@@ -68,11 +70,10 @@ def layer_norm(
     epsilon: float = 1e-5,
 ) -> Gradients:
     axes = range(axis % x.rank, x.rank)
-    if x.dtype == np.float32:  # one fused kernel instead of six passes
-        ones = full(x.dims(axes[0]), 1, x.dtype)
-        normal, _, reciprocal = op.LayerNormalization(x, ones, axis=axis, epsilon=epsilon, outputs=3)
-    else:
-        normal, reciprocal = standardised(x, axes, epsilon)
+    parameters = [scale] if bias is None else [scale, bias]
+    if all(parameter.known_shape == x.shape[axes[0] :] for parameter in parameters):
+        return layer_norm_bp(x, *parameters, g, epsilon=epsilon)  # type: ignore[no-any-return]
+    normal, reciprocal = standardised(x, axes, epsilon)
     return standardised_gradient(g * scale, normal, reciprocal, axes), g * normal, g
 
 

@@ -10,13 +10,18 @@ from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, op
 from graphport.schemas import pooling
-from graphport.schemas.convolution import pad_spatial, sizes, window_of
+from graphport.schemas.convolution import Window, pad_spatial, sizes, window_of
+from graphport.schemas.layers import AVERAGE_POOL_BP, MAX_POOL_BP
+from graphport.schemas.nd4j import LAYOUTS
 from graphport.schemas.pooling import pooling_window
 
 
 @gradient("MaxPool")
 def max_pool(g: Tensor, out: Tensor, x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Gradients:
-    return (pooling.max_pool_gradient(x, g, kernel_shape, pooling_window(x, kernel_shape, **attributes)),)
+    window = pooling_window(x, kernel_shape, **attributes)
+    if window.is_static and len(kernel_shape) in MAX_POOL_BP:
+        return (MAX_POOL_BP[len(kernel_shape)](x, g, out, **_keywords(kernel_shape, window)),)
+    return (pooling.max_pool_gradient(x, g, kernel_shape, window),)
 
 
 @gradient("AveragePool")
@@ -25,6 +30,9 @@ def average_pool(
 ) -> Gradients:
     window, spatial = pooling_window(x, kernel_shape, **attributes), sizes(x, 2)
     if not (count_include_pad and attributes.get("ceil_mode")):
+        if window.is_static and len(kernel_shape) in AVERAGE_POOL_BP:
+            keywords = _keywords(kernel_shape, window)
+            return (AVERAGE_POOL_BP[len(kernel_shape)](x, g, count_pads=bool(count_include_pad), **keywords),)
         return (pooling.average_pool_gradient(g, spatial, kernel_shape, window, bool(count_include_pad)),)
     # The stated padding counts like x itself, but what `ceil_mode` adds does not.
     stated = window_of(x, kernel_shape, **attributes).pads
@@ -58,6 +66,11 @@ def global_lp_pool(g: Tensor, out: Tensor, x: Tensor, *, p: int = 2) -> Gradient
 @gradient("MaxUnpool")
 def max_unpool(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, shape: Tensor | None = None) -> Gradients:
     return (op.Gather(g.reshape(-1), indices),)
+
+
+def _keywords(kernel: Sequence[int], window: Window) -> dict[str, Any]:
+    movement = {"strides": window.strides, "padding": window.pads, "dilations": window.dilations}
+    return {"kernel": kernel, "data_format": LAYOUTS[len(kernel)][1], **movement}
 
 
 def _per_power(g: Tensor, norm: Tensor, p: int) -> Tensor:
