@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from graphport.errors import (
+    Diverged,
     GraphportError,
     InvalidInput,
     InvalidModel,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from graphport.ir import Graph, GraphBuilder
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
-    from graphport.training import Trainer
+    from graphport.training import Trainer, fit
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ _HOMES = {
     "Session": "runtime.session:Session",
     "Trainer": "training:Trainer",
     "compare": "diagnostics.compare:compare",
+    "fit": "training:fit",
     "grad": "autodiff:grad",
     "inspect": "importer:inspect",
     "load": "importer:load",
@@ -49,6 +51,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Diverged",
     "Graph",
     "GraphBuilder",
     "GraphportError",
@@ -62,6 +65,7 @@ __all__ = [
     "Unsupported",
     "WriteFailed",
     "compare",
+    "fit",
     "grad",
     "inspect",
     "load",

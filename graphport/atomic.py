@@ -48,6 +48,12 @@ def new_folder(path: Path) -> Iterator[Path]:
             draft.rename(target)
 
 
+def require_writable(path: Path) -> None:
+    """Fail now, rather than after a long job, if nothing can be written beside `path`."""
+    with _draft_of(path) as (draft, _):
+        draft.touch()
+
+
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[tuple[Path, Path]]:
     target = path.resolve()  # through a link, so that the link stays

@@ -63,6 +63,10 @@ class Unsupported(GraphportError):
     """The model is sound, but graphport or the target cannot do this exactly."""
 
 
+class Diverged(GraphportError):
+    """Training met a loss or a weight that is not finite. The trainer holds the last good weights."""
+
+
 class WriteFailed(GraphportError):
     """An output could not be written. Whatever stood at its path is untouched."""
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 Dim = int | str
 Shape = tuple[Dim, ...]
@@ -59,6 +59,12 @@ def quotient(dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
 def broadcast(*shapes: Shape) -> Shape:
     columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     return tuple(_broadcast_dim(set(column) - {1}) for column in columns)[::-1]
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int], guess: int) -> int:
+    """The size of a dimension, given those of some names and a guess for any other."""
+    number, names = _factors([dim])
+    return number * math.prod(sizes.get(name, guess) for name in names.elements())
 
 
 def either(a: Shape | None, b: Shape | None) -> Shape | None:

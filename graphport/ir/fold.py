@@ -40,7 +40,7 @@ def _evaluate(
     if op_type in _OF_SHAPES:
         shape = values.shape_of(inputs[0]) if inputs[0] else None
         return None if shape is None else _OF_SHAPES[op_type](shape, **attributes)
-    function = _MOVES.get(op_type) or _COMPUTES.get(op_type)
+    function = MOVES.get(op_type) or COMPUTES.get(op_type)
     size = dims.static_size(values.shape_of(outputs[0]))
     if function is None or size is None:
         return None
@@ -50,11 +50,11 @@ def _evaluate(
     given = [array for array in arrays if array is not None]
     if size > max(_LARGEST, sum(array.size for array in given)):
         return None
-    if op_type not in _MOVES and not all(
+    if op_type not in MOVES and not all(
         array.dtype.kind in "biuf" for array in [*given, np.empty(0, outputs[0].dtype.numpy())]
     ):  # type: ignore[union-attr]
         return None
-    return _apply(function, arrays, attributes)
+    return apply(function, arrays, attributes)
 
 
 def _evaluate_partly(
@@ -64,18 +64,18 @@ def _evaluate_partly(
     attributes: Mapping[str, Any],
     output: ir.Value,
 ) -> Any:
-    function = _MOVES.get(op_type) or _ON_ITEMS.get(op_type)
+    function = MOVES.get(op_type) or _ON_ITEMS.get(op_type)
     if function is None or values.items(output) is None:
         return None
     data = len(inputs) if op_type in ("Concat", "Mul", "Div") else 1
     arrays = [value and values.items(value) for value in inputs[:data]] + arrays[data:]
     if any(array is None and value is not None for array, value in zip(arrays, inputs)):
         return None
-    results = _apply(function, arrays, attributes)
+    results = apply(function, arrays, attributes)
     return results if results is None or isinstance(results, list) else np.asarray(results, object)
 
 
-def _apply(function: Callable[..., Any], arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
+def apply(function: Callable[..., Any], arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
     try:
         with np.errstate(all="ignore"):
             return function(*arrays, **attributes)
@@ -134,7 +134,7 @@ _OF_SHAPES: dict[str, Callable[..., Array]] = {
     "Size": lambda shape: np.array(dims.product(shape), object),
 }
 
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))).copy(),
     "Gather": lambda x, indices, axis=0: np.asarray(np.take(x, indices, axis), x.dtype),
@@ -148,7 +148,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
 }
 
-_COMPUTES: dict[str, Callable[..., Any]] = {
+COMPUTES: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,

@@ -1,72 +1,72 @@
-"""Cuts a graph into as few onnxruntime segments as it can, with the nodes that it does not run between them."""
+"""Runs a graph as a list of steps: onnxruntime segments, and whatever runs between them."""
 
 from __future__ import annotations
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphport import backend
 from graphport.errors import Unsupported
-from graphport.ir import Graph, dims, values
-from graphport.ir.own import DOMAIN, own
-from graphport.passes import legalize
-from graphport.passes.lower import lower
-from graphport.runtime import kernels, steps
+from graphport.ir import Graph, values
+from graphport.ir.own import own
+from graphport.runtime import fusion, steps
 from graphport.runtime.feeds import as_text
+from graphport.runtime.kernels.strided import contiguous
+from graphport.runtime.schedule import Kind, schedule
 from graphport.runtime.steps import Run, Step
 
 Opener = Callable[[Graph], backend.Program]
 
 
-def deserves_kernel(node: ir.Node) -> bool:
-    """Whether an own op may be better off on its compiled kernel than as its lowering inside a segment."""
-    declared, found = own(node), kernels.find(node.op_type)
-    floats = {value.dtype for value in node.inputs if value and value.dtype and not value.dtype.is_integer()}
-    if declared is None or found is None or floats not in ({ir.DataType.FLOAT}, {ir.DataType.DOUBLE}):
-        return False
-    shapes = [value and values.shape_of(value) for value in node.inputs]
-    if not all(dims.is_static(shape) for shape, value in zip(shapes, node.inputs) if value):
-        return True
-    return found.worthwhile(*shapes, **declared.attributes(node))
-
-
-def is_foreign(node: ir.Node, opset: int) -> bool:
-    """Whether a node, or one nested in it, is beyond onnxruntime."""
-    inner = (child for body in values.subgraphs(node) for child in body)
-    return node.domain == DOMAIN or not legalize.runs(node, opset) or any(is_foreign(child, opset) for child in inner)
-
-
 class Plan:
-    """Runs a legalized graph, or a subgraph with the outer values that it reads as further inputs."""
+    """Runs a legalized graph, or a subgraph with the outer values that it reads as further inputs.
 
-    def __init__(self, graph: Graph, body: ir.Graph, outer: Sequence[ir.Value], open_program: Opener) -> None:
+    If `native`, standard ops run on kernels too, and the arrays between steps may be views in any order of axes.
+    """
+
+    def __init__(
+        self, graph: Graph, body: ir.Graph, outer: Sequence[ir.Value], open_program: Opener, native: bool = False
+    ) -> None:
         self._graph, self._open = graph, open_program
         self._given = {*body.inputs, *outer}
-        self.inputs = [str(value.name) for value in (*body.inputs, *outer)]
-        self.outputs = [str(value.name) for value in body.outputs]
+        self.inputs, self.outputs = _names([*body.inputs, *outer]), _names(body.outputs)
         self._constants: dict[str, Any] = {}
         self._keep(body.outputs)
-        self.steps = [self._step(nodes, needed) for nodes, needed in self._schedule(body)]
-        last_use = {name: step for step in self.steps for name in (*step.outputs, *step.inputs)}
-        for name in last_use.keys() - self.outputs:
-            last_use[name].release.append(name)
-        self._borrowed = {*self.inputs, *self._constants}
+        groups = list(schedule([node for node in body if not self._is_fixed(node.outputs[0])], graph.opset, native))
+        homes = {node: index for index, (_, nodes) in enumerate(groups) for node in nodes}
+        needed = set(body.outputs)
+        needed.update(v for node in homes for v in values.reads(node) if homes.get(v.producer()) != homes[node])  # type: ignore[arg-type]
+        self.steps = [self._step(kind, nodes, needed) for kind, nodes in groups]
+        for name, step in {name: step for step in self.steps for name in (*step.outputs, *step.inputs)}.items():
+            step.release.append(name)
+        self._made = {name for step in self.steps for name in step.outputs}
+        self._fresh = {
+            name for (kind, _), step in zip(groups, self.steps) if kind != Kind.DIRECT for name in step.outputs
+        }
 
     def run(self, arrays: Sequence[Any], seconds: dict[str, float] | None = None) -> Sequence[Any]:
-        """If `seconds` is given, the time of each step is added to it."""
-        live = self._constants | dict(zip(self.inputs, arrays))
+        """The outputs, which share memory with nothing else."""
+        results = dict(self.stream(arrays, seconds))
+        return [_owned(results[name], name in self._fresh) for name in self.outputs]
+
+    def stream(self, arrays: Sequence[Any], seconds: dict[str, float] | None = None) -> Iterator[tuple[str, Any]]:
+        """Each output as soon as it exists. They may be views, of the inputs too. `seconds` gains each step's time."""
+        live, wanted = self._constants | dict(zip(self.inputs, arrays)), set(self.outputs)
+        yield from ((name, live[name]) for name in wanted - self._made)
         for step in self.steps:
             start = time.perf_counter()
             live.update(zip(step.outputs, step.run([live[name] for name in step.inputs])))
-            for name in step.release:
-                del live[name]
             if seconds is not None:
                 seconds[step.label] = seconds.get(step.label, 0) + time.perf_counter() - start
-        return [live[name].copy() if name in self._borrowed else live[name] for name in self.outputs]
+            finished = [(name, live[name]) for name in step.outputs if name in wanted]
+            for name in step.release:
+                del live[name]
+            while finished:
+                yield finished.pop()
 
     def _is_fixed(self, value: ir.Value) -> bool:
         producer = value.producer()
@@ -78,40 +78,31 @@ class Plan:
             array = values.contents(value.const_value)  # type: ignore[arg-type]
             self._constants[str(value.name)] = as_text(array) if array.dtype == object else array
 
-    def _schedule(self, body: ir.Graph) -> list[tuple[list[ir.Node], set[ir.Value]]]:
-        """Groups of nodes in order of execution, each with the values that something outside it needs."""
-        # Even stages are segments; odd ones hold the foreign nodes that come between.
-        stages: dict[ir.Node | None, int] = {}
-        groups: dict[tuple[int, int], list[ir.Node]] = defaultdict(list)
-        for index, node in enumerate(body):
-            if not self._is_fixed(node.outputs[0]):
-                foreign = is_foreign(node, self._graph.opset)
-                earliest = max((stages.get(value.producer(), 0) for value in values.reads(node)), default=0)
-                stages[node] = stage = earliest + (earliest % 2 != foreign)
-                groups[stage, index * foreign].append(node)
-        homes = {node: key for key, nodes in groups.items() for node in nodes}
-        needed = set(body.outputs)
-        needed.update(v for node in homes for v in values.reads(node) if homes.get(v.producer()) != homes[node])  # type: ignore[arg-type]
-        return [(groups[key], needed) for key in sorted(groups)]
-
-    def _step(self, nodes: list[ir.Node], needed: set[ir.Value]) -> Step:
-        node = nodes[0]
-        if is_foreign(node, self._graph.opset):
-            inputs, outputs = values.reads(node), list(node.outputs)
-            label, run = f"{node.op_type} {node.name}", self._foreign(node)
-            self._keep(inputs)
-        else:
-            outputs = [value for member in nodes for value in member.outputs if value in needed]
+    def _step(self, kind: Kind, nodes: list[ir.Node], needed: set[ir.Value]) -> Step:
+        node, outputs = nodes[0], [value for member in nodes for value in member.outputs if value in needed]
+        label = "+".join(dict.fromkeys(member.op_type for member in nodes))
+        if kind is Kind.SEGMENT:
             part, inputs = self._part(nodes, outputs, self._is_fixed)
-            label, run = f"onnxruntime {node.name}", steps.segment(self._open(part), _names(inputs))
-        return Step(label, _names(inputs), _names(outputs), run)
+            label, run = "onnxruntime", steps.segment(self._open(part), _names(inputs))
+        elif kind is Kind.FUSED:
+            program, inputs = fusion.translate(nodes, outputs)
+            run = steps.fused(node, program)
+        elif kind is Kind.KERNEL and not own(node):
+            inputs = [value for member in nodes for value in values.reads(member) if value.producer() not in nodes]
+            run = steps.layer(nodes)
+        else:
+            inputs, outputs = values.reads(node), list(node.outputs)
+            run = self._single(kind, node, [value in needed for value in outputs])
+        self._keep(inputs)
+        return Step(f"{label} {node.name}", _names(inputs), _names(outputs), run)
 
-    def _foreign(self, node: ir.Node) -> Run:
-        declared = own(node)
-        if declared is not None and declared.compute is not None:
+    def _single(self, kind: Kind, node: ir.Node, wanted: Sequence[bool]) -> Run:
+        if kind is Kind.DIRECT:
+            return steps.numpy(node)
+        if kind is Kind.KERNEL:
+            return steps.kernel(node, wanted)
+        if own(node):
             return steps.native(node)
-        if declared is not None and (found := kernels.find(node.op_type)):
-            return steps.kernel(node, found, lambda: self._alone(node, self._lowered))
         outer = values.reads(node)[sum(value is not None for value in node.inputs) :]
         bodies = {
             k: Plan(self._graph, a.value, outer, self._open).run
@@ -122,17 +113,8 @@ class Plan:
             return steps.branch(bodies["then_branch"], bodies["else_branch"])
         if node.op_type == "Loop":
             return steps.loop(node, bodies["body"])
-        return self._alone(node, lambda part: steps.reference(node, part))
-
-    def _lowered(self, part: Graph) -> Run:
-        lower(part)
-        legalize.legalize(part)
-        return Plan(part, part.model.graph, [], self._open).run
-
-    def _alone(self, node: ir.Node, make: Callable[[Graph], Run]) -> Run:
-        """Run a node as a graph of its own, whose inputs are the node's without repeats."""
-        part, inputs = self._part([node], node.outputs, lambda value: False)
-        run, positions = make(part), [values.reads(node).index(value) for value in inputs]
+        part, inputs = self._part([node], node.outputs, lambda value: False)  # these inputs have no repeats
+        run, positions = steps.reference(node, part), [values.reads(node).index(value) for value in inputs]
         return lambda arrays: run([arrays[position] for position in positions])
 
     def _part(
@@ -154,3 +136,8 @@ class Plan:
 
 def _names(tensors: Sequence[ir.Value]) -> list[str]:
     return [str(value.name) for value in tensors]
+
+
+def _owned(result: Any, is_fresh: bool) -> Any:
+    ordered = contiguous(result) if isinstance(result, np.ndarray) else result
+    return ordered if is_fresh or ordered is not result else result.copy()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
-from graphport.ir import Graph, values
+from graphport.ir import Graph, dims, values
 from graphport.passes import legalize
-from graphport.passes.lower import lower
+from graphport.passes.lower import backprop_ops, lower
+from graphport.passes.native import for_kernels
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.kernels import threads as kernel_threads
-from graphport.runtime.plan import Plan, deserves_kernel, is_foreign
+from graphport.runtime.plan import Plan
+from graphport.runtime.schedule import has_own_kernel, is_foreign
+from graphport.runtime.workload import is_large
 
 
 class Session:
@@ -35,24 +38,46 @@ class Session:
         self.programs: list[backend.Program] = []
         self._profile = profile
         self._outputs = [port.name for port in graph.outputs]
+        self._engines: dict[bool, backend.Program | Plan] = {}  # by whether they are native
+        self._working = working = graph.copy()
         with naming_file(graph.source):
-            working = graph.copy()
-            self._engine = self._as_it_is(working) or self._rewritten(working)
+            if (untouched := self._as_it_is(working)) is not None:
+                self._engines[False] = untouched
+            else:
+                prepare(working)
+        main = working.model.graph
         self._feeds = Feeds(working)
         self._defaults = {
-            str(v.name): values.contents(v.const_value)
-            for v in working.model.graph.inputs
-            if v.const_value and isinstance(self._engine, Plan)
+            str(v.name): values.contents(v.const_value) for v in main.inputs if v.const_value and not untouched
         }
+        self._is_backward = self.provider == backend.CPU and bool(backprop_ops(working))
+        self._varying = [str(value.name) for value in main.inputs if not dims.is_static(values.shape_of(value))]
+        self._is_large = functools.lru_cache(256)(lambda shapes: is_large(working, dict(zip(self._varying, shapes))))
+        self._engine(self._is_backward and (bool(self._varying) or self._is_large(())))
 
     def run(self, feeds: Mapping[str, Any], *, seconds: dict[str, float] | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order. They are the caller's to keep. Strings come back as `str`."""
-        arrays = self._feeds.conform(feeds)
-        if isinstance(self._engine, backend.Program):
-            return dict(zip(self._outputs, self._engine.run(arrays)))
-        arrays = self._defaults | arrays
+        arrays = self._defaults | self._feeds.conform(feeds)
+        engine = self._engine(self.is_native(arrays))
+        if isinstance(engine, backend.Program):
+            return dict(zip(self._outputs, engine.run(arrays)))
         with kernel_threads.limit(self.threads):
-            return dict(zip(self._outputs, self._engine.run([arrays[name] for name in self._engine.inputs], seconds)))
+            return dict(zip(self._outputs, engine.run([arrays[name] for name in engine.inputs], seconds)))
+
+    def stream(self, feeds: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Each output as soon as it exists, to be read and not kept. The caller limits the kernels' threads."""
+        arrays = self._defaults | self._feeds.conform(feeds)
+        engine = self._engine(self.is_native(arrays))
+        if isinstance(engine, backend.Program):
+            yield from zip(self._outputs, engine.run(arrays))
+        else:
+            yield from engine.stream([arrays[name] for name in engine.inputs])
+
+    def is_native(self, arrays: Mapping[str, Any]) -> bool:
+        """Large backward passes run on the kernels throughout. All else is onnxruntime's, which spares loading Numba."""
+        return self._is_backward and self._is_large(
+            tuple(getattr(arrays.get(name), "shape", ()) for name in self._varying)
+        )
 
     def _as_it_is(self, graph: Graph) -> backend.Program | None:
         """An ONNX model that onnxruntime runs rightly is handed over untouched."""
@@ -63,17 +88,26 @@ class Session:
         except Unsupported:
             return None
 
-    def _rewritten(self, graph: Graph) -> backend.Program | Plan:
-        prepare(graph)
+    def _engine(self, native: bool) -> backend.Program | Plan:
+        if native not in self._engines:
+            with naming_file(self.graph.source):
+                self._engines[native] = self._rewritten(
+                    self._working.copy() if self._is_backward else self._working, native
+                )
+        return self._engines[native]
+
+    def _rewritten(self, graph: Graph, native: bool) -> backend.Program | Plan:
         main = graph.model.graph
-        lower(graph, keep=lambda node: self.provider == backend.CPU and node.graph is main and deserves_kernel(node))
+        lower(graph, keep=lambda node: native and node.graph is main and has_own_kernel(node))
         if graph.origin != "onnx":
             optimise_for_inference(graph)
+        if native:
+            for_kernels(graph)
         legalize.legalize(graph)
         main = graph.model.graph
-        if not any(is_foreign(node, graph.opset) for node in main):
+        if not native and not any(is_foreign(node, graph.opset) for node in main):
             return self._open(graph, alone=True)
-        return Plan(graph, main, [], functools.partial(self._open, alone=False))
+        return Plan(graph, main, [], functools.partial(self._open, alone=False), native)
 
     def _open(self, graph: Graph, alone: bool) -> backend.Program:
         program = backend.Program(graph, self.threads, self.provider, alone=alone, profile=self._profile)

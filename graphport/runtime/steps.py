@@ -12,11 +12,14 @@ import onnx_ir as ir
 
 from graphport import backend
 from graphport.errors import GraphportError, InvalidInput
-from graphport.ir import Graph, values
+from graphport.ir import Graph, Tensor, values
 from graphport.ir.own import own
 from graphport.ir.proto import to_proto
+from graphport.ir.rewrite import attributes_of
+from graphport.runtime import direct, fusion, kernels
 from graphport.runtime.feeds import as_text
 from graphport.runtime.kernels import Kernel
+from graphport.runtime.kernels.strided import contiguous
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -31,33 +34,55 @@ class Step:
 
 
 def segment(program: backend.Program, inputs: Sequence[str]) -> Run:
-    return lambda arrays: program.run(dict(zip(inputs, arrays)))
+    return lambda arrays: program.run(
+        {k: contiguous(x) if isinstance(x, np.ndarray) else x for k, x in zip(inputs, arrays)}
+    )
 
 
-def kernel(node: ir.Node, found: Kernel, lowered: Callable[[], Run]) -> Run:
-    """A compiled kernel for large calls. Small ones take the lowering, which spares them Numba's start-up."""
-    declared = own(node)
-    assert declared is not None
-    attributes, small = declared.attributes(node), functools.cache(lowered)
+def numpy(node: ir.Node) -> Run:
+    function, attributes, dtype = direct.find(node), attributes_of(node), Tensor(node.outputs[0]).dtype
+    assert function is not None
+
+    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+        if (results := function(*_with_gaps(node, arrays), **attributes)) is None:
+            raise ValueError("an integer is divided by zero")
+        return [np.asarray(result, dtype) for result in _listed(results)]
+
+    return _guarded(node, run)
+
+
+def fused(first: ir.Node, program: fusion.Program) -> Run:
+    loop = functools.cache(lambda: Kernel("fused.Loop").run(program))
+    return _guarded(first, lambda arrays: loop()(arrays))
+
+
+def layer(nodes: Sequence[ir.Node]) -> Run:
+    """A standard op on its kernel. Takes the node's inputs, then the bias of an Add among the nodes that follow."""
+    node, found = nodes[0], Kernel(f"layers.{nodes[0].op_type}")
+    attributes = attributes_of(node) | ({"relu": True} if nodes[-1].op_type == "Relu" else {})
+    return _guarded(node, lambda arrays: [found.run(*arrays, **attributes)])
+
+
+def kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
+    """An own op on its kernel."""
+    declared, found = own(node), kernels.find(node.op_type)
+    assert declared is not None and found is not None
+    attributes = declared.attributes(node) | ({"wanted": wanted} if found.selective else {})
 
     @functools.lru_cache(maxsize=64)
-    def check(shapes: tuple[tuple[int, ...], ...]) -> bool:
+    def check(shapes: tuple[tuple[int, ...], ...]) -> None:
         """Kernels do not check bounds, so sizes that were unknown until now go through the op's own checks."""
         given = [
             ir.Value(type=v.type, shape=ir.Shape(s), const_value=v.const_value)
             for v, s in zip(filter(None, node.inputs), shapes)
         ]
         declared.infer(_with_gaps(node, given), node.attributes)
-        return found.worthwhile(*_with_gaps(node, shapes), **attributes)
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
-        try:
-            worthwhile = check(tuple(array.shape for array in arrays))
-        except GraphportError as error:
-            raise InvalidInput(error.problems[0].message, op=node.op_type, node=node.name) from None
-        return _listed(found.run(*_with_gaps(node, arrays), **attributes)) if worthwhile else small()(arrays)
+        check(tuple(array.shape for array in arrays))
+        return _listed(found.run(*_with_gaps(node, arrays), **attributes))
 
-    return run
+    return _guarded(node, run)
 
 
 def native(node: ir.Node) -> Run:
@@ -68,18 +93,10 @@ def native(node: ir.Node) -> Run:
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         given = [values.as_bytes(array) if array.dtype == object else array for array in arrays]
-        try:
-            with np.errstate(all="ignore"):
-                results = [np.asarray(result) for result in _listed(compute(*_with_gaps(node, given), **attributes))]
-            return [as_text(result) if result.dtype.kind in "OSU" else result for result in results]
-        except (ValueError, IndexError, np.linalg.LinAlgError) as error:
-            raise InvalidInput(
-                f"The model cannot run on these inputs: {error}", op=node.op_type, node=node.name
-            ) from None
-        except GraphportError as error:
-            raise error.at(node.op_type, node.name) from None
+        results = [np.asarray(result) for result in _listed(compute(*_with_gaps(node, given), **attributes))]
+        return [as_text(result) if result.dtype.kind in "OSU" else result for result in results]
 
-    return run
+    return _guarded(node, run)
 
 
 def reference(node: ir.Node, alone: Graph) -> Run:
@@ -127,6 +144,22 @@ def loop(node: ir.Node, body: Run) -> Run:
         return [*state, *map(np.stack, zip(*rows))]
 
     return run
+
+
+def _guarded(node: ir.Node, run: Run) -> Run:
+    """Overflow is no fault, and what NumPy or a kernel refuses is the fault of the inputs."""
+    quietly = np.errstate(all="ignore")(run)
+
+    def guarded(arrays: Sequence[Any]) -> Sequence[Any]:
+        try:
+            return quietly(arrays)
+        except (ValueError, IndexError, np.linalg.LinAlgError) as error:
+            message = f"The model cannot run on these inputs: {error}"
+            raise InvalidInput(message, op=node.op_type, node=node.name) from None
+        except GraphportError as error:
+            raise error.at(node.op_type, node.name) from None
+
+    return guarded
 
 
 def _nothing_stacked(value: ir.Value) -> Any:

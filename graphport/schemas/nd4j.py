@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from graphport.schemas.convolution import Window
 from graphport.schemas.normalisation import LocalResponse
 
 Padding = str | Sequence[int]
+
+LAYOUTS = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}  # by the number of spatial axes
 
 
 @own_op()
@@ -111,7 +114,7 @@ def conv3dnew(
     data_format: str = "NDHWC",
 ) -> Tensor:
     """3-D convolution with weights [kD, kH, kW, in, out]. `padding` is "SAME", "VALID", or 3 or 6 ints."""
-    x, w, window = _convolution(x, w, b, strides, padding, dilations, data_format)
+    x, w, window = _convolution(3, x, w, b, strides, padding, dilations, data_format)
     y = convolution.convolve(x, w, None if b is None else b.reshape(-1), window)
     return channels_last(y) if data_format == "NDHWC" else y
 
@@ -129,28 +132,57 @@ def conv3dnew_bp(
     data_format: str = "NDHWC",
 ) -> tuple[Tensor, ...]:
     """The gradients of `conv3dnew`: (x, w, g) gives (dx, dw), and (x, w, b, g) gives (dx, dw, db)."""
+    return convolution_gradients(3, x, w, b_or_g, g, strides, padding, dilations, data_format)
+
+
+def convolution_gradients(
+    rank: int,
+    x: Tensor,
+    w: Tensor,
+    b_or_g: Tensor,
+    g: Tensor | None,
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+    data_format: str,
+    groups: int = 1,
+) -> tuple[Tensor, ...]:
+    """`conv3dnew_bp` for any number of spatial axes and of groups."""
     b, g = (None, b_or_g) if g is None else (b_or_g, g)
-    last = data_format == "NDHWC"
     require_floats(x=x, g=g)
-    y = conv3dnew(x, w, b, strides=strides, padding=padding, dilations=dilations, data_format=data_format)
-    require_shape("g", g, y.shape)
-    x, w, window = _convolution(x, w, b, strides, padding, dilations, data_format)
+    x, w, window = _convolution(rank, x, w, b, strides, padding, dilations, data_format, groups)
+    last, y = data_format.endswith("C"), convolution.convolve(x, w, None, window)
+    require_shape("g", g, (channels_last(y) if last else y).shape)
     g = channels_first(g) if last else g
     dx = convolution.input_gradient(g, w, convolution.sizes(x, 2), window).assume(x.shape)
     dw = convolution.weight_gradient(x, g, convolution.sizes(w, 2), window).assume(w.shape)
-    gradients = (channels_last(dx) if last else dx, dw.transpose(2, 3, 4, 1, 0))
-    return gradients if b is None else (*gradients, g.sum([0, 2, 3, 4]).reshape(b.dims()))
+    gradients = (channels_last(dx) if last else dx, dw.transpose(*range(2, w.rank), 1, 0))
+    return gradients if b is None else (*gradients, convolution.per_channel(g).reshape(b.dims()))
+
+
+def window_over(
+    x: Tensor, kernel: Sequence[Any], strides: Sequence[int], padding: Padding, dilations: Sequence[int]
+) -> Window:
+    """Check how a kernel moves over x, whose channels come first."""
+    rank, spatial = len(kernel), convolution.sizes(x, 2)
+    strides, dilations = integers("strides", strides, (rank,), 1), integers("dilations", dilations, (rank,), 1)
+    pads = explicit_pads(padding, spatial, kernel, strides, dilations)
+    for size, begin, end, extent in zip(spatial, pads, pads[rank:], convolution.extents(kernel, dilations)):
+        if isinstance(room := size + begin + end, int) and isinstance(extent, int) and not 0 < extent <= room:
+            raise InvalidInput(f"a kernel that spans {extent} cells does not fit an axis of {room}, padding included")
+    return Window(strides, pads, dilations)
 
 
 def explicit_pads(
     padding: Padding, spatial: Sequence[Any], kernel: Sequence[Any], strides: Sequence[int], dilations: Sequence[int]
 ) -> Sequence[Any]:
     """What `conv3dnew`'s padding comes to: all beginnings, then all ends."""
+    rank = len(kernel)
     if not isinstance(padding, str):
-        return (_integers("padding", np.transpose(padding).ravel().tolist(), (3, 6), 0) * 2)[:6]
+        return (integers("padding", np.transpose(padding).ravel().tolist(), (rank, 2 * rank), 0) * 2)[: 2 * rank]
     if padding not in ("SAME", "VALID"):
-        raise InvalidInput(f"padding must be 'SAME', 'VALID', or 3 or 6 ints, not {padding!r}")
-    return convolution.same_pads(spatial, kernel, strides, dilations) if padding == "SAME" else [0] * 6
+        raise InvalidInput(f"padding must be 'SAME', 'VALID', or {rank} or {2 * rank} ints, not {padding!r}")
+    return convolution.same_pads(spatial, kernel, strides, dilations) if padding == "SAME" else [0] * 2 * rank
 
 
 def require_one_dtype(**tensors: Tensor) -> None:
@@ -178,14 +210,15 @@ def _broadcast(x: Tensor, y: Tensor) -> Shape:
 
 
 def _local_response(x: Tensor, depth: int, bias: float, alpha: float, beta: float, data_format: str) -> LocalResponse:
-    _require_layout(x, data_format, ("NHWC", "NCHW"))
-    (depth,) = _integers("depth", [depth], counts=(1,), least=0)
+    require_layout(x, data_format, ("NHWC", "NCHW"))
+    (depth,) = integers("depth", [depth], counts=(1,), least=0)
     if not all(isinstance(number, int | float | np.floating) for number in (bias, alpha, beta)):
         raise InvalidInput(f"bias, alpha and beta must be numbers, not {bias!r}, {alpha!r} and {beta!r}")
     return LocalResponse(data_format.index("C"), depth, depth, bias, alpha, beta)
 
 
 def _convolution(
+    rank: int,
     x: Tensor,
     w: Tensor,
     b: Tensor | None,
@@ -193,36 +226,36 @@ def _convolution(
     padding: Padding,
     dilations: Sequence[int],
     data_format: str,
+    groups: int = 1,
 ) -> tuple[Tensor, Tensor, Window]:
     """Check the arguments, and put them in ONNX's layout."""
-    _require_layout(x, data_format, ("NDHWC", "NCDHW"))
+    require_layout(x, data_format, LAYOUTS[rank])
     require_floats(x=x, w=w, **({} if b is None else {"b": b}))
-    x = channels_first(x) if data_format == "NDHWC" else x
-    require_shape("w", w, ("kD", "kH", "kW", x.shape[1], "out"))
-    w = w.transpose(4, 3, 0, 1, 2)
+    x = channels_first(x) if data_format.endswith("C") else x
+    (groups,), channels = integers("groups", [groups], (1,), 1), x.shape[1]
+    require_shape(
+        "w", w, (*("kD", "kH", "kW")[-rank:], channels // groups if isinstance(channels, int) else "in", "out")
+    )
+    w = w.transpose(rank + 1, rank, *range(rank))
+    if any(isinstance(size, int) and size % groups for size in (channels, w.shape[0])):
+        raise InvalidInput(f"{groups} groups do not divide {channels} input and {w.shape[0]} output channels")
     if b is not None and (
         b.rank > 2 or (dims.is_static([*b.shape, w.shape[0]]) and dims.product(b.shape) != w.shape[0])
     ):
         raise InvalidInput(
             f"b must have one element for each of {w.shape[0]} channels, not the shape {dims.show(b.shape)}"
         )
-    strides, dilations = _integers("strides", strides, (3,), 1), _integers("dilations", dilations, (3,), 1)
-    spatial, kernel = convolution.sizes(x, 2), convolution.sizes(w, 2)
-    pads = explicit_pads(padding, spatial, kernel, strides, dilations)
-    for size, begin, end, extent in zip(spatial, pads, pads[3:], convolution.extents(kernel, dilations)):
-        if isinstance(room := size + begin + end, int) and isinstance(extent, int) and not 0 < extent <= room:
-            raise InvalidInput(f"a kernel that spans {extent} cells does not fit an axis of {room}, padding included")
-    return x, w, Window(strides, pads, dilations)
+    return x, w, replace(window_over(x, convolution.sizes(w, 2), strides, padding, dilations), group=groups)
 
 
-def _require_layout(x: Tensor, data_format: str, choices: tuple[str, ...]) -> None:
+def require_layout(x: Tensor, data_format: str, choices: tuple[str, ...]) -> None:
     if data_format not in choices:
         raise InvalidInput(f"data_format must be {' or '.join(choices)}, not {data_format!r}")
     require_floats(x=x)
     require_shape("x", x, tuple(data_format))
 
 
-def _integers(name: str, given: Any, counts: tuple[int, ...], least: int) -> list[int]:
+def integers(name: str, given: Any, counts: tuple[int, ...], least: int) -> list[int]:
     try:
         numbers = [operator.index(number) for number in given]
     except TypeError:

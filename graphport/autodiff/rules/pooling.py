@@ -20,7 +20,7 @@ from graphport.schemas.pooling import pooling_window
 def max_pool(g: Tensor, out: Tensor, x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Gradients:
     window = pooling_window(x, kernel_shape, **attributes)
     if window.is_static and len(kernel_shape) in MAX_POOL_BP:
-        return (MAX_POOL_BP[len(kernel_shape)](x, g, out, **_keywords(kernel_shape, window)),)
+        return (MAX_POOL_BP[len(kernel_shape)](x, g, **_keywords(kernel_shape, window)),)
     return (pooling.max_pool_gradient(x, g, kernel_shape, window),)
 
 

@@ -14,7 +14,8 @@ class Kernel:
     """`run` takes an op's arrays and attributes; `worthwhile` takes the same with shapes in place of the arrays."""
 
     home: str  # module.function
-    worthwhile: Callable[..., bool]
+    worthwhile: Callable[..., bool] = lambda *shapes, **attributes: True
+    selective: bool = False  # whether `run` takes `wanted`, a flag for each output, and leaves the others out
 
     def run(self, *arrays: Any, **attributes: Any) -> Any:
         module, _, function = self.home.rpartition(".")
@@ -32,10 +33,17 @@ def _from_products(products: int) -> Callable[..., bool]:
 
 # Loading Numba takes most of a second, so a kernel is used from about the size at which it saves 0.1 ms a call.
 _KERNELS = {
-    "conv3dnew_bp": Kernel("conv.conv3dnew_bp", _from_products(1 << 20)),
+    "avgpool2d_bp": Kernel("layers.average_pool_bp", _from(1 << 18)),
+    "avgpool3dnew_bp": Kernel("layers.average_pool_bp", _from(1 << 18)),
+    "conv1d_bp": Kernel("layers.convolution_bp", _from_products(1 << 22), selective=True),
+    "conv2d_bp": Kernel("layers.convolution_bp", _from_products(1 << 22), selective=True),
+    "conv3dnew_bp": Kernel("layers.convolution_bp", _from_products(1 << 20), selective=True),
     "cube_bp": Kernel("elementwise.cube_bp", _from(1 << 18)),
     "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
+    "layer_norm_bp": Kernel("rows.layer_norm_bp", _from(1 << 17)),
     "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14)),
+    "maxpool2d_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
+    "maxpool3dnew_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
     "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17)),
 }
 

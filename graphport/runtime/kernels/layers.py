@@ -1,0 +1,118 @@
+"""The kernels under the signatures of the ops that they serve: ONNX's in capitals, and ND4J's.
+
+Images may have their channels first. They are worked on channels last, and come back as views of that memory, so a
+network changes its layout once, at its input.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphport.runtime.kernels import conv, pooling, rows
+from graphport.runtime.kernels.matmul import matmul
+from graphport.runtime.kernels.strided import contiguous, empty_like, memory_order, reshaped
+from graphport.schemas.convolution import Window, window_of
+from graphport.schemas.nd4j import Padding, explicit_pads
+from graphport.schemas.pooling import pooling_window
+
+
+def MatMul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu: bool = False) -> np.ndarray:
+    if b.ndim == 2:
+        y = matmul(reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b, bias=bias, relu=relu)
+        return y.reshape(*a.shape[:-1], b.shape[1])
+    # The heads of an attention lie side by side in each row. Results that lie so too are joined without a copy.
+    if a.shape[:-2] == b.shape[:-2] and _is_interleaved(b):
+        return matmul(a, b, out=empty_like(b, (*a.shape[:-1], b.shape[-1])), bias=bias, relu=relu)
+    if a.shape[:-2] == b.shape[:-2] and _is_interleaved(a.mT) and not _is_interleaved(b.mT) and bias is None:
+        return MatMul(b.mT, a.mT, relu=relu).mT
+    return matmul(a, b, bias=bias, relu=relu)
+
+
+def Conv(x: Any, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = False, **attributes: Any) -> np.ndarray:
+    window = window_of(x, w.shape[2:], **attributes)
+    _require_groups(x.shape[1], w.shape[1], window.group)
+    y = conv.conv_forward(_last(x), contiguous(w.transpose(*range(2, w.ndim), 1, 0)), b, relu=relu, **_keywords(window))
+    return _first(y)
+
+
+def MaxPool(x: Any, *, kernel_shape: Sequence[int], **attributes: Any) -> np.ndarray:
+    window = pooling_window(x, kernel_shape, **attributes)
+    return _first(pooling.max_pool(_last(x), kernel=kernel_shape, **_keywords(window)))
+
+
+def AveragePool(x: Any, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> np.ndarray:
+    window = _keywords(pooling_window(x, kernel_shape, **attributes))
+    return _first(
+        pooling.average_pool(_last(x), kernel=kernel_shape, count_include_pad=bool(count_include_pad), **window)
+    )
+
+
+def Softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
+    return np.moveaxis(rows.softmax(np.moveaxis(x, axis, -1), logarithm=False), -1, axis)
+
+
+def LogSoftmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
+    return np.moveaxis(rows.softmax(np.moveaxis(x, axis, -1), logarithm=True), -1, axis)
+
+
+def LayerNormalization(
+    x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None = None, *, epsilon: float = 1e-5, **_: Any
+) -> np.ndarray:
+    return rows.layer_norm(x, gain, bias, epsilon=epsilon)
+
+
+def convolution_bp(
+    x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
+    data_format: str, groups: int = 1, wanted: Sequence[bool], **window: Any,
+) -> tuple[np.ndarray | None, ...]:  # fmt: skip
+    x, incoming = _last(x, data_format), _last(b_or_g if g is None else g, data_format)
+    _require_groups(x.shape[-1], w.shape[-2], groups)
+    dx, dw, db = conv.conv_backward(
+        x, contiguous(w), incoming, wanted=(*wanted, False)[:3], **_explicit(x, w.shape[:-2], **window)
+    )
+    gradients = None if dx is None else _first(dx, data_format), dw, None if db is None else db.reshape(b_or_g.shape)
+    return gradients[: len(wanted)]
+
+
+def max_pool_bp(x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, **window: Any) -> np.ndarray:
+    x, g = _last(x, data_format), _last(g, data_format)
+    return _first(pooling.max_pool_backward(x, g, kernel=kernel, **_explicit(x, kernel, **window)), data_format)
+
+
+def average_pool_bp(
+    x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, count_pads: bool, **window: Any
+) -> np.ndarray:
+    x = x if data_format.endswith("C") else np.moveaxis(x, 1, -1)
+    window = {"kernel": kernel, "count_include_pad": bool(count_pads), **_explicit(x, kernel, **window)}
+    return _first(pooling.average_pool_backward(x.shape, _last(g, data_format), **window), data_format)
+
+
+def _last(x: np.ndarray, data_format: str = "") -> np.ndarray:
+    return contiguous(x if data_format.endswith("C") else x.transpose(0, *range(2, x.ndim), 1))
+
+
+def _first(x: np.ndarray, data_format: str = "") -> np.ndarray:
+    return x if data_format.endswith("C") else x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def _keywords(window: Window) -> dict[str, Any]:
+    return {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
+
+
+def _explicit(
+    x: np.ndarray, kernel: Sequence[int], *, strides: Sequence[int], padding: Padding, dilations: Sequence[int]
+) -> dict[str, Any]:
+    return _keywords(Window(strides, explicit_pads(padding, x.shape[1:-1], kernel, strides, dilations), dilations))
+
+
+def _require_groups(channels: int, each: int, groups: int) -> None:
+    if channels != each * groups:
+        raise ValueError(f"the weights are for {each * groups} channels, not {channels}")
+
+
+def _is_interleaved(x: np.ndarray) -> bool:
+    """Whether the matrices of a stack have contiguous rows, between which lie those of other matrices."""
+    outer = (stride for stride, size in zip(x.strides[:-2], x.shape) if size > 1)
+    return memory_order(x)[-1] == x.ndim - 1 and any(0 < stride < x.strides[-2] for stride in outer)

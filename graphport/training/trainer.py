@@ -1,0 +1,197 @@
+"""`Trainer`: one optimizer step at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphport.errors import Diverged, InvalidInput, naming_file
+from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
+from graphport.runtime.kernels import threads as kernel_threads
+from graphport.runtime.session import Session
+from graphport.training import optimizers
+from graphport.training.objective import Objective
+from graphport.training.optimizers import Optimizer
+
+State = dict[str, list[Array]]  # each weight, then its moments
+
+
+class Trainer:
+    """Fine-tunes a copy of a model's weights.
+
+    `loss` is "mse", "cross_entropy", "binary_cross_entropy" or the name of an output. `optimizer` is "sgd", "adam" or
+    "adamw"; `settings` are its `momentum`, `weight_decay`, `betas` and `eps`, which default to PyTorch's. `trainable`
+    holds names or globs, and defaults to the model's parameters. `output` says which of several the loss is for, and
+    `class_axis` where its classes lie. `lr` may be changed between steps.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        loss: str = "mse",
+        optimizer: str = "adamw",
+        lr: float = 1e-3,
+        threads: int | None = None,
+        *,
+        trainable: str | Iterable[str] | None = None,
+        output: str | None = None,
+        class_axis: int | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+        self.loss, self.optimizer = loss, Optimizer.named(optimizer, **settings)
+        self.lr = optimizers.non_negative("lr", lr)
+        self._model = graph.copy()
+        with naming_file(graph.source):
+            self._objective = Objective(graph, loss, output, class_axis, trainable)
+        self._session = Session(self._objective.graph, threads)
+        self.steps = 0  # since the optimizer started
+        self._state = self._started(self._objective.weights)
+        self._proven: dict[str, Array] = {}  # the weights before the last step, which gave a finite loss
+
+    @property
+    def trainable(self) -> list[str]:
+        return list(self._state)
+
+    @property
+    def initial_weights(self) -> Mapping[str, Array]:
+        return self._objective.weights
+
+    @property
+    def inputs(self) -> list[Port]:
+        return self._model.inputs
+
+    @property
+    def graph(self) -> Graph:
+        """The model with the current weights. Later steps do not change it."""
+        graph = self._model.copy()
+        for name, (weight, *_) in self._state.items():
+            value = graph.model.graph.initializers[name]
+            value.const_value = values.stored(np.array(weight, Tensor(value).dtype, order="C"))
+        return graph
+
+    def step(self, feeds: Mapping[str, Any], target: Any = None) -> float:
+        """Update the weights on one batch, and return its loss from before the update.
+
+        Raises `Diverged` if the loss or a new weight is not finite, and then holds the last good weights.
+        """
+        coefficients = self.optimizer.coefficients(optimizers.non_negative("lr", self.lr), self.steps + 1)
+        with kernel_threads.limit(self._session.threads):
+            arrays = self._arrays(feeds, target)
+            loss, gradients = self._forward(arrays)
+            self._require_finite(loss, arrays)
+            self._proven = {}  # making room for the new weights
+            update, updated = self._updater(arrays), State()
+            for name, gradient in gradients:
+                weight, *moments = self._state[name]
+                updated[name], is_finite = update(weight, gradient, moments, coefficients)
+                if not is_finite:
+                    self._restart(self._weights())
+                    raise Diverged(f"The update of {name!r} is not finite, though the loss is {loss:.6g}. {_ADVICE}")
+        self._proven = self._weights()
+        self._state |= updated
+        self.steps += 1
+        return loss
+
+    def evaluate(self, feeds: Mapping[str, Any], target: Any = None) -> float:
+        """The loss on a batch, with no update."""
+        with kernel_threads.limit(self._session.threads):
+            return self._forward(self._arrays(feeds, target))[0]
+
+    def confirm(self, feeds: Mapping[str, Any], target: Any = None) -> None:
+        """Try the current weights on a batch, as the next step would, and raise `Diverged` likewise."""
+        self._require_finite(self.evaluate(feeds, target), self._arrays(feeds, target))
+
+    def step_graph(self) -> Graph:
+        """The whole step as a graph of standard ops, which starts from the current state.
+
+        Its inputs are the model's, `target`, and the state, which has defaults. Its outputs are `loss` and, for each
+        part `NAME` of the state that changes, `next/NAME`, to be fed back.
+        """
+        return self._objective.with_update(self.optimizer, self._state, self.lr, self.steps)
+
+    def state(self) -> Mapping[str, list[Array]]:
+        """Each weight and then its moments, until the next step."""
+        return self._state
+
+    def restore(self, state: Mapping[str, list[Array]], steps: int) -> None:
+        """Go on from a copy of a `state`."""
+        for name in dict.fromkeys([*self._state, *state]):
+            ours, theirs = ([f"{x.dtype}{list(x.shape)}" for x in each.get(name, [])] for each in (self._state, state))
+            if ours != theirs:
+                raise InvalidInput(
+                    f"The state of {name!r} is {', '.join(theirs) or 'missing'}, not {', '.join(ours) or 'missing'}"
+                )
+        self._state = {name: [np.array(array) for array in state[name]] for name in self._state}
+        self.steps, self._proven = steps, {}
+
+    def _arrays(self, feeds: Mapping[str, Any], target: Any) -> dict[str, Any]:
+        loss, arrays = self._objective.loss, self._objective.feeds.conform(feeds)
+        if fed := arrays.keys() & self._state.keys():
+            raise InvalidInput(f"{min(fed)!r} is being trained, so it cannot be fed")
+        if (conformed := loss.conform(target)) is not None and loss.target is not None:
+            arrays[str(loss.target.name)] = conformed
+        return arrays
+
+    def _forward(self, arrays: Mapping[str, Any]) -> tuple[float, Iterator[tuple[str, Array]]]:
+        """The loss, and the gradients by their weights' names. Each is computed only when it is asked for."""
+        objective, early = self._objective, dict[str, Any]()
+        target = None if objective.loss.target is None else arrays[str(objective.loss.target.name)]
+        results = self._session.stream({**arrays, **self._weights()})
+        try:
+            while not {objective.loss_name, objective.shape_name} <= early.keys():
+                early.update([next(results)])
+        except InvalidInput:  # if the target is at fault, say so rather than name a node of the loss
+            objective.loss.check(target, self._prediction_shape(arrays))
+            raise
+        objective.loss.check(target, early.pop(objective.shape_name).tolist())
+        loss = float(early.pop(objective.loss_name))
+        return loss, ((objective.gradients[name], g) for part in (early.items(), results) for name, g in part)
+
+    def _prediction_shape(self, arrays: Mapping[str, Any]) -> list[int]:
+        graph, name = self._objective.graph.copy(), self._objective.shape_name
+        main = graph.model.graph
+        GraphBuilder(graph).build({name: Tensor(main.outputs[1])})
+        for unused in [value for value in main.inputs if not value.uses()]:  # the target is among them
+            main.inputs.remove(unused)
+        feeds = {
+            key: array for key, array in {**arrays, **self._weights()}.items() if key in {v.name for v in main.inputs}
+        }
+        return Session(graph, self._session.threads).run(feeds)[name].tolist()  # type: ignore[no-any-return]
+
+    def _updater(self, arrays: Mapping[str, Any]) -> Any:
+        if not self._session.is_native({**arrays, **self._weights()}):
+            return optimizers.update
+        from graphport.runtime.kernels.updates import update
+
+        return update
+
+    def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:
+        if math.isfinite(loss):
+            return
+        for name, array in batch.items():
+            if isinstance(array, np.ndarray) and values.is_float(array.dtype) and not np.isfinite(array).all():
+                raise Diverged(
+                    f"The loss is {loss}, and {name!r} holds values that are not finite. The weights are unchanged"
+                )
+        if not self._proven:
+            raise Diverged(f"The loss is {loss} before any update. The weights are unchanged")
+        self._restart(self._proven)
+        raise Diverged(f"The loss is {loss}. {_ADVICE}")
+
+    def _weights(self) -> dict[str, Array]:
+        return {name: arrays[0] for name, arrays in self._state.items()}
+
+    def _restart(self, weights: Mapping[str, Array]) -> None:
+        """The moments are updated in place, so those that went with these weights are gone."""
+        self._state, self.steps, self._proven = self._started(weights), 0, {}
+
+    def _started(self, weights: Mapping[str, Array]) -> State:
+        return {name: [w, *(np.zeros(w.shape, w.dtype) for _ in self.optimizer.moments)] for name, w in weights.items()}
+
+
+_ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"
