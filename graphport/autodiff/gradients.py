@@ -11,7 +11,7 @@ from graphport.autodiff.weights import parameters
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.names import resolve
-from graphport.passes.prepare import prepare
+from graphport.passes.contrib import expand_contrib
 
 
 def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = None, seed: bool = False) -> Graph:
@@ -47,7 +47,11 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
 def differentiable_copy(graph: Graph) -> Graph:
     """A copy that is ready for `GraphBuilder` and `backward`."""
     copy = graph.copy()
-    prepare(copy)
+    expand_contrib(copy)
+    main = copy.model.graph
+    for body in list(values.graphs_in(main))[1:]:  # only the main graph's tensors can have gradients
+        for weight in [value for value in body.initializers.values() if values.is_weight(value)]:
+            main.register_initializer(body.initializers.pop(str(weight.name)))
     return copy
 
 

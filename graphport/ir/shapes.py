@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import string
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -168,6 +170,30 @@ def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: Any) -> Guess:
 def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: Any) -> Guess:
     shape, kernel = values.shape_of(x), values.shape_of(w)
     return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
+
+
+def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """The subscripts of an Einsum's operands and of its result, with letters in place of an ellipsis."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        counts = Counter(filter(str.isalpha, left))
+        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans)]
+    return terms, result.replace("...", spare)
+
+
+@_rule("Einsum")
+def _einsum(*inputs: ir.Value, equation: str) -> Guess:
+    """ONNX names each axis after the first operand that has it, which is wrong where that one is broadcast."""
+    shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
+    if len(shapes) < len(inputs):
+        return None
+    terms, result = subscripts_of(equation, [len(shape) for shape in shapes])
+    axes = [(letter, dim) for term, shape in zip(terms, shapes) for letter, dim in zip(term, shape)]
+    return [dims.broadcast((1,), *((dim,) for letter, dim in axes if letter == wanted))[0] for wanted in result]
 
 
 @_rule("TopK")

@@ -121,10 +121,10 @@ def _taps(position: Tensor, mode: str) -> Taps:
     below = op.Floor(position)
     t, cell = position - below, below.astype(np.int64).unsqueeze(-1)
     if mode.endswith("linear"):
-        return cell + [0, 1], stack([1 - t, t], -1)
+        return cell + arange(2), stack([1 - t, t], -1)
     near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
     far = [(((d - 5) * d + 8) * d - 4) * _CUBIC for d in (1 + t, 2 - t)]
-    return cell + [-1, 0, 1, 2], stack([far[0], *near, far[1]], -1)
+    return cell + arange(-1, 3), stack([far[0], *near, far[1]], -1)
 
 
 def _padded(taps: Taps, size: Tensor, mode: str, align_corners: int = 0) -> Taps:

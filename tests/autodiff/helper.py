@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
+import onnxruntime
 
 import graphport as gp
 from graphport.ir import op, values
@@ -92,3 +94,25 @@ def check_differences(graph, feeds, wrt, rng, step=1e-6, tolerance=1e-5):
         above, below = (result({name: each}).astype(np.float64) for each in moved)
         expected, terms = np.sum((above - below) * seed) / (2 * step), gradient * direction
         assert abs(terms.sum() - expected) <= tolerance * (np.linalg.norm(terms) + 1e-2), (name, terms.sum(), expected)
+
+
+def run_on_onnxruntime(model, feeds):
+    """A path or a serialised model, on stock onnxruntime."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model, options)
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds)))
+
+
+def check_gradients(graph, of, feeds, seed, expected, folder):
+    """Compare with a framework's gradients, natively and lowered on stock onnxruntime."""
+    backward, path = gp.grad(graph, of=of, wrt=list(expected), seed=True), folder / "lowered.onnx"
+    feeds = feeds | {f"{of}_grad": seed}
+    gp.save(backward, path, lower=True)
+    onnx.checker.check_model(path, full_check=True)
+    # Some gradients are zero but for rounding, such as that of a bias ahead of a normalisation.
+    noise = 1e-6 * max(np.abs(gradient).max() for gradient in expected.values())
+    for found in (gp.Session(backward, threads=1).run(feeds), run_on_onnxruntime(path, feeds)):
+        for name, gradient in expected.items():
+            atol = 2e-5 * np.abs(gradient).max() + noise
+            np.testing.assert_allclose(found[f"{name}_grad"], gradient, 1e-3, atol, strict=True, err_msg=name)

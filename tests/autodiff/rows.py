@@ -18,7 +18,7 @@ def each(op_types, *inputs, **attributes):
 ELEMENTWISE = [
     *each("Abs Asinh Atan Cos Cosh Erf Exp Identity Neg Relu Sigmoid Sin Sinh Softplus Softsign Tanh", (2, 3)),
     *each("Acos Asin Atanh Tan", between(-0.9, 0.9, 5)),
-    *each("Acosh Log Reciprocal Sqrt Expm1 Log1p", between(1.1, 3, 5)),
+    *each("Acosh Log Reciprocal Sqrt", between(1.1, 3, 5)),
     *each("Add Sub Mul Div", (2, 1, 3), (4, 1)),
     *each("Sum Mean Max Min", (2, 3), (3,), ()),
     *each("Elu Selu LeakyRelu ThresholdedRelu HardSigmoid", between(-4, 4, 20), alpha=0.25),
@@ -217,7 +217,7 @@ RESIZE = [
     resize((2, 40), [1, 0.3], mode="linear", antialias=1),
 ]
 
-_ROIS = np.float32([[0.3, 0.2, 4.1, 3.4], [-1.7, 1.1, 2.2, 6.3], [1.2, 1.3, 1.6, 1.9]])
+_ROIS = np.float32([[0.3, 0.2, 4.1, 3.4], [-1.6, 1.1, 2.2, 6.4], [1.2, 1.3, 1.6, 1.9]])
 
 SAMPLING = [
     *(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import string
-from collections import Counter
 from collections.abc import Sequence
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, arange, loop, op, where
+from graphport.ir.shapes import subscripts_of
 
 
 @gradient("MatMul")
@@ -44,7 +43,7 @@ def gemm(
 
 @gradient("Einsum")
 def einsum(g: Tensor, out: Tensor, *operands: Tensor, equation: str, wanted: Sequence[bool]) -> Gradients:
-    terms, result = _spelled_out(equation, operands)
+    terms, result = subscripts_of(equation, [x.rank for x in operands])
     return [
         _contract(g, result, x, terms[i], [*operands[:i], *operands[i + 1 :]], terms[:i] + terms[i + 1 :])
         if wanted[i]
@@ -68,19 +67,6 @@ def det(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
 
 def _rows(x: Tensor) -> Tensor:
     return x if x.known_shape is not None and x.rank == 2 else op.Flatten(x, axis=-1)
-
-
-def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
-    """The operands' and the result's subscripts, with letters in place of an ellipsis."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if not arrow:
-        counts = Counter(filter(str.isalpha, left))
-        result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
-    spans = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
-    terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans)]
-    return terms, result.replace("...", spare)
 
 
 def _contract(g: Tensor, result: str, x: Tensor, term: str, others: list[Tensor], their_terms: list[str]) -> Tensor:

@@ -1,0 +1,53 @@
+"""Spells the fused ops that onnxruntime's optimiser leaves in published models in standard ops."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphport.ir import Graph
+from graphport.ir.analysis import analyse
+from graphport.ir.rewrite import Results, as_list, call, inputs_of, repeat, rewrite
+from graphport.passes.contrib import attention, layers
+from graphport.passes.prepare import prepare
+
+_DOMAIN = "com.microsoft"
+
+EXPANSIONS = layers.EXPANSIONS | attention.EXPANSIONS
+
+
+def expand_contrib(graph: Graph) -> None:
+    """Call this in place of `prepare`. Other ops, and variants that have no expansion, stay as they are."""
+    for node in graph.nodes():
+        if node.op_type == "SimplifiedLayerNormalization" and not node.domain:  # where ONNX's converter rejects it
+            node.domain = _DOMAIN
+            graph.model.opset_imports.setdefault(_DOMAIN, 1)
+    prepare(graph)
+    if not any(map(_is_fused, graph.nodes())):
+        return
+    is_stale = False
+
+    def rule(node: ir.Node) -> Results | None:
+        nonlocal is_stale
+        if _is_fused(node) and (results := _expanded(node)) is not None:
+            is_stale = True
+            return results
+        # ONNX could infer nothing after a fused op, and the next one needs to know its inputs.
+        return repeat(node, inputs_of(node)) if is_stale and not node.domain and node.inputs else None
+
+    rewrite(graph, rule)
+    analyse(graph)
+    if all(node.domain != _DOMAIN for node in graph.nodes()):
+        graph.model.opset_imports.pop(_DOMAIN, None)
+
+
+def _is_fused(node: ir.Node) -> bool:
+    return node.domain == _DOMAIN and node.op_type in EXPANSIONS
+
+
+def _expanded(node: ir.Node) -> Results | None:
+    if any(value is not None and value.type is None for value in node.inputs):
+        return None
+    results = call(EXPANSIONS[node.op_type], node)
+    given = [] if results is None else as_list(results)
+    used = [index for index, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()]
+    return given if given and all(index < len(given) and given[index] is not None for index in used) else None

@@ -1,0 +1,191 @@
+"""Fused attention. Each function has its op's signature, and gives None for a variant that it does not cover.
+
+Between the projections, tensors are laid out as [batch, head, position, feature].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where
+from graphport.passes.contrib.layers import plus
+
+
+def attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *shared_buffer: Tensor | None,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **attributes: Any,
+) -> list[Tensor | None] | None:
+    if do_rotary or past_present_share_buffer or (mask is not None and mask.rank == 4):
+        return None
+    widths = qkv_hidden_sizes or [weights.dim(1) / 3] * 3
+    q, k, v = op.Split(plus(x @ weights, bias), vector(widths), axis=2, outputs=3)
+    pasts = (None, None) if past is None else (past[0], past[1])
+    results = multi_head_attention(q, k, v, None, mask, attention_bias, *pasts, num_heads=num_heads, **attributes)
+    assert results is not None
+    y, k, v = results
+    return [y, stack([k, v]) if len(set(qkv_hidden_sizes)) < 2 else None]
+
+
+def multi_head_attention(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_k: Tensor | None = None,
+    past_v: Tensor | None = None,
+    *shared_buffer: Tensor | None,
+    num_heads: int,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    unidirectional: int = 0,
+    **_: object,
+) -> list[Tensor] | None:
+    if k is None or v is None or any(x is not None for x in shared_buffer):
+        return None
+    if bias is not None:  # keys and values that come split into heads have had theirs
+        width = q.dim(2)
+        q, k, v = q + bias[:width], *((k + bias[width : 2 * width], v + bias[2 * width :]) if k.rank == 3 else (k, v))
+    q, k, v = (_heads(x, num_heads) for x in (q, k, v))
+    if past_k is not None and past_v is not None:
+        k, v = concat([past_k, k], 2), concat([past_v, v], 2)
+    scores = plus(_scores(q, k, scale), attention_bias)
+    if mask is not None:
+        scores += (~_visible(mask, q.dim(0), k.dim(2))).astype(q.dtype) * mask_filter_value
+    if unidirectional:
+        scores = _hidden_unless(arange(k.dim(2)) <= arange(k.dim(2) - q.dim(2), k.dim(2))[:, None], scores)
+    return [_joined(op.Softmax(scores) @ v), k, v]
+
+
+def group_query_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_k: Tensor | None,
+    past_v: Tensor | None,
+    last_positions: Tensor,
+    total: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *others: Tensor | None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    local_window_size: int = -1,
+    **attributes: Any,
+) -> list[Tensor] | None:
+    unusual = [attributes.get(name, 0) > 0 for name in ("smooth_softmax", "sliding_window_cache")]
+    if any(x is not None for x in (position_ids, *others)) or any(unusual) or not attributes.get("causal", 1):
+        return None
+    if k is None or v is None:
+        counts = [num_heads, kv_num_heads, kv_num_heads]
+        q, k, v = op.Split(_heads(q, sum(counts)), counts, axis=1, outputs=3)
+    q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    count, total, lengths = q.dim(2), vector(total)[0], vector(last_positions.reshape(-1))[:, None] + 1
+    # A prompt starts at 0 and is padded at its end; later tokens follow each sequence's own past.
+    start = (lengths - count) * (count < total).astype(np.int64)
+    positions = start + arange(count)
+    if do_rotary and cos is not None and sin is not None:
+        q, k = (_rotated(x, cos[positions], sin[positions], rotary_interleaved) for x in (q, k))
+    room = total if past_k is None else op.Max(total, past_k.dim(2))
+    k, v = _cached(past_k, k, start, room), _cached(past_v, v, start, room)
+    # Each group of query heads shares one key head.
+    keys, values = (x[:, np.arange(num_heads) // (num_heads // kv_num_heads)] for x in (k, v))
+    scores = _scores(q, keys, scale)
+    scores = op.Tanh(scores / softcap) * softcap if softcap else scores
+    if attention_bias is not None:
+        scores += op.Pad(attention_bias, vector(0, room - attention_bias.dim(3)), None, [3])
+    distance = positions.unsqueeze(1, 3) - arange(room)
+    visible = (distance >= 0) & (arange(room) < lengths.unsqueeze(1, 2))
+    visible = visible & (distance < local_window_size) if local_window_size > 0 else visible
+    return [_joined(op.Softmax(_hidden_unless(visible, scores)) @ values), k, v]
+
+
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    is_packed_batching: int = 0,
+) -> Tensor | None:
+    if is_packed_batching:
+        return None
+    heads = _heads(x, num_heads or x.dim(2) / (2 * cos.dim(1)))
+    positions = positions if positions.rank == 2 else positions.reshape(1, 1) + arange(heads.dim(2))
+    y = _rotated(heads, cos[positions], sin[positions], interleaved)
+    return y if x.rank == 4 else _joined(y)
+
+
+def _heads(x: Tensor, count: int | Tensor) -> Tensor:
+    return x if x.rank == 4 else x.reshape(x.dims(0, 2), count, x.dim(2) / count).swapaxes(1, 2)
+
+
+def _joined(x: Tensor) -> Tensor:
+    return x.swapaxes(1, 2).reshape(x.dim(0), x.dim(2), x.dim(1) * x.dim(3))
+
+
+def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    return q @ k.swapaxes(2, 3) * (scale or 1 / op.Sqrt(q.dim(3).astype(q.dtype)))
+
+
+def _hidden_unless(visible: Tensor, scores: Tensor) -> Tensor:
+    return where(visible, scores, constant(ml_dtypes.finfo(scores.dtype).min, scores.dtype))
+
+
+def _visible(mask: Tensor, batch: Tensor, length: Tensor) -> Tensor:
+    """A mask holds flags by key, or by query and key; or where each sequence ends, and perhaps where it starts."""
+    if mask.rank > 1:
+        return (mask > 0).unsqueeze(range(1, 5 - mask.rank))
+    bounds = mask.astype(np.int64)
+    starts = op.Pad(bounds, vector(0, batch))[batch : 2 * batch] * mask.dim(0).eq(2 * batch).astype(np.int64)
+    return ((arange(length) >= starts[:, None]) & (arange(length) < bounds[:batch, None])).unsqueeze(1, 2)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Turn as many pairs of features as there are angles, which are [batch, position, pair]."""
+    half, cos, sin = cos.dim(2), cos.unsqueeze(1), sin.unsqueeze(1)
+    a, b = (
+        (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
+    )
+    pair = [a * cos - b * sin, a * sin + b * cos]
+    turned = stack(pair, -1).reshape(x.dims(0, 3), 2 * half) if interleaved else concat(pair, -1)
+    return (turned if turned.shape[3] == x.shape[3] else concat([turned, x[..., 2 * half :]], -1)).assume(x.shape)
+
+
+def _cached(past: Tensor | None, new: Tensor, start: Tensor, room: Tensor) -> Tensor:
+    """`room` positions: each sequence's past up to its `start`, then the new ones, then zeros."""
+    rows = op.Pad(new if past is None else concat([past, new], 2), [0, 1], None, [2])
+    place, zeros = arange(room), rows.dim(2) - 1
+    source = where(place < start, place, op.Min(place - start + zeros - new.dim(2), zeros))
+    return op.GatherND(rows.swapaxes(1, 2), source.unsqueeze(2), batch_dims=1).swapaxes(1, 2)  # type: ignore[no-any-return]
+
+
+EXPANSIONS: dict[str, Callable[..., Any]] = {
+    "Attention": attention,
+    "GroupQueryAttention": group_query_attention,
+    "MultiHeadAttention": multi_head_attention,
+    "RotaryEmbedding": rotary_embedding,
+}
