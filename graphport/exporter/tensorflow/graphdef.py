@@ -1,0 +1,56 @@
+"""A frozen GraphDef, binary or text, with the weights as constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from graphport import atomic, progress
+from graphport.errors import Unsupported
+from graphport.exporter.tensorflow import names
+from graphport.exporter.tensorflow.kernels import dtype_of
+from graphport.exporter.tensorflow.model import LARGEST_MESSAGE, assemble, serialise
+from graphport.exporter.tensorflow.nodes import array_of
+from graphport.exporter.tensorflow.scope import Ref, holding
+from graphport.ir import Graph, values
+from graphport.schemas.tensorflow import messages
+
+_NODE_OVERHEAD = 1024  # bytes: more than a constant's name, shape and framing take
+
+
+def oversized(graph: Graph) -> Unsupported | None:
+    bodies = list(values.graphs_in(graph.model.graph))
+    held = [value for body in bodies for value in body.initializers.values()]
+    held += [node.outputs[0] for body in bodies for node in body if node.op_type == "Constant"]
+    size = sum(max(v.const_value.nbytes, v.const_value.size * dtype_of(v).itemsize) for v in held if v.const_value)
+    return _too_large(size)
+
+
+def _too_large(size: int) -> Unsupported | None:
+    if size <= LARGEST_MESSAGE:
+        return None
+    return Unsupported(
+        f"A GraphDef holds at most 2 GiB, and this one needs {size / 2**30:.1f}. "
+        "A SavedModel has no such limit: use --to savedmodel."
+    )
+
+
+def build(graph: Graph) -> Callable[[Path], None]:
+    model = assemble(graph, messages.GraphDef(), lambda scope, name, value: Ref(name, dtype_of(value)))
+    tensors = [(value.const_value, dtype_of(value)) for value in model.stored.values() if value.const_value]
+    weight_bytes = sum(max(tensor.nbytes, tensor.size * dtype.itemsize) + _NODE_OVERHEAD for tensor, dtype in tensors)
+    if error := _too_large(model.proto.ByteSize() + weight_bytes):
+        raise error
+
+    def write(path: Path) -> None:
+        as_text = path.suffix.lower() == ".pbtxt"
+        with atomic.new_file(path) as file:
+            # Messages that follow one another read as one, so only one weight at a time is in memory.
+            for name, value in progress.track(model.stored.items(), "Writing weights"):
+                part = messages.GraphDef()
+                holding(part.node.add(name=name), array_of(value))
+                file.write(serialise(part, as_text))
+            file.write(serialise(model.proto, as_text))
+        names.report(model.slots, model.tensor_name)
+
+    return write

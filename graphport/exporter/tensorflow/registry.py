@@ -1,0 +1,41 @@
+"""The rules by op. A rule has its op's signature, and may return None to have ONNX's own definition expanded instead.
+
+A rule whose first parameter is called `outputs` is given the node's outputs, for their number, types and shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from graphport.ir import Tensor, constant
+
+Rule = Callable[..., Any]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+COMPOSITES: dict[str, Rule] = {}
+PRIMITIVES: dict[str, Rule] = {}
+
+
+def composite(*op_types: str) -> Callable[[_Rule], _Rule]:
+    """A rule for before the layout pass: it gives simpler standard ops, or channels-last ops between Transposes."""
+    return lambda rule: _register(COMPOSITES, op_types, rule)
+
+
+def primitive(*op_types: str) -> Callable[[_Rule], _Rule]:
+    """A rule that runs after the layout pass, which can therefore move the op."""
+    return lambda rule: _register(PRIMITIVES, op_types, rule)
+
+
+def _register(table: dict[str, Rule], op_types: tuple[str, ...], rule: _Rule) -> _Rule:
+    table.update(dict.fromkeys(op_types, rule))
+    return rule
+
+
+def setting(x: Tensor) -> Tensor:
+    """An input that configures an op, such as a scale or a bound, is no weight even if a file stores it as one."""
+    return x if x.known is None else constant(x.known)
+
+
+def is_used(output: Tensor) -> bool:
+    return bool(output.value.uses()) or output.value.is_graph_output()

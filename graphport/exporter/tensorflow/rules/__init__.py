@@ -1,0 +1,43 @@
+"""From standard ops to TensorFlow's, by family. Importing this registers the rules."""
+
+from graphport.exporter.tensorflow.rules import (
+    casts,
+    convolution,
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    linear,
+    normalisation,
+    pooling,
+    quantisation,
+    random,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    signal,
+    tables,
+    text,
+)
+
+__all__ = [
+    "casts",
+    "convolution",
+    "detection",
+    "elementwise",
+    "indexing",
+    "layers",
+    "linear",
+    "normalisation",
+    "pooling",
+    "quantisation",
+    "random",
+    "reductions",
+    "resize",
+    "sequences",
+    "shapes",
+    "signal",
+    "tables",
+    "text",
+]

@@ -1,0 +1,165 @@
+"""Sequences as TensorLists, optionals as TensorFlow's own, and Scan as a Loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.exporter.tensorflow.kernels import carrier, dtype_of
+from graphport.exporter.tensorflow.nodes import element_shape, static_shape
+from graphport.exporter.tensorflow.ops import tf
+from graphport.exporter.tensorflow.registry import composite, primitive
+from graphport.exporter.tensorflow.rules.indexing import from_the_front
+from graphport.ir import Tensor, arange, cond, constant, loop, op, vector, where
+from graphport.ir.rewrite import replay
+
+_ANY_SHAPE = element_shape(None)  # a sequence's elements need not even have one rank
+
+
+def _element_dtype(items: Tensor) -> Any:
+    return carrier(ir.DataType.from_numpy(items.dtype)) if items.dtype.kind != "O" else items.dtype
+
+
+def _listed(count: Tensor, element: Callable[[Tensor], Tensor], dtype: Any) -> Tensor:
+    """The sequence of `element(i)` for each i below `count`."""
+    empty = op.SequenceEmpty(dtype=dtype)
+    return loop(lambda i, items: (None, [op.SequenceInsert(items, element(i))], []), [empty], trips=count)[0]
+
+
+@primitive("SequenceEmpty")
+def sequence_empty(outputs: Sequence[Tensor]) -> Tensor:
+    return tf.EmptyTensorList(_ANY_SHAPE, -1, element_dtype=_element_dtype(outputs[0]))
+
+
+@composite("SequenceConstruct")
+def sequence_construct(*xs: Tensor) -> Tensor:
+    items = op.SequenceEmpty(dtype=xs[0].dtype)
+    for x in xs:
+        items = op.SequenceInsert(items, x)
+    return items  # type: ignore[no-any-return]
+
+
+@primitive("SequenceLength")
+def sequence_length(items: Tensor) -> Tensor:
+    return tf.TensorListLength(items).astype(np.int64)
+
+
+@primitive("SequenceAt")
+def sequence_at(items: Tensor, position: Tensor) -> Tensor:
+    index = from_the_front(position.reshape(), op.SequenceLength(items))
+    return tf.TensorListGetItem(items, index, _ANY_SHAPE, element_dtype=_element_dtype(items))
+
+
+@primitive("SequenceInsert")
+def sequence_insert(items: Tensor, x: Tensor, position: Tensor | None = None) -> Tensor:
+    if position is None:
+        return tf.TensorListPushBack(items, x)
+    count = op.SequenceLength(items)
+    place = from_the_front(position.reshape().astype(np.int64), count)
+
+    def element(i: Tensor) -> Tensor:
+        return cond(i.eq(place), lambda: [x], lambda: [op.SequenceAt(items, where(i > place, i - 1, i))])[0]
+
+    return _listed(count + 1, element, items.dtype)
+
+
+@primitive("SequenceErase")
+def sequence_erase(items: Tensor, position: Tensor | None = None) -> Tensor:
+    if position is None:
+        return tf.TensorListPopBack(items, _ANY_SHAPE, element_dtype=_element_dtype(items))[0]  # type: ignore[no-any-return]
+    count = op.SequenceLength(items)
+    place = from_the_front(position.reshape().astype(np.int64), count)
+    return _listed(count - 1, lambda i: op.SequenceAt(items, where(i < place, i, i + 1)), items.dtype)
+
+
+@composite("SplitToSequence")
+def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensor:
+    if split is None:
+        return _listed(x.dim(axis), lambda i: op.Gather(x, i.unsqueeze(0) if keepdims else i, axis=axis), x.dtype)
+    split = split.astype(np.int64)
+    edges = vector(0, op.CumSum(split, 0)) if split.rank else arange(0, x.dim(axis) + split, split)
+    return _listed(edges.size() - 1, lambda i: op.Slice(x, vector(edges[i]), vector(edges[i + 1]), [axis]), x.dtype)
+
+
+@primitive("ConcatFromSequence")
+def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
+    """TensorFlow joins a list only along the first axis."""
+    dtype = _element_dtype(items)
+    rank = op.SequenceAt(items, 0).dims().size() + new_axis
+    order = _swapping(rank, axis)
+    if new_axis:
+        stacked = tf.TensorListStack(items, _ANY_SHAPE, element_dtype=dtype)
+        others, place = arange(rank), axis % rank
+        return (
+            stacked
+            if axis == 0
+            else tf.Transpose(stacked, where(others.eq(place), 0, where(others < place, others + 1, others)))
+        )  # type: ignore[no-any-return]
+    if axis != 0:
+        swapped = items
+        items = _listed(op.SequenceLength(items), lambda i: tf.Transpose(op.SequenceAt(swapped, i), order), items.dtype)
+    joined = tf.TensorListConcatV2(items, _ANY_SHAPE, vector(), element_dtype=dtype)[0]
+    return joined if axis == 0 else tf.Transpose(joined, order)  # type: ignore[no-any-return]
+
+
+def _swapping(rank: Tensor, axis: int) -> Tensor:
+    """The order that trades the first axis for this one."""
+    axes, place = arange(rank), axis % rank
+    return where(axes.eq(0), place, where(axes.eq(place), 0, axes))
+
+
+@primitive("Optional")
+def optional(outputs: Sequence[Tensor], x: Tensor | None = None) -> Tensor:
+    result = tf.OptionalNone() if x is None else tf.OptionalFromValue([x])
+    result.value.type = outputs[0].value.type
+    return result  # type: ignore[no-any-return]
+
+
+def _is_optional(x: Tensor | None) -> bool:
+    return x is not None and isinstance(x.value.type, ir.OptionalType)
+
+
+@primitive("OptionalHasElement")
+def optional_has_element(x: Tensor | None = None) -> Tensor:
+    return tf.OptionalHasValue(x) if _is_optional(x) else constant(x is not None)
+
+
+@primitive("OptionalGetElement")
+def optional_get_element(outputs: Sequence[Tensor], x: Tensor) -> Tensor:
+    if not _is_optional(x):
+        return x
+    element = outputs[0].value
+    (result,) = tf.OptionalGetValue(x, output_types=[dtype_of(element)], output_shapes=[static_shape(element)])
+    result.value.type = element.type
+    return result  # type: ignore[no-any-return]
+
+
+@composite("Scan")
+def scan(
+    outputs: Sequence[Tensor],
+    *inputs: Tensor,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    count = len(inputs) - num_scan_inputs
+    zeros = [0] * max(len(inputs), len(outputs))
+    scanned = [
+        (x.moveaxis(axis, 0) if axis else x)[:: -1 if backwards else None]
+        for x, axis, backwards in zip(inputs[count:], scan_input_axes or zeros, scan_input_directions or zeros)
+    ]
+
+    def step(i: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        results = replay(body, [*state, *(tf.GatherV2(x, i, 0).assume(x.known_shape and x.shape[1:]) for x in scanned)])
+        return None, results[:count], results[count:]
+
+    results = loop(step, inputs[:count], trips=scanned[0].dim(0))
+    stacked = zip(results[count:], scan_output_axes or zeros, scan_output_directions or zeros)
+    ordered = [(y[::-1] if backwards else y, axis) for y, axis, backwards in stacked]
+    return [*results[:count], *(y.moveaxis(0, axis) if axis else y for y, axis in ordered)]

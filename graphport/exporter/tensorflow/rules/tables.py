@@ -1,0 +1,127 @@
+"""Look-ups in fixed tables, and the small ops of the ai.onnx.ml domain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphport.exporter.tensorflow.ops import tf
+from graphport.exporter.tensorflow.registry import composite
+from graphport.exporter.tensorflow.rules.indexing import scatter_rows
+from graphport.ir import Array, Tensor, arange, concat, constant, full, op, values, where
+
+_DTYPES = {"string": values.STRING, "int64": np.int64, "float": np.float32}
+_DEFAULTS = {"O": b"_Unused", "i": -1, "f": -0.0}
+
+
+def look_up(x: Tensor, keys: Array, entries: Array, default: Any) -> Tensor:
+    """The entry for each element of `x`. Of equal keys, the last counts.
+
+    A hash table would need an initialiser, which a GraphDef cannot name. Unique needs none, and numbers what it meets
+    in order: with the keys ahead of `x`, a key's number is its place, and anything else gets a higher one.
+    """
+    table = dict(zip(keys.tolist(), entries.tolist()))
+    distinct = constant(np.array(list(table), keys.dtype))
+    numbers = tf.Unique(concat([distinct, x.reshape(-1)]))[1].assume([None])[len(table) :]
+    results = constant(np.array([*table.values(), default], entries.dtype))
+    return tf.GatherV2(results, op.Min(numbers, len(table)), 0).assume([None]).reshape(x.dims())  # type: ignore[no-any-return]
+
+
+def _column(attributes: dict[str, Any], prefix: str, suffix: str = "s") -> Array | None:
+    """Whichever of `keys_strings`, `keys_tensor` and the like is given."""
+    for kind, dtype in _DTYPES.items():
+        if (given := attributes.get(f"{prefix}_{kind}{suffix}")) is not None:
+            return constant(given, dtype).const
+    return attributes.get(f"{prefix}_tensor")
+
+
+@composite("ai.onnx.ml.LabelEncoder")
+def label_encoder(x: Tensor, **attributes: Any) -> Tensor | None:
+    keys, entries = _column(attributes, "keys"), _column(attributes, "values")
+    if keys is None or entries is None:
+        return None
+    name = {"O": "default_string", "i": "default_int64", "f": "default_float"}[entries.dtype.kind]
+    default = attributes.get("default_tensor", attributes.get(name, _DEFAULTS[entries.dtype.kind]))
+    y = look_up(x, keys, entries, np.ravel(constant(default, entries.dtype).const)[0])  # type: ignore[arg-type]
+    if keys.dtype.kind == "f" and np.isnan(keys).any():
+        return where(op.IsNaN(x), constant(entries[np.isnan(keys)][-1], entries.dtype), y)
+    return y
+
+
+@composite("ai.onnx.ml.CategoryMapper")
+def category_mapper(
+    x: Tensor,
+    *,
+    cats_strings: Sequence[str],
+    cats_int64s: Sequence[int],
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Tensor:
+    texts, numbers = values.as_bytes(np.array(cats_strings, object)), np.array(cats_int64s, np.int64)
+    if x.dtype == values.STRING:
+        return look_up(x, texts, numbers, default_int64)
+    return look_up(x, numbers, texts, default_string.encode())
+
+
+@composite("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
+    return op.Gather(x.unsqueeze(0) if x.rank == 1 else x, indices.reshape(-1), axis=-1)  # type: ignore[no-any-return]
+
+
+@composite("ai.onnx.ml.Binarizer")
+def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
+    return (x.astype(np.float64) > threshold).astype(x.dtype)
+
+
+@composite("ai.onnx.ml.Scaler")
+def scaler(x: Tensor, *, offset: Sequence[float], scale: Sequence[float]) -> Tensor:
+    wide = x if x.dtype == np.float64 else x.astype(np.float32)
+    return ((wide - offset) * scale).astype(np.float32)
+
+
+@composite("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Tensor,
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    weights: Sequence[float] = (),
+    **pools: Any,
+) -> Tensor:
+    pool, width = _column(pools, "pool"), max(ngram_indexes) + 1
+    assert pool is not None
+    vocabulary, coded = np.unique(pool, return_inverse=True)
+    rows = x.unsqueeze(0) if x.rank == 1 else x
+    tokens = look_up(rows.astype(pool.dtype), vocabulary, np.arange(len(vocabulary)), len(vocabulary))
+    counts, done = full(rows.dim(0) * (width + 1), 0, np.float32), 0  # a last column takes what is not in the pool
+    for length, (start, end) in enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)]), 1):
+        grams = coded[start:end].reshape(-1, length)
+        columns, done = np.array(ngram_indexes[done : done + len(grams)]), done + len(grams)
+        if len(grams) and min_gram_length <= length <= max_gram_length:
+            for gap in range(1, max_skip_count + 2 if length > 1 else 2):
+                found = _columns_of_grams(tokens, gap, grams, np.append(columns, width), len(vocabulary) + 1)
+                places = (found + arange(rows.dim(0))[:, None] * (width + 1)).reshape(-1)
+                counts = scatter_rows(counts, places, full(places.dims(), 1, np.float32), "add")
+    counts = counts.reshape(rows.dim(0), width + 1)[:, :width]
+    factors = np.ones(width, np.float32)
+    factors[: len(weights)] = weights[:width]
+    y = counts if mode == "TF" else (op.Min(counts, 1) if mode == "IDF" else counts) * factors
+    return y.squeeze(0) if x.rank == 1 else y
+
+
+def _columns_of_grams(tokens: Tensor, gap: int, grams: Array, columns: Array, radix: int) -> Tensor:
+    """Walk the tree of the n-grams' prefixes from every position at once. Whatever leaves it gets `columns[-1]`."""
+    length = grams.shape[1]
+    count = op.Max(tokens.dim(1) - (length - 1) * gap, 0)
+    reached, prefixes = constant(0), np.zeros(len(grams), np.int64)
+    for depth in range(length):
+        keys, prefixes = np.unique(prefixes * radix + grams[:, depth], return_inverse=True)
+        following = tokens[:, depth * gap : depth * gap + count]
+        reached = look_up(reached * radix + following, keys, np.arange(len(keys)), len(keys))
+    return look_up(reached, prefixes, columns[:-1], columns[-1])
