@@ -14,6 +14,7 @@ from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import compiled
 from graphport.runtime.kernels.conv import conv_backward
 from graphport.runtime.kernels.elementwise import cubederivative
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import column_sums, to_channels_first, to_channels_last
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.vector import exp, lanes, largest, load, log, power, store, total
@@ -97,6 +98,30 @@ def test_split_covers_the_range_in_order():
         assert threads.split(lambda *_: threading.current_thread(), 100, 1e9) == [threading.current_thread()]
 
 
+@compiled
+def add_up(mailbox, x, first, last, seen):
+    offer(mailbox)
+    result = 0.0
+    for i in range(first, last):
+        result += x[i]
+        seen[i] += 1
+    return result
+
+
+def test_fork_makes_each_call_once_whoever_else_is_forking():
+    x = np.arange(30_000, dtype="float32")
+
+    def sums(_):
+        seen = np.zeros(len(x), np.intp)
+        with threads.limit(3):
+            return [fork(add_up, lambda *bounds: (x, *bounds, seen), len(x), 1e9) for _ in range(300)], seen
+
+    with ThreadPoolExecutor(3) as pool:
+        for results, seen in pool.map(sums, range(3)):
+            assert results == [x.reshape(3, -1).sum(1, np.float64).tolist()] * 300
+            assert (seen == 300).all()
+
+
 def test_split_passes_errors_on():
     with threads.limit(2), pytest.raises(ZeroDivisionError):
         threads.split(lambda start, stop: 1 / (stop - 10), 10, 1e9)
@@ -130,7 +155,7 @@ def python(*arguments, folder=None, **environment):
 
 
 def test_with_bounds_checks_on_a_cpu_without_wide_vectors():
-    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("conv", "layers", "pointwise")]
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("conv", "pooling", "pointwise")]
     tests += [f"{__file__}::test_{name}" for name in ("matmul", "layouts", "bounds_checks_see_vectors")]
     options = ["-k", "not float64 and not many_chunks and not (1 and float32)", "-q", "-p", "no:cacheprovider"]
     output = python("-m", "pytest", *tests, *options, NUMBA_BOUNDSCHECK="1", NUMBA_CPU_NAME="generic", NUMBA_OPT="1")
@@ -141,6 +166,8 @@ def test_with_bounds_checks_on_a_cpu_without_wide_vectors():
 def test_bounds_checks_see_vectors():
     with pytest.raises(IndexError):
         functions(np.ones(40, "float32"), np.empty(119, "float32"))
+    with threads.limit(2), pytest.raises(IndexError):
+        fork(add_up, lambda *bounds: (np.ones(9, "float32"), *bounds, np.zeros(10, np.intp)), 10, 1e9)
 
 
 def test_an_install_with_nowhere_to_cache(tmp_path):

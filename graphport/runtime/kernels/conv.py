@@ -64,9 +64,8 @@ def conv_backward(
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
     w = memory.flat(w).reshape(w.shape)
     dx, dw = (memory.empty(like.shape, x.dtype) if want else None for like, want in ((x, want_dx), (w, want_dw)))
-    if not (
-        (want_dx or want_dw) and _suits_winograd(sliding, x, w) and winograd.backward(x, w, g, sliding.pads, dx, dw)
-    ):
+    suits = (want_dx or want_dw) and _suits_winograd(sliding, x, w, scatters=want_dx)
+    if not (suits and winograd.backward(x, w, g, sliding.pads, dx, dw)):
         if dx is not None:
             _input_gradient(sliding, w, g, dx)
         dw = _weight_gradient(sliding, x, w, g) if want_dw else None
@@ -97,11 +96,13 @@ def _sliding(
     return Sliding.over(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
 
 
-def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray) -> bool:
+def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters: bool = False) -> bool:
+    """Whether it applies and is less work. A result's channels cost whole vectors: those of x, if dx is scattered."""
     if {*sliding.kernel} != {3} or {*sliding.strides, *sliding.dilations} != {1} or w.shape[-2] != x.shape[-1]:
         return False
     shape, (inputs, outputs) = (len(x), *sliding.output), (max(size, lanes(x)) for size in w.shape[-2:])
-    return x.size > 0 and winograd.cost(shape, inputs, outputs) < math.prod(shape) * math.prod(w.shape[:-1]) * outputs
+    direct = math.prod(shape + sliding.kernel) * outputs * (x.shape[-1] + (inputs if scatters else x.shape[-1])) // 2
+    return x.size > 0 and winograd.cost(shape, inputs, outputs) < direct
 
 
 def _groups(channels: int, w: np.ndarray) -> tuple[int, int, int]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import offsets
 from graphport.runtime.kernels.vector import (
@@ -52,15 +53,16 @@ def _thrice_square(x: np.ndarray, factor: np.ndarray | None, out: np.ndarray | N
     bypass = x.nbytes >= UNCACHED and out is not x
     factors = source[:0] if factor is None else memory.flat(factor)
 
-    def some(start: int, stop: int) -> None:
-        _multiply_square(source[start:stop], factors[start:stop], target[start:stop], bypass)
+    def some(start: int, stop: int) -> tuple[Any, ...]:
+        return source[start:stop], factors[start:stop], target[start:stop], bypass
 
-    threads.split(some, x.size, x.nbytes / BYTES_PER_NANOSECOND, multiple=RUN)
+    fork(_multiply_square, some, x.size, x.nbytes / BYTES_PER_NANOSECOND / 2, multiple=RUN)
     return out
 
 
 @compiled
-def _multiply_square(x: Any, factor: Any, out: Any, bypass: bool) -> None:
+def _multiply_square(mailbox: Any, x: Any, factor: Any, out: Any, bypass: bool) -> None:
+    offer(mailbox)
     for i in range(0, len(x), lanes(x)):
         count = len(x) - i
         value = load(x, i, count)
@@ -88,13 +90,14 @@ def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.
     # A broadcast input's gradient is summed by each thread apart. Any other is written in place.
     precision = g.dtype if g.size <= SHORT_SUM * min(x.size, y.size) else np.float64
     dx, dy = (memory.empty(size if size == g.size else 0, g.dtype) for size in (x.size, y.size))
+    x_sums, y_sums = list[np.ndarray](), list[np.ndarray]()
 
-    def some_runs(start: int, stop: int) -> list[np.ndarray]:
-        sums = [memory.zeros(size, precision) if size < g.size else np.empty(0, precision) for size in (x.size, y.size)]
-        _differences(*arrays, dx, dy, *sums, *layout, start, stop)
-        return sums
+    def some_runs(start: int, stop: int) -> tuple[Any, ...]:
+        for sums, size in (x_sums, x.size), (y_sums, y.size):
+            sums.append(memory.zeros(size, precision) if size < g.size else np.empty(0, precision))
+        return *arrays, dx, dy, x_sums[-1], y_sums[-1], *layout, start, stop
 
-    x_sums, y_sums = zip(*threads.split(some_runs, rows * -(-width // RUN), 2 * g.nbytes / BYTES_PER_NANOSECOND))
+    fork(_differences, some_runs, rows * -(-width // RUN), g.nbytes / BYTES_PER_NANOSECOND)
     return (
         (dx if dx.size else sum(x_sums[1:], x_sums[0]).astype(g.dtype, copy=False)).reshape(x.shape),
         (dy if dy.size else sum(y_sums[1:], y_sums[0]).astype(g.dtype, copy=False)).reshape(y.shape),
@@ -124,9 +127,10 @@ def _merged_axes(x: tuple[int, ...], y: tuple[int, ...], shape: tuple[int, ...])
 
 @compiled
 def _differences(
-    x: Any, y: Any, g: Any, dx: Any, dy: Any, x_sums: Any, y_sums: Any,
+    mailbox: Any, x: Any, y: Any, g: Any, dx: Any, dy: Any, x_sums: Any, y_sums: Any,
     x_rows: Any, x_step: int, y_rows: Any, y_step: int, width: int, start: int, stop: int,
 ) -> None:  # fmt: skip
+    offer(mailbox)
     row, left = divmod(start, -(-width // RUN))
     left *= RUN
     bypass = len(g) * g.itemsize >= UNCACHED

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import compiled
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.matmul import transpose_block
 from graphport.runtime.kernels.vector import add_widened, lanes, load, minimum, part, splat
 
@@ -17,12 +18,12 @@ SUMMED_ROWS = 64  # sums run over this many rows in the data's dtype, and go on 
 
 def to_channels_last(x: np.ndarray) -> np.ndarray:
     batch, channels, *image = x.shape
-    return _transposed(x, batch, channels, math.prod(image)).reshape(batch, *image, channels)
+    return transposed(x, batch, channels, math.prod(image)).reshape(batch, *image, channels)
 
 
 def to_channels_first(x: np.ndarray) -> np.ndarray:
     batch, *image, channels = x.shape
-    return _transposed(x, batch, math.prod(image), channels).reshape(batch, channels, *image)
+    return transposed(x, batch, math.prod(image), channels).reshape(batch, channels, *image)
 
 
 def window(
@@ -48,31 +49,30 @@ def window(
 def column_sums(x: np.ndarray) -> np.ndarray:
     """The sum over every axis but the last."""
     data, width = memory.flat(x), x.shape[-1]
+    parts = []
 
-    def some_rows(start: int, stop: int) -> np.ndarray:
-        sums = np.zeros(width)
-        _add_rows(data[start * width : stop * width], stop - start, sums)
-        return sums
+    def some_rows(start: int, stop: int) -> tuple[Any, ...]:
+        parts.append(np.zeros(width))
+        return data[start * width : stop * width], stop - start, parts[-1]
 
-    parts = threads.split(some_rows, math.prod(x.shape[:-1]), x.nbytes / BYTES_PER_NANOSECOND / 2)
+    fork(_add_rows, some_rows, math.prod(x.shape[:-1]), x.nbytes / BYTES_PER_NANOSECOND / 4)
     return sum(parts[1:], parts[0]).astype(x.dtype)
 
 
-def _transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
+def transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
     source = memory.flat(x)
     if 1 in (rows, columns):
         return source
     target = memory.empty(x.size, x.dtype)
     blocks = count * -(-max(rows, columns) // lanes(x))
-    threads.split(
-        lambda *bounds: _transpose(source, target, rows, columns, *bounds), blocks, x.nbytes / BYTES_PER_NANOSECOND
-    )
+    fork(_transpose, lambda *bounds: (source, target, rows, columns, *bounds), blocks, x.nbytes / BYTES_PER_NANOSECOND)
     return target
 
 
 @compiled
-def _transpose(source: Any, target: Any, rows: int, columns: int, start: int, stop: int) -> None:
+def _transpose(mailbox: Any, source: Any, target: Any, rows: int, columns: int, start: int, stop: int) -> None:
     """Go along the longer axis in blocks, so that only the shorter one's lines are open at a time."""
+    offer(mailbox)
     size = lanes(source)
     blocks = -(-max(rows, columns) // size)
     for block in range(start, stop):
@@ -84,7 +84,8 @@ def _transpose(source: Any, target: Any, rows: int, columns: int, start: int, st
 
 
 @compiled
-def _add_rows(x: Any, rows: int, sums: Any) -> None:
+def _add_rows(mailbox: Any, x: Any, rows: int, sums: Any) -> None:
+    offer(mailbox)
     width = len(sums)
     for top in range(0, rows, SUMMED_ROWS):
         for j in range(0, width, lanes(x)):

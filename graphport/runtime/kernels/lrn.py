@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import VECTOR_BYTES, Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.vector import (
     WIDE,
     lanes,
@@ -44,27 +45,29 @@ def lrn_bp(
     arrays, constants = [memory.flat(array) for array in (x, g, dx)], (depth, float(bias), float(alpha), float(beta))
     nanoseconds = x.size * (0.3 + 0.03 * depth)
 
-    def some_pixels(start: int, stop: int) -> None:
+    def some_pixels(start: int, stop: int) -> tuple[Any, ...]:
         block = max(BLOCK // channels, 1) * channels
         scratch = memory.workspace(5 * (block + depth + 2 * WIDE * lanes(x)), x.dtype)
-        _channels_last(*(array[start:stop] for array in arrays), scratch, channels, block, *constants)
+        return *(array[start:stop] for array in arrays), scratch, channels, block, *constants
 
-    def some_columns(start: int, stop: int) -> None:
+    def some_columns(start: int, stop: int) -> tuple[Any, ...]:
         scratch = memory.workspace(3 * (2 * depth + 1) * COLUMNS, x.dtype)
-        _channels_first(*arrays, scratch, channels, pixels, start, stop, *constants)
+        return *arrays, scratch, channels, pixels, start, stop, *constants
 
     if pixels == 1:
-        threads.split(some_pixels, x.size, nanoseconds, multiple=channels)
+        fork(_channels_last, some_pixels, x.size, nanoseconds, multiple=channels)
     else:
-        threads.split(some_columns, len(x) * -(-pixels // COLUMNS), nanoseconds)
+        fork(_channels_first, some_columns, len(x) * -(-pixels // COLUMNS), nanoseconds)
     return dx
 
 
 @compiled
 def _channels_last(
-    x: Any, g: Any, dx: Any, scratch: Any, channels: int, block: int, depth: int, bias: float, alpha: float, beta: float
-) -> None:
+    mailbox: Any, x: Any, g: Any, dx: Any, scratch: Any, channels: int, block: int,
+    depth: int, bias: float, alpha: float, beta: float,
+) -> None:  # fmt: skip
     """Runs of whole pixels are taken as flat vectors, and masks keep each window within its pixel."""
+    offer(mailbox)
     size = WIDE * lanes(x)
     margin, length = (depth + size) & -size, (block + size - 1) & -size
     below, above, direct = part(scratch, 0, length), part(scratch, length, length), part(scratch, 2 * length, length)
@@ -81,7 +84,9 @@ def _channels_last(
             value = load_wide(x, base + i, count - i)
             store(squares, margin + i, value * value)
         for i in range(0, count, size):
-            _prefetch_wide(x, base + block + i), _prefetch_wide(g, base + block + i), _prefetch_wide(dx, base + i)
+            _prefetch_wide(x, base + block + i)
+            _prefetch_wide(g, base + block + i)
+            _prefetch_wide(dx, base + i)
             s = bias + alpha * _neighbours(squares, margin + i, load_wide(below, i), load_wide(above, i), depth)
             reciprocal = 1 / s
             value = load_wide(g, base + i, count - i) * _inverse_power(s, reciprocal, beta)
@@ -94,10 +99,11 @@ def _channels_last(
 
 @compiled
 def _channels_first(
-    x: Any, g: Any, dx: Any, scratch: Any, channels: int, pixels: int, start: int, stop: int,
+    mailbox: Any, x: Any, g: Any, dx: Any, scratch: Any, channels: int, pixels: int, start: int, stop: int,
     depth: int, bias: float, alpha: float, beta: float,
 ) -> None:  # fmt: skip
     """Go down the channels with rings that hold one window of rows. Shares lag squares by `depth`, and dx by twice."""
+    offer(mailbox)
     size, window = WIDE * lanes(x), 2 * depth + 1
     squares, shares, direct = scratch, part(scratch, window * COLUMNS), part(scratch, 2 * window * COLUMNS)
     for block in range(start, stop):
@@ -110,11 +116,9 @@ def _channels_first(
             for i in range(0, width, size):
                 count, lead = width - i, base + c * pixels + i
                 middle, last = lead - depth * pixels, lead - 2 * depth * pixels
-                (
-                    _prefetch_wide(x, lead + 2 * pixels),
-                    _prefetch_wide(g, middle + 2 * pixels),
-                    _prefetch_wide(dx, last + 2 * pixels),
-                )
+                _prefetch_wide(x, lead + 2 * pixels)
+                _prefetch_wide(g, middle + 2 * pixels)
+                _prefetch_wide(dx, last + 2 * pixels)
                 value = load_wide(x, lead, count if c < channels else 0)
                 store(squares, slot + i, value * value)
                 if depth <= c < channels + depth:
@@ -124,7 +128,7 @@ def _channels_first(
                     store(direct, slot + i, value)
                     value *= load_wide(x, middle, count) * reciprocal
                 else:
-                    value = load_wide(x, 0, 0 * c)
+                    value = load_wide(x, 0, 0)  # zeros
                 store(shares, slot + i, value)
                 if c >= 2 * depth:
                     pull = 2 * alpha * beta * _ring_sum(part(shares, i), depth)

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import VECTOR_REGISTERS, Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.vector import lanes, load, maximum, minimum, part, splat, store, transposed
 
 # The rows of a register tile, by its width in vectors.
@@ -32,6 +33,12 @@ class Matrices(NamedTuple):
     starts: np.ndarray
     rows: np.ndarray
     columns: np.ndarray
+
+    def rows_in(self, start: int, stop: int) -> "Matrices":
+        return Matrices(self.data, self.starts, self.rows[start:stop], self.columns)
+
+    def columns_in(self, start: int, stop: int) -> "Matrices":
+        return Matrices(self.data, self.starts, self.rows, self.columns[start:stop])
 
 
 def matmul(
@@ -84,42 +91,38 @@ def product(
         return
     biases = np.empty((0, width), a.data.dtype) if bias is None else bias.reshape(-1, width)
     nanoseconds = 2 * count * height * depth * max(width, lanes(a.data)) / FLOPS_PER_NANOSECOND
+    partial_sums: list[np.ndarray] = []
 
-    def run(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> None:
+    def call(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> tuple[Any, ...]:
         panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * lanes(a.data), a.data.dtype)
-        _multiply_stacks(*a, *b, *c, memory.flat(biases), accumulate, relu, panels)
+        return *a, *b, *c, memory.flat(biases), accumulate, relu, panels
 
-    def some_matrices(start: int, stop: int) -> None:
-        a_part, b_part, c_part = (stack._replace(starts=stack.starts[start:stop]) for stack in (a, b, c))
-        run(a_part, b_part, c_part, biases[start:stop] if len(biases) > 1 else biases)
+    def some_matrices(start: int, stop: int) -> tuple[Any, ...]:
+        stacks = (Matrices(data, starts[start:stop], rows, columns) for data, starts, rows, columns in (a, b, c))
+        return call(*stacks, biases=biases[start:stop] if len(biases) > 1 else biases)  # type: ignore[misc]
 
-    def some_rows(start: int, stop: int) -> None:
-        run(a._replace(rows=a.rows[start:stop]), b, c._replace(rows=c.rows[start:stop]))
+    def some_rows(start: int, stop: int) -> tuple[Any, ...]:
+        return call(a.rows_in(start, stop), b, c.rows_in(start, stop))
 
-    def some_columns(start: int, stop: int) -> None:
-        run(
-            a,
-            b._replace(columns=b.columns[start:stop]),
-            c._replace(columns=c.columns[start:stop]),
-            biases[:, start:stop],
-        )
+    def some_columns(start: int, stop: int) -> tuple[Any, ...]:
+        return call(a, b.columns_in(start, stop), c.columns_in(start, stop), biases[:, start:stop])
 
-    def some_terms(start: int, stop: int) -> np.ndarray:
-        sums = c.data if start == 0 else memory.zeros(len(c.data), c.data.dtype)
-        run(a._replace(columns=a.columns[start:stop]), b._replace(rows=b.rows[start:stop]), c._replace(data=sums))
-        return sums
+    def some_terms(start: int, stop: int) -> tuple[Any, ...]:
+        partial_sums.append(memory.zeros(len(c.data), c.data.dtype) if start else c.data)
+        return call(a.columns_in(start, stop), b.rows_in(start, stop), Matrices(partial_sums[-1], *c[1:]))
 
-    if threads.count() == 1 or nanoseconds < 2 * threads.SHARE:
-        run(a, b, c)
+    if threads.count() == 1:
+        fork(_multiply_stacks, lambda *_: call(a, b, c), 1, 0)
     elif count >= 4 * threads.count() or count % threads.count() == 0:
-        threads.split(some_matrices, count, nanoseconds)
+        fork(_multiply_stacks, some_matrices, count, nanoseconds)
     elif depth > 4 * max(height, width) and len(c.data) == count * height * width and bias is None and not relu:
-        for sums in threads.split(some_terms, depth, nanoseconds)[1:]:
+        fork(_multiply_stacks, some_terms, depth, nanoseconds)
+        for sums in partial_sums[1:]:
             np.add(c.data, sums, out=c.data)
     elif width > height:
-        threads.split(some_columns, width, nanoseconds, multiple=PANEL_VECTORS * lanes(a.data))
+        fork(_multiply_stacks, some_columns, width, nanoseconds, multiple=PANEL_VECTORS * lanes(a.data))
     else:
-        threads.split(some_rows, height, nanoseconds, multiple=math.lcm(*TILE_ROWS.values()))
+        fork(_multiply_stacks, some_rows, height, nanoseconds, multiple=max(TILE_ROWS.values()))
 
 
 def offsets(shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
@@ -153,11 +156,13 @@ def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, stac
 
 @compiled
 def _multiply_stacks(
+    mailbox: Any,
     a: Any, a_starts: Any, a_rows: Any, a_columns: Any,
     b: Any, b_starts: Any, b_rows: Any, b_columns: Any,
     c: Any, c_starts: Any, c_rows: Any, c_columns: Any,
     bias: Any, accumulate: bool, relu: bool, panels: Any,
 ) -> None:  # fmt: skip
+    offer(mailbox)
     depth, width = len(b_rows), len(b_columns)
     row_step = b_rows[1] - b_rows[0] if depth > 1 else 1
     column_step = b_columns[1] - b_columns[0] if width > 1 else 1

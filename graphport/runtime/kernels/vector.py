@@ -199,7 +199,7 @@ def exp(x: Any) -> Any:
     n = shifted - rounder
     rest = x - n * _LN2_HIGH - n * _LN2_LOW
     terms = [2 / math.factorial(k) for k in range(8 if limits.bits == 32 else 14)]
-    return _polynomial(rest, terms) * _from_bits(_bits(shifted) * (1 << limits.nmant), x)
+    return polynomial(rest, terms) * _from_bits(_bits(shifted) * (1 << limits.nmant), x)
 
 
 @primitive(_widest)
@@ -248,7 +248,7 @@ def _log_of_normal(x: Any) -> Any:
     n = x.new(x.type, x.builder.sitofp(shifted.code, x.code.type))
     ratio = (m - 1) / (m + 1)
     terms = [2 / (2 * k + 1) for k in range(5 if limits.bits == 32 else 11)]
-    return ratio * _polynomial(ratio * ratio, terms) + n * (math.log(2) / 2**limits.nmant)
+    return ratio * polynomial(ratio * ratio, terms) + n * (math.log(2) / 2**limits.nmant)
 
 
 def _unless_abnormal(x: Any, quick: Any, function: str, *arguments: Any) -> Any:
@@ -262,7 +262,7 @@ def _unless_abnormal(x: Any, quick: Any, function: str, *arguments: Any) -> Any:
     return result.value
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     result: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = x * result + coefficient

@@ -20,6 +20,7 @@ from numba import types
 
 from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, PANEL_VECTORS, multiply, offsets, pack, panel_pitch
 from graphport.runtime.kernels.vector import lanes, load, maximum, part, splat, store, total, where
 
@@ -66,7 +67,7 @@ _TILES, _PITCH, _PLANE, _OFFSET, _CHUNK = map(_Axis._fields.index, ("tiles", "pi
 def cost(shape: Sequence[int], inputs: int, outputs: int) -> int:
     """The work to make a result of this shape (less its channels), in multiply-adds."""
     tiles = _tiles(shape)
-    transforms = tiles * (inputs + outputs) + -(-tiles // CHUNK_TILES) * inputs * outputs
+    transforms = tiles * (inputs + outputs) + (1 + -(-tiles // CHUNK_TILES)) * inputs * outputs
     return POINTS ** (len(shape) - 1) * (tiles * inputs * outputs + TRANSFORM_COST * transforms)
 
 
@@ -144,11 +145,14 @@ class _Job(NamedTuple):
         )
         axes, tables, workspace, slabs = _plan(self.image.shape, self.shape, self.pads, dtype, self.dw is not None)
 
-        def some_tiles(start: int, stop: int) -> tuple[float, np.ndarray]:
-            share, scratch = memory.empty(dw.size, dtype) if start else dw, memory.empty(workspace, dtype)
-            return _descend(axes, *arrays, share, False, addend, self.relu, start, stop, scratch, *tables), share
+        shares = []
 
-        poisons, shares = zip(*threads.split(some_tiles, slabs, self._nanoseconds()))
+        def some_tiles(start: int, stop: int) -> tuple[Any, ...]:
+            shares.append(memory.empty(dw.size, dtype) if start else dw)
+            scratch = memory.workspace(workspace, dtype)
+            return axes, *arrays, shares[-1], False, addend, self.relu, start, stop, scratch, *tables
+
+        poisons = fork(_descend, some_tiles, slabs, self._nanoseconds())
         for share in shares[1:]:
             dw += share
         return sum(poisons) == 0
@@ -217,17 +221,14 @@ def _plan(
 
 @compiled
 def _descend(
-    axes: Any, image: Any, partner: Any, result: Any, weights: Any, dw: Any, add_to_dw: bool,
+    mailbox: Any, axes: Any, image: Any, partner: Any, result: Any, weights: Any, dw: Any, add_to_dw: bool,
     addend: Any, relu: bool, first: int, last: int, scratch: Any,
     image_rows: Any, result_rows: Any, inputs: Any, outputs: Any, dw_rows: Any,
 ) -> float:  # fmt: skip
     """Do tiles `first` to `last` of the level that `axes` starts with. The result is zero if all were finite."""
-    image_axis, result_axis, weights_axis, dw_axis = (
-        axes,
-        part(axes, _FIELDS),
-        part(axes, 2 * _FIELDS),
-        part(axes, 3 * _FIELDS),
-    )
+    offer(mailbox)
+    image_axis, result_axis = axes, part(axes, _FIELDS)
+    weights_axis, dw_axis = part(axes, 2 * _FIELDS), part(axes, 3 * _FIELDS)
     deeper, nothing = part(axes, 4 * _FIELDS), part(scratch, 0, 0)
     convolve, correlate = len(weights) > 0, len(dw) > 0
     poison = 0.0
@@ -246,7 +247,7 @@ def _descend(
             w, dw_here = _at(scratch, weights_axis, point, convolve), _at(scratch, dw_axis, point, correlate)
             if len(deeper):
                 _descend(  # a bare constant would give the recursive call a signature of its own
-                    deeper, u, z, z, w, dw_here, chunk > 0, nothing, np.bool_(False), np.intp(0),
+                    mailbox, deeper, u, z, z, w, dw_here, chunk > 0, nothing, np.bool_(False), np.intp(0),
                     count * deeper[_TILES], scratch, image_rows, result_rows, inputs, outputs, dw_rows,
                 )  # fmt: skip
                 continue
