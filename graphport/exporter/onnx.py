@@ -17,6 +17,7 @@ from graphport.exporter import weights
 from graphport.ir import Graph
 from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.passes import legalize
+from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import lower, unnamed_in_onnx
 from graphport.passes.opset import set_opset
 from graphport.passes.optimise import optimise_for_inference
@@ -84,6 +85,7 @@ class Model:
 
 def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     """Turn a graph, which is changed, into a model that loads; or raise everything that is in the way."""
+    split_complex(graph)
     unnamed = unnamed_in_onnx(graph, lowering)
     if not graph.analysed and unnamed is None and opset in (None, graph.opset):
         try:  # an ONNX file that onnxruntime takes is left exactly as it is
@@ -95,7 +97,7 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     if graph.origin != "onnx":
         optimise_for_inference(graph)
     legalize.legalize(graph)
-    raise_all([unnamed, *legalize.refusals(graph), *_rankless(graph)])
+    raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)
     model = _checked(graph)
     if graph.origin != "onnx":  # which may hold onnxruntime's extensions, unknown to ONNX's checker

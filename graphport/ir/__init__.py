@@ -4,6 +4,7 @@ from graphport.ir.builder import GraphBuilder, weight
 from graphport.ir.control import cond, loop
 from graphport.ir.dims import Dim, Shape
 from graphport.ir.functions import (
+    any_of,
     arange,
     channels_first,
     channels_last,
@@ -27,6 +28,7 @@ __all__ = [
     "Port",
     "Shape",
     "Tensor",
+    "any_of",
     "arange",
     "channels_first",
     "channels_last",

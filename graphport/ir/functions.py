@@ -36,6 +36,11 @@ def where(condition: Tensor, x: Any, y: Any) -> Tensor:
     return op.Where(condition, x, y)
 
 
+def any_of(flags: Tensor, axes: Any = None, keepdims: bool = False) -> Tensor:
+    """Whether any is true. As bytes, since onnxruntime refuses to reduce no booleans at all."""
+    return flags.astype(np.uint8).max(axes, keepdims).astype(bool)
+
+
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else op.Concat(*tensors, axis=axis)
 

@@ -10,6 +10,7 @@ from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, dims, values
 from graphport.passes import legalize
+from graphport.passes.complex import split_complex
 from graphport.passes.lower import backprop_ops, lower
 from graphport.passes.native import for_kernels
 from graphport.passes.optimise import optimise_for_inference
@@ -99,6 +100,7 @@ class Session:
     def _rewritten(self, graph: Graph, native: bool) -> backend.Program | Plan:
         main = graph.model.graph
         lower(graph, keep=lambda node: native and node.graph is main and has_own_kernel(node))
+        split_complex(graph)
         if graph.origin != "onnx":
             optimise_for_inference(graph)
         if native:

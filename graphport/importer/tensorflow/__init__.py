@@ -31,4 +31,4 @@ def summarize(path: Path, format: str, selection: Selection | None = None) -> Su
 
 def supported_ops() -> list[str]:
     """The TensorFlow ops that can be imported, sorted."""
-    return sorted((rule_names() | FRAME_OPS | CALLS | IFS | CASES | WHILES | IDENTITIES) - {"_Arg", "_Retval"})
+    return sorted(rule_names() | FRAME_OPS | CALLS | IFS | CASES | WHILES | IDENTITIES)

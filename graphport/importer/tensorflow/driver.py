@@ -55,22 +55,26 @@ class Importer:
         self.is_loaded = False
         self.constant_bytes = 0
         self._steps_left = source.library.limit
-        self._errors: dict[str, GraphportError] = {}
+        self.errors: dict[str, GraphportError] = {}
         self._made: dict[Hashable, Any] = {}
 
-    def run(self, function: Function, arguments: Mapping[int, Value], wanted: Sequence[Ref]) -> list[Value]:
+    def run(
+        self, function: Function, arguments: Mapping[int, Value], wanted: Sequence[Ref], effects: bool = True
+    ) -> list[Value]:
         """Add what computes the `wanted` tensors, and the function's effects. What was refused comes back `Failed`."""
         values = {function.params[number]: value for number, value in arguments.items()}
-        for step in self.planner.plan(function, wanted).steps:
+        for step in self.planner.plan(function, wanted, effects).steps:
             outputs = self._step(step, values)
             values.update(((step.node.name, number), value) for number, value in outputs.items())
         missing = (tensor_name(ref) for ref in wanted if ref not in values)
         failures = [self.fail(InvalidModel(f"the tensor {name!r} does not exist")) for name in missing]
         return [values[ref] if ref in values else failures[0] for ref in wanted]
 
-    def call(self, function: Function, arguments: Mapping[int, Value], wanted: Sequence[Ref]) -> list[Value]:
+    def call(
+        self, function: Function, arguments: Mapping[int, Value], wanted: Sequence[Ref], effects: bool = True
+    ) -> list[Value]:
         """As `run`, for a node that fails if any of the results does."""
-        results = self.run(function, arguments, wanted)
+        results = self.run(function, arguments, wanted, effects)
         for result in results:
             if isinstance(result, Failed):
                 raise result.with_traceback(None)
@@ -98,38 +102,24 @@ class Importer:
             self.builder.value_names.taken.difference_update(output.name for output in node.outputs)
         del self.builder.added[mark:]
 
-    def admit(self, tensor: Tensor) -> Value:
-        """An input, constant or variable, in the form in which rules take its dtype."""
-        return self._convert("_Arg", tensor) if tensor.dtype.kind == "c" else tensor
-
-    def release(self, value: Value) -> Tensor:
-        """The converse of `admit`, for an output."""
-        return value if isinstance(value, Tensor) else self._convert("_Retval", value)
-
     def fail(self, error: GraphportError) -> Failed:
-        return Failed(self._errors.setdefault(str(error), error))
+        return Failed(self.errors.setdefault(str(error), error))
 
     def finish_loading(self) -> None:
         """End the restoring and initialising. An error in that comes back only if a resource that it spoilt is read."""
         self.is_loaded = True
-        self._errors.clear()
+        self.errors.clear()
 
     def raise_errors(self) -> None:
         unknown: dict[str, list[str]] = defaultdict(list)
         others = []
-        for error in self._errors.values():
+        for error in self.errors.values():
             if isinstance(error, NoOpNameFound):
                 for op, nodes in error.ops.items():
                     unknown[op] += nodes
             else:
                 others.append(error)
         raise_all([NoOpNameFound("tensorflow", unknown, _ADVICE) if unknown else None, *others])
-
-    def _convert(self, op: str, value: Value) -> Any:
-        rule = find_rule(op, "complex")
-        if rule is None:
-            raise Unsupported(f"a {type(value).__name__} cannot be an input or an output")
-        return rule.function(rule.convert(0, "value", value))
 
     def _step(self, step: Step, values: Mapping[Ref, Value]) -> dict[int, Value]:
         node = step.node
@@ -195,9 +185,8 @@ class Importer:
         given = [arg.dtypes(attrs) for arg in opdef.inputs]
         made = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
         groups = _grouped(opdef, given, inputs)
-        is_complex = any(dtype.kind == "c" for dtype in itertools.chain(made, *given))
-        is_nested = "element_dtype" in opdef.attrs and attrs["element_dtype"] == VARIANT
-        rule = find_rule(node.op, "complex" if is_complex else "nested" if is_nested else "")
+        is_variant = any(attrs[name] is VARIANT for name in ("T", "element_dtype") if name in opdef.attrs)
+        rule = find_rule(node.op, "variant" if is_variant else "")
         assert rule is not None
 
         offered = {"op_name": node.op, "wanted": step.outputs, "importer": self}

@@ -1,7 +1,7 @@
 """From a model's files to a `Graph`: restores its variables, then imports what lies between the inputs and outputs."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from graphport.errors import GraphportError, InvalidInput, Unsupported
@@ -131,7 +131,7 @@ class Reader:
 
         for name in importer.findings.changed_variables:
             log.warning("The model changes its variable %s: feed each run's %s_out to the next as %s_in", *[name] * 3)
-        graph = importer.builder.build(outputs)
+        graph = importer.builder.build(dict(self._distinct_from_inputs(outputs)))
         self._order_inputs(graph, found)
         return graph
 
@@ -159,7 +159,7 @@ class Reader:
             fix_shape(tensor.value, self.shapes[ref])
         if recorded_shapes(proto).get(ref[1]) not in (None, shape):
             importer.trusts_recorded_shapes = False  # the placeholder was edited after they were recorded
-        return importer.admit(tensor)
+        return tensor
 
     def _inferred_shape(self, ref: Ref) -> Sizes | None:
         """The shape of an inner tensor, if what computes it can be imported."""
@@ -172,10 +172,20 @@ class Reader:
     def _output(self, importer: Importer, name: str, value: Value) -> Tensor:
         try:
             value = value.get() if isinstance(value, Variable) else resolved(value)
-            return constant(0) if isinstance(value, Failed) else importer.release(value)
+            return constant(0) if isinstance(value, Failed) else _as_output(value)
         except GraphportError as error:
             importer.fail(error.at("output", name))
             return constant(0)
+
+    def _distinct_from_inputs(self, outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """A signature may use one key for an input and an output, but a graph has one name for each tensor."""
+        for key, tensor in outputs.items():
+            name = key
+            while name != tensor.name and (name in self.inputs or (name != key and name in outputs)):
+                name += "_out"
+            if name != key:
+                log.warning("The output %s is called %s, since an input has its name", key, name)
+            yield name, tensor
 
     def _order_inputs(self, graph: Graph, found: Iterable[str]) -> None:
         """Named inputs as they were named, then the others as in the file. Cutting drops those that it leaves idle."""
@@ -194,12 +204,12 @@ class Reader:
         variables = {r.name: r for r in importer.store.contents if isinstance(r, Variable)}
         for name in importer.findings.changed_variables:
             variable = variables[name]
-            saved = importer.release(variable.get()).known
+            saved = _as_output(variable.get()).known
             fed = importer.builder.input(f"{name}_in", variable.dtype, variable.shape)
             if saved is not None:  # the input's default
                 fed.value.const_value, fed.value.metadata_props["trainable"] = values.stored(saved), "false"
                 importer.builder.model.graph.register_initializer(fed.value)
-            variable.set(importer.admit(fed))
+            variable.set(fed)
         return {f"{name}_out": variables[name] for name in importer.findings.changed_variables}
 
     def _check_state(self, importer: Importer, written: Mapping[Resource, Value]) -> None:
@@ -208,3 +218,9 @@ class Reader:
         if variables := [resource.name for resource in lasting if isinstance(resource, Variable)]:
             known += variables
             raise Restart
+
+
+def _as_output(value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise Unsupported(f"a {type(value).__name__} cannot be an input or an output")
+    return value

@@ -38,14 +38,9 @@ Static: TypeAlias = Annotated[T, "static"]
 _RULES: dict[tuple[str, str], Rule] = {}
 
 
-def tf_rule(*names: str, complex: bool = False, nested: bool = False) -> Callable[[RuleFunction], RuleFunction]:
-    """Register a rule for these ops.
-
-    With `complex` it is for their nodes that have a complex input or output; with `nested`, for lists of variants.
-    Complex values enter and leave by the complex rules of "_Arg" (inputs, constants and variables) and "_Retval".
-    """
-
-    kind = "complex" if complex else "nested" if nested else ""
+def tf_rule(*names: str, variant: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+    """Register a rule for these ops; with `variant`, for their nodes whose `T` or `element_dtype` is variant."""
+    kind = "variant" if variant else ""
 
     def register(function: RuleFunction) -> RuleFunction:
         for name in names:
@@ -58,7 +53,7 @@ def tf_rule(*names: str, complex: bool = False, nested: bool = False) -> Callabl
 
 def find_rule(name: str, kind: str = "") -> Rule | None:
     rules = _all_rules()
-    return rules.get((name, kind)) or rules.get((name, "")) or rules.get((name, "complex"))
+    return rules.get((name, kind)) or rules.get((name, ""))
 
 
 def rule_names() -> set[str]:

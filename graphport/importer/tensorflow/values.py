@@ -16,7 +16,7 @@ Value: TypeAlias = Any
 
 
 class Composite:
-    """A value made of tensors, such as a complex tensor or a list. Subclass it with a frozen dataclass.
+    """A value made of tensors, such as a list. Subclass it with a frozen dataclass.
 
     Its `Tensor` fields, and its tuples of them, are carried through If and Loop one by one.
     """

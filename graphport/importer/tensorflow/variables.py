@@ -43,7 +43,7 @@ class Saved(Deferred):
         self.variable: Variable | None = None  # the one that it is restored to
 
     def read(self) -> Value:
-        return self.importer.admit(self.importer.once(self, self._weight))
+        return self.importer.once(self, self._weight)
 
     def array(self) -> Array:
         bundle = self.importer.source.bundle

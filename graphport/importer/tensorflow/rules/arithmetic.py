@@ -9,10 +9,16 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front
-from graphport.ir import Tensor, constant, dims, loop, ones_like, op, where
+from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
 from graphport.ir.values import is_float
 from graphport.schemas import elementary
+from graphport.schemas.complex import conj, is_complex, modulus
 from graphport.schemas.nd4j import squaredsubtract
+
+
+def _log1p(x: Tensor) -> Tensor:
+    return op.Log(1 + x) if is_complex(x) else elementary.log1p(x)
+
 
 _SAME_NAME = (
     *("Neg", "Sign", "Floor", "Ceil", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Sigmoid", "IsInf"),
@@ -39,18 +45,18 @@ _ONE_TO_ONE = {name: name for name in _SAME_NAME} | {
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Add": lambda x, y: op.StringConcat(x, y) if x.dtype.kind == "O" else x + y,
     "Square": lambda x: x * x,
-    "SquaredDifference": squaredsubtract,
+    "SquaredDifference": lambda x, y: conj(x - y) * (x - y) if is_complex(x) else squaredsubtract(x, y),
     "Rsqrt": lambda x: op.Reciprocal(op.Sqrt(x)),
     "Round": lambda x: op.Round(x) if is_float(x.dtype) else x,
-    "Expm1": elementary.expm1,
-    "Log1p": elementary.log1p,
+    "Expm1": lambda x: op.Exp(x) - 1 if is_complex(x) else elementary.expm1(x),
+    "Log1p": _log1p,
     "Atan2": elementary.atan2,
     "IsFinite": lambda x: abs(x) < np.inf,
     "DivNoNan": lambda x, y: where(y.eq(0), 0, x / y),
     "MulNoNan": lambda x, y: where(y.eq(0), 0, x * y),
     "Xdivy": lambda x, y: where(x.eq(0), 0, x / y),
     "Xlogy": lambda x, y: where(x.eq(0), 0, x * op.Log(y)),
-    "Xlog1py": lambda x, y: where(x.eq(0), 0, x * elementary.log1p(y)),
+    "Xlog1py": lambda x, y: where(x.eq(0), 0, x * _log1p(y)),
 }
 
 
@@ -108,7 +114,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
     def step(_: Any, result: Tensor, base: Tensor, exponent: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         half = exponent / 2
-        return half.astype(np.float32).max() > 0, [result * (1 + (base - 1) * (exponent % 2)), base * base, half], []
+        return any_of(half > 0), [result * (1 + (base - 1) * (exponent % 2)), base * base, half], []
 
     state = [ones_like(x * y), x, y]
     if y.const is None:
@@ -135,7 +141,7 @@ def equal(x: Tensor, y: Tensor, *, op_name: str, incompatible_shape_error: bool)
 
 @tf_rule("ApproximateEqual")
 def approximate_equal(x: Tensor, y: Tensor, *, tolerance: float) -> Tensor:
-    return abs(x - y) <= tolerance
+    return modulus(x - y) <= tolerance
 
 
 @tf_rule("Select")

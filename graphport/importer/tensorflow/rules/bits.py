@@ -7,8 +7,9 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, constant, op, where
+from graphport.ir import Tensor, constant, dims, op, stack, vector, where
 from graphport.ir.values import is_float
+from graphport.schemas.complex import complex_of, imag, is_complex, part_type, real
 
 
 @tf_rule("Cast")
@@ -31,16 +32,27 @@ def bitcast(x: Tensor, *, type: np.dtype[Any]) -> Tensor:
     if x.const is not None and (new <= old or x.shape[-1:] == (new // old,)):
         shape = x.const.shape[:-1] if new > old else x.const.shape + (old // new,) * (new < old)
         return constant(np.frombuffer(x.const.tobytes(), type).reshape(shape))
+    if x.known_shape is not None and new > old and x.shape[-1:] != (new // old,) and dims.is_static(x.shape[-1:]):
+        raise InvalidModel(f"to become {type}, {x} needs a last axis of {new // old}")
+    if "c" in (x.dtype.kind, type.kind):
+        return _bitcast_complex(x, type)
+    if new == old:
+        return _reinterpret(x, type)
     if new < old:
         pieces = _shift(_bits(x).unsqueeze(-1), np.arange(0, 8 * old, 8 * new), "RIGHT")
         return _reinterpret(pieces.astype(_unsigned(type)), type)
-    if new == old:
-        return _reinterpret(x, type)
-    if x.known_shape is not None and not (x.rank and (x.shape[-1] == new // old or isinstance(x.shape[-1], str))):
-        raise InvalidModel(f"to become {type}, {x} needs a last axis of {new // old}")
     pieces = _shift(_bits(x).astype(_unsigned(type)), np.arange(0, 8 * new, 8 * old), "LEFT")
     whole, *others = (op.Gather(pieces, i, axis=-1) for i in range(new // old))
     return _reinterpret(sum(others, whole), type)
+
+
+def _bitcast_complex(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """By way of the bytes of the parts."""
+    old, new, part = x.dtype.itemsize, dtype.itemsize, part_type(dtype)
+    shape = x.dims(0, -1) if new > old else vector(x.dims(), [old // new] * (new < old))
+    octets = bitcast(stack([real(x), imag(x)], -1) if is_complex(x) else x, type=np.dtype(np.uint8))
+    y = bitcast(octets.reshape(octets.size() / part.itemsize, part.itemsize), type=part).reshape(-1)
+    return (complex_of(y[::2], y[1::2]) if dtype.kind == "c" else y).reshape(shape)
 
 
 @tf_rule("LeftShift")

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front, along, index, scalar
-from graphport.ir import Tensor, arange, concat, constant, full, op, vector, where
+from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where
 
 
 @tf_rule("Gather")
@@ -42,7 +42,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str) -> Tensor:
 
 def _in_range(indices: Tensor, x: Tensor) -> Tensor:
     inside = (indices >= 0) & (index(indices) < x.dims()[: indices.dim(-1)])
-    return inside.astype(np.uint8).min(indices.rank - 1).astype(bool)
+    return ~any_of(~inside, indices.rank - 1)
 
 
 _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Max": "max", "Min": "min"}
@@ -51,11 +51,8 @@ _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Max": "max", "Min": 
 @tf_rule(*(f"TensorScatter{how}" for how in _REDUCTIONS))
 def tensor_scatter(x: Tensor, indices: Tensor, updates: Tensor, *, op_name: str, bad_indices_policy: str) -> Tensor:
     how = op_name.removeprefix("TensorScatter")
-    indices = (
-        indices[:, None]
-        if indices.known_shape is not None and indices.rank == 1 and updates.rank == x.rank and indices.shape[0] != 1
-        else indices
-    )
+    if len(indices.known_shape or ()) == 1:  # each element is then an index of its own
+        indices = indices[:, None]
     if bad_indices_policy == "IGNORE":
         valid, depth = _in_range(indices, x).reshape(-1), indices.dim(-1)
         updates = op.Compress(updates.reshape(valid.size(), x.dims()[depth:]), valid, axis=0)
@@ -94,12 +91,7 @@ def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: in
 def where_true(x: Tensor) -> Tensor:
     if x.const is not None:
         return constant(np.argwhere(x.const))
-    # onnxruntime treats a scalar as a vector of one.
-    return (
-        op.Transpose(op.NonZero(x.astype(bool)), perm=[1, 0])[:, : x.dims().size()]
-        if not x.known_shape
-        else op.NonZero(x.astype(bool)).transpose()
-    )
+    return op.NonZero(x.astype(bool)).transpose(1, 0)
 
 
 @tf_rule("InvertPermutation")

@@ -8,6 +8,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, op
+from graphport.schemas.complex import adjoint
 
 
 @tf_rule("MatMul", "SparseMatMul")
@@ -26,7 +27,3 @@ def batch_mat_mul(a: Tensor, b: Tensor, *, adj_x: bool, adj_y: bool, Tout: np.dt
 @tf_rule("Einsum", "XlaEinsum")
 def einsum(inputs: Sequence[Tensor], *, equation: str) -> Tensor:
     return op.Einsum(*inputs, equation=equation.replace(" ", ""))
-
-
-def adjoint(x: Tensor) -> Tensor:
-    return op.Einsum(x, equation="...ij->...ji") if x.known_shape is None else x.swapaxes(-1, -2)

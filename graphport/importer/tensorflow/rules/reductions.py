@@ -10,9 +10,10 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.arithmetic import never_negative
 from graphport.importer.tensorflow.rules.axes import along, from_front, rank_of, scalar
-from graphport.ir import Tensor, constant, full, loop, op, vector, where
+from graphport.ir import Tensor, any_of, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
 from graphport.schemas import elementary
+from graphport.schemas.complex import squared_modulus
 
 _UNROLLED = 8  # factors; a longer product of integers is a loop
 
@@ -78,14 +79,13 @@ def reduce_extreme(x: Tensor, axes: Tensor, *, op_name: str, keep_dims: bool) ->
 
 @tf_rule("All", "Any")
 def reduce_logical(x: Tensor, axes: Tensor, *, op_name: str, keep_dims: bool) -> Tensor:
-    # As bytes, since onnxruntime refuses to reduce no booleans at all.
-    reduced = x.astype(np.uint8).reduce("ReduceMin" if op_name == "All" else "ReduceMax", _axes(x, axes), keep_dims)
-    return reduced.astype(bool)
+    axes = _axes(x, axes)
+    return ~any_of(~x, axes, keep_dims) if op_name == "All" else any_of(x, axes, keep_dims)
 
 
 @tf_rule("EuclideanNorm")
 def euclidean_norm(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
-    squares = reduce_sum(x * x, axes, keep_dims=keep_dims)
+    squares = reduce_sum(squared_modulus(x), axes, keep_dims=keep_dims)
     return op.Sqrt(squares.astype(np.float64) if x.dtype.kind in "iu" else squares).astype(x.dtype)
 
 

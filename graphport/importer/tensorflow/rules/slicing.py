@@ -8,6 +8,8 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import entries, from_front, index, length, ranked, scalar
 from graphport.ir import Tensor, arange, channels_first, channels_last, concat, constant, full, op, vector, where
+from graphport.ir.own import OwnOp
+from graphport.schemas.blocks import batch_to_space, space_to_batch
 
 _END = np.iinfo(np.int64).max
 
@@ -258,19 +260,14 @@ def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tenso
     rest = [0] * (x.rank - 1 - count)
     if any(amount != 0 for amount in amounts):
         x = op.Pad(x, vector(0, amounts[::2], rest, 0, amounts[1::2], rest))
-    outer, tail = [x.dim(axis) / block for axis, block in enumerate(blocks, 1)], x.dims(1 + count)
-    split = x.reshape(x.dim(0), list(zip(outer, blocks)), tail)
-    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, split.rank)]
-    return split.transpose(order).reshape(x.dim(0) * vector(blocks).prod(), outer, tail)
+    return _moved(space_to_batch, x, blocks)
 
 
 @tf_rule("BatchToSpaceND")
 def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     blocks = entries(block_shape)
-    count, amounts = len(blocks), entries(crops.reshape(2 * len(blocks)))
-    batch, sizes = x.dim(0) / vector(blocks).prod(), [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
-    split = x.reshape(blocks, batch, x.dims(1))
-    order = [count, *(axis for i in range(count) for axis in (count + 1 + i, i)), *range(2 * count + 1, split.rank)]
+    amounts = entries(crops.reshape(2 * len(blocks)))
+    sizes = [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
     cuts = [
         slice(
             before or None if isinstance(before, int) else before,
@@ -278,7 +275,12 @@ def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
         )
         for before, after, size in zip(amounts[::2], amounts[1::2], sizes)
     ]
-    return split.transpose(order).reshape(batch, sizes, x.dims(1 + count))[:, *cuts]
+    return _moved(batch_to_space, x, blocks)[:, *cuts]
+
+
+def _moved(move: OwnOp, x: Tensor, blocks: list[Any]) -> Tensor:
+    """As one node where the blocks are known, so that a convolution between two can become a dilated one."""
+    return (move if all(isinstance(block, int) for block in blocks) else move.body)(x, blocks=blocks)
 
 
 @tf_rule("SpaceToBatch", "BatchToSpace")

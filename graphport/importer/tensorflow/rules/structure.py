@@ -12,10 +12,11 @@ from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import zeros
 from graphport.importer.tensorflow.program import Attributes
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.values import Composite, Value
+from graphport.importer.tensorflow.values import Composite, Value, resolved
 from graphport.importer.tensorflow.variables import add_weight
 from graphport.ir import Array, Tensor, constant, dims, op
 from graphport.ir.values import is_float
+from graphport.schemas.nd4j import stop_gradient
 from graphport.schemas.tensorflow.opdefs import find_op
 from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape
 
@@ -27,7 +28,7 @@ _LARGEST_FILL = 1 << 16  # elements; one value repeated more often is not writte
 def const(*, importer: Importer) -> Value:
     node = importer.node
     made = importer.once(id(node.proto), lambda: (node.proto, _constant(importer)))[1]
-    return importer.admit(made if isinstance(made, Tensor) else op.Expand(made.flat[:1].reshape(()), made.shape))
+    return made if isinstance(made, Tensor) else op.Expand(made.flat[:1].reshape(()), made.shape)
 
 
 def _constant(importer: Importer) -> Tensor | Array:
@@ -59,11 +60,17 @@ def placeholder(*, importer: Importer) -> Value:
     return importer.unfed(importer.node)
 
 
-@tf_rule("PlaceholderWithDefault", "StopGradient", "PreventGradient", "GuaranteeConst", "CheckNumerics")
+@tf_rule("PlaceholderWithDefault", "GuaranteeConst", "CheckNumerics")
 @tf_rule("CheckNumericsV2", "DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3")
 @tf_rule("Copy", "CopyHost", "XlaSharding")
 def pass_on(x: Value) -> Value:
     return x
+
+
+@tf_rule("StopGradient", "PreventGradient")
+def block_gradient(x: Value) -> Value:
+    x = resolved(x)
+    return stop_gradient(x) if isinstance(x, Tensor) and is_float(x.dtype) and x.const is None else x
 
 
 @tf_rule("Print")

@@ -1,0 +1,78 @@
+"""Complex numbers and Fourier transforms."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.rules.axes import entries
+from graphport.importer.tensorflow.rules.shapes import transpose
+from graphport.ir import Tensor, arange, op, stack, where
+from graphport.schemas.complex import angle, complex_of, conj, imag, modulus, real
+
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "Complex": complex_of,
+    "Real": real,
+    "Imag": imag,
+    "Conj": conj,
+    "Angle": angle,
+    "ComplexAbs": modulus,
+}
+_RANKS = {"": 1, "2D": 2, "3D": 3}
+
+
+@tf_rule(*_ELEMENTWISE)
+def elementwise(*inputs: Tensor, op_name: str) -> Tensor:
+    return _ELEMENTWISE[op_name](*inputs)
+
+
+@tf_rule("ConjugateTranspose")
+def conjugate_transpose(x: Tensor, perm: Tensor) -> Tensor:
+    return conj(transpose(x, perm))
+
+
+@tf_rule(*(f"{kind}FFT{rank}" for kind in ("", "I") for rank in _RANKS))
+def fft(z: Tensor, *, op_name: str) -> Tensor:
+    kind, _, rank = op_name.partition("FFT")
+    pairs = _pairs(z)
+    for axis in range(z.rank - _RANKS[rank], z.rank):
+        pairs = _dft(pairs, axis, inverse=kind == "I")
+    return _from_pairs(pairs)
+
+
+@tf_rule(*(f"RFFT{rank}" for rank in _RANKS))
+def rfft(x: Tensor, lengths: Tensor) -> Tensor:
+    sizes = entries(lengths)
+    pairs = _dft(x[..., *(slice(size) for size in sizes), None], x.rank - 1, onesided=True)
+    for axis in range(x.rank - len(sizes), x.rank - 1):
+        pairs = _dft(pairs, axis)
+    return _from_pairs(pairs)
+
+
+@tf_rule(*(f"IRFFT{rank}" for rank in _RANKS))
+def irfft(z: Tensor, lengths: Tensor) -> Tensor:
+    *outer, last = entries(lengths)
+    pairs = _pairs(z[..., *(slice(size) for size in outer), :])
+    for axis in range(z.rank - 1 - len(outer), z.rank - 1):
+        pairs = _dft(pairs, axis, inverse=True)
+    # The upper half of a real signal's spectrum is the conjugate of the lower, backwards.
+    at = arange(last)
+    signs = where((2 * at > last)[:, None], np.array([1, -1], pairs.dtype), 1)
+    return _dft(pairs[..., op.Min(at, last - at), :] * signs, z.rank - 1, inverse=True)[..., 0]
+
+
+def _pairs(z: Tensor) -> Tensor:
+    """ONNX holds the real and the imaginary part in a last axis."""
+    return stack([real(z), imag(z)], -1)
+
+
+def _from_pairs(pairs: Tensor) -> Tensor:
+    return complex_of(pairs[..., 0], pairs[..., 1])
+
+
+def _dft(pairs: Tensor, axis: int, *, inverse: bool = False, onesided: bool = False) -> Tensor:
+    size = pairs.shape[axis]
+    # Unless the length is a power of two, onnxruntime loses three of float32's seven digits.
+    wide = pairs if isinstance(size, int) and size.bit_count() == 1 else pairs.astype(np.float64)
+    y = op.DFT(wide, None, axis, inverse=inverse or None, onesided=onesided or None)
+    return y.astype(pairs.dtype)

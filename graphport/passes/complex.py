@@ -1,0 +1,201 @@
+"""Turns complex tensors into their real and imaginary parts, since onnxruntime has no complex type.
+
+Each op that gives a complex result becomes real ops and one `complex_of`, which the ops after it look through.
+Own ops are left only at complex inputs and outputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.errors import Unsupported
+from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
+from graphport.ir.own import own
+from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
+from graphport.passes.prepare import prepare
+from graphport.schemas import linalg
+from graphport.schemas.complex import (
+    angle,
+    complex_of,
+    imag,
+    imaginary_part,
+    modulus,
+    part_type,
+    polar,
+    real,
+    real_part,
+)
+
+# Ops that do the same to each part.
+_LINEAR = frozenset(
+    "Add Compress Concat CumSum DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Neg Pad "  # noqa: SIM905
+    "ReduceMean ReduceSum Reshape ReverseSequence ScatterElements ScatterND Slice SpaceToDepth Split Squeeze Sub Sum "
+    "Tile Transpose Trilu Unsqueeze Where".split()
+)
+_BILINEAR = ("Mul", "MatMul", "Einsum")
+
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "Equal": lambda a, b: real(a).eq(real(b)) & imag(a).eq(imag(b)),
+    "Reciprocal": lambda z: 1 / z,
+    "Sign": lambda z: where(z.eq(0), 0, _scaled(z, 1 / modulus(z))),
+    "Exp": lambda z: polar(op.Exp(real(z)), imag(z)),
+    "Log": lambda z: complex_of(op.Log(modulus(z)), angle(z)),
+    "Sqrt": lambda z: polar(op.Sqrt(modulus(z)), angle(z) / 2),
+    "Pow": lambda a, b: where(b.eq(0), 1, where(a.eq(0) & (real(b) > 0), 0, op.Exp(b * op.Log(a)))),
+    "Sinh": lambda z: complex_of(op.Sinh(real(z)) * op.Cos(imag(z)), op.Cosh(real(z)) * op.Sin(imag(z))),
+    "Cosh": lambda z: complex_of(op.Cosh(real(z)) * op.Cos(imag(z)), op.Sinh(real(z)) * op.Sin(imag(z))),
+    "Tanh": lambda z: where(abs(real(z)) > 20, op.Sign(real(z)).astype(z.dtype), op.Sinh(z) / op.Cosh(z)),
+    "Sin": lambda z: -1j * op.Sinh(1j * z),
+    "Cos": lambda z: op.Cosh(1j * z),
+    "Tan": lambda z: -1j * op.Tanh(1j * z),
+    "Sigmoid": lambda z: (1 + op.Tanh(z / 2)) / 2,
+    "Asinh": lambda z: _odd(lambda w: op.Log(w + op.Sqrt(w * w + 1)), z),
+    "Acosh": lambda z: op.Log(z + op.Sqrt(z + 1) * op.Sqrt(z - 1)),
+    "Atanh": lambda z: (op.Log(1 + z) - op.Log(1 - z)) / 2,
+    "Asin": lambda z: -1j * op.Asinh(1j * z),
+    "Acos": lambda z: math.pi / 2 - op.Asin(z),
+    "Atan": lambda z: -1j * op.Atanh(1j * z),
+    "Det": linalg.determinant,
+}
+
+
+def split_complex(graph: Graph) -> None:
+    """A node that cannot be split stays as it is."""
+    if any(map(_touches_complex, graph.nodes())):
+        prepare(graph)
+        rewrite(graph, _rule, again=True)
+
+
+def complex_ports(graph: Graph) -> Iterator[Unsupported]:
+    """An error for each input and output that no ONNX runtime could be given, or give."""
+    for port in (*graph.inputs, *graph.outputs):
+        if port.dtype is not None and np.dtype(port.dtype).kind == "c":
+            yield Unsupported(
+                f"{port.name!r} is {port.dtype}, and onnxruntime has no complex tensors. Complex values inside a model "
+                "are fine: cut it at real ones with --inputs and --outputs. `graphport execute` runs it as it is."
+            )
+
+
+def _is_complex(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().kind == "c"
+
+
+def _touches_complex(node: ir.Node) -> bool:
+    return any(map(_is_complex, (*node.inputs, *node.outputs)))
+
+
+def _rule(node: ir.Node) -> Results | None:
+    if not _touches_complex(node) or node.op_type == "Constant":
+        return None
+    inputs = inputs_of(node)
+    if own(node) in (real_part, imaginary_part):
+        known = _known_parts(inputs[0])
+        return known and known[own(node) is imaginary_part]
+    if node.domain:
+        return None
+    if node.op_type in _LINEAR and attributes_of(node).get("reduction") != "mul":
+        return list(map(complex_of, repeat(node, _with(real, inputs)), repeat(node, _with(imag, inputs))))
+    if node.op_type in _BILINEAR and len(inputs) <= 2:
+        return _product(node, inputs)
+    if node.op_type in ("Shape", "Size"):
+        return repeat(node, _with(real, inputs))
+    if node.op_type in ("ReduceProd", "CumProd"):
+        return _many_factors(node, *inputs)
+    formula = _FORMULAS.get(node.op_type) or _RULES.get(node.op_type)
+    return formula and call(formula, node)
+
+
+def _known_parts(z: Tensor) -> list[Tensor] | None:
+    producer = z.value.producer()
+    if producer is not None and own(producer) is complex_of:
+        re, im = inputs_of(producer)
+        if re.known_shape is not None and re.known_shape == im.known_shape:
+            return [re, im]
+        return [re.expand(im.dims()).assume(z.known_shape), im.expand(re.dims()).assume(z.known_shape)]
+    if z.known is None:
+        return None
+    parts = {"real": z.known.real.copy(), "imag": z.known.imag.copy()}
+    return [weight(f"{z.name}/{k}", part) if values.is_weight(z.value) else constant(part) for k, part in parts.items()]
+
+
+def _with(part: Callable[[Tensor], Tensor], inputs: Sequence[Any]) -> list[Any]:
+    return [part(x) if x is not None and _is_complex(x.value) else x for x in inputs]
+
+
+def _product(node: ir.Node, inputs: Sequence[Tensor]) -> Tensor:
+    def times(*parts: Callable[[Tensor], Tensor]) -> Tensor:
+        return repeat(node, [part(x) for part, x in zip(parts, inputs)])[0]
+
+    if len(inputs) == 1:
+        return complex_of(times(real), times(imag))
+    return complex_of(times(real, real) - times(imag, imag), times(real, imag) + times(imag, real))
+
+
+def _many_factors(node: ir.Node, z: Tensor, *axes: Tensor) -> Tensor:
+    """The sizes multiply and the angles add."""
+    adding = getattr(op, node.op_type.replace("Prod", "Sum"))
+    return polar(repeat(node, [modulus(z), *axes])[0], adding(angle(z), *axes, **attributes_of(node)))
+
+
+def _scaled(z: Tensor, factor: Tensor) -> Tensor:
+    return complex_of(real(z) * factor, imag(z) * factor)
+
+
+def _odd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    """An odd function, from its values in the right half plane."""
+    sign = 1 - 2 * (real(z) < 0).astype(part_type(z.dtype))
+    return _scaled(function(_scaled(z, sign)), sign)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    scale = op.Max(abs(real(b)), abs(imag(b)))  # so that the squares neither overflow nor vanish
+    re, im = real(b) / scale, imag(b) / scale
+    top, bottom = a * complex_of(re, -im), (re * re + im * im) * scale
+    return complex_of(real(top) / bottom, imag(top) / bottom)
+
+
+def _cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = ir.DataType(to).numpy()
+    if dtype.kind == "c":
+        return complex_of(real(x).astype(part_type(dtype)), imag(x).astype(part_type(dtype)))
+    return ~x.eq(0) if dtype == np.bool_ else real(x).astype(dtype)
+
+
+def _fill(shape: Tensor, *, value: Any) -> Tensor:
+    return complex_of(*(full(shape, part.item(), part.dtype) for part in (value.real, value.imag)))
+
+
+def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [part for x in tensors for part in ([real(x), imag(x)] if _is_complex(x.value) else [x])]
+
+
+def _together(parts: Sequence[Tensor], like: Sequence[ir.Value]) -> list[Tensor]:
+    rest = iter(parts)
+    return [complex_of(next(rest), next(rest)) if _is_complex(value) else next(rest) for value in like]
+
+
+def _if(condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Tensor]:
+    parts = cond(condition, lambda: _apart(replay(then_branch, [])), lambda: _apart(replay(else_branch, [])))
+    return _together(parts, then_branch.outputs)
+
+
+def _loop(trips: Tensor | None, condition: Tensor | None, *state: Tensor, body: ir.Graph) -> list[Tensor]:
+    def step(i: Tensor, *parts: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        go_on, *results = replay(body, [i, constant(True), *_together(parts, body.inputs[2:])])
+        return go_on, _apart(results[: len(state)]), _apart(results[len(state) :])
+
+    return _together(loop(step, _apart(state), trips=trips, condition=condition), body.outputs[1:])
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "Div": _divide,
+    "Cast": _cast,
+    "ConstantOfShape": _fill,
+    "If": _if,
+    "Loop": _loop,
+}

@@ -1,0 +1,214 @@
+"""Special functions in standard ops. Those marked `in_double` are accurate to about 1e-14 before their last rounding."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from graphport.ir import Array, Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
+from graphport.schemas import elementary
+
+_FAR = 10  # from here on, the asymptotic series reach full precision
+_MOST_TERMS = 100_000
+_TINY = 1e-300  # stands in for a zero denominator in a continued fraction
+
+
+def in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(function)
+    def widened(*inputs: Tensor, **options: object) -> Tensor:
+        return function(*(x.astype(np.float64) for x in inputs), **options).astype(inputs[0].dtype)
+
+    return widened
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The constant term comes first."""
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[-2::-1], coefficients[-1])  # type: ignore[arg-type,return-value]
+
+
+# The error function's family
+
+
+@own_op(tensorflow="Erfc")
+def erfc(x: Tensor) -> Tensor:
+    """1 - erf(x), with its precision in the tail."""
+    z = x if x.dtype == np.float64 else x.astype(np.float32)
+    size = abs(z)
+    t = 2 / (2 + op.Min(size, 26))
+    tail = 2 / (2 + size) * op.Exp(polynomial(t * (28 / 13) - 15 / 13, _erfc_polynomial(z.dtype.itemsize)) - z * z)
+    return where(z < 0, 2 - tail, tail).astype(x.dtype)
+
+
+@functools.cache
+def _erfc_polynomial(itemsize: int) -> list[float]:
+    """p such that erfc(x) = t·exp(p - x²), where t = 2 / (2 + x) is mapped onto [-1, 1] for x up to 26."""
+
+    def smooth(u: Array) -> Array:
+        ts = (13 * u + 15) / 28
+        return np.array([math.log(math.erfc(x) * math.exp(x * x) / t) for x, t in zip(2 / ts - 2, ts)])
+
+    fit = np.polynomial.chebyshev.chebinterpolate(smooth, 22 if itemsize == 8 else 10)
+    return np.polynomial.chebyshev.cheb2poly(fit).tolist()  # type: ignore[no-any-return]
+
+
+def normal_cdf(x: Tensor) -> Tensor:
+    return erfc(x * -math.sqrt(0.5)) / 2
+
+
+@in_double
+def ndtri(p: Tensor) -> Tensor:
+    """The normal distribution's quantiles: Hastings's approximation, then two steps of Halley's method."""
+    tail = op.Min(p, 1 - p)
+    t = op.Sqrt(-2 * op.Log(tail))
+    z = polynomial(t, [2.515517, 0.802853, 0.010328]) / polynomial(t, [1, 1.432788, 0.189269, 0.001308]) - t
+    for _ in range(2):
+        step = (normal_cdf(z) - tail) * math.sqrt(2 * math.pi) * op.Exp(z * z / 2)
+        z = z - step / (1 + z * step / 2)
+    return where(tail.eq(0), -np.inf, z) * op.Sign(0.5 - p)
+
+
+@in_double
+def erfinv(x: Tensor) -> Tensor:
+    y = ndtri((1 - abs(x)) / 2) * -math.sqrt(0.5) * op.Sign(x)
+    # 1 - |x| drops the digits of a small x. A step of Newton's method brings them back.
+    return where(abs(x) < 0.5, y - (op.Erf(y) - x) * (math.sqrt(math.pi) / 2) * op.Exp(y * y), y)
+
+
+# The gamma function's family
+
+
+@functools.cache
+def _bernoulli(n: int) -> Fraction:
+    return Fraction(1) if n == 0 else -sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)) / Fraction(n + 1)
+
+
+def _even_bernoulli(divisor: Callable[[int], int], count: int = 7) -> list[float]:
+    return [float(_bernoulli(n) / divisor(n)) for n in range(2, 2 * count + 1, 2)]
+
+
+def _stirling_rest(z: Tensor) -> Tensor:
+    return polynomial(1 / (z * z), _even_bernoulli(lambda n: n * (n - 1))) / z
+
+
+@in_double
+def lgamma(x: Tensor) -> Tensor:
+    """log |Γ(x)|: Stirling's series, after a reflection if x is negative and a shift if it is small."""
+    y = where(x < 0, 1 - x, x)
+    z = where(y < _FAR, y + _FAR, y)
+    shifted = where(y < _FAR, op.Log(functools.reduce(lambda total, k: total * (y + k), range(1, _FAR), y)), 0)
+    direct = (z - 0.5) * op.Log(z) - z + math.log(2 * math.pi) / 2 + _stirling_rest(z) - shifted
+    reflected = math.log(math.pi) - op.Log(op.Sin(math.pi * abs(x - op.Round(x)))) - direct
+    return where(op.IsInf(x), np.inf, where(x.eq(1) | x.eq(2), 0, where(x < 0, reflected, direct)))
+
+
+@in_double
+def digamma(x: Tensor) -> Tensor:
+    y = where(x < 0, 1 - x, x)
+    z, squared = y + _FAR, 1 / ((y + _FAR) * (y + _FAR))
+    direct = op.Log(z) - 0.5 / z - squared * polynomial(squared, _even_bernoulli(lambda n: n))
+    direct = direct - sum((1 / (y + k) for k in range(1, _FAR)), 1 / y)
+    reflected = direct - math.pi / op.Tan(math.pi * (x - op.Round(x)))
+    return where(x > 0, direct, where(_is_whole(x), np.nan, reflected))
+
+
+@in_double
+def zeta(x: Tensor, q: Tensor) -> Tensor:
+    """Hurwitz's Σ (q + k)⁻ˣ: the first terms one by one, and the rest by the Euler-Maclaurin formula."""
+    x, q = _broadcast(x, q)
+
+    def add(k: Tensor, total: Tensor, w: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        return (k < _FAR) | any_of(w < _FAR), [total + w**-x, w + 1], []
+
+    total, w = loop(add, [zeros_like(q), where(q > -_MOST_TERMS, q, np.nan)], trips=_MOST_TERMS + _FAR)
+    series, rising = w / (x - 1) + 0.5, x / w
+    for n, coefficient in enumerate(_even_bernoulli(math.factorial, 10), 1):
+        series, rising = series + coefficient * rising, rising * (x + (2 * n - 1)) * (x + 2 * n) / (w * w)
+    result = total + where((w**-x).eq(0), 0, w**-x * series)
+    at_pole = where(_is_whole(x / 2), np.inf, x * np.nan)
+    result = where(q > 0, result, where(_is_whole(q), at_pole, where(_is_whole(x), result, np.nan)))
+    return where(x.eq(1), np.inf, where(x < 1, np.nan, result))
+
+
+@in_double
+def polygamma(n: Tensor, x: Tensor) -> Tensor:
+    sign = 2 * op.Mod(n, 2, fmod=1) - 1
+    result = where(n.eq(0), digamma(x), sign * op.Exp(lgamma(n + 1)) * zeta(n + 1, x))
+    return where(_is_whole(n) & (n >= 0), result, np.nan)
+
+
+@in_double
+def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
+    """The regularised P(a, x), or Q = 1 - P. A series gives P below a + 1, and a continued fraction Q above."""
+    a, x = _broadcast(a, x)
+    is_low = x < a + 1
+    low, high = where(is_low, x, 0), where(is_low, a + 1e9, x)  # each method finishes at once where it is not used
+
+    def add(i: Tensor, total: Tensor, term: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        term = term * low / (a + (i + 1).astype(a.dtype))
+        return any_of(term > total * 1e-17), [total + term, term], []
+
+    series = loop(add, [1 / a, 1 / a], trips=_MOST_TERMS)[0]
+    fraction = _continued_fraction(high + 1 - a, lambda n: (n * (a - n), high + 1 - a + 2 * n))
+    part = op.Exp(a * op.Log(x) - x - lgamma(a)) * where(is_low, series, 1 / fraction)
+    part = where(op.IsInf(x), 0, part)
+    result = where(is_low, 1 - part, part) if upper else where(is_low, part, 1 - part)
+    return where((a > 0) & (x >= 0), result, np.nan)
+
+
+@in_double
+def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """The regularised Iₓ(a, b). Its continued fraction is quick below the mean; above, it is 1 - I₁₋ₓ(b, a)."""
+    a, b, x = _broadcast(a, b, x)
+    front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b))
+    is_valid, mirrored = (a > 0) & (b > 0) & (x >= 0) & (x <= 1), x > (a + 1) / (a + b + 2)
+    a, b, x = where(mirrored, b, a), where(mirrored, a, b), where(is_valid, where(mirrored, 1 - x, x), 0)
+
+    def terms(n: Tensor) -> tuple[Tensor, Tensor]:
+        m = op.Floor(n / 2)
+        return x * where(n.eq(2 * m), m * (b - m), -(a + m) * (a + b + m)) / ((a + n - 1) * (a + n)), n / n
+
+    part = front / a / _continued_fraction(ones_like(x), terms)
+    return where(is_valid, where(mirrored, 1 - part, part), np.nan)
+
+
+def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """b₀ + a₁ / (b₁ + a₂ / ...) by Lentz's method, where `terms(n)` is (aₙ, bₙ)."""
+
+    def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, live: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        a, b = terms((i + 1).astype(first.dtype))
+        c, d = b + a / c, b + a * d
+        c, d = where(c.eq(0), _TINY, c), 1 / where(d.eq(0), _TINY, d)
+        value, live = where(live, value * c * d, value), live & (abs(c * d - 1) > 5e-16)
+        return any_of(live), [value, c, d, live], []
+
+    return loop(step, [first, first, zeros_like(first), first.eq(first)], trips=_MOST_TERMS)[0].assume(
+        first.known_shape
+    )
+
+
+# Bessel functions
+
+
+@in_double
+def bessel_i(x: Tensor, *, order: int, scaled: bool) -> Tensor:
+    """The modified function of the first kind, of order 0 or 1; if `scaled`, times exp(-|x|)."""
+    size = abs(x)
+    powers = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
+    near = polynomial(x * x / 4, powers) * (size / 2 if order else 1) * op.Exp(-size)
+    asymptotic = np.cumprod([1, *(((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 24))]).tolist()
+    y = where(size < 18, near, polynomial(1 / size, asymptotic) / op.Sqrt(2 * math.pi * size))
+    y = y * op.Sign(x) if order else y
+    return y if scaled else y * op.Exp(size)
+
+
+def _is_whole(x: Tensor) -> Tensor:
+    return op.Floor(x).eq(x)
+
+
+def _broadcast(*tensors: Tensor) -> list[Tensor]:
+    shape = functools.reduce(op.Add, tensors).dims()
+    return [x.expand(shape) for x in tensors]
