@@ -15,11 +15,9 @@ def operands(rng, window, batch, inputs, outputs, dtype, groups=1):
     return [rng.standard_normal(shape, dtype) for shape in (*shapes, (batch, *window.output, outputs))]
 
 
-def check(window, x, w, b, g, channels_last=True, relu=False):
+def check(window, x, w, b, g, relu=False):
     y, dx, dw, db = convolve(window, x, w, b, g)
-    if not channels_last:
-        x, g, y, dx = (np.moveaxis(array, -1, 1) for array in (x, g, y, dx))
-    attributes = {**window.attributes, "channels_last": channels_last}
+    attributes = window.attributes
     results = conv_forward(x, w, b, relu=relu, **attributes), *conv_backward(x, w, g, **attributes)
     for actual, expected in zip(results, (np.maximum(y, 0) if relu else y, dx, dw, db)):
         assert_close(actual, expected, x.dtype)
@@ -44,7 +42,7 @@ def test_any_window(dtype):
     for _ in range(60):
         window = Window.random(rng)
         arrays = operands(rng, window, rng.integers(1, 5), *rng.choice(CHANNELS, 2).tolist(), dtype)
-        check(window, *arrays, channels_last=rng.random() < 0.7, relu=rng.random() < 0.3)
+        check(window, *arrays, relu=rng.random() < 0.3)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +63,7 @@ def test_winograd(dtype, always_winograd):
         rank = rng.integers(1, 4)
         window = three_taps(rng.integers(3, 36 // rank, rank).tolist(), rng.integers(0, 4, 2 * rank).tolist())
         arrays = operands(rng, window, rng.integers(1, 5), *rng.choice(CHANNELS, 2).tolist(), dtype)
-        check(window, *arrays, channels_last=rng.random() < 0.7, relu=rng.random() < 0.3)
+        check(window, *arrays, relu=rng.random() < 0.3)
     assert always_winograd == [True] * 60
 
 

@@ -15,7 +15,7 @@ from graphport.runtime.kernels.compiler import compiled
 from graphport.runtime.kernels.conv import conv_backward
 from graphport.runtime.kernels.elementwise import cubederivative
 from graphport.runtime.kernels.forking import fork, offer
-from graphport.runtime.kernels.layout import column_sums, to_channels_first, to_channels_last
+from graphport.runtime.kernels.layout import column_sums, transposed
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.vector import exp, lanes, largest, load, log, power, store, total
 from tests.kernels.helper import CHANNELS, assert_close
@@ -49,8 +49,7 @@ def test_layouts(dtype, thread_count):
     rng = np.random.default_rng(1)
     for _ in range(30):
         x = scrambled(rng, (2, *rng.choice(CHANNELS, 2)), dtype)
-        np.testing.assert_array_equal(to_channels_last(x), np.moveaxis(x, 1, -1))
-        np.testing.assert_array_equal(to_channels_first(x), np.moveaxis(x, -1, 1))
+        np.testing.assert_array_equal(transposed(x, *x.shape), x.mT.ravel())
         assert_close(column_sums(x), x.sum((0, 1), np.float64), dtype)
 
 

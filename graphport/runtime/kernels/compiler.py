@@ -119,7 +119,11 @@ class Value:
         return self.new(self.type.dtype, self.builder.load(self.pointer(index)))
 
     def __neg__(self) -> Any:
-        return self * -1
+        return self.operate("mul", self, -1)
+
+    def __floordiv__(self, other: Any) -> Any:
+        """Of integers that are not negative."""
+        return self.operate("udiv", self, other)
 
     def operate(self, name: str, left: Any, right: Any) -> Any:
         type = right.type if isinstance(getattr(right, "type", None), Vector) else self.type

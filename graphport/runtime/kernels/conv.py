@@ -1,22 +1,20 @@
-"""Convolution over 1 to 3 axes, forward and backward.
+"""Convolution of channels-last images over 1 to 3 axes, forward and backward.
 
 Weights are `[*kernel, in / groups, out]`, and pads are in ONNX's order: every axis's start, then every end. The work is
-done channels-last, by Winograd's method where that is less work, and otherwise directly: a piece of the batch at a
-time is padded, and multiplied where it lies through tables of its pixels' and taps' offsets.
+done by Winograd's method where that is less, and otherwise directly: a piece of the batch at a time is
+padded, and multiplied where it lies through tables of its pixels' and taps' offsets.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.runtime.kernels import depthwise, memory, winograd
-from graphport.runtime.kernels.layout import column_sums, to_channels_first, to_channels_last
+from graphport.runtime.kernels.layout import column_sums
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Matrices, offsets, product
 from graphport.runtime.kernels.sliding import Piece, Sliding
 from graphport.runtime.kernels.vector import lanes
-from graphport.schemas.nd4j import Padding, explicit_pads
 
 Gradients = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
 
@@ -29,19 +27,17 @@ def conv_forward(
     strides: Sequence[int],
     pads: Sequence[int],
     dilations: Sequence[int],
-    channels_last: bool = True,
     relu: bool = False,
 ) -> np.ndarray:
     """The cross-correlation of x with w, plus b, clipped at zero if `relu`. The shapes tell the number of groups."""
-    x = x if channels_last else to_channels_last(x)
     sliding = _sliding(x, w, strides, pads, dilations)
-    if b is not None and (b.size, b.dtype) != (w.shape[-1], w.dtype):
+    if b is not None and (b.size != w.shape[-1] or b.dtype != w.dtype):
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
     w, b = memory.flat(w).reshape(w.shape), None if b is None else memory.flat(b)
     y = memory.empty((len(x), *sliding.output, w.shape[-1]), x.dtype)
     if not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
         _forward(sliding, x, w, b, relu, y)
-    return y if channels_last else to_channels_first(y)
+    return y
 
 
 def conv_backward(
@@ -52,13 +48,10 @@ def conv_backward(
     strides: Sequence[int],
     pads: Sequence[int],
     dilations: Sequence[int],
-    channels_last: bool = True,
     wanted: Sequence[bool] = (True, True, True),
 ) -> Gradients:
     """The gradients of x, w and the bias, given g at the output. Those not `wanted` are None."""
     want_dx, want_dw, want_db = wanted
-    if not channels_last:
-        x, g = to_channels_last(x) if want_dw else np.moveaxis(x, 1, -1), to_channels_last(g)
     sliding = _sliding(x, w, strides, pads, dilations)
     if (g.shape, g.dtype) != ((len(x), *sliding.output, w.shape[-1]), x.dtype):
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
@@ -69,21 +62,7 @@ def conv_backward(
         if dx is not None:
             _input_gradient(sliding, w, g, dx)
         dw = _weight_gradient(sliding, x, w, g) if want_dw else None
-    return dx if channels_last or dx is None else to_channels_first(dx), dw, column_sums(g) if want_db else None
-
-
-def conv3dnew_bp(
-    x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
-    strides: Sequence[int], padding: Padding, dilations: Sequence[int], data_format: str,
-    wanted: Sequence[bool] = (True, True, True),
-) -> tuple[np.ndarray | None, ...]:  # fmt: skip
-    """`conv_backward` with the arguments and results of the op of this name."""
-    last = data_format == "NDHWC"
-    pads = explicit_pads(padding, x.shape[1:-1] if last else x.shape[2:], w.shape[:3], strides, dilations)
-    window: dict[str, Any] = {"strides": strides, "pads": pads, "dilations": dilations, "channels_last": last}
-    wanted = (*wanted[:2], g is not None and wanted[2])
-    dx, dw, db = conv_backward(x, w, b_or_g if g is None else g, wanted=wanted, **window)
-    return (dx, dw) if g is None else (dx, dw, None if db is None else db.reshape(b_or_g.shape))
+    return dx, dw, column_sums(g) if want_db else None
 
 
 def _sliding(

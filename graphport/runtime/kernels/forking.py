@@ -106,7 +106,7 @@ def _finish(mailbox: Any) -> bool:
     _make_call(mailbox)
     while _read(mailbox, _STATE) == _RUNNING:
         _yield(mailbox)
-    return _read(mailbox, _STATE) == _FAILED  # type: ignore[no-any-return]
+    return _read(mailbox, _STATE) == _FAILED
 
 
 _ENTRY_TYPE = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t.as_pointer(), ir.DoubleType().as_pointer()])

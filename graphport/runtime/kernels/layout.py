@@ -16,16 +16,6 @@ BYTES_PER_NANOSECOND = 20
 SUMMED_ROWS = 64  # sums run over this many rows in the data's dtype, and go on in float64
 
 
-def to_channels_last(x: np.ndarray) -> np.ndarray:
-    batch, channels, *image = x.shape
-    return transposed(x, batch, channels, math.prod(image)).reshape(batch, *image, channels)
-
-
-def to_channels_first(x: np.ndarray) -> np.ndarray:
-    batch, *image, channels = x.shape
-    return transposed(x, batch, math.prod(image), channels).reshape(batch, channels, *image)
-
-
 def window(
     x: np.ndarray, starts: Sequence[int], sizes: Sequence[int], *, out: np.ndarray | None = None, fill: float = 0
 ) -> np.ndarray:
@@ -60,6 +50,7 @@ def column_sums(x: np.ndarray) -> np.ndarray:
 
 
 def transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
+    """Take x as `count` matrices, and transpose each. The result is flat."""
     source = memory.flat(x)
     if 1 in (rows, columns):
         return source

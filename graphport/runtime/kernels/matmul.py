@@ -98,8 +98,8 @@ def product(
         return *a, *b, *c, memory.flat(biases), accumulate, relu, panels
 
     def some_matrices(start: int, stop: int) -> tuple[Any, ...]:
-        stacks = (Matrices(data, starts[start:stop], rows, columns) for data, starts, rows, columns in (a, b, c))
-        return call(*stacks, biases=biases[start:stop] if len(biases) > 1 else biases)  # type: ignore[misc]
+        stacks = [Matrices(data, starts[start:stop], rows, columns) for data, starts, rows, columns in (a, b, c)]
+        return call(stacks[0], stacks[1], stacks[2], biases[start:stop] if len(biases) > 1 else biases)
 
     def some_rows(start: int, stop: int) -> tuple[Any, ...]:
         return call(a.rows_in(start, stop), b, c.rows_in(start, stop))

@@ -91,7 +91,12 @@ class Sliding:
     def for_outputs(self, task: Callable[[Piece], None], batch: int, channels: int, nanoseconds: float) -> None:
         """Run a task on pieces that divide the output. `channels` is the input's and the output's together."""
         pieces = _pieces(self, batch, channels, threads.count(), False)
-        threads.split(lambda start, stop: [task(piece) for piece in pieces[start:stop]], len(pieces), nanoseconds)
+
+        def some_pieces(start: int, stop: int) -> None:
+            for piece in pieces[start:stop]:
+                task(piece)
+
+        threads.split(some_pieces, len(pieces), nanoseconds)
 
     def sum_over_outputs(
         self, task: Callable[[Piece, np.ndarray | None], np.ndarray], batch: int, channels: int, nanoseconds: float

@@ -280,7 +280,7 @@ def _sweep(
     `lines` has a tile's lines, each with whether it is inside the image, and `points` has the tile at each point.
     """
     axis, size = _Axis(*(fields[i] for i in range(_FIELDS))), lanes(lines)
-    image = Variable(first.new(first.type, first.builder.sdiv(first.code, axis.tiles.code)))
+    image = Variable(first // axis.tiles)
     tile = Variable(first - image.value * axis.tiles)
     whole = axis.run & -size
     with loop(count) as slab:
