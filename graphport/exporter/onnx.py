@@ -93,9 +93,9 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
         except Unsupported:
             pass
     prepare(graph)
-    lower(graph)
     if graph.origin != "onnx":
         optimise_for_inference(graph)
+    lower(graph)
     legalize.legalize(graph)
     raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)

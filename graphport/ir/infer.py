@@ -184,12 +184,12 @@ def _if(inputs: Inputs, outputs: list[ir.Value], then_branch: ir.Graph, else_bra
 
 def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
     trips = inputs[0] and values.items(inputs[0])
-    counted = trips is not None and trips.size == 1 and _never_stops(inputs[1], body)
+    counted = trips is not None and trips.size == 1 and never_stops(inputs[1], body)
     length = trips.item() if trips is not None and counted else None
     _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
 
 
-def _never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
+def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
     def is_true(value: ir.Value) -> bool:
         return (array := values.const(value)) is not None and bool(array.all())
 

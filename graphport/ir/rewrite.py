@@ -13,10 +13,10 @@ import onnx_ir as ir
 from graphport.errors import GraphportError, raise_all
 from graphport.ir import attributes, dims, values
 from graphport.ir.builder import GraphBuilder, weight
-from graphport.ir.control import cond, loop, subgraph
+from graphport.ir.control import cond, loop, subgraph, type_scan_inputs
 from graphport.ir.graph import Graph
 from graphport.ir.own import own
-from graphport.ir.prune import prune
+from graphport.ir.prune import detach, prune
 from graphport.ir.signatures import signature
 from graphport.ir.tensor import Tensor, builder_of, constant, emit
 
@@ -76,6 +76,8 @@ def _splice(builder: GraphBuilder, node: ir.Node, results: Sequence[Tensor | Non
             if node_name is not None:
                 new.producer().name, node.name, node_name = node_name, None, None  # type: ignore[union-attr]
         old.replace_all_uses_with(builder.place(new), replace_graph_outputs=True)
+    if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+        detach(node)  # now, so that later rules see who still reads a tensor
 
 
 def as_list(results: Results) -> list[Any]:
@@ -145,6 +147,8 @@ def repeat(node: ir.Node, inputs: Sequence[Any], outer: Mapping[ir.Value, Tensor
         if attribute.type == ir.AttributeType.GRAPH:
             old = attribute.as_graph()
             formal = [ir.Value(name=builder.new_name("item"), type=v.type, shape=v.shape) for v in old.inputs]
+            if (node.domain, node.op_type) == ("", "Scan"):  # in a function, its body is not typed
+                type_scan_inputs(node, [x.value for x in inputs], formal)
             given[name] = ir.AttrGraph(
                 name, subgraph(builder, name, formal, lambda *xs, old=old: replay(old, xs, outer))
             )

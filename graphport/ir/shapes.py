@@ -66,6 +66,12 @@ def _like_input(x: ir.Value, *_: _Input, **__: Any) -> Guess:
     return values.shape_of(x)
 
 
+@_rule("MatMul")
+def _matmul(a: ir.Value, b: ir.Value) -> Guess:
+    left, right = values.shape_of(a) or (), values.shape_of(b) or ()
+    return [*dims.broadcast(left[:-2], right[:-2]), left[-2], right[-1]] if min(len(left), len(right)) > 1 else None
+
+
 @_rule("Reshape")
 def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
     source, target = values.shape_of(x), _items(shape)

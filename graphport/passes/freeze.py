@@ -2,15 +2,126 @@
 
 from __future__ import annotations
 
-from graphport.ir import Graph, values
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.ir import Array, Graph, Tensor, attributes, constant, dims, fold, values, weight
+from graphport.ir.proto import LARGE
+
+_HEIR = "heir"  # in a computed weight's `meta`: the name that it takes if the weight that it came from is gone
+
+
+def _pad(x: Array, pads: Array, value: Any = None, axes: Any = None, mode: str = "constant") -> Array | None:
+    if mode != "constant" or axes is not None:
+        return None
+    return np.pad(x, pads.reshape(2, -1).T, constant_values=0 if value is None else value)
+
+
+# onnxruntime folds the rarer ops itself, when it loads a model.
+_MOVES: dict[str, Callable[..., Any]] = fold.MOVES | {
+    "Flatten": lambda x, axis=1: x.reshape(np.prod(x.shape[:axis], dtype=int), -1),
+    "Transpose": lambda x, perm=None: x.transpose(perm),  # a view: the writer copies one weight at a time
+}
+_COMPUTES: dict[str, Callable[..., Any]] = fold.COMPUTES | {
+    "Cos": np.cos,
+    "Exp": np.exp,
+    "Log": np.log,
+    "MatMul": np.matmul,
+    "Pad": _pad,
+    "Pow": lambda x, y: np.power(x, y) if x.dtype.kind == "f" else None,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sin": np.sin,
+    "Tanh": np.tanh,
+}
+
+
+class Folding:
+    """A rule that computes the nodes that read only weights and constants, unless the model would grow by it."""
+
+    def __init__(self) -> None:
+        self._spent: dict[ir.Value, int] = {}
+
+    def __call__(self, node: ir.Node) -> list[Tensor] | None:
+        function = None if node.domain else _MOVES.get(node.op_type) or _COMPUTES.get(node.op_type)
+        given = [value for value in node.inputs if value is not None]
+        if function is None or any(value.const_value is None or value.is_graph_input() for value in given):
+            return None
+        if any(value.is_graph_output() for value in node.outputs) and node.op_type == "Identity":
+            return None
+        dtypes = [Tensor(value).dtype for value in (*given, *node.outputs)]
+        if any(dtype.kind not in "biuf" for dtype in dtypes) and node.op_type not in _MOVES:
+            return None
+        if not self._affords(node, given):
+            return None
+        arrays = [None if value is None else values.known(value) for value in node.inputs]
+        results = fold.apply(function, arrays, attributes.decode(node.attributes))
+        if results is None:
+            return None
+        results = results if isinstance(results, list) else [results]
+        return [derived(np.asarray(array, dtype), given) for array, dtype in zip(results, dtypes[len(given) :])]
+
+    def _affords(self, node: ir.Node, given: Sequence[ir.Value]) -> bool:
+        """A large result must be paid for by inputs that go: those whose other readers will fold in the same way."""
+        owed = 0
+        for output in node.outputs:
+            size = dims.static_size(values.shape_of(output))
+            if size is None:
+                return False
+            owed += size * Tensor(output).dtype.itemsize
+        if owed <= LARGE:
+            return True
+        funds = {
+            value: _bytes(value) - self._spent.get(value, 0)
+            for value in given
+            if not value.is_graph_output() and all(user.op_type == node.op_type for user, _ in value.uses())
+        }
+        if sum(funds.values()) + LARGE < owed:
+            return False
+        for value, fund in funds.items():
+            self._spent[value] = self._spent.get(value, 0) + min(fund, owed)
+            owed -= min(fund, owed)
+        return True
+
+
+def derived(array: Array, sources: Sequence[ir.Value]) -> Tensor:
+    """A tensor computed from `sources`. It succeeds the chief weight among them, in name and metadata."""
+    weights = [value for value in sources if values.is_weight(value)]
+    if not weights:
+        return constant(array)
+    chief = max(weights, key=lambda value: (_bytes(value), value.metadata_props.get("trainable") != "false"))
+    name = chief.meta.get(_HEIR, chief.name)
+    result = weight(name, array)
+    result.value.meta[_HEIR] = name
+    result.value.metadata_props.update(chief.metadata_props)
+    return result
 
 
 def freeze(graph: Graph) -> None:
-    for body in values.graphs_in(graph.model.graph):
-        for node in [node for node in body if node.op_type == "Constant" and not node.outputs[0].is_graph_output()]:
-            old = node.outputs[0]
-            assert old.const_value is not None
-            new = values.holding(old.const_value, old.name)
-            old.replace_all_uses_with(new)
-            body.remove(node)
-            body.register_initializer(new)
+    """Store each constant once, as an initializer. Equal weights stay apart: training would tie them together."""
+    main = graph.model.graph
+    for value in list(main.initializers.values()):
+        if (name := value.meta.pop(_HEIR, None)) and name not in main.initializers:
+            value.name = name
+    stored: dict[Hashable, ir.Value] = {}
+    for body in values.graphs_in(main):
+        nodes = [node for node in body if node.op_type == "Constant" and not node.outputs[0].is_graph_output()]
+        for old in (node.outputs[0] for node in nodes):
+            tensor = old.const_value
+            assert tensor is not None
+            # Shape inference sees only a graph's own initializers, and the writer streams only the main graph's.
+            home = main if tensor.nbytes >= LARGE else body
+            key = old if tensor.dtype.is_string() else (home, tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
+            if key not in stored:
+                stored[key] = new = values.holding(tensor, old.name)
+                if tensor.dtype.is_floating_point():
+                    new.metadata_props["trainable"] = "false"
+                home.register_initializer(new)
+            old.replace_all_uses_with(stored[key])
+        body.remove(nodes)
+
+
+def _bytes(value: ir.Value) -> int:
+    return value.const_value.nbytes  # type: ignore[union-attr]

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, dims, values
@@ -99,10 +101,14 @@ class Session:
 
     def _rewritten(self, graph: Graph, native: bool) -> backend.Program | Plan:
         main = graph.model.graph
-        lower(graph, keep=lambda node: native and node.graph is main and has_own_kernel(node))
-        split_complex(graph)
+
+        def keep(node: ir.Node) -> bool:
+            return native and node.graph is main and has_own_kernel(node)
+
         if graph.origin != "onnx":
-            optimise_for_inference(graph)
+            optimise_for_inference(graph, keep)
+        lower(graph, keep)
+        split_complex(graph)
         if native:
             for_kernels(graph)
         legalize.legalize(graph)

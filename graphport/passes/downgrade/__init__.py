@@ -33,6 +33,8 @@ def move_to_opset(graph: Graph, opset: int) -> None:
         for since, function in RULES.get(node.op_type, ()):
             if opset < since <= current and (results := call(function, node)) is not None:
                 return results
+        if opset < 22 <= current and _may_drop_a_window(node):
+            return call(legalizing.RULES[node.op_type], node)
         lack = _lack(node, current, opset)
         if lack is None and not runs(node, opset) and (node not in original or _loses_types(node, current, opset)):
             if (widened := widen(node, opset)) is not None:
@@ -65,6 +67,15 @@ def _lack(node: ir.Node, current: int, opset: int) -> str | None:
     if len(node.outputs) > theirs.schema.max_output:
         return f"{node.op_type} with {len(node.outputs)} outputs"
     return None
+
+
+def _may_drop_a_window(node: ir.Node) -> bool:
+    """Whether `ceil_mode` can add a window that starts beyond the input, which opsets before 22 count."""
+    if not node.op_type.endswith("Pool") or not node.attributes.get_int("ceil_mode") or len(node.outputs) > 1:
+        return False
+    kernel, strides, pads = (node.attributes.get_ints(name, ()) for name in ("kernel_shape", "strides", "pads"))
+    ends = pads[len(kernel) :] or [0] * len(kernel)
+    return any(end + stride > size for size, stride, end in zip(kernel, strides or [1] * len(kernel), ends))
 
 
 def _is_implied(node: ir.Node, name: str, value: object) -> bool:

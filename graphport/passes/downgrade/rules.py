@@ -54,12 +54,12 @@ def _common_bits(a: Tensor, b: Tensor) -> Tensor:
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
     if not allowzero:
         return None
-    if (target := fixed_target(x, shape)) is not None:
-        return op.Reshape(x, target)
+    if shape.items is not None and (target := fixed_target(x, shape.items.tolist())) is not None:
+        return op.Reshape(x, vector(target))
     # A 0 will copy the input's size along that axis, so make every axis of an empty input 0.
     ones = full(shape.dims(), 1, np.int64)
-    spread = op.Expand(op.Reshape(x, vector(-1, ones)), vector(1, ones * op.Min(x.size(), 1)))
-    return op.Reshape(spread, shape)
+    ends = vector(x.size(), ones * x.size())
+    return op.Reshape(op.Slice(op.Reshape(x, vector(-1, ones)), ends * 0, ends), shape)
 
 
 @_before(14, "Trilu")
@@ -159,7 +159,9 @@ def _pad_wrap(x: Tensor, pads: Tensor, *rest: Tensor | None, mode: str = "consta
         return _pad_axes(x, pads, *rest, mode=mode) if mode == "wrap" else None
     for axis in range(x.rank):
         if pads.const is None or pads.const[axis :: x.rank].any():
-            x = op.Gather(x, arange(-pads[axis], x.dim(axis) + pads[x.rank + axis]) % x.dim(axis), axis=axis)
+            begin, end = pads[axis], pads[x.rank + axis]
+            first, last = op.Max(-begin, 0), x.dim(axis) + op.Min(end, 0)  # what is cut off does not come round
+            x = op.Gather(x, (arange(-begin, x.dim(axis) + end) - first) % (last - first) + first, axis=axis)
     return x
 
 
@@ -202,7 +204,9 @@ def _resize_symmetric(*_: Tensor | None, coordinate_transformation_mode: str = "
 
 @_before(18, "Resize")
 def _resize_axes(x: Tensor, *amounts: Tensor | None, axes: Sequence[int] = (), **given: Any) -> Tensor | None:
-    if not axes or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise _needs(18, "Resize that keeps the aspect ratio")
+    if not axes:
         return None
     roi, scales, sizes = (None if v is None or v.known_shape == (0,) else v for v in (*amounts, None, None)[:3])
     places = [axis % x.rank for axis in axes]
