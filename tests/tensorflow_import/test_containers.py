@@ -105,6 +105,13 @@ def test_wrong_choices_name_the_right_ones(saved, options, error, message):
         gp.load(saved, **options)
 
 
+def test_an_output_gives_way_to_an_input_of_its_name(tmp_path, caplog):
+    double = tf.function(lambda x: {"x": x * 2}).get_concrete_function(tf.TensorSpec([2, 3], name="x"))
+    tf.saved_model.save(tf.Module(), str(tmp_path), signatures=double)
+    assert_close([gp.Session(gp.load(tmp_path)).run({"x": X})["x_out"]], [X * 2])
+    assert "x is called x_out" in caplog.text
+
+
 def test_a_serving_folder_gives_its_highest_version(saved, tmp_path, caplog):
     shutil.copytree(saved, tmp_path / "10")
     shutil.copytree(saved, tmp_path / "9", ignore=shutil.ignore_patterns("variables"))
@@ -224,9 +231,12 @@ def test_assets_come_from_the_models_folder_alone(with_asset, tmp_path, damage, 
         gp.load(folder)
 
 
-def test_a_graph_def_fills_its_tables():
+@pytest.mark.parametrize("odd", [b"c", b"\xff"], ids=["text", "bytes"])
+def test_a_graph_def_fills_its_tables(odd):
     with tf.Graph().as_default() as source:
-        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "é"], [1.5, 2.5]), 0.0)
+        table = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer([b"a", "é".encode(), odd], [1.5, 2.5, 3.5]), 0.0
+        )
         found = table.lookup(v1.placeholder(tf.string, [None], "words"))
     for got in run(load_graph_def(source.as_graph_def(), outputs=[found.name]), {"words:0": text("é", "b", "a")}):
         assert_close(got, [np.float32([2.5, 0, 1.5])])

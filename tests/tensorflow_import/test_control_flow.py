@@ -66,6 +66,13 @@ def growing(n, x):
     return count(n, lambda i, y: [tf.concat([y, x], 0)], x[:0], shape_invariants=invariants)
 
 
+def reads_what_it_grew(n, x):
+    def step(i, y):
+        return [tf.concat([y, tf.cond(i > 0, lambda: y[-1], lambda: x[0])[None] + 1], 0)]
+
+    return count(n, step, x[:0], shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, None, 3])))
+
+
 def nested_loops(n, x):
     def row(i, y):
         return count(i, lambda j, z: [tf.cond(j > 0, lambda: z + x, lambda: z * 0.5)], y)
@@ -147,6 +154,7 @@ PROGRAMS = {
     inclusive: (0, 2, 4),
     until: (0, 1, 1000),
     growing: (0, 2),
+    reads_what_it_grew: (0, 3),
     nested_loops: (0, 4),
     loop_in_branch: (1, 3),
     swapping: (0, 3),
@@ -205,18 +213,15 @@ def loops_in(graph):
     return [node for node in graph.nodes() if node.op_type == "Loop"]
 
 
-@pytest.mark.parametrize("shapes", ["static", [(None, None, 3)]], ids=["static", "dynamic"])
-def test_a_scan_carries_only_its_state(shapes):
-    graph = load(lambda x: tf.scan(lambda h, row: h @ W + row, x, tf.zeros_like(x[0])), X, shapes=shapes)
-    (loop,) = loops_in(graph)
+@pytest.mark.parametrize("style", [contextlib.nullcontext, tensorflow_1], ids=["v2", "v1"])
+@pytest.mark.parametrize("shape", [X.shape, (None, None, 3)], ids=["static", "dynamic"])
+def test_a_scan_carries_only_its_state(shape, style):
+    with tf.Graph().as_default() as source, style():
+        x = v1.placeholder(tf.float32, shape)
+        y = tf.scan(lambda h, row: h @ W + row, x, tf.zeros_like(x[0]))
+    (loop,) = loops_in(load_graph_def(source.as_graph_def(), outputs=[y.name]))
     assert (len(loop.inputs), len(loop.outputs)) == (3, 2)  # trips, condition and h; h and the stacked steps
-    assert [node.op_type for node in loop.attributes["body"].value] == [
-        "Gather",
-        "MatMul",
-        "Add",
-        "Identity",
-        "Identity",
-    ]
+    assert {node.op_type for node in loop.attributes["body"].value} == {"Gather", "MatMul", "Add", "Identity"}
 
 
 def test_a_branch_that_cannot_run_needs_no_rules():

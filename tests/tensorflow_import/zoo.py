@@ -190,7 +190,9 @@ def augmentation_at_inference(keras, layers, x):
         layers.GaussianNoise(1.0),
         layers.Normalization(mean=[1, 2, 3], variance=[4, 5, 6]),
     ]
-    return keras.Sequential(steps)(x)
+    for step in steps:
+        x = step(x)
+    return x
 
 
 @keras_model(3, x=(normal(2, 8, 8, 3), (8, 8, 3)))
@@ -364,7 +366,7 @@ def detections_per_image(root):
         for i in tf.range(tf.shape(boxes)[0]):
             chosen = tf.image.non_max_suppression(boxes[i], scores[i], 4, 0.3, score_threshold=0.0)
             kept = kept.write(i, tf.gather(boxes[i], chosen))
-        return {"boxes": kept.concat()}
+        return {"kept": kept.concat()}
 
     return serve
 
@@ -396,7 +398,7 @@ def graph_network(root):
         for _ in tf.range(2):
             messages = tf.math.unsorted_segment_mean(tf.gather(nodes, edges[:, 0]), edges[:, 1], tf.shape(nodes)[0])
             nodes = tf.math.l2_normalize(nodes + messages @ root.kernel, 1)
-        return {"nodes": tf.tensor_scatter_nd_max(nodes, edges[:1, :1], tf.zeros([1, 3]))}
+        return {"y": tf.tensor_scatter_nd_max(nodes, edges[:1, :1], tf.zeros([1, 3]))}
 
     return serve
 
@@ -410,7 +412,7 @@ def saliency_through_time(root):
             tape.watch(x)
             states = tf.scan(lambda h, row: tf.tanh(h @ root.kernel + row), tf.transpose(x, [1, 0, 2]))
             score = tf.reduce_sum(tf.sigmoid(states))
-        return dict(zip(("x", "kernel"), tape.gradient(score, (x, root.kernel))))
+        return dict(zip(("dx", "dkernel"), tape.gradient(score, (x, root.kernel))))
 
     return serve
 

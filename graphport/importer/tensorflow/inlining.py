@@ -21,8 +21,10 @@ def _inline(call: Node, taken: set[str]) -> Iterator[Node]:
     (callee,) = call.callees
 
     def unique(name: str) -> str:
-        while name in taken:
+        if name in taken:
             name = f"{call.name}/{name}"
+        while name in taken:
+            name += f"_{len(taken)}"
         taken.add(name)
         return name
 

@@ -24,7 +24,7 @@ class Library:
         self._open: list[str] = []  # the functions being read, each called by the one before
         # Functions that each call the next one twice describe a huge graph in a few bytes.
         stored = len(self.nodes) + sum(len(function.node_def) for function in self.definitions.values())
-        self._budget = self.limit = 500_000 + 50 * stored
+        self._budget = self.limit = 200_000 + 50 * stored
 
     def main(self, feeds: Sequence[Ref], fetches: Sequence[Ref], targets: Iterable[str] = ()) -> Function:
         """The part of the main graph that leads from `feeds` to `fetches` and `targets`."""

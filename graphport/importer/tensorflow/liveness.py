@@ -24,10 +24,10 @@ class Planner:
     """A node is needed for its data, or because it changes state. Checks and logging, such as Assert, are not."""
 
     def __init__(self) -> None:
-        self._plans: dict[tuple[Function, frozenset[Ref]], Plan] = {}
+        self._plans: dict[tuple[Function, frozenset[Ref], bool], Plan] = {}
 
-    def plan(self, function: Function, wanted: Iterable[Ref]) -> Plan:
-        key = function, frozenset(wanted)
+    def plan(self, function: Function, wanted: Iterable[Ref], effects: bool = True) -> Plan:
+        key = function, frozenset(wanted), effects
         if key not in self._plans:
             self._plans[key] = self._plan(*key)
         return self._plans[key]
@@ -44,7 +44,7 @@ class Planner:
             live |= needed
         return live
 
-    def _plan(self, function: Function, wanted: frozenset[Ref]) -> Plan:
+    def _plan(self, function: Function, wanted: frozenset[Ref], effects: bool) -> Plan:
         params: set[int] = set()
         outputs: dict[str, set[int]] = defaultdict(set)
 
@@ -58,7 +58,7 @@ class Planner:
         need(wanted)
         steps = []
         for node in reversed(list(function.nodes.values())):
-            if node.name in outputs or node.has_effects:
+            if node.name in outputs or (effects and node.has_effects):
                 live = frozenset(outputs.pop(node.name, ()))
                 steps.append(Step(node, self._inputs(node, live), live))
                 need(node.inputs[k] for k in steps[-1].inputs)

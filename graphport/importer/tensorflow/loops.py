@@ -6,17 +6,19 @@ A list that gets one element in each iteration becomes a scan output. The rest i
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx_ir as ir
 
-from graphport.errors import Unsupported
+from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
-from graphport.importer.tensorflow.program import Function, Node, Ref
+from graphport.importer.tensorflow.program import Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where
 from graphport.schemas.tensorflow.opdefs import find_op
@@ -39,13 +41,14 @@ class _Loop:
     """Loop variables are keyed by their number, or by the resource whose contents they are."""
 
     def __init__(self, importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]) -> None:
-        self.importer = importer
+        self.importer, self.node = importer, node
         self.condition, self.body = node.callees
         self.fixed = {k: x for k, x in inputs.items() if k in self.body.unchanged or isinstance(x, Resource | Flow)}
         changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
+        self.initial = {**self.fixed, **changing}
         self.counters = {k: start for k, start in changing.items() if self._counts(k, start)}
         self.trips, self.tests = self._split_condition()
-        self.entered = self._test({**self.fixed, **changing})
+        self.entered = self._test(self.initial)
 
         self.carried: dict[Hashable, Value] = {}
         self.collected: dict[Hashable, TensorList] = {}
@@ -54,28 +57,38 @@ class _Loop:
                 self._add_variable(k, value)
         self.mark = 0  # where the nodes of the body begin in `builder.added`
         self.revised: dict[Hashable, Value] = {}  # the variables to change, each with an example of what it becomes
-        self.outer_dims = {dim for value in inputs.values() for dim in self._dims_of(value)}
+        self.first_inner_dim = 0  # dimensions that inference names are numbered in the order of their making
         # How each collected list was written in the last trace
         self.scanned: dict[Hashable, tuple[TensorList, bool]] = {}  # what the body made of it; whether it appends
         self.overwritten: dict[Hashable, tuple[Tensor, Hashable]] = {}  # the index; the variable that equals the item
 
     def build(self) -> dict[int, Value]:
+        if (ran := self._ran().const) is not None and not ran:
+            return self.initial
+        errors = dict(self.importer.errors)
         while True:
             state = [part for value in self.carried.values() for part in parts_of(value)]
             trips = None if self.trips is None else self.trips.astype(np.int64)
-            self.mark = len(self.importer.builder.added)
+            self.mark, self.first_inner_dim = len(self.importer.builder.added), int(dims.fresh()[1:])
             try:
-                outputs = iter(loop(self._trace, state, trips=trips, condition=self.entered))
+                outputs = loop(self._trace, state, trips=trips, condition=self.entered)
                 break
             except ListWasRead as read:
                 if not isinstance(read.key, tuple) or read.key[0] is not self:
                     raise
                 self.revised = {read.key[1]: self.collected[read.key[1]]}
+            except Failed as failure:
+                # The first iteration's shapes may not fit a branch that only later iterations take.
+                self.importer.discard_since(self.mark)
+                if not isinstance(failure.error, InvalidModel) or not self._forget_sizes():
+                    raise
+                self.importer.errors = dict(errors)
+                continue
             except _Retrace:
                 pass
             self.importer.discard_since(self.mark)
             self._revise()
-        return apply_writes(self._results(outputs))
+        return apply_writes(self._results(iter(outputs)))
 
     # Before the loop
 
@@ -94,13 +107,13 @@ class _Loop:
 
     def _invariant(self, function: Function, ref: Ref) -> Tensor | None:
         """A scalar of the condition or body, computed out here, if it is the same in every iteration."""
-        plan = self.importer.planner.plan(function, [ref])
+        plan = self.importer.planner.plan(function, [ref], effects=False)
         opdefs = [find_op(step.node.op) for step in plan.steps]
         if any(opdef is None or opdef.is_stateful for opdef in opdefs):
             return None
         if any(k not in self.fixed or isinstance(self.fixed[k], Reference) for k in plan.params):
             return None
-        (value,) = self.importer.call(function, self.fixed, [ref])
+        (value,) = self.importer.call(function, self.fixed, [ref], effects=False)
         return value if isinstance(value, Tensor) and value.known_shape == () else None
 
     def _split_condition(self) -> tuple[Tensor | None, list[Ref]]:
@@ -113,7 +126,7 @@ class _Loop:
             if ref in seen:
                 continue
             seen.add(ref)
-            if node is None or node.error is not None or len(node.inputs) != 2:
+            if node is None or node.error is not None or self.condition.has_effects or len(node.inputs) != 2:
                 tests.append(ref)
             elif node.op == "LogicalAnd":
                 terms += map(self.condition.origin, node.inputs)
@@ -146,11 +159,25 @@ class _Loop:
     def _add_variable(self, key: Hashable, value: Value) -> None:
         (self.collected if isinstance(value, TensorList) else self.carried)[key] = value
 
-    def _dims_of(self, value: Value) -> Iterator[dims.Dim]:
-        value = self.importer.store.contents[value] if isinstance(value, Resource) else value
-        tensor = value.stacked if isinstance(value, TensorList) else value
-        if isinstance(tensor, Tensor):
-            yield from tensor.known_shape or ()
+    def _forget_sizes(self) -> bool:
+        """Keep of each variable's shape only what TensorFlow says all iterations share; tell if that is less."""
+        opdef, proto = find_op(self.node.op), self.node.proto
+        declared = dict(enumerate(Attributes(proto, opdef)["output_shapes"] if proto and opdef else ()))
+        forgot = False
+        for key, x in self.carried.items():
+            if isinstance(key, int) and isinstance(x, Tensor) and (shape := x.known_shape):
+                kept = declared.get(key) or [None] * len(shape)
+                if any(size is None and isinstance(dim, int) for size, dim in zip(kept, shape)):
+                    vague = ir.Value(
+                        type=x.value.type, shape=ir.Shape(dims.named(size and dim for size, dim in zip(kept, shape)))
+                    )
+                    self.importer.builder.add("", "Identity", [x.value], {}, [vague])
+                    self.carried[key], forgot = Tensor(vague, self.importer.builder), True
+        return forgot
+
+    def _is_outer(self, dim: dims.Dim) -> bool:
+        """Whether a dimension is known from outside the loop, and so the same in every iteration."""
+        return all(int(number) < self.first_inner_dim for number in re.findall(r"\?(\d+)", str(dim)))
 
     # The body
 
@@ -201,9 +228,7 @@ class _Loop:
         ((index, item),) = made.writes
         appends = made.appended
         if appends or any(start.const == 0 and index == before[k] for k, start in self.counters.items()):
-            uniform = item.known_shape is not None and all(
-                isinstance(d, int) or d in self.outer_dims for d in item.shape
-            )
+            uniform = item.known_shape is not None and all(self._is_outer(dim) for dim in item.shape)
             if not uniform and self.importer.findings.has_ragged_lists:
                 return False
             self.scanned[key] = replace(made, assumed_uniform=not uniform), appends

@@ -1,5 +1,8 @@
 """TensorLists, which are values, and TensorArrays, which are handles to the same."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole_range
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Resource, Restart, Store, Value
-from graphport.ir import Tensor, concat, constant, full, op
+from graphport.ir import Tensor, concat, constant, full, op, zeros_like
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
 
@@ -90,7 +93,7 @@ def push_back(elements: TensorList, item: Tensor) -> TensorList:
 
 @tf_rule("TensorListPopBack")
 def pop_back(elements: TensorList, element_shape: Tensor, *, importer: Importer) -> tuple[TensorList, Tensor]:
-    elements = elements.declaring(_declared(element_shape)).settled()
+    elements = _exact(elements, importer).declaring(_declared(element_shape)).settled()
     last = elements.size() - 1
     return elements.resized(last), get_item(elements, last, element_shape, importer=importer)
 
@@ -107,14 +110,14 @@ def stack(elements: TensorList, element_shape: Tensor) -> Tensor:
 
 
 @tf_rule("TensorListGather")
-def gather(elements: TensorList, indices: Tensor, element_shape: Tensor) -> Tensor:
-    return _gather(elements.declaring(_declared(element_shape)), indices)
+def gather(elements: TensorList, indices: Tensor, element_shape: Tensor, *, importer: Importer) -> Tensor:
+    return _gather(elements.declaring(_declared(element_shape)), indices, importer)
 
 
-def _gather(elements: TensorList, indices: Tensor) -> Tensor:
+def _gather(elements: TensorList, indices: Tensor, importer: Importer) -> Tensor:
     if is_whole_range(indices, elements.size()):
         return _shaped(elements.tensor(), elements, leading=1)
-    whole = elements.settled()
+    whole = _exact(elements, importer).settled()
     rows = op.Gather(whole.tensor(), indices, axis=0)
     if whole.sizes is not None:  # the chosen elements have one shape, but others may be larger
         axes = sorted(whole.ragged)
@@ -144,6 +147,21 @@ def concatenate(
 @tf_rule("TensorListSplit")
 def split(x: Tensor, element_shape: Value, lengths: Tensor) -> TensorList:
     return TensorList.split(x, lengths)
+
+
+# The gradient of a loop treats whole lists as numbers.
+
+
+@tf_rule("ZerosLike", variant=True)
+def zeros_like_list(elements: TensorList) -> TensorList:
+    whole = elements if elements.is_blank else elements.settled()
+    return whole if whole.stacked is None else replace(whole, stacked=zeros_like(whole.stacked))
+
+
+@tf_rule("AddN", variant=True)
+def add_lists(lists: Sequence[TensorList]) -> TensorList:
+    written = [elements for elements in lists if not elements.is_blank]
+    return reduce(TensorList.plus, written) if written else lists[0]
 
 
 class TensorArray(Resource):
@@ -179,8 +197,10 @@ def array_write(handle: TensorArray, index: Tensor, item: Tensor, flow: Value) -
 
 
 @tf_rule("TensorArrayGatherV3")
-def array_gather(handle: TensorArray, indices: Tensor, flow: Value, *, element_shape: Shape) -> Tensor:
-    return _gather(handle.get().declaring(element_shape), indices)
+def array_gather(
+    handle: TensorArray, indices: Tensor, flow: Value, *, element_shape: Shape, importer: Importer
+) -> Tensor:
+    return _gather(handle.get().declaring(element_shape), indices, importer)
 
 
 @tf_rule("TensorArrayScatterV3")

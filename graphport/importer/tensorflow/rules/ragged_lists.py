@@ -74,22 +74,27 @@ def from_variant(
     return [op.CumSum(vector(0, lengths), constant(0)).astype(Tsplits) for lengths in levels], values
 
 
-@tf_rule("TensorListReserve", nested=True)
+@tf_rule("Shape", variant=True)
+def shape(encoded: Composite, *, out_type: np.dtype[Any]) -> Tensor:
+    return vector(encoded.length if isinstance(encoded, RaggedList) else ()).astype(out_type)
+
+
+@tf_rule("TensorListReserve", variant=True)
 def reserve(element_shape: Tensor, count: Tensor) -> RaggedList:
     return RaggedList(count)
 
 
-@tf_rule("TensorListFromTensor", "TensorListStack", nested=True)
+@tf_rule("TensorListFromTensor", "TensorListStack", variant=True)
 def pass_on(rows: RaggedList, element_shape: Tensor) -> RaggedList:
     return rows
 
 
-@tf_rule("TensorListGetItem", nested=True)
+@tf_rule("TensorListGetItem", variant=True)
 def get_item(rows: RaggedList, index: Tensor, element_shape: Tensor) -> Ragged:
     return Ragged(tuple(column.get(index) for column in rows.columns))
 
 
-@tf_rule("TensorListSetItem", nested=True)
+@tf_rule("TensorListSetItem", variant=True)
 def set_item(rows: RaggedList, index: Tensor, item: Ragged, *, resize_if_index_out_of_bounds: bool) -> RaggedList:
     if resize_if_index_out_of_bounds:
         raise Unsupported("a list of ragged tensors cannot grow")

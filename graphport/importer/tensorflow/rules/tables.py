@@ -17,7 +17,7 @@ from graphport.schemas.tensorflow.tensors import Shape
 
 Dtype = np.dtype[Any]
 
-_ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
+_ML_DOMAIN = "ai.onnx.ml"
 _WHOLE_LINE, _LINE_NUMBER = -2, -1  # in place of a column's index
 
 
@@ -158,10 +158,14 @@ def _encode(x: Tensor, keys: Array, numbers: Array, default: int) -> Tensor:
     if keys.dtype.kind not in "Oi":
         raise Unsupported(f"the table's keys are {keys.dtype}")
     x, kind = (x, "strings") if keys.dtype.kind == "O" else (x.astype(np.int64), "int64s")
-    given = {f"keys_{kind}": keys.tolist(), "values_int64s": numbers.tolist(), "default_int64": default}
-    encoded = {name: attributes.encode(name, value) for name, value in given.items()}
+    given: dict[str, Any] = {"values_int64s": numbers.tolist(), "default_int64": default}
     builder = builder_of([x])
-    builder.model.opset_imports[_ML_DOMAIN] = _ML_OPSET
+    builder.model.opset_imports.setdefault(_ML_DOMAIN, 2)
+    try:
+        given[f"keys_{kind}"] = [key.decode() if isinstance(key, bytes) else key for key in keys.tolist()]
+    except UnicodeDecodeError:  # only the newer form of the op holds arbitrary bytes
+        given["keys_tensor"], builder.model.opset_imports[_ML_DOMAIN] = keys, 4
+    encoded = {name: attributes.encode(name, value) for name, value in given.items()}
     result = placeholder("", np.int64, x.known_shape)
     builder.add(_ML_DOMAIN, "LabelEncoder", [x.value], encoded, [result])
     return Tensor(result, builder)
