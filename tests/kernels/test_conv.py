@@ -31,9 +31,9 @@ def three_taps(size, pads=None):
 @pytest.fixture
 def always_winograd(monkeypatch):
     """Take Winograd's method however small the job is, and note whether each call's result was used."""
-    used, run = [], winograd._Job.run
+    used, run = [], winograd._run
     monkeypatch.setattr(winograd, "cost", lambda *_: 1)
-    monkeypatch.setattr(winograd._Job, "run", lambda job: used.append(run(job)) or used[-1])
+    monkeypatch.setattr(winograd, "_run", lambda *given, **named: used.append(run(*given, **named)) or used[-1])
     return used
 
 
@@ -73,13 +73,14 @@ def test_winograd(dtype, always_winograd):
         (three_taps([9, 41, 37]), 1, 16, 20),
         (three_taps([70, 230]), 1, 16, 16),
         (three_taps([6, 6]), 30, 256, 270),
-        (three_taps([4, 8]), 9, 193, 129),
+        (three_taps([4, 8]), 9, 256, 240),
+        (three_taps([4, 3, 4]), 5, 193, 192),
         (Window([12, 12], [3, 3], [2, 2], [1, 1], [1, 1, 1, 1]), 40, 64, 300),
         (Window([270, 250], [2, 3], [1, 1], [1, 1], [1, 0, 0, 2]), 2, 3, 4),
     ],
 )
 def test_jobs_of_many_chunks_and_pieces(window, batch, inputs, outputs):
-    check(window, *operands(np.random.default_rng(3), window, batch, inputs, outputs, "float32"))
+    check(window, *operands(np.random.default_rng(3), window, batch, inputs, outputs, "float32"), relu=batch % 2 == 1)
 
 
 def test_winograd_on_data_that_does_not_average_zero(always_winograd):

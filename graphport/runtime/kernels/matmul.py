@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import VECTOR_REGISTERS, Variable, compiled, either, loop, primitive, when
@@ -173,18 +174,13 @@ def _multiply_stacks(
             for block in range(blocks):
                 top = depth * block // blocks
                 terms = depth * (block + 1) // blocks - top
-                if terms:
-                    pack(
-                        part(b, b_starts[s] + b_rows[top] + b_columns[left]),
-                        row_step,
-                        column_step,
-                        terms,
-                        columns,
-                        panels,
-                    )
+                source = part(b, b_starts[s] + b_rows[top] + b_columns[left]) if terms else panels
+                is_a_panel = column_step == 1 and row_step == columns == panel_pitch(b, columns)
+                if not is_a_panel:
+                    pack(source, row_step, column_step, terms, columns, panels)
                 multiply(
                     part(a, a_starts[s]), a_rows, part(a_columns, top, terms),
-                    panels, panel_pitch(b, columns), terms,
+                    source if is_a_panel else panels, panel_pitch(b, columns), terms,
                     part(c, c_starts[s] + c_columns[left]), c_rows, columns,
                     part(bias, s * width * (len(bias) > width) + left, columns if block == 0 and len(bias) else 0),
                     accumulate or block > 0, relu and block == blocks - 1,
@@ -244,12 +240,20 @@ def multiply(
     panel = PANEL_VECTORS * lanes(b)
     for top in range(0, len(a_rows), STRIP_ROWS):
         rows = minimum(STRIP_ROWS, len(a_rows) - top)
-        for left in range(0, width, panel):
-            columns = minimum(panel, width - left)
+        step = panel // 2 if _suits_halves(rows) else panel
+        for left in range(0, width, step):
+            columns, right = minimum(step, width - left), part(b, (left & -panel) * b_height + left % panel)
             _strip(
-                a, part(a_rows, top, rows), a_columns, part(b, left * b_height), b_pitch,
+                a, part(a_rows, top, rows), a_columns, right, b_pitch,
                 part(c, left), part(c_rows, top, rows), columns, part(bias, left), accumulate, relu,
             )  # fmt: skip
+
+
+@primitive(lambda rows: types.boolean)
+def _suits_halves(rows: Any) -> Any:
+    """Whether these rows fill the tiles of half a panel so much better that it makes up for their extra loads."""
+    whole, half = ((rows + n - 1) // n * n for n in (TILE_ROWS[PANEL_VECTORS], TILE_ROWS[PANEL_VECTORS // 2]))
+    return 11 * half < 10 * whole
 
 
 @primitive()

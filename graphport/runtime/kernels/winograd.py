@@ -21,14 +21,15 @@ from numba import types
 from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
 from graphport.runtime.kernels.forking import fork, offer
-from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, PANEL_VECTORS, multiply, offsets, pack, panel_pitch
+from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, multiply, offsets, pack, panel_pitch
 from graphport.runtime.kernels.vector import lanes, load, maximum, part, splat, store, total, where
 
 TAPS, OUTPUTS, POINTS = 3, 4, 6
 FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round several times less than 0, ±1, ±2
 CHUNK_TILES = 64  # the fewest tiles that share one expansion of the weights
 CHUNK_ELEMENTS = 1 << 12  # more are taken while their channels come to fewer than this
-CHANNEL_BLOCK = 64  # the fewest output channels that share one expansion of the image
+FEW_TILES = 64  # up to this many, the weights are cut into blocks ...
+BLOCK_CHANNELS = 128  # ... of about this many channels
 TRANSFORM_COST = 7  # multiply-adds that take as long as expanding or contracting one value
 
 
@@ -61,7 +62,7 @@ class _Axis(NamedTuple):
 
 
 _FIELDS = len(_Axis._fields)
-_TILES, _PITCH, _PLANE, _OFFSET, _CHUNK = map(_Axis._fields.index, ("tiles", "pitch", "plane", "offset", "chunk"))
+_, _TILES, _, _RUN, _PITCH, _PLANE, _OFFSET, _CHUNK = range(_FIELDS)
 
 
 def cost(shape: Sequence[int], inputs: int, outputs: int) -> int:
@@ -78,88 +79,58 @@ def forward(
 
     The method spreads a NaN or an infinity over a whole tile, so then the caller has to convolve directly.
     """
-    return _Job(x, w, tuple(pads), y.shape, result=y, bias=bias, relu=relu).run()
+    inputs, outputs = w.shape[-2:]
+    return _run(x, w, (0, inputs * outputs, outputs, 1), tuple(pads), y.shape, y, bias=bias, relu=relu)
 
 
 def backward(
     x: np.ndarray, w: np.ndarray, g: np.ndarray, pads: Sequence[int], dx: np.ndarray | None, dw: np.ndarray | None
 ) -> bool:
     """Fill the gradients that are not None, and say whether they are finite."""
-    flipped = w.reshape(-1, *w.shape[-2:])[::-1].swapaxes(1, 2)
-    pads = tuple(TAPS - 1 - pad for pad in pads)
-    return _Job(g, flipped, pads, x.shape, result=dx, partner=None if dw is None else x, dw=dw).run()
+    inputs, outputs = w.shape[-2:]
+    flipped = w.size - inputs * outputs, -inputs * outputs, 1, outputs
+    return _run(g, w, flipped, tuple(TAPS - 1 - pad for pad in pads), x.shape, dx, None if dw is None else x, dw)
 
 
-class _Job(NamedTuple):
-    """Convolve an image into a result, and correlate it with a partner of the result's shape into dw; or just one."""
+def _run(
+    image: np.ndarray, w: np.ndarray, w_steps: tuple[int, ...], pads: tuple[int, ...], shape: tuple[int, ...],
+    result: np.ndarray | None, partner: np.ndarray | None = None, dw: np.ndarray | None = None,
+    bias: np.ndarray | None = None, relu: bool = False,
+) -> bool:  # fmt: skip
+    """Convolve an image into a result, and correlate it with a partner of the result's shape into dw; or do just one.
 
-    image: np.ndarray
-    weights: np.ndarray
-    pads: tuple[int, ...]
-    shape: tuple[int, ...]
-    result: np.ndarray | None
-    partner: np.ndarray | None = None
-    dw: np.ndarray | None = None
-    bias: np.ndarray | None = None
-    relu: bool = False
+    `w_steps` has the offset in w of the first tap, and the steps to the next tap, input channel and output channel.
+    """
+    dtype, nothing = image.dtype, np.empty(0, image.dtype)
+    plan = _plan(image.shape, shape, pads, dtype, result is not None, dw is not None)
+    inputs, outputs = plan.block
+    blocks = shape[-1] // outputs
+    target = nothing if result is None else memory.flat(result) if blocks == 1 else memory.empty(result.size, dtype)
+    addend = nothing if bias is None else bias.reshape(blocks, 1, outputs).repeat(math.prod(shape[2:-1]), 1).ravel()
+    arrays = _in_blocks(image, inputs), nothing if partner is None else _in_blocks(partner, outputs), target
+    shares = [nothing if dw is None else memory.flat(dw)]
 
-    def run(self) -> bool:
-        """With few tiles and many channels the weights are most of the data, so the job is divided by channels."""
-        outputs, panel = self.shape[-1], PANEL_VECTORS * lanes(self.image)
-        block = _whole(max(_tiles(self.shape[:-1]), CHANNEL_BLOCK), panel)
-        if outputs < 2 * block:
-            return self._run_tiles()
+    def call(first_block: int, last_block: int, first_tile: int, last_tile: int) -> tuple[Any, ...]:
+        if first_tile:
+            shares.append(memory.empty(shares[0].size, dtype))
+        ranges = image.shape[-1] // inputs, blocks, first_block, last_block, first_tile, last_tile
+        scratch = memory.workspace(plan.workspace, dtype)
+        return plan.axes, *arrays, memory.flat(w), w_steps, shares[-1], addend, relu, ranges, scratch, *plan.tables
 
-        def some_channels(start: int, stop: int) -> bool:
-            return all(
-                self._run_channels(slice(first, min(first + block, stop))) for first in range(start, stop, block)
-            )
+    if blocks % threads.count() == 0 or blocks > plan.slabs:
+        poisons = fork(_each_block, lambda *bounds: call(*bounds, 0, plan.slabs), blocks, plan.nanoseconds)
+    else:
+        poisons = fork(_each_block, lambda *bounds: call(0, blocks, *bounds), plan.slabs, plan.nanoseconds)
+    for share in shares[1:]:
+        shares[0] += share
+    if result is not None and blocks > 1:
+        result.reshape(-1, blocks, outputs)[...] = target.reshape(blocks, -1, outputs).swapaxes(0, 1)
+    return sum(poisons) == 0
 
-        return all(threads.split(some_channels, outputs, self._nanoseconds(), multiple=panel))
 
-    def _run_channels(self, channels: slice) -> bool:
-        shape, dtype = (*self.shape[:-1], channels.stop - channels.start), self.image.dtype
-        job = self._replace(weights=self.weights[..., channels], shape=shape)
-        if self.result is not None:
-            job = job._replace(
-                result=memory.empty(shape, dtype), bias=None if self.bias is None else self.bias[channels]
-            )
-        if self.partner is not None and self.dw is not None:
-            job = job._replace(
-                partner=self.partner[..., channels], dw=memory.empty(self.dw[..., channels, :].shape, dtype)
-            )
-        finite = job._run_tiles()
-        if self.result is not None:
-            self.result[..., channels] = job.result
-        if self.dw is not None:
-            self.dw[..., channels, :] = job.dw
-        return finite
-
-    def _run_tiles(self) -> bool:
-        dtype = self.image.dtype
-        weights = None if self.result is None else _packed(self.weights)
-        addend = None if self.bias is None else np.tile(self.bias, math.prod(self.shape[2:-1]))
-        *arrays, dw, addend = (
-            np.empty(0, dtype) if array is None else memory.flat(array)
-            for array in (self.image, self.partner, self.result, weights, self.dw, addend)
-        )
-        axes, tables, workspace, slabs = _plan(self.image.shape, self.shape, self.pads, dtype, self.dw is not None)
-
-        shares = []
-
-        def some_tiles(start: int, stop: int) -> tuple[Any, ...]:
-            shares.append(memory.empty(dw.size, dtype) if start else dw)
-            scratch = memory.workspace(workspace, dtype)
-            return axes, *arrays, shares[-1], False, addend, self.relu, start, stop, scratch, *tables
-
-        poisons = fork(_descend, some_tiles, slabs, self._nanoseconds())
-        for share in shares[1:]:
-            dw += share
-        return sum(poisons) == 0
-
-    def _nanoseconds(self) -> float:
-        products = (self.result is not None) + (self.dw is not None)
-        return 2 * products * cost(self.shape[:-1], *self.weights.shape[-2:]) / FLOPS_PER_NANOSECOND
+def _in_blocks(array: np.ndarray, channels: int) -> np.ndarray:
+    """The whole of each block of channels, one after another."""
+    return memory.flat(array.reshape(-1, array.shape[-1] // channels, channels).swapaxes(0, 1))
 
 
 def _tiles(shape: Sequence[int]) -> int:
@@ -170,30 +141,44 @@ def _whole(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _packed(weights: np.ndarray) -> np.ndarray:
-    """Each tap's matrix, in panels."""
-    depth, width = weights.shape[-2:]
-    matrices = weights.reshape(-1, depth, width)
-    padded = _whole(width, panel_pitch(weights, width))
-    panels = (memory.empty if padded == width else memory.zeros)((len(matrices), depth * padded), weights.dtype)
-    tap_step, row_step, column_step = (stride // weights.itemsize for stride in matrices.strides)
-    data = memory.span(matrices if tap_step > 0 else matrices[::-1])
-    for tap, target in enumerate(panels if tap_step > 0 else panels[::-1]):
-        pack(data[tap * abs(tap_step) :], row_step, column_step if width > 1 else 1, depth, width, target)
-    return panels
+class _Plan(NamedTuple):
+    block: tuple[int, int]  # the input and output channels that are taken at a time
+    axes: np.ndarray  # four `_Axis` for each level
+    tables: tuple[np.ndarray, ...]  # for the matrix products
+    workspace: int
+    slabs: int  # tiles at the top level
+    nanoseconds: float
+
+
+def _block(tiles: int, inputs: int, outputs: int) -> tuple[int, int]:
+    """With few tiles the weights are most of the data, so they are taken in equal blocks that stay in the cache."""
+
+    def divisor(channels: int, most: int) -> int:
+        return next((size for size in range(most, most // 2, -16) if channels % size == 0), channels)
+
+    if tiles > FEW_TILES:
+        return inputs, outputs
+    return divisor(inputs, BLOCK_CHANNELS), divisor(outputs, BLOCK_CHANNELS // (2 if tiles <= FEW_TILES // 2 else 1))
 
 
 @lru_cache(maxsize=256)
 def _plan(
-    image: tuple[int, ...], result: tuple[int, ...], pads: tuple[int, ...], dtype: np.dtype, correlate: bool
-) -> tuple[np.ndarray, tuple[np.ndarray, ...], int, int]:
-    """The axes of every level, the matrix products' tables, the workspace's size, and the tiles at the top level."""
-    inputs, outputs, rank = image[-1], result[-1], len(pads)
+    image: tuple[int, ...],
+    result: tuple[int, ...],
+    pads: tuple[int, ...],
+    dtype: np.dtype,
+    convolve: bool,
+    correlate: bool,
+) -> _Plan:
+    nanoseconds = 2 * (convolve + correlate) * cost(result[:-1], image[-1], result[-1]) / FLOPS_PER_NANOSECOND
+    (inputs, outputs), rank = _block(_tiles(result[:-1]), image[-1], result[-1]), len(pads)
+    image, result = (*image[:-1], inputs), (*result[:-1], outputs)
     tiles = [-(-size // OUTPUTS) for size in result[1:-1]]
     wanted = max(CHUNK_TILES, CHUNK_ELEMENTS // (inputs + outputs), min(inputs, outputs) // 2)
-    vector, packed = lanes(dtype), inputs * _whole(outputs, panel_pitch(dtype, outputs))
+    vector, packed = lanes(dtype), inputs * _whole(outputs, panel_pitch(dtype, outputs)) * convolve
     axes: list[_Axis] = []
-    size, slabs = 0, result[0]
+    # The workspace starts with a block's packed weights and its dw.
+    size, slabs = _whole(TAPS**rank * (packed + inputs * outputs * correlate), vector), result[0]
     for level, pad in enumerate(pads):
         chunk = slabs = min(-(-wanted // math.prod(tiles[level + 1 :])) * (1 + level), slabs * tiles[level])
         taps = TAPS ** (rank - 1 - level)
@@ -216,17 +201,60 @@ def _plan(
         offsets((outputs,), (1,)),
         offsets((outputs,), (inputs,)),
     )
-    return np.array(axes, np.intp).ravel(), tables, size, result[0] * tiles[0]
+    return _Plan((inputs, outputs), np.array(axes, np.intp).ravel(), tables, size, result[0] * tiles[0], nanoseconds)
+
+
+@compiled
+def _each_block(
+    mailbox: Any, axes: Any, image: Any, partner: Any, result: Any, w: Any, w_steps: Any, dw: Any,
+    addend: Any, relu: bool, ranges: Any, scratch: Any,
+    image_rows: Any, result_rows: Any, inputs: Any, outputs: Any, dw_rows: Any,
+) -> float:  # fmt: skip
+    """Pack each block of the weights, descend with it, and put its gradient in place."""
+    offer(mailbox)
+    first_tap, tap_step, row_step, column_step = w_steps
+    depths, widths, first_block, last_block, first_tile, last_tile = ranges
+    depth, width = len(inputs), len(outputs)
+    taps = len(w) // (depths * depth * widths * width)
+    weights = part(scratch, 0, TAPS * axes[2 * _FIELDS + _RUN])
+    dw_block = part(scratch, len(weights), TAPS * axes[3 * _FIELDS + _RUN])
+    if width % panel_pitch(w, width):  # so that no time is lost on denormal rubbish in the last panel
+        for i in range(0, len(weights), lanes(w)):
+            store(weights, i, 0)
+    poison = 0.0
+    for j in range(first_block, last_block):
+        for k in range(depths):
+            corner = first_tap + k * depth * row_step + j * width * column_step
+            for tap in range(taps if len(result) else 0):
+                pack(part(w, corner + tap * tap_step), row_step, column_step, depth, width, _nth(weights, tap, taps))
+            poison += _descend(
+                axes, _nth(image, k, depths), _nth(partner, j, widths), _nth(result, j, widths), weights, dw_block,
+                False, k > 0, _nth(addend, j, widths) if k == 0 else part(addend, 0, 0), relu and k == depths - 1,
+                first_tile, last_tile, scratch, image_rows, result_rows, inputs, outputs, dw_rows,
+            )  # fmt: skip
+            for tap in range(taps if len(dw) else 0):
+                for row in range(width):
+                    source, target = (
+                        (tap * width + row) * depth,
+                        (((tap * widths + j) * width + row) * depths + k) * depth,
+                    )
+                    for i in range(0, depth, lanes(w)):
+                        store(dw, target + i, load(dw_block, source + i, depth - i), depth - i)
+    return poison
+
+
+@primitive(lambda array, *_: array)
+def _nth(array: Any, index: Any, parts: Any) -> Any:
+    return part(array, array.size // parts * index, array.size // parts)
 
 
 @compiled
 def _descend(
-    mailbox: Any, axes: Any, image: Any, partner: Any, result: Any, weights: Any, dw: Any, add_to_dw: bool,
-    addend: Any, relu: bool, first: int, last: int, scratch: Any,
+    axes: Any, image: Any, partner: Any, result: Any, weights: Any, dw: Any, add_to_dw: bool,
+    add_to_result: bool, addend: Any, relu: bool, first: int, last: int, scratch: Any,
     image_rows: Any, result_rows: Any, inputs: Any, outputs: Any, dw_rows: Any,
 ) -> float:  # fmt: skip
     """Do tiles `first` to `last` of the level that `axes` starts with. The result is zero if all were finite."""
-    offer(mailbox)
     image_axis, result_axis = axes, part(axes, _FIELDS)
     weights_axis, dw_axis = part(axes, 2 * _FIELDS), part(axes, 3 * _FIELDS)
     deeper, nothing = part(axes, 4 * _FIELDS), part(scratch, 0, 0)
@@ -246,9 +274,10 @@ def _descend(
             u, z = _at(scratch, image_axis, point, True), _at(scratch, result_axis, point, True)
             w, dw_here = _at(scratch, weights_axis, point, convolve), _at(scratch, dw_axis, point, correlate)
             if len(deeper):
-                _descend(  # a bare constant would give the recursive call a signature of its own
-                    mailbox, deeper, u, z, z, w, dw_here, chunk > 0, nothing, np.bool_(False), np.intp(0),
-                    count * deeper[_TILES], scratch, image_rows, result_rows, inputs, outputs, dw_rows,
+                no, zero = np.bool_(False), np.intp(0)  # bare constants would give the call a signature of its own
+                _descend(
+                    deeper, u, z, z, w, dw_here, chunk > 0, no, nothing, no, zero, count * deeper[_TILES], scratch,
+                    image_rows, result_rows, inputs, outputs, dw_rows,
                 )  # fmt: skip
                 continue
             u_rows, z_rows = part(image_rows, 0, count), part(result_rows, 0, count)
@@ -260,7 +289,7 @@ def _descend(
                 pitch = panel_pitch(w, len(outputs))
                 multiply(u, u_rows, inputs, w, pitch, len(inputs), z, z_rows, len(outputs), nothing, False, False)
         if convolve:
-            poison += _contract_output(result, scratch, result_axis, start, count, addend, False, relu)
+            poison += _contract_output(result, scratch, result_axis, start, count, addend, add_to_result, relu)
     if correlate:
         poison += _contract_flipped_filter(dw, scratch, dw_axis, 0, 1, nothing, add_to_dw, False)
     return poison
