@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphport.errors import GraphportError, InvalidModel, raise_all
 from graphport.ir import dims, values
-from graphport.ir.control import loosen
+from graphport.ir.control import loosen, type_scan_inputs
 from graphport.ir.dims import Shape
 from graphport.ir.graph import Graph
 from graphport.ir.infer import infer
@@ -91,10 +91,7 @@ class _Analysis:
                 self._iterate(body, [v for v in node.inputs[2:] if v is not None], body.inputs[2:], body.outputs[1:])
             elif node.op_type == "Scan":
                 count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
-                axes = node.attributes.get_ints("scan_input_axes", [0] * len(inputs))
-                for value, source, axis in zip(body.inputs[count:], inputs[count:], axes):
-                    value.type, shape = source.type, values.shape_of(source)
-                    values.set_shape(value, shape and tuple(d for i, d in enumerate(shape) if i != axis % len(shape)))
+                type_scan_inputs(node, inputs, body.inputs)
                 self._iterate(body, inputs[:count], body.inputs[:count], body.outputs)
             else:
                 self.sweep(body)

@@ -78,6 +78,17 @@ def subgraph(
     return graph
 
 
+def type_scan_inputs(node: ir.Node, sources: Sequence[ir.Value], formal: Sequence[ir.Value]) -> None:
+    """Type the inputs of a Scan's body: a state is like its source, and the rest lack the axis that is scanned."""
+    count = len(sources) - node.attributes.get_int("num_scan_inputs", 0)
+    axes = [*[None] * count, *node.attributes.get_ints("scan_input_axes", [0] * len(sources))]
+    for value, source, axis in zip(formal, sources, axes):
+        value.type, shape = source.type, values.shape_of(source)
+        if shape and axis is not None:
+            shape = tuple(dim for i, dim in enumerate(shape) if i != axis % len(shape))
+        values.set_shape(value, shape)
+
+
 def loosen(shapes: list[Shape | None], first: Sequence[ir.Value], results: Sequence[ir.Value]) -> bool:
     """Forget what an iteration does not preserve of each state's shape; say whether there was any such thing."""
     changed = False

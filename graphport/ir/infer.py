@@ -82,6 +82,8 @@ def _ask_onnx(
         stand_in = operand and _stand_in(operand.type, found.allowed.get(variable, frozenset()))
         if operand and stand_in and replaced.setdefault(variable, operand.type) == operand.type:
             operand = _Operand(stand_in, operand.shape, None)
+        if operand and (found.schema.name, index, operand.type) == ("Pad", 3, ir.DataType.INT32):
+            operand = operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
         operands.append(operand)
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
     try:

@@ -42,6 +42,10 @@ def inline_functions(graph: Graph) -> None:
 def convert_opset(graph: Graph, opset: int) -> None:
     """Run ONNX's version converter, which sees no large weights, and give back the metadata that it drops."""
     inline_functions(graph)  # it would drop those too
+    if graph.opset < 9 <= opset and any(node.op_type == "Scan" for node in graph.nodes()):
+        raise Unsupported(
+            "The Scan of opset 8 has a batch axis, which later opsets lack; export the model at a newer one"
+        )
     old = graph.model
     proto, weights = to_proto(graph)
     try:
