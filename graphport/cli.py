@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats
+from graphport import formats, startup
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -67,7 +67,10 @@ def main() -> None:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of faults that we then report properly
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that half-written drafts are removed
     gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
-    cli()
+    try:
+        cli()
+    finally:
+        gc.freeze()  # or the interpreter would take them all apart on its way out
 
 
 def names_option(*declarations: str, help: str) -> Decorator:
@@ -82,6 +85,7 @@ def names_option(*declarations: str, help: str) -> Decorator:
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    startup.import_onnx_ir()  # every command that reads a model comes here first, and `--help` does not
     from graphport.importer.selection import parse_sizes
 
     if not all("=" in text for text in given):

@@ -1,0 +1,139 @@
+"""Times `graphport convert` against tf2onnx, whole process against whole process, then runs both results.
+
+    python benchmarks/convert.py MODELS --tf2onnx PYTHON --cache FOLDER [--only GLOB] [--threads N]
+
+MODELS has a folder for each model, with saved_model/, inputs.npz and expected.npz. PYTHON is an interpreter that has
+tf2onnx. It converts each model once; its files and figures are kept in the cache, so empty that to measure it again.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from timing import best_time, duration, machine, run_isolated, table
+
+RUNS = 3  # of graphport; the fastest counts
+ROUNDS = 8  # in which the two converted models take turns
+TOO_LARGE_FOR_TF2ONNX = ("BertBase",)  # it needs over 11 GB
+TF2ONNX_OPSET = 18  # its newest
+
+
+@dataclass
+class Process:
+    seconds: float
+    cpu_seconds: float
+    megabytes: float  # the peak resident set, mapped files included
+    status: int
+
+
+def measure(*command: object) -> Process:
+    """This process must stay small: a child's peak memory starts from its parent's."""
+    limits = ["timeout", "900", "prlimit", f"--data={12 << 30}"]
+    start = time.perf_counter()
+    child = subprocess.Popen([*limits, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    return Process(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, status)
+
+
+def with_graphport(model: Path, output: Path) -> Process:
+    command = Path(sys.executable).with_name("graphport"), "convert", model / "saved_model", output
+    best = min((measure(*command) for _ in range(RUNS)), key=lambda process: process.seconds)
+    if best.status:
+        sys.exit(f"graphport could not convert {model}")
+    return best
+
+
+def with_tf2onnx(model: Path, output: Path, python: Path) -> Process:
+    figures = output.with_suffix(".json")
+    if not figures.exists():
+        options = "--saved-model", model / "saved_model", "--output", output, "--opset", TF2ONNX_OPSET
+        figures.write_text(json.dumps(asdict(measure(python, "-m", "tf2onnx.convert", *options))))
+    return Process(**json.loads(figures.read_text()))
+
+
+def run_models(model: Path, threads: int, files: list[Path]) -> list[float | None]:
+    """Each file's best time in stock onnxruntime; None if it does not load or is wrong."""
+    import numpy as np
+
+    from graphport import backend
+
+    ort, feeds, expected = backend.runtime(), dict(np.load(model / "inputs.npz")), np.load(model / "expected.npz")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows the other
+    sessions = {}
+    for file in files:
+        try:
+            session = ort.InferenceSession(file, options)
+        except Exception:  # onnxruntime's exception classes have no base of their own
+            continue
+        results = session.run(list(expected), feeds)
+        if all(np.allclose(result, expected[name], 1e-3, 1e-4) for name, result in zip(expected, results)):
+            sessions[file] = session
+    times: dict[Path, list[float]] = {file: [] for file in files}
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    for _ in range(ROUNDS):
+        for file, session in sessions.items():
+            times[file].append(best_time(lambda s=session: s.run(None, feeds), seconds=0.25, clock=clock))
+    return [min(times[file], default=None) for file in files]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--tf2onnx", type=Path, metavar="PYTHON", help="leave out to measure graphport alone")
+    parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "graphport-tf2onnx"))
+    parser.add_argument("--only", default="*", metavar="GLOB")
+    parser.add_argument("--threads", type=int, default=1, help="onnxruntime's, for the converted models")
+    parser.add_argument("--run", type=Path, nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.run:
+        return print(json.dumps(run_models(args.models, args.threads, args.run)))
+
+    args.cache.mkdir(parents=True, exist_ok=True)
+    rows, ratios = [], []
+    for model in sorted(path.parent for path in args.models.glob(f"{args.only}/saved_model")):
+        with tempfile.TemporaryDirectory() as scratch:
+            files = Path(scratch, "model.onnx"), args.cache / f"{model.name}.onnx"
+            ours = with_graphport(model, files[0])
+            is_compared = args.tf2onnx and model.name not in TOO_LARGE_FOR_TF2ONNX
+            theirs = with_tf2onnx(model, files[1], args.tf2onnx) if is_compared else None
+            weights = files[0].stat().st_size / 1e6
+            ((run, their_run),) = run_isolated(__file__, model, "--threads", args.threads, "--run", *files, seconds=300)
+        if run is None:
+            sys.exit(f"graphport's {model.name} does not match TensorFlow")
+        row = [model.name, f"{weights:.0f} MB", *columns(ours, run)]
+        if theirs is None or their_run is None:
+            row += ["not run" if theirs is None else "fails", "", "", ""]
+        else:
+            row += columns(theirs, their_run)
+            pairs = zip((*asdict(theirs).values(),)[:3], asdict(ours).values())
+            ratios.append([*(their / our for their, our in pairs), their_run / run])
+        rows.append(row)
+        print(*row, sep="  ", file=sys.stderr)
+
+    kinds = ["time", "CPU time", "memory", "model's run"]
+    print(machine("onnxruntime"), end="\n\n")
+    print(
+        table(["Model", "Weights", *(f"{tool}: {kind}" for tool in ("graphport", "tf2onnx") for kind in kinds)], rows)
+    )
+    print()
+    for kind, column in zip(kinds, zip(*ratios)):
+        mean = statistics.geometric_mean(column)
+        print(f"tf2onnx / graphport, {kind}: {mean:.2f} (geometric mean of {len(column)}; least {min(column):.2f})")
+    return None
+
+
+def columns(process: Process, run: float) -> list[str]:
+    return [duration(process.seconds), duration(process.cpu_seconds), f"{process.megabytes:.0f} MB", duration(run)]
+
+
+if __name__ == "__main__":
+    main()
