@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from graphport.importer.tensorflow.driver import Importer
 
 
-def add_weight(importer: Importer, name: str, array: Array, trainable: bool) -> Tensor:
+def add_weight(importer: Importer, name: str, array: Array, trainable: bool | None) -> Tensor:
+    """`trainable` is None where the file does not say."""
     tensor = importer.builder.weight(name, array)
-    if not trainable:
-        tensor.value.metadata_props["trainable"] = "false"
+    if trainable is not None:
+        tensor.value.metadata_props["trainable"] = str(trainable).lower()
     return tensor
 
 

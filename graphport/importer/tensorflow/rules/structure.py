@@ -48,7 +48,7 @@ def _constant(importer: Importer) -> Tensor | Array:
     was_variable = node.name in source.frozen_variables or (array.ndim > 0 and array.size > 0 and not is_fill)
     if is_float(array.dtype) and was_variable and not source.has_variables:
         return add_weight(
-            importer, node.name, array, trainable=not node.name.endswith(("moving_mean", "moving_variance"))
+            importer, node.name, array, False if node.name.endswith(("moving_mean", "moving_variance")) else None
         )
     if array.size >= _LARGE and not is_fill and array.dtype.kind != "O":
         return add_weight(importer, node.name, array, trainable=False)
