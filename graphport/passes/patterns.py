@@ -91,6 +91,13 @@ def is_about(number: float | None, expected: float) -> bool:
     return number is not None and math.isclose(number, expected, rel_tol=3e-7)
 
 
+def reversed_axis(y: Tensor) -> int | None:
+    """The axis along which `y` is another tensor in reverse, if it is."""
+    start, end, axis, step = map(scalar, [*made_by(y, "Slice")[1:], *[None] * 4][:4])
+    is_whole = start == step == -1 and end is not None and end <= -(2**31 - 1)
+    return int(axis) % y.rank if is_whole and axis is not None else None
+
+
 def is_private(x: Tensor) -> bool:
     """Whether `x` is made in the current graph for just one reader, so that its node may be changed."""
     value = x.value

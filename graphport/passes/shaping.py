@@ -55,6 +55,9 @@ class Sizes:
         return self._sources[graph]
 
     def _vector(self, graph: ir.Graph, sizes: Sequence[Dim]) -> Tensor:
+        first = next(self._sources[graph][size][0] for size in sizes if isinstance(size, str))
+        if values.shape_of(first) == tuple(sizes):
+            return Tensor(first).dims()
         parts: list[Any] = []
         for size in sizes:
             if isinstance(size, str) and (graph, (size,), 1) not in self._built:

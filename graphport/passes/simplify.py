@@ -10,7 +10,18 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, constant, dims, op, values
 from graphport.ir.rewrite import Results, Rule, outputs_of, repeat
-from graphport.passes.patterns import Rules, either_way, is_private, made_by, op_of, producer, renamed, scalar, settings
+from graphport.passes.patterns import (
+    Rules,
+    either_way,
+    is_private,
+    made_by,
+    op_of,
+    producer,
+    renamed,
+    reversed_axis,
+    scalar,
+    settings,
+)
 
 _RANDOM = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -30,9 +41,18 @@ def sharing(rule: Rule) -> Rule:
         results = _constants(node) or rule(node)
         if key is not None:
             seen[key] = outputs_of(node) if results is None else results
+        if isinstance(results, Tensor) and node.outputs[0].is_graph_output():
+            return _as_output(results, node)
         return results
 
     return shared
+
+
+def _as_output(x: Tensor, node: ir.Node) -> Tensor | None:
+    """An inner tensor takes the output's name, where otherwise an Identity would carry it."""
+    if op_of(x) not in (None, "Constant") and not x.value.is_graph_output() and x.value.graph is node.graph:
+        return renamed(x)
+    return None if node.op_type == "Identity" else x
 
 
 def _identity_of(node: ir.Node) -> Hashable | None:
@@ -64,10 +84,7 @@ def _constants(node: ir.Node) -> list[Tensor] | None:
 
 @redundant.on("Identity")
 def _identity(y: Tensor, x: Tensor) -> Tensor | None:
-    if not y.value.is_graph_output():
-        return x if x.shape == y.shape else None
-    is_plain = op_of(x) not in (None, "Constant") and not x.value.is_graph_output()
-    return renamed(x) if is_plain and x.value.graph is y.value.graph else None
+    return x if x.shape == y.shape or y.value.is_graph_output() else None
 
 
 @redundant.on("Cast", "CastLike")
@@ -100,6 +117,12 @@ def _by_zero(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 @redundant.on("Not", "Neg")
 def _twice(y: Tensor, x: Tensor) -> Tensor | None:
     return next(iter(made_by(x, str(op_of(y)))), None)
+
+
+@redundant.on("Slice")
+def _reversed_twice(y: Tensor, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    axis = reversed_axis(y)
+    return made_by(x, "Slice")[0] if axis is not None and axis == reversed_axis(x) else None
 
 
 @redundant.on("Expand")

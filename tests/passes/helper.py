@@ -8,6 +8,7 @@ import onnx
 from graphport import backend
 from graphport.ir import GraphBuilder, weight
 from graphport.ir.proto import to_proto
+from graphport.passes.lower import lowered
 
 SIZES = {"n": 2, "h": 6, "w": 7, "t": 5}  # what the named dimensions are when a test runs
 
@@ -37,7 +38,7 @@ def feeds_for(graph, sizes=SIZES):
 
 def run(graph, feeds):
     """In onnxruntime, with none of its own optimisations, after ONNX's full check."""
-    proto, large = to_proto(graph)
+    proto, large = to_proto(lowered(graph))
     for tensor in proto.graph.initializer:
         if tensor.name in large:
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.ascontiguousarray(large[tensor.name].numpy()), tensor.name))

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from graphport import backend
 from graphport.errors import Unsupported
 from graphport.ir import Graph, attributes, values
 from graphport.ir.rewrite import Results, attributes_of, call, expand, rewrite
 from graphport.ir.shapes import REDUCTIONS
-from graphport.ir.signatures import signature
+from graphport.ir.signatures import OPSET, signature
 from graphport.passes.downgrade.rules import RULES
 from graphport.passes.legalize import rules as legalizing
 from graphport.passes.legalize.support import runs, types_of
@@ -35,6 +36,8 @@ def move_to_opset(graph: Graph, opset: int) -> None:
                 return results
         if opset < 22 <= current and _may_drop_a_window(node):
             return call(legalizing.RULES[node.op_type], node)
+        if opset > current and _is_new_function(node, current):
+            return expand(node)
         lack = _lack(node, current, opset)
         if lack is None and not runs(node, opset) and (node not in original or _loses_types(node, current, opset)):
             if (widened := widen(node, opset)) is not None:
@@ -67,6 +70,13 @@ def _lack(node: ir.Node, current: int, opset: int) -> str | None:
     if len(node.outputs) > theirs.schema.max_output:
         return f"{node.op_type} with {len(node.outputs)} outputs"
     return None
+
+
+def _is_new_function(node: ir.Node, current: int) -> bool:
+    """onnxruntime has only the function of such an op, and will not use that once an op in it has a later version."""
+    found = signature(node.op_type, current)
+    is_new = found is not None and signature(node.op_type, OPSET) is None
+    return is_new and not backend.kernels("", node.op_type, found.schema.since_version)  # type: ignore[union-attr]
 
 
 def _may_drop_a_window(node: ir.Node) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphport.ir import Array, Tensor, op, weight
 from graphport.ir.proto import LARGE
+from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
 from graphport.passes.patterns import Rules, is_private, made_by, op_of, producer, renamed, settings
 
@@ -39,6 +40,22 @@ def _arithmetic(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     if kind == "Sub":
         return _fold(x, _Affine(*((ones, -numbers) if x == a else (-ones, numbers)), shifts=[operand]))
     return _fold(x, _Affine(numbers if kind == "Mul" else _inverse(numbers), 0 * ones))
+
+
+@rules.on("Mul")
+def _scaled_dense(y: Tensor, x: Tensor, scale: Tensor) -> Tensor | None:
+    """A MatMul of a stack has no bias of its own, so a scale passes through the Add that follows it."""
+    product, bias = made_by(x, "Add") if op_of(x) == "Add" and is_private(x) else (x, None)
+    if bias is None or op_of(product) != "MatMul" or not _absorbs(product) or product.shape != y.shape:
+        return None
+    factors, offsets = _per_channel(scale, product, -1), _per_channel(bias, product, -1)
+    if factors is None or offsets is None or not np.isfinite(offsets).all():
+        return None
+    scaled = _fold(product, _Affine(factors, np.zeros_like(factors)))
+    if scaled is None:
+        return None
+    scaled.value.name = builder_of(()).new_name("MatMul")  # it no longer holds what its old name stood for
+    return scaled + _stored(offsets * factors, y, [bias])
 
 
 @rules.on("BatchNormalization")

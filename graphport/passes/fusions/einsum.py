@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
 
 from graphport.ir import Tensor, dims
+from graphport.ir.shapes import subscripts_of
 from graphport.passes.patterns import Rules
 
 rules = Rules()
@@ -15,10 +14,10 @@ rules = Rules()
 
 @rules.on("Einsum")
 def _matrix_product(y: Tensor, *operands: Tensor, equation: str) -> Tensor | None:
-    terms = _terms(equation, [*operands, y])
-    if terms is None or len(operands) != 2 or y.dtype.kind != "f":
+    terms, out = subscripts_of(equation, [x.rank for x in operands])
+    if len(operands) != 2 or y.dtype.kind != "f" or any(len(set(term)) < len(term) for term in (*terms, out)):
         return None
-    (a, b), (left, right, out) = operands, terms
+    (a, b), (left, right) = operands, terms
     if any(set(one) - set(other) - set(out) for one, other in ((left, right), (right, left))):
         return None
     # The operand that gives the result's last axis goes on the right, which spares a Transpose.
@@ -40,23 +39,11 @@ def _matrix_product(y: Tensor, *operands: Tensor, equation: str) -> Tensor | Non
     return product.transpose([[*batch, *rows, *columns].index(letter) for letter in out]) if out else product
 
 
-def _terms(equation: str, tensors: Sequence[Tensor]) -> list[list[Any]] | None:
-    """Each tensor's letters, with the axes of an ellipsis as numbers from its end; None if a letter repeats."""
-    texts = equation.replace(" ", "").replace("->", ",").split(",")
-    if len(texts) != len(tensors):
-        return None
-    terms = []
-    for text, tensor in zip(texts, tensors):
-        before, _, after = text.partition("...")
-        terms.append([*before, *range(len(before) + len(after) - tensor.rank, 0), *after])
-    return terms if all(len(set(term)) == len(term) for term in terms) else None
-
-
-def _sizes(x: Tensor, term: list[Any], letters: list[Any]) -> list[Tensor]:
+def _sizes(x: Tensor, term: str, letters: list[str]) -> list[Tensor]:
     return [x.dims(axis, axis + 1) for axis in map(term.index, letters)]
 
 
-def _grouped(x: Tensor, term: list[Any], groups: list[list[Any]]) -> Tensor:
+def _grouped(x: Tensor, term: str, groups: list[list[str]]) -> Tensor:
     """`x` with one axis for each group of letters."""
     order = [term.index(letter) for group in groups for letter in group]
     if all(len(group) == 1 for group in groups):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from graphport.ir import Tensor, arange, concat, op, values, vector, where
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import inputs_of
 from graphport.passes.fusions.cells import Body, Cell, find_cell
-from graphport.passes.patterns import Rules, made_by, op_of, producer, settings
+from graphport.passes.patterns import Rules, made_by, op_of, producer, reversed_axis, settings
 
 guards = Rules()
 
@@ -30,70 +29,81 @@ def fuse_loop(node: ir.Node) -> list[Tensor] | None:
     trips, _, *first = inputs_of(node)
     body = Body(graph, trips)
     cell = find_cell(body)
-    if cell is None or not all(_is_given(body, cell, index) for index in range(len(body.results))):
+    if cell is None:
         return None
-    return _fused(body, cell, first)
+    updates = {state: result for state, result in zip(body.states, body.results) if state not in cell.states}
+    stacked = body.results[len(body.states) :]
+    if not all(_is_output(body, cell, result) for result in (*updates.values(), *stacked)):
+        return None
+    run = _Run(body, cell, first)
+    last = run.last | {state: concat([run.start[state][None], run.rows(y)])[-1] for state, y in updates.items()}
+    return [*(last[state] for state in body.states), *map(run.rows, stacked)]
 
 
-def _is_given(body: Body, cell: Cell, index: int) -> bool:
-    """Whether one of the body's results follows from what the fused op returns."""
-    result, state = body.results[index], body.states[index] if index < len(body.states) else None
-    if state in cell.states:
-        return True
-    mask, chosen, other = made_by(result, "Where") or (None, result, None)
-    is_held = other in (cell.states[0], state) or result in body.results[: len(body.states)]
-    is_zeroed = other is None or body.is_invariant(other)
-    is_known = chosen == cell.results[0] and (mask is None) == (cell.mask is None)
-    if mask is not None and body.sequence_of(mask) != cell.mask:
+def _is_output(body: Body, cell: Cell, y: Tensor) -> bool:
+    """Whether `y` is the cell's output, for which a masked step puts the one before or something fixed."""
+    if cell.mask is None:
+        return y == cell.results[0]
+
+    def fallback(result: Tensor) -> Tensor | None:
+        mask, chosen, other = made_by(result, "Where") or (None, None, None)
+        return other if chosen == cell.results[0] and body.sequence_of(mask) == cell.mask else None
+
+    other = fallback(y)
+    if other is None or y.shape[1:] != (cell.size,):
         return False
-    return is_known and (is_held or is_zeroed) and result.shape[1:] == chosen.shape[1:] and result.rank == 2
+    if other in body.states:
+        return fallback(body.results[body.states.index(other)]) == other
+    return body.is_invariant(other) or (_is_zero(other) and other.shape == cell.results[0].shape)
 
 
-def _fused(body: Body, cell: Cell, first: Sequence[Tensor]) -> list[Tensor]:
-    x, mask = cell.sequence, cell.mask
-    start = dict(zip(body.states, first))
-    batch = x.dims(1, 2)
-    others = [*first, *([] if mask is None else [mask])]
-    for other in others:  # any of them may have a batch of 1, which the Loop would broadcast
-        axis = other.rank - 2
-        if other.shape[axis] != x.shape[1]:
-            batch = where(batch.eq(1), other.dims(axis, axis + 1), batch)
-    x = x.expand(1, batch, 1)
-    start = {state: value.expand(batch, cell.size) for state, value in start.items()}
-    initial = [None if _is_zero(value) else value[None] for value in (start[state] for state in cell.states)]
-    weights = cell.weights(body)
+class _Run:
+    """The fused op, and what follows from its results."""
 
-    def run(inputs: Tensor, lengths: Tensor | None) -> list[Tensor]:
-        fused = getattr(op, cell.op_type)
-        y, *last = fused(inputs, *weights, lengths, *initial, outputs=1 + len(initial), **cell.attributes)
-        return [y.squeeze(1), *(state.squeeze(0) for state in last)]
+    def __init__(self, body: Body, cell: Cell, first: list[Tensor]) -> None:
+        self.body, self.cell = body, cell
+        x, batch = cell.sequence, cell.sequence.dims(1, 2)
+        for other in (*first, cell.mask):  # any of them may have a batch of 1, which the Loop would broadcast
+            if other is not None and other.shape[-2] != x.shape[1]:
+                batch = where(batch.eq(1), other.dims(-2, -1), batch)
+        x = x.expand(1, batch, 1)
+        self.start = {state: value.expand(batch, 1) for state, value in zip(body.states, first)}
+        if cell.mask is not None:
+            self.live = cell.mask.expand(1, batch, 1)
+            self._run_masked(x)
+        elif reversed_axis(x) == 0:
+            self._run(made_by(x, "Slice")[0], direction="reverse")
+            self.outputs = self.outputs[::-1]
+        else:
+            self._run(x)
 
-    if mask is None:
-        y, *last = run(x, None)
-        held = lambda before: y  # noqa: E731
-    else:
-        # The op can only skip steps at the end, so each sample's live steps move to the front, and back afterwards.
-        live = mask.expand(1, batch, 1)
-        counts, steps = op.CumSum(live.astype(np.int64), 0), arange(x.dim(0))[:, None, None]
-        lengths = live.astype(np.int64).sum(0)
-        places = where(live, counts - 1, lengths + steps - counts)
-        packed, *last = run(op.ScatterElements(x, places.expand(x.dims()), x, axis=0), lengths[:, 0].astype(np.int32))
-        last = [where(lengths > 0, value, start[state]) for value, state in zip(last, cell.states)]
+    def _run(self, x: Tensor, lengths: Tensor | None = None, **given: Any) -> None:
+        cell = self.cell
+        initial = [None if _is_zero(self.start[state]) else self.start[state][None] for state in cell.states]
+        inputs = x, *cell.weights(self.body), lengths, *initial
+        y, *last = getattr(op, cell.op_type)(*inputs, outputs=1 + len(initial), **cell.attributes, **given)
+        self.outputs: Tensor = y.squeeze(1)
+        self.last = {state: value.squeeze(0) for state, value in zip(cell.states, last)}
 
-        def held(before: Tensor) -> Tensor:
-            return op.GatherElements(concat([before[None], packed]), counts.expand(packed.dims()), axis=0)
+    def _run_masked(self, x: Tensor) -> None:
+        """The op can only skip steps at the end, so each sample's live steps move to the front."""
+        ones, steps = self.live.astype(np.int64), arange(x.dim(0))[:, None, None]
+        self.counts, lengths = op.CumSum(ones, 0), ones.sum(0)
+        places = where(self.live, self.counts - 1, lengths + steps - self.counts)
+        packed = op.ScatterElements(x, places.expand(x.dims()), x, axis=0)
+        self._run(packed, op.Max(lengths[:, 0], 1).astype(np.int32))
+        self.last = {state: where(lengths > 0, value, self.start[state]) for state, value in self.last.items()}
 
-    def sequence(result: Tensor) -> Tensor:
-        other = made_by(result, "Where")[2] if mask is not None else None
-        if other is None or other in start:
-            return held(start[cell.states[0] if other is None else other])
-        return where(live, held(start[cell.states[0]]), body.outside(other))
-
-    finals = dict(zip(cell.states, last))
-    for state, result in zip(body.states, body.results):
-        if state not in finals:
-            finals[state] = concat([start[state][None], sequence(result)])[-1]
-    return [*(finals[state] for state in body.states), *map(sequence, body.results[len(body.states) :])]
+    def rows(self, y: Tensor) -> Tensor:
+        """The value of one of the body's results at every step."""
+        if self.cell.mask is None:
+            return self.outputs
+        other = made_by(y, "Where")[2]
+        history = concat([self.start.get(other, self.start[self.cell.states[0]])[None], self.outputs])
+        latest = op.GatherElements(history, self.counts.expand(self.outputs.dims()), axis=0)
+        if other in self.start:
+            return latest
+        return where(self.live, latest, self.body.outside(other) if self.body.is_invariant(other) else 0)
 
 
 def _is_zero(x: Tensor) -> bool:
@@ -107,15 +117,13 @@ def _never_empty(y: Tensor, x: Tensor, *rest: Tensor | None, layout: int = 0, **
     """onnxruntime aborts the whole process on an empty batch, so one that may be empty gets a spare sample and step."""
     if layout or all(isinstance(dim, int) and dim for dim in x.shape[:2]):
         return None
-    sizes, inputs = x.dims(0, 2), [*rest, *[None] * 4][:7]
+    w, r, bias, lengths, *starts, peepholes = [*rest, *[None] * 5][:7]
+    sizes = x.dims(0, 2)
     spare = sizes.eq(0).astype(np.int64)
-    if inputs[3] is not None:
-        inputs[3] = op.Pad(inputs[3], vector(0, spare[1:]))
-    starts = inputs[4:6]
-    inputs[4:6] = [None if start is None else op.Pad(start, vector(0, 0, 0, 0, spare[1:], 0)) for start in starts]
-    count = len(producer(y).outputs)
-    whole, *last = getattr(op, str(op_of(y)))(op.Pad(x, vector(0, 0, 0, spare, 0)), *inputs, outputs=count, **given)
-    last = [
-        where(sizes[:1] > 0, state[:, : sizes[1:]], 0 if start is None else start) for state, start in zip(last, starts)
-    ]
+    lengths = None if lengths is None else op.Pad(lengths, vector(0, spare[1:]), 1)
+    padded = [None if start is None else op.Pad(start, vector(0, 0, 0, 0, spare[1:], 0)) for start in starts]
+    inputs = op.Pad(x, vector(0, 0, 0, spare, 0)), w, r, bias, lengths, *padded, peepholes
+    whole, *last = getattr(op, str(op_of(y)))(*inputs, outputs=len(producer(y).outputs), **given)
+    ran, samples = sizes[:1] > 0, sizes[1:]
+    last = [where(ran, state[:, :samples], 0 if start is None else start) for state, start in zip(last, starts)]
     return [op.Slice(whole, [0, 0], sizes, [0, 2]), *last]
