@@ -9,7 +9,8 @@ import pytest
 import graphport as gp
 from graphport.importer.tensorflow import summarize
 from tests.tensorflow_import.oracle import assert_close, load_graph_def, run, tf
-from tests.tensorflow_import.zoo import ZOO, normal, text
+from tests.tensorflow_import.zoo import ZOO
+from tests.tensorflow_import.zoo.saving import normal, text
 
 v1 = tf.compat.v1
 X, KERNEL, SHIFT = normal(2, 3), normal(3, 3), normal(3)
@@ -185,6 +186,16 @@ def test_a_placeholder_with_a_default_is_an_input_only_if_named(checkpoint):
     assert_close([got], [np.maximum(X @ KERNEL + SHIFT, 0) * 2])
 
 
+def test_a_graph_without_a_saver_restores_by_name(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        kernel = v1.Variable(KERNEL, name="kernel")
+        tf.matmul(v1.placeholder(tf.float32, [2, 3], "x"), kernel, name="y")
+        v1.train.export_meta_graph(str(tmp_path / "model.meta"))
+        session.run(kernel.initializer)
+        v1.train.Saver().save(session, str(tmp_path / "model"), write_meta_graph=False)
+    assert_close([gp.Session(gp.load(tmp_path / "model.meta")).run({"x": X})["y:0"]], [X @ KERNEL])
+
+
 def test_a_frozen_graph_has_weights_and_can_be_cut(checkpoint):
     graph = load_graph_def(checkpoint[2])
     assert (names(graph.inputs), names(graph.outputs)) == (["x:0"], ["y:0"])
@@ -247,6 +258,7 @@ def test_a_graph_def_fills_its_tables(odd):
     "update",
     [
         lambda v, x: v1.assign_sub(v, x[0] * KERNEL),
+        lambda v, x: v[::-2, :].assign(x),
         lambda v, x: v1.scatter_update(v, [2, 0], x),
         lambda v, x: v1.scatter_sub(v, [1, 1], x),
         lambda v, x: v1.scatter_max(v, [[1, 2]], 0.5),

@@ -1,11 +1,14 @@
 """Odd and damaged graph files. These need no TensorFlow."""
 
+import mmap
+
 import numpy as np
 import pytest
 from google.protobuf import text_format
 
 import graphport as gp
 from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.tensors import encode_tensor
 
 FLOAT = 'attr { key: "T" value { type: DT_FLOAT } }'
 
@@ -110,6 +113,16 @@ def test_one_error_lists_everything(tmp_path):
         gp.load(tmp_path / "model.pbtxt")
     assert raised.value.ops == {"Odd": ["a", "b"], "Odder": ["y"]}
     assert [p.node for p in raised.value.problems if p.code == "InvalidModel"] == ["c"]
+
+
+def test_large_constants_stay_in_the_file(tmp_path):
+    table = np.arange(40_000, dtype=np.float32).reshape(-1, 2)
+    graph = messages.GraphDef.FromString(binary(X + const("c", [], "") + node("y", "AddV2", "c", "x")))
+    graph.node[1].attr["value"].tensor.CopyFrom(encode_tensor(table))
+    (tmp_path / "model.pb").write_bytes(graph.SerializeToString())
+    loaded = gp.load(tmp_path / "model.pb")
+    assert isinstance(loaded.weights["c"].base, mmap.mmap)
+    np.testing.assert_array_equal(gp.Session(loaded).run({"x": np.float32([1, 2])})["y:0"], np.add(table, [1, 2]))
 
 
 def test_long_chains_need_no_recursion(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from graphport import progress
 from graphport.errors import GraphportError, InvalidModel, NoOpNameFound, Unsupported, raise_all
 from graphport.importer.tensorflow import branches, loops
 from graphport.importer.tensorflow.liveness import Planner, Step
@@ -63,7 +64,8 @@ class Importer:
     ) -> list[Value]:
         """Add what computes the `wanted` tensors, and the function's effects. What was refused comes back `Failed`."""
         values = {function.params[number]: value for number, value in arguments.items()}
-        for step in self.planner.plan(function, wanted, effects).steps:
+        steps = self.planner.plan(function, wanted, effects).steps
+        for step in steps if function.name else progress.track(steps, "Importing"):
             outputs = self._step(step, values)
             values.update(((step.node.name, number), value) for number, value in outputs.items())
         missing = (tensor_name(ref) for ref in wanted if ref not in values)

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import mmap
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -11,6 +12,7 @@ from graphport import formats
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.tensorflow.source import Source
 from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.mapped import without_large_tensors
 from graphport.schemas.tensorflow.messages import Message
 
 log = logging.getLogger("graphport")
@@ -20,15 +22,16 @@ _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 def open_source(path: Path, format: str, tag: str | None = None) -> Source:
     if format == "savedmodel":
-        file = saved_model_file(path)
-        meta = _choose_meta_graph(_parse(file, "SavedModel").meta_graphs, tag)
-        return Source(meta.graph_def, file.parent, meta, file.parent / "variables" / "variables")
+        path = saved_model_file(path)
+        saved, file = _parse(path, "SavedModel")
+        meta = _choose_meta_graph(saved.meta_graphs, tag)
+        return Source(meta.graph_def, file, path.parent, meta, path.parent / "variables" / "variables")
     if tag is not None:
         raise InvalidInput("Only a SavedModel has tags")
     if format == "checkpoint":
-        meta = _parse(path, "MetaGraphDef")
-        return Source(meta.graph_def, path.parent, meta, path.with_suffix(""))
-    return Source(_parse(path, "GraphDef"), path.parent)
+        meta, file = _parse(path, "MetaGraphDef")
+        return Source(meta.graph_def, file, path.parent, meta, path.with_suffix(""))
+    return Source(*_parse(path, "GraphDef"), path.parent)
 
 
 def saved_model_file(path: Path) -> Path:
@@ -65,17 +68,19 @@ def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
     raise InvalidInput(f"The SavedModel has no graph tagged {','.join(sorted(wanted))!r}; --tag can be {choices}")
 
 
-def _parse(path: Path, kind: str) -> Message:
+def _parse(path: Path, kind: str) -> tuple[Message, mmap.mmap]:
     """Binary or text, whatever the name says: `tf.io.write_graph` writes text to any name unless told not to."""
     formats.refuse_impostor(path)
-    data, message = path.read_bytes(), getattr(messages, kind)()
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    message = getattr(messages, kind)()
     try:
         text = _as_text(data)
         if text is None:
-            message.ParseFromString(data)
+            message.ParseFromString(without_large_tensors(data, message.DESCRIPTOR))
         else:
             text_format.Parse(text, message, allow_unknown_field=True)
-    except (DecodeError, UnicodeError):
+    except (DecodeError, InvalidModel, UnicodeError):
         raise InvalidModel(
             f"{path.name} does not parse as a {kind}: it is truncated, or another kind of file"
         ) from None
@@ -84,14 +89,14 @@ def _parse(path: Path, kind: str) -> Message:
     except RecursionError:
         raise InvalidModel(f"{path.name} is nested too deeply to parse") from None
     if kind == "GraphDef" and not message.node:
-        saved_model = data.startswith(b"\x08\x01\x12") or (text or "").startswith("saved_model_schema_version")
+        saved_model = data[:3] == b"\x08\x01\x12" or (text or "").startswith("saved_model_schema_version")
         advice = "it is a SavedModel: give --from savedmodel" if saved_model else "--from names another format"
         raise InvalidModel(f"{path.name} holds no TensorFlow nodes; {advice}")
-    return message
+    return message, data
 
 
-def _as_text(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
-        return data.decode("utf-16")
+def _as_text(data: mmap.mmap) -> str | None:
+    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell's `>` writes
+        return str(data, "utf-16")
     control_characters = set(range(32)) - set(b"\t\n\r")
-    return None if control_characters & set(data[:4096]) else data.decode("utf-8-sig")
+    return None if control_characters & set(data[:4096]) else str(data, "utf-8-sig")

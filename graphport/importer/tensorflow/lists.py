@@ -157,16 +157,15 @@ class TensorList(Composite):
 
     def like(self, other: TensorList) -> TensorList:
         shapes = [*self.element_shapes(), *other.element_shapes()]
-        if not shapes and self.declared is None:
+        if not shapes:
             return self
         blank = self.is_blank or other.is_blank
-        template: tuple[Any, ...] = shapes[0] if shapes else self.declared or ()
         ragged = self.ragged | other.ragged
-        for axis, sizes in enumerate(zip(*shapes or [template])):
+        for axis, sizes in enumerate(zip(*shapes)):
             if len(set(sizes)) > 1 or (blank and not isinstance(sizes[0], int)):
                 ragged |= {axis}
         whole = self.declaring(
-            tuple(d if isinstance(d, int) and a not in ragged else None for a, d in enumerate(template))
+            tuple(d if isinstance(d, int) and a not in ragged else None for a, d in enumerate(shapes[0]))
         )
         whole = whole.settled()._with_sizes(ragged)
         return replace(whole, declared=self.declared, assumed_uniform=self.assumed_uniform or other.assumed_uniform)

@@ -20,7 +20,7 @@ from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
 from graphport.importer.tensorflow.program import Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
-from graphport.ir import Tensor, concat, constant, dims, loop, op, where
+from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
 from graphport.schemas.tensorflow.opdefs import find_op
 
 if TYPE_CHECKING:
@@ -258,8 +258,9 @@ class _Loop:
             results[key] = replace(whole, assumed_uniform=made.assumed_uniform or self.collected[key].assumed_uniform)
         for key, (index, twin) in self.overwritten.items():
             first, item = self.collected[key], results[twin]
-            if dims.is_static(first.declared) and (ran := self._ran()).const != True:  # noqa: E712
-                item = where(ran, item, first.get(index))  # with any other shape, TensorFlow fails if it never ran
+            # If the loop never ran, TensorFlow makes zeros of a shape that it knows, and otherwise fails.
+            if dims.is_static(item.known_shape) and (ran := self._ran()).const is None:
+                item = where(ran, item, zeros_like(item))
             results[key] = first.set(index, item)
         if not self.tests and self.trips is not None:
             count = op.Max(self.trips, 0)

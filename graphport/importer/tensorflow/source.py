@@ -1,5 +1,6 @@
 """One TensorFlow model as its files give it: the graph, and what is kept beside it."""
 
+import mmap
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -38,9 +39,11 @@ class Signature(NamedTuple):
 
 
 class Source:
-    def __init__(self, graph: Message, folder: Path, meta: Message | None = None, prefix: Path | None = None) -> None:
+    def __init__(
+        self, graph: Message, file: mmap.mmap, folder: Path, meta: Message | None = None, prefix: Path | None = None
+    ) -> None:
         """`prefix` is the path of the checkpoint's files, less their extensions."""
-        self.graph = graph
+        self.graph, self.file = graph, file
         self.meta = messages.MetaGraphDef() if meta is None else meta
         self.library = Library(graph)
         self._folder, self._prefix = folder, prefix
@@ -85,8 +88,16 @@ class Source:
             )
         return Bundle(self._prefix)
 
-    def is_trainable(self, node: str, key: str) -> bool:
-        """For the variable of this node, saved under this key. True unless the file says otherwise."""
+    @property
+    def restores_by_name(self) -> bool:
+        """Whether this is a checkpoint's graph without a saver, for which TensorFlow would make the default one."""
+        has_saver = bool(self.meta.saver_def.restore_op_name)
+        return not has_saver and self._prefix is not None and Path(f"{self._prefix}.index").exists()
+
+    def is_trainable(self, node: str, key: str) -> bool | None:
+        """For the variable of this node, saved under this key. None if the file does not say."""
+        if not self.meta.object_graph_def.nodes and "variables" not in self.meta.collection_def:
+            return None
         return node not in self._untrainable and key not in self._untrainable
 
     @cached_property

@@ -38,10 +38,12 @@ class Variable(Resource):
 class Saved(Deferred):
     """A tensor in the checkpoint. Most, such as an optimizer's, are never read."""
 
-    def __init__(self, importer: Importer, key: str, part: str, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, importer: Importer, key: str, part: str, dtype: np.dtype[Any], variable: Variable | None = None
+    ) -> None:
         """`part` is empty, or the whole shape and then a slice of it, as in "10 4 0,5:-"."""
         self.importer, self.key, self.part, self.dtype = importer, key, part, dtype
-        self.variable: Variable | None = None  # the one that it is restored to
+        self.variable = variable  # the one that it is restored to
 
     def read(self) -> Value:
         return self.importer.once(self, self._weight)

@@ -64,8 +64,11 @@ def stored_dtype(number: int) -> np.dtype:
     return dtype
 
 
-def decode_tensor(proto: Message) -> np.ndarray:
-    """The values of a `TensorProto`. One value repeated comes as a broadcast view, which takes no memory."""
+def decode_tensor(proto: Message, file: mmap.mmap | None = None) -> np.ndarray:
+    """The values of a `TensorProto`. One value repeated comes as a broadcast view, which takes no memory.
+
+    `file` is the one that the message was parsed from, if `mapped.py` left its large tensors there.
+    """
     dtype, shape = stored_dtype(proto.dtype), stored_shape(proto.tensor_shape)
     size = math.prod(shape)
     if size * dtype.itemsize > MAX_CONSTANT_BYTES:
@@ -73,6 +76,9 @@ def decode_tensor(proto: Message) -> np.ndarray:
             f"a {dtype_name(dtype)} constant of shape {list(shape)} declares {size * dtype.itemsize:,} bytes; "
             f"the limit is {MAX_CONSTANT_BYTES:,}"
         )
+    if proto.content_span:
+        start, length = proto.content_span[0], proto.content_span[-1]
+        return _from_content(memoryview(file or b"")[start : start + length], dtype, shape)
     if content := proto.tensor_content:
         return _from_content(content, dtype, shape)
     values = _typed_values(proto, dtype)[:size]
@@ -109,15 +115,18 @@ def split_strings(data: bytes, start: int, lengths: Sequence[int], shape: tuple[
     return np.array([data[begin:end] for begin, end in bounds], STRING).reshape(shape)
 
 
-def from_bytes(data: bytes | mmap.mmap, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
+def from_bytes(
+    data: bytes | memoryview | mmap.mmap, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0
+) -> np.ndarray:
     """A view of a buffer of numbers."""
     array = np.ndarray(shape, dtype, data, offset)
     return array.view(np.uint8) != 0 if dtype == np.bool_ else array  # NumPy trusts a bool's byte to be 0 or 1
 
 
-def _from_content(content: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+def _from_content(content: bytes | memoryview, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     size = math.prod(shape)
     if dtype == STRING:
+        content = bytes(content)
         lengths, start = read_varints(content, 0, size)
         return split_strings(content, start, lengths, shape)
     if len(content) != size * dtype.itemsize:

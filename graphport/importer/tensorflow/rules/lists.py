@@ -28,7 +28,7 @@ def _declared(element_shape: Tensor) -> Shape:
 
 
 def _blank(dtype: Dtype, length: Tensor, shape: Shape) -> TensorList:
-    if dtype in (RESOURCE, VARIANT) or dtype.kind == "c":
+    if dtype in (RESOURCE, VARIANT):
         raise Unsupported(f"a list cannot hold {dtype_name(dtype)} elements")
     return TensorList(dtype, length, shape)
 

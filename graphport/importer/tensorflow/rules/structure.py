@@ -10,15 +10,13 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import truth
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import zeros
-from graphport.importer.tensorflow.program import Attributes
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Composite, Value, resolved
 from graphport.importer.tensorflow.variables import add_weight
 from graphport.ir import Array, Tensor, constant, dims, op
 from graphport.ir.values import is_float
 from graphport.schemas.nd4j import stop_gradient
-from graphport.schemas.tensorflow.opdefs import find_op
-from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape
+from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape, decode_tensor
 
 _LARGE = 4096  # elements; a constant of this size is stored once, as a weight, and never folded
 _LARGEST_FILL = 1 << 16  # elements; one value repeated more often is not written out
@@ -33,12 +31,11 @@ def const(*, importer: Importer) -> Value:
 
 def _constant(importer: Importer) -> Tensor | Array:
     """A constant or a weight; or, for one value repeated very often, an array that takes no memory."""
-    node, source, opdef = importer.node, importer.source, find_op("Const")
-    assert opdef is not None
+    node, source = importer.node, importer.source
     # Missing values repeat the last one, so a small file could fill any amount of memory.
     if importer.constant_bytes > MAX_CONSTANT_BYTES:
         raise InvalidModel(f"the graph's constants declare more than {MAX_CONSTANT_BYTES:,} bytes in all")
-    array = Attributes(node.proto, opdef)["value"]
+    array = decode_tensor(node.proto.attr["value"].tensor, source.file)
     is_fill = array.size > 1 and not any(array.strides)
     if is_fill and array.size > _LARGEST_FILL:
         return array
@@ -94,6 +91,12 @@ def ensure_shape(x: Value, *, shape: Shape) -> Value:
 @tf_rule("NoOp", "ControlTrigger", "Assert", "PrintV2", "DisableCopyOnRead")
 def nothing(*inputs: Value) -> None:
     """These have no outputs, so they are only ever reached through control edges, which lead to state alone."""
+
+
+@tf_rule("DeviceIndex")
+def device_index(*, device_names: Sequence[str]) -> Tensor:
+    """Picks the branch for the device in use; the one after the listed ones is the default."""
+    return constant([*device_names, "CPU"].index("CPU"), np.int32)
 
 
 @tf_rule("ToBool")

@@ -24,6 +24,8 @@ def variable(*, dtype: np.dtype[Any], shape: Shape, shared_name: str, op_name: s
         made = Variable(importer.store, name, dtype, shape)
         advice = "nothing restores or initialises it" if importer.source.meta.HasField("graph_def") else _FREEZE
         importer.store.contents.maps[-1][made] = Failed(Unsupported(f"the variable {name!r} has no value: {advice}"))
+        if importer.source.restores_by_name:
+            importer.store.contents.maps[-1][made] = Saved(importer, name, "", dtype, made)
         return made
 
     found = importer.once((Variable, name if shared_name in ("", _ANONYMOUS) else shared_name), make)
@@ -80,6 +82,30 @@ def gather(variable: Variable, indices: Tensor, *, batch_dims: int, importer: Im
 @tf_rule("ResourceGatherNd")
 def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Value:
     return importer.apply("GatherNd", _tensor(variable), indices)
+
+
+@tf_rule("ResourceStridedSliceAssign", "StridedSliceAssign")
+def assign_slice(
+    variable: Variable,
+    *operands: Tensor,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+    importer: Importer,
+) -> Reference:
+    updated = importer.apply(
+        "TensorStridedSliceUpdate",
+        _tensor(variable),
+        *operands,
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
+    return assign(variable, updated)
 
 
 _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": "min", "Max": "max"}

@@ -1,0 +1,48 @@
+"""Parses a large graph file without copying its weights.
+
+Protobuf would hold every constant twice more. So the large ones are cut out before parsing, and `content_span` says
+where in the mapped file each one lies.
+"""
+
+import mmap
+from typing import Any
+
+from graphport.errors import InvalidModel
+from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.varint import encode_varints, read_varint
+
+_LARGE = 1 << 16  # bytes
+_MAX_DEPTH = 12  # of messages, from a SavedModel down to a constant in one of its functions
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def without_large_tensors(data: mmap.mmap, descriptor: Any) -> bytes:
+    """The serialised message in `data`, with a span in place of each large `tensor_content`."""
+    return _strip(data, 0, len(data), descriptor, _MAX_DEPTH)
+
+
+def _strip(data: mmap.mmap, position: int, end: int, descriptor: Any, depth: int) -> bytes:
+    pieces, copied = [], position
+    while position < end:
+        begin = position
+        tag, position = read_varint(data, position)
+        number, wire_type = tag >> 3, tag & 7
+        if wire_type in _FIXED_SIZES:
+            position += _FIXED_SIZES[wire_type]
+            continue
+        size, position = read_varint(data, position)
+        if wire_type == _VARINT:
+            continue
+        start, position = position, position + size
+        if wire_type != _DELIMITED or position > end:
+            raise InvalidModel(f"the field at byte {begin} is malformed, or runs past the end")
+        field = descriptor.fields_by_number.get(number) if size >= _LARGE and depth else None
+        if field is not None and field.name == "tensor_content":
+            pieces += data[copied:begin], messages.TensorProto(content_span=[start, size]).SerializeToString()
+            copied = position
+        elif field is not None and field.message_type is not None:
+            inner = _strip(data, start, position, field.message_type, depth - 1)
+            pieces += data[copied:begin], encode_varints(tag, len(inner)), inner
+            copied = position
+    return b"".join([*pieces, data[copied:end]])
