@@ -18,17 +18,17 @@ from graphport.exporter.tensorflow.model import unfit_ports
 from graphport.exporter.tensorflow.nodes import STRUCTURAL
 from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES
 from graphport.ir import Graph
-from graphport.ir.own import own
+from graphport.ir.own import DOMAIN, own
 from graphport.ir.prune import prune
 from graphport.passes.lower import LOWER_ADVICE, backprop_ops, lower
-from graphport.passes.prepare import prepare
+from graphport.passes.contrib import expand_contrib
 
 
 def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], None]:
     """Turn a graph, which is changed, into something that writes it; or raise everything that is in the way."""
     backprop = {} if lowering else backprop_ops(graph)
     weights.fix_defaults(graph)
-    prepare(graph)
+    expand_contrib(graph)
     prune(graph.model.graph)
     weights.hoist(graph)
     weights.mark_trainable(graph)
@@ -44,7 +44,8 @@ def supported_ops() -> list[str]:
     """The ONNX ops that have a TensorFlow form: by a rule, or by the function with which ONNX defines them."""
     schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
     functions = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}  # type: ignore[attr-defined]
-    return sorted({key.rpartition(".")[2] for key in (*COMPOSITES, *PRIMITIVES, *STRUCTURAL, *functions)})
+    ruled = {key.rpartition(".")[2] for key in (*COMPOSITES, *PRIMITIVES) if not key.startswith(DOMAIN)}
+    return sorted(ruled | STRUCTURAL | functions)
 
 
 def _no_names(backprop: dict[str, list[str]], others: dict[str, list[str]]) -> NoOpNameFound | None:

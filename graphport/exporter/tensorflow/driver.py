@@ -14,6 +14,7 @@ from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, Rule,
 from graphport.ir import Graph, Tensor, constant, dims, values
 from graphport.ir.infer import infer
 from graphport.ir.own import own
+from graphport.ir.prune import prune
 from graphport.ir.rewrite import Results, as_list, attributes_of, call, expand, inputs_of, outputs_of, replay, rewrite
 from graphport.ir.tensor import builder_of
 from graphport.passes.layout import cancel_transposes
@@ -47,6 +48,8 @@ class Driver:
             return None
 
     def _translate(self, node: ir.Node, last: bool) -> Results | None:
+        for body in values.subgraphs(node):
+            prune(body)  # of the nodes that were just replaced, since a rule may copy it
         _refine(node)
         known = [values.const(value) for value in node.outputs]
         if all(array is not None for array in known):

@@ -16,6 +16,7 @@ from graphport.exporter.tensorflow.nodes import Body, static_shape
 from graphport.exporter.tensorflow.scope import Ref, Scope
 from graphport.ir import Graph, values
 from graphport.schemas.tensorflow.messages import Message
+from graphport.schemas.tensorflow.tensors import encode_shape
 
 LARGEST_MESSAGE = 2**31 - 1
 
@@ -43,7 +44,7 @@ def assemble(graph: Graph, proto: Message, read: Callable[[Scope, str, ir.Value]
     refs = _feed(scope, {slots[str(value.name)]: value for value in main.inputs})
     refs |= {value: read(scope, name, value) for name, value in stored.items()}
     results = zip(main.outputs, Body(scope, proto.library, refs).write(main))
-    _expose(scope, {slots[str(value.name)]: ref for value, ref in results if not value.is_graph_input()})
+    _expose(scope, {slots[str(value.name)]: (ref, value) for value, ref in results if not value.is_graph_input()})
     return Model(proto, scope, slots, stored)
 
 
@@ -62,21 +63,22 @@ def _feed(scope: Scope, inputs: Mapping[Slot, ir.Value]) -> dict[ir.Value, Ref]:
         scope.add(name, "Placeholder", dtype=dtype, shape=static_shape(value))
         refs[value] = Ref(f"{node}:{index}" if index else node, dtype)
         if node in shared:
-            hidden[node, index] = Ref(name, dtype)
+            hidden[node, index] = Ref(name, dtype), value
     _expose(scope, hidden)
     return refs
 
 
-def _expose(scope: Scope, tensors: Mapping[Slot, Ref]) -> None:
-    nodes: dict[str, dict[int, Ref]] = defaultdict(dict)
-    for (node, index), ref in tensors.items():
-        nodes[node][index] = ref
-    for node, given in nodes.items():
-        refs = [given.get(index, given[max(given)]) for index in range(max(given) + 1)]
-        if len(refs) == 1:
-            scope.add(node, "Identity", [refs[0].name], T=refs[0].dtype)
-        else:
-            scope.add(node, "IdentityN", [ref.name for ref in refs], T=[ref.dtype for ref in refs])
+def _expose(scope: Scope, tensors: Mapping[Slot, tuple[Ref, ir.Value]]) -> None:
+    """Put tensors at their slots, with their shapes: TensorFlow's own inference often finds less."""
+    nodes: dict[str, dict[int, tuple[Ref, ir.Value]]] = defaultdict(dict)
+    for (name, index), tensor in tensors.items():
+        nodes[name][index] = tensor
+    for name, given in nodes.items():
+        last = max(given)
+        refs, held = zip(*(given.get(index, given[last]) for index in range(last + 1)))
+        op_type, dtypes = ("IdentityN", [ref.dtype for ref in refs]) if last else ("Identity", refs[0].dtype)
+        node = scope.add(name, op_type, [ref.name for ref in refs], T=dtypes)
+        node.attr["_output_shapes"].list.shape.extend(encode_shape(static_shape(value)) for value in held)
 
 
 def serialise(message: Message, as_text: bool) -> bytes:

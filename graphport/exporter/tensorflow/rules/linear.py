@@ -6,18 +6,29 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import primitive
-from graphport.ir import Tensor, op, values
+from graphport.exporter.tensorflow.rules.shapes import rank_of
+from graphport.ir import Tensor, full, op, stack, values
 
 _DOTS = "…"  # an ellipsis as one character
 
 
 @primitive("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.known_shape is None or b.known_shape is None:
+        return _matmul_of_any_rank(a, b)
     if a.rank == 1:
         return (a.unsqueeze(0) @ b).squeeze(-2 if b.rank > 1 else -1)
     if b.rank == 1:
         return (a @ b.unsqueeze(1)).squeeze(-1)
     return tf.MatMul(a, b) if a.rank == b.rank == 2 else tf.BatchMatMulV2(a, b)
+
+
+def _matmul_of_any_rank(a: Tensor, b: Tensor) -> Tensor:
+    """Either may turn out to be a vector, which is given a second axis for the product."""
+    are_matrices = stack([rank_of(a), rank_of(b)]) > 1
+    padding = [full(~are_matrices[i], 1, np.int64) for i in (0, 1)]
+    y = tf.BatchMatMulV2(a.reshape(padding[0], a.dims()), b.reshape(b.dims(), padding[1]))
+    return y.reshape(y.dims(0, -2), op.Compress(y.dims(-2), are_matrices, axis=0))  # type: ignore[no-any-return]
 
 
 @primitive("Gemm")

@@ -144,6 +144,9 @@ def _slice_known_axes(x: Tensor, starts: Tensor, ends: Tensor, axes: Array, step
         ends = constant([0 if axis in open_ended else ends.const[i] for axis, i in places.items()], np.int64)
     order = [places.get(axis, len(places)) for axis in spanned]
     bounds = [x if order == list(range(len(places))) else vector(x, 1)[order] for x in (starts, ends, steps)]
+    if x.dtype.kind == "i" and len(spanned) == 1 and len(x.known_shape or ()) <= 1:
+        # While loading, TensorFlow evaluates slices of shapes by stricter rules of its own, unless they end in "...".
+        return tf.StridedSlice(x, *(vector(bound, 1) for bound in bounds), end_mask=to_the_end, ellipsis_mask=2)
     return tf.StridedSlice(x, *bounds, begin_mask=whole, end_mask=to_the_end)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
 from graphport.ir import Tensor, constant, full, op, values
+from graphport.ir.own import DOMAIN
 
 _CASES = {"LOWER": tf.StringLower, "UPPER": tf.StringUpper}
 
@@ -17,6 +19,16 @@ _CASES = {"LOWER": tf.StringLower, "UPPER": tf.StringUpper}
 @composite("RegexFullMatch")
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
     return tf.StaticRegexFullMatch(x, pattern=pattern)
+
+
+@composite(f"{DOMAIN}.format_floats")
+def format_floats(x: Tensor, *, template: str) -> Tensor | None:
+    parts = re.fullmatch(r"%([ +\-0#]?)(\d*)(?:\.(\d+))?([efg])", template)
+    if parts is None:
+        return None
+    fill, width, precision, kind = parts.groups()
+    sizes = {"width": int(width or -1), "precision": int(precision or -1)}
+    return tf.AsString(x, fill=fill, scientific=kind == "e", shortest=kind == "g", **sizes)
 
 
 @composite("StringSplit")
