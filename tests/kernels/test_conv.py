@@ -46,7 +46,7 @@ def test_any_window(dtype):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "groups"), [(6, 9, 3), (40, 34, 2), (5, 10, 5), (16, 16, 16), (37, 37, 37)]
+    ("inputs", "outputs", "groups"), [(6, 9, 3), (40, 34, 2), (5, 10, 5), (16, 16, 16), (37, 37, 37), (150, 150, 150)]
 )
 def test_groups(inputs, outputs, groups, dtype):
     rng = np.random.default_rng(1)
@@ -62,7 +62,7 @@ def test_winograd(dtype, always_winograd):
     for _ in range(30):
         rank = rng.integers(1, 4)
         window = three_taps(rng.integers(3, 36 // rank, rank).tolist(), rng.integers(0, 4, 2 * rank).tolist())
-        arrays = operands(rng, window, rng.integers(1, 5), *rng.choice(CHANNELS, 2).tolist(), dtype)
+        arrays = operands(rng, window, rng.integers(1, 5), *rng.choice(CHANNELS, 2, replace=False).tolist(), dtype)
         check(window, *arrays, relu=rng.random() < 0.3)
     assert always_winograd == [True] * 60
 
@@ -109,10 +109,11 @@ def test_only_the_wanted_gradients(wanted, window, always_winograd):
         assert_close(actual, expected, x.dtype)
 
 
+@pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize(("batch", "size"), [(0, [5, 5]), (2, [2, 5])])
-def test_empty_results(batch, size):
+def test_empty_results(batch, size, groups):
     window = three_taps(size, [0] * 4)
-    check(window, *operands(np.random.default_rng(7), window, batch, 4, 5, "float32"))
+    check(window, *operands(np.random.default_rng(7), window, batch, 4, 4, "float32", groups))
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,11 @@ _KERNELS = {
     "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
     "layer_norm_bp": Kernel("rows.layer_norm_bp", _from(1 << 17)),
     "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14)),
+    "lstm_cells": Kernel("lstm.lstm_cells", _from(1 << 17)),
+    "lstm_cells_bp": Kernel("lstm.lstm_cells_bp", _from(1 << 17)),
     "maxpool2d_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
     "maxpool3dnew_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
+    "scatter_add": Kernel("rows.scatter_add"),
     "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17)),
 }
 

@@ -35,7 +35,9 @@ def conv_forward(
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
     w, b = memory.flat(w).reshape(w.shape), None if b is None else memory.flat(b)
     y = memory.empty((len(x), *sliding.output, w.shape[-1]), x.dtype)
-    if not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
+    if _is_depthwise(x, w):
+        depthwise.forward(sliding, x, w, b, relu, y)
+    elif not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
         _forward(sliding, x, w, b, relu, y)
     return y
 
@@ -60,8 +62,9 @@ def conv_backward(
     suits = (want_dx or want_dw) and _suits_winograd(sliding, x, w, scatters=want_dx)
     if not (suits and winograd.backward(x, w, g, sliding.pads, dx, dw)):
         if dx is not None:
-            _input_gradient(sliding, w, g, dx)
-        dw = _weight_gradient(sliding, x, w, g) if want_dw else None
+            (depthwise.input_gradient if _is_depthwise(x, w) else _input_gradient)(sliding, w, g, dx)
+        if dw is not None:
+            (depthwise.weight_gradient if _is_depthwise(x, w) else _weight_gradient)(sliding, x, g, dw)
     return dx, dw, column_sums(g) if want_db else None
 
 
@@ -69,10 +72,14 @@ def _sliding(
     x: np.ndarray, w: np.ndarray, strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]
 ) -> Sliding:
     inputs, outputs = w.shape[-2:]
-    groups = x.shape[-1] // inputs if inputs else 1
+    groups = _groups(x.shape[-1], w)
     if x.ndim != w.ndim or x.dtype != w.dtype or groups * inputs != x.shape[-1] or not groups or outputs % groups:
         raise ValueError(f"{w.dtype} weights of shape {w.shape} do not fit a {x.dtype} input of shape {x.shape}")
     return Sliding.over(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
+
+
+def _is_depthwise(x: np.ndarray, w: np.ndarray) -> bool:
+    return w.shape[-2:] == (1, x.shape[-1])
 
 
 def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters: bool = False) -> bool:
@@ -84,14 +91,12 @@ def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters:
     return x.size > 0 and winograd.cost(shape, inputs, outputs) < direct
 
 
-def _groups(channels: int, w: np.ndarray) -> tuple[int, int, int]:
-    """How many groups there are, and the input and output channels of each."""
-    groups = channels // w.shape[-2] if channels else 1
-    return groups, w.shape[-2], w.shape[-1] // groups
+def _groups(channels: int, w: np.ndarray) -> int:
+    return channels // w.shape[-2] if w.shape[-2] else 1
 
 
 def _nanoseconds(w: np.ndarray, y: np.ndarray) -> float:
-    return 2 * math.prod(y.shape[:-1]) * max(w.size, 8 * math.prod(w.shape[:-2]) * w.shape[-1]) / FLOPS_PER_NANOSECOND
+    return 2 * math.prod(y.shape[:-1]) * w.size / FLOPS_PER_NANOSECOND
 
 
 def _by_group(array: np.ndarray, groups: int) -> Matrices:
@@ -101,55 +106,39 @@ def _by_group(array: np.ndarray, groups: int) -> Matrices:
     return Matrices(memory.flat(array), offsets((groups,), (width,)), rows, offsets((width,), (1,)))
 
 
-def _patches(sliding: Sliding, padded: np.ndarray, groups: int) -> Matrices:
-    """For each group, the matrix with a row for each output pixel and a column for each tap and channel."""
-    width = padded.shape[-1] // groups
-    columns = offsets((*sliding.kernel, width), (*sliding.tap_steps(padded.shape[-1]), 1))
-    return Matrices(
-        memory.flat(padded), offsets((groups,), (width,)), sliding.pixels(len(padded), padded.shape[-1]), columns
-    )
+def _patches(piece: Piece, x: np.ndarray, groups: int) -> Matrices:
+    """For each group, a matrix with a row for each output pixel and a column for each tap and channel."""
+    sliding, padded, channels = piece.sliding, piece.padded(x), x.shape[-1]
+    starts, rows = offsets((groups,), (channels // groups,)), sliding.pixels(len(padded), channels)
+    columns = offsets((*sliding.kernel, channels // groups), (*sliding.tap_steps(channels), 1))
+    return Matrices(memory.flat(padded), starts, rows, columns)
 
 
 def _forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
-    groups, inputs, outputs = _groups(x.shape[-1], w)
+    groups = _groups(x.shape[-1], w)
     weights = _by_group(w, groups)
 
     def convolve(piece: Piece) -> None:
-        padded, result = piece.padded(x), y[piece.output]
-        if inputs == outputs == 1:
-            depthwise.forward(piece.sliding, padded, weights.data, b, relu, result)
-        else:
-            product(_patches(piece.sliding, padded, groups), weights, _by_group(result, groups), bias=b, relu=relu)
+        product(_patches(piece, x, groups), weights, _by_group(y[piece.output], groups), bias=b, relu=relu)
 
     sliding.for_outputs(convolve, len(x), x.shape[-1] + y.shape[-1], _nanoseconds(w, y))
 
 
-def _weight_gradient(sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarray) -> np.ndarray:
-    groups, inputs, outputs = _groups(x.shape[-1], w)
+def _weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndarray) -> None:
+    groups = _groups(x.shape[-1], dw)
 
-    def correlate(piece: Piece, dw: np.ndarray | None) -> np.ndarray:
-        padded, started = piece.padded(x), dw is not None
-        if inputs == outputs == 1:
-            dw = memory.zeros(w.shape, w.dtype) if dw is None else dw
-            depthwise.add_weight_gradient(piece.sliding, padded, g[piece.output], dw)
-        else:
-            dw = memory.empty(w.shape, w.dtype) if dw is None else dw
-            data, starts, pixels, taps = _patches(piece.sliding, padded, groups)
-            product(
-                Matrices(data, starts, taps, pixels),
-                _by_group(g[piece.output], groups),
-                _by_group(dw, groups),
-                accumulate=started,
-            )
-        return dw
+    def correlate(piece: Piece, share: np.ndarray, add: bool) -> None:
+        data, starts, pixels, taps = _patches(piece, x, groups)
+        gradients = _by_group(g[piece.output], groups)
+        product(Matrices(data, starts, taps, pixels), gradients, _by_group(share, groups), accumulate=add)
 
-    return sliding.sum_over_outputs(correlate, len(x), x.shape[-1] + g.shape[-1], _nanoseconds(w, g))
+    sliding.sum_over_outputs(correlate, dw, len(x), x.shape[-1] + g.shape[-1], _nanoseconds(dw, g))
 
 
 def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
     """Each tap adds g times its transposed weights to the pixels that it read."""
-    channels = dx.shape[-1]
-    groups, inputs, outputs = _groups(channels, w)
+    channels, groups = dx.shape[-1], _groups(dx.shape[-1], w)
+    inputs, outputs = w.shape[-2], w.shape[-1] // groups
     # Adjacent taps on the last axis read adjacent channels, so one product serves them all. That fills the vectors.
     merged = sliding.kernel[-1] if groups == 1 and sliding.dilations[-1] == 1 else 1
     taps, width = (*sliding.kernel[:-1], sliding.kernel[-1] // merged), merged * inputs
@@ -157,11 +146,6 @@ def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarr
     weights = Matrices(memory.flat(w), starts, offsets((outputs,), (1,)), offsets((width,), (w.shape[-1],)))
 
     def scatter(piece: Piece, padded: np.ndarray, overlapping: bool) -> None:
-        if inputs == outputs == 1:
-            depthwise.add_input_gradient(
-                piece.sliding, weights.data, g[piece.output], padded if overlapping else memory.clear(padded)
-            )
-            return
         gradients = _by_group(g[piece.output], groups)._replace(starts=offsets((math.prod(taps), groups), (0, outputs)))
         starts = offsets((*taps, groups), (*piece.sliding.tap_steps(channels), inputs))
         target = Matrices(

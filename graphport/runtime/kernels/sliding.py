@@ -99,21 +99,24 @@ class Sliding:
         threads.split(some_pieces, len(pieces), nanoseconds)
 
     def sum_over_outputs(
-        self, task: Callable[[Piece, np.ndarray | None], np.ndarray], batch: int, channels: int, nanoseconds: float
-    ) -> np.ndarray:
-        """Like `for_outputs`, for a task that adds its piece's share to a sum, or starts one if it is given None."""
+        self,
+        task: Callable[[Piece, np.ndarray, bool], None],
+        total: np.ndarray,
+        batch: int,
+        channels: int,
+        nanoseconds: float,
+    ) -> None:
+        """Like `for_outputs`, where `task(piece, share, add)` writes or adds to one thread's share of the total."""
         pieces = _pieces(self, batch, channels, threads.count(), False)
 
         def some_pieces(start: int, stop: int) -> np.ndarray:
-            total = task(pieces[start], None)
-            for piece in pieces[start + 1 : stop]:
-                total = task(piece, total)
-            return total
+            share = memory.empty(total.shape, total.dtype) if start else total
+            for index in range(start, stop):
+                task(pieces[index], share, index > start)
+            return share
 
-        total, *others = threads.split(some_pieces, len(pieces), nanoseconds)
-        for other in others:
-            total += other
-        return total
+        for share in threads.split(some_pieces, len(pieces), nanoseconds)[1:]:
+            total += share
 
     def for_inputs(
         self, task: Callable[[Piece, np.ndarray, bool], None], dx: np.ndarray, channels: int, nanoseconds: float
