@@ -14,6 +14,7 @@ from graphport.ir import dims, values
 from graphport.ir.dims import Dim
 from graphport.ir.emitter import Emitter
 from graphport.ir.graph import Graph
+from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.ir.signatures import OPSET
 from graphport.ir.tensor import Tensor, builder_of
@@ -48,6 +49,11 @@ class GraphBuilder(Emitter):
         value = values.holding(tensor, self.value_names.new(name))
         self.model.graph.register_initializer(value)
         return Tensor(value, self)
+
+    def tensor(self, name: str) -> Tensor:
+        """One of the graph's tensors, to build on."""
+        tensors = {str(value.name): value for value in values.values_in(self.model.graph)}
+        return Tensor(tensors[resolve(name, tensors)], self)
 
     def name(self, tensor: Tensor, name: str, node: str | None = None) -> None:
         """Call a new tensor, and its node, by their names in the source. A tensor that already has one keeps it."""

@@ -7,110 +7,124 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Dim, Graph, Tensor, op, values, vector
-from graphport.ir.rewrite import Results, call, inputs_of, rewrite
+from graphport.ir import Graph, Tensor, concat, op
+from graphport.ir.rewrite import Results, Rule, call, rewrite
+from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, settings
+from graphport.passes.shaping import Sizes
+from graphport.passes.simplify import redundant
+from graphport.schemas import recurrent
+from graphport.schemas.layers import scatter_add
+from graphport.schemas.normalisation import standardised
+
+_before, _after = Rules(), Rules()
+
+
+def for_training(graph: Graph) -> None:
+    """For a graph that is about to be differentiated: forms whose gradients cost less."""
+    rewrite(graph, first_of(_on_float32(graph, _before), _keeping_gates))
 
 
 def for_kernels(graph: Graph) -> None:
     """Layers that are elementwise at heart become elementwise ops, which fuse with their neighbours."""
-    sizes = _Sizes(graph)
-
-    def rule(node: ir.Node) -> Results | None:
-        if node.domain or node.graph is not graph.model.graph:
-            return None
-        if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-            return None
-        tensors = [value for value in (*node.inputs, node.outputs[0]) if value is not None]
-        if node.outputs[0].dtype != ir.DataType.FLOAT or any(value.shape is None for value in tensors):
-            return sizes.rule(node)
-        return call(_RULES[node.op_type], node) if node.op_type in _RULES else None
-
-    rewrite(graph, rule)
+    rewrite(graph, first_of(redundant, Sizes(), _on_float32(graph, _after)))
+    rewrite(graph, redundant)
 
 
-class _Sizes:
-    """Takes each size from the first tensor that has it, once, in place of the arithmetic that led to it."""
+def _on_float32(graph: Graph, rule: Rule) -> Rule:
+    def limited(node: ir.Node) -> Results | None:
+        has_one_result = not any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        is_suited = node.graph is graph.model.graph and node.outputs[0].dtype == ir.DataType.FLOAT and has_one_result
+        return rule(node) if is_suited else None
 
-    def __init__(self, graph: Graph) -> None:
-        self._holders: dict[Dim, tuple[ir.Value, int]] = {}
-        for value in graph.model.graph.inputs:
-            for axis, dim in enumerate(values.shape_of(value) or () if isinstance(value.type, ir.TensorType) else ()):
-                self._holders.setdefault(dim, (value, axis))
-        self._made: dict[Any, Tensor] = {}
-
-    def rule(self, node: ir.Node) -> Tensor | None:
-        result = node.outputs[0]
-        items = values.items(result) if result.const_value is None and result.dtype == ir.DataType.INT64 else None
-        if (
-            items is None
-            or not items.size
-            or not all(isinstance(item, int) or item in self._holders for item in items.flat)
-        ):
-            return None
-        key = items.shape, tuple(items.flat)
-        if key not in self._made:
-            whole = vector([item if isinstance(item, int) else self._size(item) for item in items.flat])
-            self._made[key] = whole.reshape(items.shape)
-        return self._made[key]
-
-    def _size(self, dim: Dim) -> Tensor:
-        if dim not in self._made:
-            value, axis = self._holders[dim]
-            self._made[dim] = Tensor(value).dims(axis, axis + 1)
-        return self._made[dim]
+    return limited
 
 
+def _keeping_gates(node: ir.Node) -> Results | None:
+    """onnxruntime's LSTM forgets its gates, so the gradient would have to compute them again."""
+    return call(recurrent.fused_lstm, node) if (node.domain, node.op_type) == ("", "LSTM") else None
+
+
+@_before.on("MaxPool")
+def _pool_first(y: Tensor, x: Tensor, **attributes: Any) -> Tensor | None:
+    """Relu and a maximum commute, and after the pool there are fewer elements."""
+    source = made_by(x, "Relu") if is_private(x) else []
+    return op.Relu(op.MaxPool(*source, **attributes)) if source else None
+
+
+@_after.on("Gemm")
 def _gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    y: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, **flips: int
 ) -> Tensor:
-    y = (a.transpose() if transA else a) @ (b.transpose() if transB else b)
+    y = (a.transpose() if flips.get("transA") else a) @ (b.transpose() if flips.get("transB") else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
 
-def _batch_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    *,
-    epsilon: float = 1e-5,
-    training_mode: int = 0,
-) -> Tensor | None:
-    if x.rank < 2 or training_mode or any(tensor.dtype != np.float32 for tensor in (scale, mean)):
+@_after.on("BatchNormalization")
+def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, training_mode: int = 0) -> Any:
+    if x.rank < 2 or any(parameter.dtype != np.float32 for parameter in parameters):
         return None
-    slope, bias, mean = (y.unsqueeze(range(1, x.rank - 1)) for y in (scale / op.Sqrt(variance + epsilon), bias, mean))
-    return (x - mean) * slope + bias
+    scale, bias, mean, variance = parameters
+    along = range(1, x.rank - 1)
+    if training_mode:
+        normal, _ = standardised(x, [0, *range(2, x.rank)], epsilon)
+        return normal * scale.unsqueeze(along) + bias.unsqueeze(along)
+    slope = scale / op.Sqrt(variance + epsilon)
+    return x * slope.unsqueeze(along) + (bias - mean * slope).unsqueeze(along)
 
 
-def _sum(x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
-    """Two sums in a row are one."""
-    inner = x.value.producer()
-    if keepdims or inner is None or inner.op_type != "ReduceSum" or inner.attributes.get_int("keepdims", 1):
+@_after.on("GlobalAveragePool")
+def _global_average(y: Tensor, x: Tensor) -> Tensor:
+    return x.mean(range(2, x.rank), keepdims=True)
+
+
+@_after.on("Dropout")
+def _dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
+    return x if training is None or training.const == np.False_ else None
+
+
+@_after.on("ScatterND")
+def _add_rows(y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor | None:
+    return scatter_add(x, indices.squeeze(-1), updates) if reduction == "add" and indices.shape[-1] == 1 else None
+
+
+@_after.on("ReduceSum")
+def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
+    source, first = [*made_by(x, "ReduceSum"), None, None][:2]
+    if not all(each is not None and each.const is not None and each.const.size for each in (axes, first)):
         return None
-    source, first = [*inputs_of(inner), None][:2]
-    if len(x.value.uses()) > 1 or not all(
-        y is not None and y.const is not None and y.const.size for y in (axes, first)
-    ):
+    if keepdims or settings(x).get("keepdims", 1) or not is_private(x):
         return None
     gone = [axis % source.rank for axis in first.const.tolist()]
     left = [axis for axis in range(source.rank) if axis not in gone]
-    return source.sum(sorted(gone + [left[axis] for axis in axes.const.tolist()]))  # type: ignore[union-attr,no-any-return]
+    return source.sum(sorted(gone + [left[axis] for axis in axes.const.tolist()]))  # type: ignore[union-attr]
 
 
-_RULES: dict[str, Any] = {
-    "BatchNormalization": _batch_norm,
-    "Dropout": lambda x, ratio=None, training=None: x if training is None or training.const == np.False_ else None,
-    "Gemm": _gemm,
-    "GlobalAveragePool": lambda x: x.mean(range(2, x.rank), keepdims=True),
-    "Identity": lambda x: x,
-    "ReduceSum": _sum,
-}
+@_after.on("Add")
+def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
+    """The gradients of neighbouring slices are each padded with zeros and then added. They may simply be joined."""
+    for a, b in either_way(y, "Add"):
+        first, second = _padded(a), _padded(b)
+        if first and second and a.shape == b.shape and first[1] == second[1]:
+            (left, axis, before, _), (right, _, start, after) = first, second
+            if before + left.shape[axis] == start:
+                pads = np.zeros((2, y.rank), np.int64)
+                pads[:, axis] = before, after
+                return op.Pad(concat([*_parts(left, axis), *_parts(right, axis)], axis), pads.ravel())
+    return None
+
+
+def _padded(x: Tensor) -> tuple[Any, ...] | None:
+    """What was padded to make x, on which single axis, and with how many zeros before and after."""
+    inputs = made_by(x, "Pad") if is_private(x) else []
+    if len(inputs) != 2 or inputs[1].const is None or settings(x).get("mode", "constant") != "constant":
+        return None
+    pads = inputs[1].const.reshape(2, -1)
+    axes = np.flatnonzero(pads.any(0)).tolist()
+    is_plain = len(axes) == 1 and pads.min() >= 0 and isinstance(x.shape[axes[0]], int)
+    return (inputs[0], axes[0], *pads[:, axes[0]].tolist()) if is_plain else None
+
+
+def _parts(x: Tensor, axis: int) -> list[Tensor]:
+    parts = made_by(x, "Concat")
+    return parts if parts and settings(x)["axis"] == axis else [x]

@@ -42,7 +42,7 @@ def is_foreign(node: ir.Node, opset: int) -> bool:
 
 
 def has_own_kernel(node: ir.Node) -> bool:
-    floats = {value.dtype for value in node.inputs if value and value.dtype and not value.dtype.is_integer()}
+    floats = {value.dtype for value in node.inputs if value and value.dtype and value.dtype.is_floating_point()}
     return bool(own(node) and kernels.find(node.op_type)) and floats in ({ir.DataType.FLOAT}, {ir.DataType.DOUBLE})
 
 
@@ -63,12 +63,17 @@ def schedule(nodes: Sequence[ir.Node], opset: int, native: bool) -> Iterator[Gro
             stretch.append(node)
         for member in group[1:]:
             del waiting[member]
-        # A size is taken at once, so that asking for it later does not keep the tensor alive.
-        readers = (
-            user for output in group[-1].outputs for user in output.consumers() if user.op_type in ("Shape", "Size")
-        )
+        # Sizes and sums are taken at once, while the tensor is at hand, rather than keep it alive or read it again.
+        readers = (user for output in group[-1].outputs for user in output.consumers() if _is_summary(user, kinds))
         stretch += [user for user in readers if waiting.pop(user, None) is not None]
     yield from _staged(stretch, kinds)
+
+
+def _is_summary(node: ir.Node, kinds: Mapping[ir.Node, Kind]) -> bool:
+    is_sum = kinds.get(node) is Kind.FUSED and fusion.is_sum(node)
+    return node.op_type in ("Shape", "Size") or (
+        is_sum and not any(v and v.producer() in kinds for v in node.inputs[1:])
+    )
 
 
 def _kind(node: ir.Node, opset: int, native: bool) -> Kind:

@@ -101,6 +101,14 @@ def layer_norm_bp(
     return gradients if b is None else (*gradients, g.sum(outer))
 
 
+@own_op()
+def scatter_add(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """x with each update added to the row that its index names: the gradient of an embedding."""
+    require_floats(x=x, updates=updates)
+    require_shape("updates", updates, (*indices.shape, *x.shape[1:]))
+    return op.ScatterND(x, indices.unsqueeze(-1), updates, reduction="add")
+
+
 def _pooling(
     rank: int,
     x: Tensor,

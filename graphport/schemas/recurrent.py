@@ -7,11 +7,12 @@ from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, full, loop, op, stack, where
+from graphport.schemas.lstm import lstm_cells
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]  # (the input's share of the gates, *state) -> state
-# (direction, activations) -> the bias to add to the input's share, and the cell
-CellMaker = Callable[[int, list[Activation]], tuple[Tensor | None, Cell]]
+# (direction, activations) -> the bias to add to the input's share, and the cell or the weights for `lstm_cells`
+CellMaker = Callable[[int, list[Activation]], tuple[Tensor | None, Cell | Tensor]]
 
 # Each activation, with the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -115,6 +116,16 @@ def lstm(
     return _unroll(make, x, w, r, lengths, [h, c], ["Sigmoid", "Tanh", "Tanh"], **attributes)
 
 
+def fused_lstm(*inputs: Any, **attributes: Any) -> list[Tensor]:
+    """`lstm`, with `lstm_cells` in place of the loop if the cell is the usual one."""
+    x, w, r, b, lengths, h, c, peepholes = [*inputs, *[None] * 5][:8]
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    is_usual = list(attributes.get("activations", usual)) in (usual, usual * 2)
+    if not is_usual or peepholes is not None or "clip" in attributes or attributes.get("input_forget"):
+        return lstm(*inputs, **attributes)
+    return _unroll(lambda d, _: (_both_biases(b, d), r[d]), x, w, r, lengths, [h, c], usual, **attributes)
+
+
 def _unroll(
     make: CellMaker,
     x: Tensor,
@@ -146,18 +157,24 @@ def _unroll(
     return [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in last)] if layout else [y, *last]
 
 
-def _one_way(cell: Cell, given: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool) -> list[Tensor]:
+def _one_way(
+    cell: Cell | Tensor, given: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool
+) -> list[Tensor]:
     """All outputs, then the last state. Past a sequence's length, its state stands still and its outputs are zero."""
     steps = given.dim(0)
     valid = None if lengths is None else (arange(steps)[:, None] < lengths.astype("int64")).unsqueeze(2)
 
     def step(i: Tensor, *old: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         t = steps - 1 - i if backwards else i
-        new = cell(given[t], *old)
+        new = cell(given[t], *old)  # type: ignore[operator]
         new = new if valid is None else [where(valid[t].assume([old[0].shape[0], 1]), a, b) for a, b in zip(new, old)]
         return None, new, new[:1]
 
-    *last, y = loop(step, state, trips=steps)
+    if isinstance(cell, Tensor):
+        series = [each[::-1] if backwards else each for each in (given, valid) if each is not None]
+        y, *last = lstm_cells(series[0], cell, *state, *series[1:])[:3]
+    else:
+        *last, y = loop(step, state, trips=steps)
     y = y[::-1] if backwards else y
     if valid is None:
         return [y, *last]

@@ -70,6 +70,7 @@ def fit(
     held_batches = [] if held_out is None else held_out.batches(size, whole)
     position, path = Position(), None if checkpoint is None else Path(checkpoint)
     if path is not None:
+        atomic.require_writable(path)
         recipe = _recipe(trainer, samples, size, seed)
         if path.exists():
             position = checkpoints.resume(path, trainer, recipe)

@@ -15,6 +15,7 @@ from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, values
 from graphport.ir.names import resolve
 from graphport.passes.lower import lower
+from graphport.passes.native import for_training
 from graphport.passes.optimise import optimise
 from graphport.runtime.feeds import Feeds
 from graphport.schemas.updaters import UPDATERS
@@ -39,8 +40,9 @@ class Objective:
             names = builder.value_names.new("loss"), builder.value_names.new("shape")
             builder.build(dict(zip(names, (self.loss.build(builder), self.loss.prediction.dims()))))
         self.loss_name, self.shape_name = names
-        chosen = _choose(graph, trainable)
         optimise(graph)
+        chosen = _choose(graph, trainable)
+        for_training(graph)
         main = graph.model.graph
         with GraphBuilder(graph) as builder:
             builder.seek(main[0])

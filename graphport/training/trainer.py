@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphport.autodiff import differentiable_copy
 from graphport.errors import Diverged, InvalidInput, naming_file
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
 from graphport.runtime.kernels import threads as kernel_threads
@@ -45,9 +46,11 @@ class Trainer:
             raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
         self.loss, self.optimizer = loss, Optimizer.named(optimizer, **settings)
         self.lr = optimizers.non_negative("lr", lr)
-        self._model = graph.copy()
         with naming_file(graph.source):
             self._objective = Objective(graph, loss, output, class_axis, trainable)
+            # Weights that lie in subgraphs are trained in the main graph, and stay there.
+            is_flat = self._objective.weights.keys() <= graph.model.graph.initializers.keys()
+            self._model = graph.copy() if is_flat else differentiable_copy(graph)
         self._session = Session(self._objective.graph, threads)
         self.steps = 0  # since the optimizer started
         self._state = self._started(self._objective.weights)

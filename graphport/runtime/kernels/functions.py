@@ -1,4 +1,4 @@
-"""The activation functions that need more than `vector` has, for float32 vectors, within a few units in the last place."""
+"""The activation functions that need more than `vector` has, within a few units in the last place."""
 
 import math
 from typing import Any
@@ -19,11 +19,13 @@ def sigmoid(x: Any) -> Any:
 
 @primitive(lambda x: x)
 def tanh(x: Any) -> Any:
-    return where(absolute(x) < 0.3, x * polynomial(x * x, _TANH_SERIES), 1 - 2 / (1 + exp(2 * x)))
+    near = 0.3 if x.type.dtype.bitwidth == 32 else 0.03
+    return where(absolute(x) < near, x * polynomial(x * x, _TANH_SERIES), 1 - 2 / (1 + exp(2 * x)))
 
 
 @primitive(lambda x: x)
 def erf(x: Any) -> Any:
+    """For float32."""
     size = absolute(x)
     far = 1 - polynomial(1 / (1 + 0.3275911 * size), _ERFC_FIT) * exp(-x * x)
     return where(size < 0.5, x * polynomial(x * x, _ERF_SERIES), where(x < 0, -far, far))

@@ -15,22 +15,26 @@ from numba import types
 from numba.core import cgutils
 
 from graphport.runtime.fusion import Program
-from graphport.runtime.kernels import functions, memory, threads
+from graphport.runtime.kernels import functions, memory
 from graphport.runtime.kernels.compiler import compiled, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import offsets
 from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.runtime.kernels.vector import (
+    WIDE,
     absolute,
     add_widened,
     exp,
     lanes,
     load,
+    load_wide,
     log,
     maximum,
     minimum,
     part,
     power,
+    prefetch,
     splat,
     sqrt,
     store,
@@ -39,6 +43,7 @@ from graphport.runtime.kernels.vector import (
 )
 
 BLOCK = 1024  # elements
+CACHE_LINE = 16  # elements
 _KEPT_LAYOUTS = 8
 
 
@@ -71,7 +76,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _CODES = {name: code for code, name in enumerate(_OPERATIONS)}
 _GATHER, _SUM = -1, -2
 _SAME_ROWS = -1  # in place of a table of row offsets, where all are zero
-_FIELDS = 5  # of an instruction: its code, the slot that it writes, and three operands
+_FIELDS = 6  # of an instruction: its code, the slot that it writes, three operands, and a slot to fetch ahead in
 _FLOATS, _DOUBLES = np.empty(0, np.float32), np.empty(0, np.float64)
 
 
@@ -126,19 +131,19 @@ class _Layout:
         shapes = list(zip(self._result_shapes, self._results))
         written = [memory.empty(shape, np.float32) if result.axes is None else None for shape, result in shapes]
 
-        def some_blocks(start: int, stop: int) -> list[np.ndarray]:
+        parts = []  # each thread's results, and its scratch space
+
+        def some_blocks(start: int, stop: int) -> tuple[Any, ...]:
             own = [memory.zeros(shape, np.float64) if out is None else out for (shape, _), out in zip(shapes, written)]
-            scratch = memory.empty(max(self._scratch * BLOCK, memory.POOLED_FROM), np.float32)
-            *addresses, base = (array.ctypes.data for array in (*arrays, *own, scratch))
+            parts.append([*own, memory.workspace(self._scratch * BLOCK, np.float32)])
+            *addresses, base = (array.ctypes.data for array in (*arrays, *parts[-1]))
             slots = np.array([*addresses, *range(base, base + 4 * BLOCK * self._scratch, 4 * BLOCK)], np.intp)
             tables = self._code, slots, self._spans, self._moves, self._masks, self._table
-            _interpret(*tables, self._rows, self._width, start, stop, _FLOATS, _DOUBLES)
-            return own
+            return *tables, self._rows, self._width, start, stop, _FLOATS, _DOUBLES
 
+        fork(_interpret, some_blocks, self._blocks, self._nanoseconds)
         outputs = []
-        for result, (out, *others) in zip(
-            self._results, zip(*threads.split(some_blocks, self._blocks, self._nanoseconds))
-        ):
+        for result, (out, *others) in zip(self._results, zip(*parts)):
             if result.axes is not None:
                 count = math.prod(self._shape[axis] for axis in result.axes) if result.mean else 1
                 out = np.asarray(sum(others, out) / count, np.float32)
@@ -153,13 +158,13 @@ class _Layout:
 
     def _assemble(self, program: Program, inputs: int) -> None:
         """Give each register a slot, and add the instructions that gather inputs and sum results."""
-        dense, size = _dense(self._sizes), lanes(_FLOATS)
+        dense = _dense(self._sizes)
         spans = [1 + sum((n - 1) * step for n, step in zip(self._sizes, steps)) for steps in self._steps]
         moves, masks = [steps == dense for steps in self._steps], [-1] * len(self._steps)
         code, tables, slots, free = list[tuple[int, ...]](), [np.zeros(0, np.intp)], dict[int, int](), list[int]()
 
         def block(mask: int = -1) -> int:
-            spans.append(BLOCK if mask else size)
+            spans.append(BLOCK)
             moves.append(False)
             masks.append(mask)
             return len(spans) - 1
@@ -187,6 +192,9 @@ class _Layout:
                 code.append((_CODES[name], slots[register], *[slots[r] for r in operands * 3][:3]))
             summed = [slot for slot, result in results if result.axes is not None and result.register == register]
             code += [(_SUM, slot, slots[register], *walk(slot)) for slot in summed]
+        # Each operation fetches the next block of one array, or the arrays would be waited for one after another.
+        streams = [slot for slot, is_moving in enumerate(moves) if is_moving]
+        code = [(*fields, streams.pop(0) if streams and fields[0] >= 0 else fields[1]) for fields in code]
         self._scratch, self._table = len(spans) - len(self._steps), np.concatenate(tables)
         self._code, self._spans, self._moves, self._masks = (
             np.ravel(x).astype(np.intp) for x in (code, spans, moves, masks)
@@ -220,10 +228,11 @@ def _merged(shape: Sequence[int], steps: Sequence[Sequence[int]]) -> tuple[tuple
 
 @compiled
 def _interpret(
-    code: Any, slots: Any, spans: Any, moves: Any, masks: Any, table: Any,
+    mailbox: Any, code: Any, slots: Any, spans: Any, moves: Any, masks: Any, table: Any,
     rows: int, width: int, first: int, last: int, floats: Any, doubles: Any,
 ) -> None:  # fmt: skip
     """Run some blocks, each of whole rows or of part of one. A slot whose mask is 0 holds one number in every lane."""
+    offer(mailbox)
     for block in range(first, last):
         runs, tallest = -(-width // BLOCK), maximum(BLOCK // width, 1)
         top, left = block // runs * tallest, block % runs * BLOCK
@@ -232,8 +241,10 @@ def _interpret(
             kind, target, a, b, c = code[at], code[at + 1], code[at + 2], code[at + 3], code[at + 4]
             source = part(_memory(floats, slots[a], spans[a]), start * moves[a])
             if kind >= 0:
+                ahead, count = code[at + 5], height * columns
                 _operate(
-                    kind, height * columns, part(_memory(floats, slots[target], spans[target]), start * moves[target]),
+                    kind, count, _memory(floats, slots[ahead], spans[ahead]), (start + count) * moves[ahead],
+                    part(_memory(floats, slots[target], spans[target]), start * moves[target]),
                     source, masks[a],
                     part(_memory(floats, slots[b], spans[b]), start * moves[b]), masks[b],
                     part(_memory(floats, slots[c], spans[c]), start * moves[c]), masks[c],
@@ -248,7 +259,7 @@ def _interpret(
                 if masks[target]:
                     _gather(part(source, left * c), starts, c, into, height, columns)
                 else:
-                    store(into, 0, source[0])
+                    _gather(source, starts, 0, into, 1, WIDE * lanes(floats))
 
 
 @primitive(lambda like, *_: like)
@@ -261,12 +272,15 @@ def _memory(like: Any, address: Any, count: Any) -> Any:
 
 
 @primitive()
-def _operate(kind: Any, count: Any, target: Any, *operands: Any) -> None:
+def _operate(kind: Any, count: Any, ahead: Any, start: Any, target: Any, *operands: Any) -> None:
     size = lanes(target)
     for code, operation in enumerate(_OPERATIONS.values()):
         sources = list(zip(operands[::2], operands[1::2]))[: len(inspect.signature(operation).parameters)]
-        with when(kind == code), loop(count, size) as i:
-            store(target, i, operation(*(load(array, i & mask, count - i) for array, mask in sources)), count - i)
+        with when(kind == code), loop(count, WIDE * size) as i:
+            for offset in range(0, WIDE * size, CACHE_LINE):
+                prefetch(ahead, start + i + offset)
+            result = operation(*(load_wide(array, i & mask, count - i) for array, mask in sources))
+            store(target, i, result, count - i)
 
 
 @compiled

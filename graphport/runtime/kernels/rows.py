@@ -1,4 +1,4 @@
-"""Softmax and layer normalisation, along the last axis. A row is worked on while it is in the level-1 cache."""
+"""Kernels that work on a row at a time, while it is in the level-1 cache: softmax, layer norm and scattered sums."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import compiled
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.vector import (
@@ -31,7 +32,7 @@ from graphport.runtime.kernels.vector import (
 
 def softmax(x: np.ndarray, *, logarithm: bool) -> np.ndarray:
     y = memory.empty(x.shape, x.dtype)
-    _for_rows(lambda source, target: _softmax(source, target, x.shape[-1], logarithm), x.shape[-1], x, y)
+    _for_rows(_softmax, x.shape[-1], [x, y], lambda: (x.shape[-1], logarithm))
     return y
 
 
@@ -39,22 +40,30 @@ def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsi
     """Normalises over the last axes, those of the gain."""
     y, gains = memory.empty(x.shape, x.dtype), _parameter(gain, x)
     biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
-    _for_rows(lambda source, target: _normalise(source, gains, biases, epsilon, target), gain.size, x, y)
+    _for_rows(_normalise, gain.size, [x, y], lambda: (gains, biases, epsilon))
     return y
 
 
 def layer_norm_bp(
     x: np.ndarray, gain: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *, epsilon: float
 ) -> tuple[np.ndarray, ...]:
-    dx, gains = memory.empty(x.shape, x.dtype), _parameter(gain, x)
+    dx, gains, parts = memory.empty(x.shape, x.dtype), _parameter(gain, x), list[np.ndarray]()
 
-    def some(*arrays: np.ndarray) -> np.ndarray:
-        sums = np.zeros((2, gain.size))
-        _normalise_backward(*arrays, gains, epsilon, np.zeros(2 * gain.size, x.dtype), sums.ravel())
-        return sums
+    def others() -> tuple[Any, ...]:
+        parts.append(np.zeros(2 * gain.size))
+        return gains, epsilon, np.zeros(2 * gain.size, x.dtype), parts[-1]
 
-    sums = np.sum(_for_rows(some, gain.size, x, b_or_g if g is None else g, dx), axis=0)
-    return dx, *sums.astype(x.dtype).reshape(2, *gain.shape)[: 1 if g is None else 2]
+    _for_rows(_normalise_backward, gain.size, [x, b_or_g if g is None else g, dx], others)
+    return dx, *np.sum(parts, axis=0).astype(x.dtype).reshape(2, *gain.shape)[: 1 if g is None else 2]
+
+
+def scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    if (wrong := indices[(indices < -len(x)) | (indices >= len(x))]).size:
+        raise IndexError(f"the index {wrong[0]} is out of range for {len(x)} rows")
+    y, rows = memory.empty(x.shape, x.dtype), np.where(indices < 0, indices + len(x), indices).astype(np.intp).ravel()
+    np.copyto(y, x)
+    _add_rows(memory.flat(y), rows, memory.flat(contiguous(updates)), math.prod(x.shape[1:]))
+    return y
 
 
 def _parameter(array: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -63,19 +72,31 @@ def _parameter(array: np.ndarray, x: np.ndarray) -> np.ndarray:
     return memory.flat(array)
 
 
-def _for_rows(task: Callable[..., Any], width: int, *tensors: np.ndarray) -> list[Any]:
+def _for_rows(kernel: Any, width: int, tensors: list[np.ndarray], others: Callable[[], tuple[Any, ...]]) -> None:
+    """Share the rows among threads. `others` gives each one's further arguments."""
     like = tensors[0]
     if any((tensor.shape, tensor.dtype) != (like.shape, like.dtype) for tensor in tensors):
         raise ValueError(f"expected {like.dtype} of shape {like.shape}, but got {[tensor.shape for tensor in tensors]}")
     arrays = [memory.flat(contiguous(tensor)) for tensor in tensors]
     nanoseconds = len(tensors) * like.nbytes / BYTES_PER_NANOSECOND
-    return threads.split(
-        lambda start, stop: task(*(array[start:stop] for array in arrays)), like.size, nanoseconds, multiple=width or 1
-    )
+
+    def some(start: int, stop: int) -> tuple[Any, ...]:
+        return *(array[start:stop] for array in arrays), *others()
+
+    fork(kernel, some, like.size, nanoseconds, multiple=width or 1)
 
 
 @compiled
-def _softmax(x: Any, y: Any, width: int, logarithm: bool) -> None:
+def _add_rows(y: Any, rows: Any, updates: Any, width: int) -> None:
+    for i in range(len(rows)):
+        for j in range(0, width, lanes(y)):
+            at, count = rows[i] * width + j, width - j
+            store(y, at, load(y, at, count) + load(updates, i * width + j, count), count)
+
+
+@compiled
+def _softmax(mailbox: Any, x: Any, y: Any, width: int, logarithm: bool) -> None:
+    offer(mailbox)
     for start in range(0, len(x), maximum(width, 1)):
         row, out, peak, sums = part(x, start, width), part(y, start, width), splat(x, -math.inf), splat(x, 0)
         for j in range(0, width, lanes(x)):
@@ -106,7 +127,8 @@ def _moments(row: Any, epsilon: float) -> Any:
 
 
 @compiled
-def _normalise(x: Any, gain: Any, bias: Any, epsilon: float, y: Any) -> None:
+def _normalise(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: float) -> None:
+    offer(mailbox)
     width = len(gain)
     for start in range(0, len(x), maximum(width, 1)):
         mean, reciprocal = _moments(part(x, start, width), epsilon)
@@ -117,8 +139,11 @@ def _normalise(x: Any, gain: Any, bias: Any, epsilon: float, y: Any) -> None:
 
 
 @compiled
-def _normalise_backward(x: Any, g: Any, dx: Any, gain: Any, epsilon: float, recent: Any, sums: Any) -> None:
+def _normalise_backward(
+    mailbox: Any, x: Any, g: Any, dx: Any, gain: Any, epsilon: float, recent: Any, sums: Any
+) -> None:
     """`sums` gets the gradients of the gain and then of the bias; `recent` holds those of the last few rows."""
+    offer(mailbox)
     width = len(gain)
     for top in range(0, len(x), maximum(SUMMED_ROWS * width, 1)):
         for start in range(top, minimum(top + SUMMED_ROWS * width, len(x)), width):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import Variable, compiled, loop, primitive, when
+from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.runtime.kernels.vector import lanes, load, part, splat, sqrt, store, total, where, within
@@ -27,17 +28,19 @@ def update(
     out, numbers = memory.empty(w.shape, w.dtype), np.zeros(COEFFICIENTS, w.dtype)
     numbers[: len(coefficients)] = coefficients
     arrays = [memory.flat(array) for array in (out, w, g, *moments, w, w)[:5]]
-
-    def some(start: int, stop: int) -> float:
-        return _update(*arrays, len(moments), numbers, start, stop)  # type: ignore[no-any-return]
-
-    checks = threads.split(some, w.size, 3 * w.nbytes / BYTES_PER_NANOSECOND, multiple=lanes(w))
+    nanoseconds = 3 * w.nbytes / BYTES_PER_NANOSECOND
+    checks = fork(
+        _update, lambda *bounds: (*arrays, len(moments), numbers, *bounds), w.size, nanoseconds, multiple=lanes(w)
+    )
     return [array.transpose(inverse(order)) for array in (out, *moments)], not any(checks)
 
 
 @compiled
-def _update(out: Any, w: Any, g: Any, first: Any, second: Any, kept: int, numbers: Any, start: int, stop: int) -> Any:
+def _update(
+    mailbox: Any, out: Any, w: Any, g: Any, first: Any, second: Any, kept: int, numbers: Any, start: int, stop: int
+) -> Any:
     """Returns 0, or NaN if a result is not finite."""
+    offer(mailbox)
     count = stop - start
     return _sweep(
         kept, numbers, part(out, start, count), part(w, start, count), part(g, start, count),
