@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from graphport.exporter import save
     from graphport.importer import inspect, load
     from graphport.ir import Graph, GraphBuilder
+    from graphport.passes.adapt import adapt
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
     from graphport.training import Trainer, fit
@@ -39,6 +40,7 @@ _HOMES = {
     "GraphBuilder": "ir:GraphBuilder",
     "Session": "runtime.session:Session",
     "Trainer": "training:Trainer",
+    "adapt": "passes.adapt:adapt",
     "compare": "diagnostics.compare:compare",
     "fit": "training:fit",
     "grad": "autodiff:grad",
@@ -64,6 +66,7 @@ __all__ = [
     "Trainer",
     "Unsupported",
     "WriteFailed",
+    "adapt",
     "compare",
     "fit",
     "grad",

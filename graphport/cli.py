@@ -151,9 +151,7 @@ def convert(
     to = formats.to_write(dst, to)
     graph = gp.load(src, **part)
     if changes := {key: value for key, value in changes.items() if value}:
-        from graphport.passes.adapt import adapt
-
-        graph = adapt(graph, **changes)
+        graph = gp.adapt(graph, **changes)
     gp.save(graph, dst, to, lower, opset)
     _announce(dst, graph)
 

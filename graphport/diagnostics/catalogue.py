@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from graphport.importer import tensorflow
-from graphport.ir.own import OWN_OPS
+from graphport import autodiff
+from graphport.exporter import tensorflow as tensorflow_exporter
+from graphport.importer import tensorflow as tensorflow_importer
+from graphport.ir.own import OWN_OPS, OwnOp
+from graphport.ir.signatures import NEWEST_OPSET, first_opset
 
 
 def catalogue() -> dict[str, Any]:
-    imported = tensorflow.supported_ops()
-    own = [
-        {
-            "name": name,
-            "onnx": None,
-            "tensorflow": declared.tensorflow,
-            "backprop": declared.backprop,
-            "lowers": declared.compute is None,
-            "summary": (declared.body.__doc__ or "").partition("\n")[0],
-        }
-        for name, declared in sorted(OWN_OPS.items())
-    ]
-    return {"own": own, "tensorflow_import": imported}
+    return {
+        "own": [_entry(declared) for _, declared in sorted(OWN_OPS.items())],
+        "tensorflow_import": tensorflow_importer.supported_ops(),
+        "tensorflow_export": _standard(tensorflow_exporter.supported_ops()),
+        "differentiable": _standard(autodiff.differentiable_ops()),
+    }
+
+
+def _entry(declared: OwnOp) -> dict[str, Any]:
+    return {
+        "name": declared.name,
+        "onnx": None,
+        "tensorflow": declared.tensorflow,
+        "backprop": declared.backprop,
+        "lowers": declared.compute is None,
+        "summary": (declared.body.__doc__ or "").partition("\n")[0],
+    }
+
+
+def _standard(op_types: Iterable[str]) -> list[str]:
+    """Without our own ops, and those that are too new for onnxruntime."""
+    return [name for name in op_types if name not in OWN_OPS and (first_opset(name) or 0) <= NEWEST_OPSET]

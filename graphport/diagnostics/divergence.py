@@ -116,10 +116,7 @@ class _Pairing:
             return name
         array = self.actual[name]
         alike = [other for other in self._by_size[array.size] if self.expected[other].dtype.kind == array.dtype.kind]
-        distances = {
-            other: min(_distance(view, array) for view in self._views(other, array))
-            for other in alike
-        }
+        distances = {other: min(_distance(view, array) for view in self._views(other, array)) for other in alike}
         return min(distances, key=distances.__getitem__, default=None)
 
     def measure(self, name: str, counterpart: str | None) -> Difference | None:

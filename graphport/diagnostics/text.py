@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from graphport.diagnostics.validate import Report
     from graphport.importer.summary import Summary
 
+OP_LISTS = {
+    "tensorflow_import": "TensorFlow ops that are imported",
+    "tensorflow_export": "ONNX ops that are exported to TensorFlow",
+    "differentiable": "ONNX ops that gradients pass through",
+}
+
 _SLOWEST = 10
 
 
@@ -108,21 +114,16 @@ def timings(found: Sequence[Timing]) -> str:
 
 
 def catalogue(found: Mapping[str, Any]) -> str:
-    def export(op: Mapping[str, Any]) -> str:
-        return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "NoOpNameFound"
-
-    rows = [(op["name"], op["onnx"] or "-", op["tensorflow"] or "-", export(op)) for op in found["own"]]
-    sections = [
-        _section(
-            "graphport's own ops", table([("op", "ONNX name", "TensorFlow name", "on export"), *rows]).splitlines()
-        )
-    ]
-    for key, heading in HEADINGS.items():
+    rows = [("op", "ONNX name", "TensorFlow name", "on export")]
+    rows += [(op["name"], op["onnx"] or "-", op["tensorflow"] or "-", on_export(op)) for op in found["own"]]
+    sections = [_section("graphport's own ops", table(rows).splitlines())]
+    for key, heading in OP_LISTS.items():
         sections.append(_section(f"{heading} ({len(found[key])})", textwrap.wrap(" ".join(found[key]), 116)))
     return "\n\n".join(sections)
 
 
-HEADINGS = {"tensorflow_import": "TensorFlow ops that are imported"}
+def on_export(op: Mapping[str, Any]) -> str:
+    return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "NoOpNameFound for ONNX"
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
