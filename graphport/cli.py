@@ -217,7 +217,7 @@ def validate(model: Path, part: dict[str, Any], to: str | None, lower: bool, ops
 
     report = gp.validate(model, to, lower=lower, opset=opset, **part)
     say(text.as_json(report) if as_json else text.report(report, f"{model} to {to}" if to else str(model)))
-    sys.exit(not report.ok)
+    sys.exit(0 if report.ok else 1)
 
 
 @cli.command()
@@ -277,7 +277,7 @@ def compare(
     second = graph if other is None else counterpart(other, part)
     comparison = gp.compare(graph, second, arrays.loaded(arrays.gather(data, graph)), reference=runner, **options)
     say(text.as_json(comparison) if as_json else text.comparison(comparison))
-    sys.exit(not comparison.ok)
+    sys.exit(0 if comparison.ok else 1)
 
 
 @cli.command()

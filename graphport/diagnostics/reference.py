@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf import text_format
 
 from graphport import formats
 from graphport.diagnostics.divergence import Trace
 from graphport.errors import GraphportError, InvalidInput, Unsupported
 from graphport.importer import identify
-from graphport.importer.tensorflow.files import open_source, saved_model_file
+from graphport.importer.tensorflow.files import saved_model_file
 from graphport.ir import Array
 
 
@@ -39,8 +40,10 @@ class TensorFlow:
             elif format == "checkpoint":
                 with self._session.graph.as_default():
                     tf.compat.v1.train.import_meta_graph(str(path)).restore(self._session, str(path.with_suffix("")))
+            elif path.suffix.lower() == ".pbtxt":
+                self._import(text_format.Parse(path.read_text("utf-8-sig"), tf.compat.v1.GraphDef()))
             else:
-                self._import(open_source(path, format).graph.SerializeToString())
+                self._import(tf.compat.v1.GraphDef.FromString(path.read_bytes()))
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
         with _reporting():
@@ -54,16 +57,16 @@ class TensorFlow:
         with _reporting():
             if self._function is not None:
                 frozen = self._freeze(self._function, lower_control_flow=False, aggressive_inlining=True)
-                self._import(frozen.graph.as_graph_def().SerializeToString())
+                self._import(frozen.graph.as_graph_def())
                 keys = sorted(self._function.structured_input_signature[1])
                 feeds = {tensor.name: feeds[key] for tensor, key in zip(frozen.inputs, keys)}
                 outputs = [tensor.name for tensor in frozen.outputs]
             tensors = {tensor.name: tensor for tensor in self._upstream(outputs, feeds)}
             return {name: np.asarray(array) for name, array in self._session.run(tensors, dict(feeds)).items()}
 
-    def _import(self, serialized: bytes) -> None:
+    def _import(self, graph_def: Any) -> None:
         with self._session.graph.as_default():
-            self._tf.import_graph_def(self._tf.compat.v1.GraphDef.FromString(serialized), name="")
+            self._tf.import_graph_def(graph_def, name="")
 
     def _upstream(self, outputs: Sequence[str], feeds: Mapping[str, Array]) -> Iterator[Any]:
         pending = [self._session.graph.get_tensor_by_name(name) for name in outputs]
