@@ -85,6 +85,8 @@ def _ask_onnx(
         if operand and (found.schema.name, index, operand.type) == ("Pad", 3, ir.DataType.INT32):
             operand = operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
         operands.append(operand)
+    if (asked := _asked_type(found, given)) in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+        replaced["T2"], given = asked, {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
     try:
         results = _infer_cached(found.schema.name, found.schema.domain, opset, key, tuple(operands), len(outputs))
@@ -97,6 +99,13 @@ def _ask_onnx(
         kind = replaced.get(found.output_variable(index), kind)
         output.type = ir.TensorType(kind) if isinstance(kind, ir.DataType) else kind
         output.shape = None if shape is None else shape.copy()
+
+
+def _asked_type(found: Signature, given: Mapping[str, ir.Attr]) -> Any:
+    """The result's type, for the ops whose attribute sets it."""
+    if found.schema.name == "Cast" and "to" in given:
+        return ir.DataType(given["to"].value) if given["to"].value in tuple(ir.DataType) else None
+    return given["value"].value.dtype if found.schema.name == "ConstantOfShape" and "value" in given else None
 
 
 def _stand_in(kind: Type, allowed: frozenset[ir.DataType]) -> ir.DataType | None:
@@ -189,6 +198,8 @@ def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
     counted = trips is not None and trips.size == 1 and never_stops(inputs[1], body)
     length = trips.item() if trips is not None and counted else None
     _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
+    for output, first in zip(outputs, inputs[2:]):  # a size that changes is not the same after the loop as within it
+        values.set_shape(output, dims.either(first and values.shape_of(first), values.shape_of(output)))
 
 
 def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:

@@ -1,4 +1,4 @@
-"""Complex numbers. Standard ops take them in the IR; these own ops lead in and out, and `passes.complex` removes all."""
+"""Complex numbers. Standard ops take them in the IR; these own ops lead in and out, until `passes.complex`."""
 
 from __future__ import annotations
 
@@ -74,7 +74,8 @@ def modulus(z: Tensor) -> Tensor:
     re, im = real(z), imag(z)
     if re.dtype == np.float32:  # as doubles, the squares neither overflow nor vanish
         re, im = re.astype(np.float64), im.astype(np.float64)
-        return op.Sqrt(re * re + im * im).astype(np.float32)
+        square = re * re + im * im
+        return where(square.eq(0), 0, op.Sqrt(square)).astype(np.float32)  # the root has no slope at 0
     high, low = op.Max(abs(re), abs(im)), op.Min(abs(re), abs(im))
     ratio = where(high.eq(low), 1, low / high)
     return high * op.Sqrt(1 + ratio * ratio)

@@ -1,4 +1,4 @@
-"""Special functions in standard ops. Those marked `in_double` are accurate to about 1e-14 before their last rounding."""
+"""Special functions in standard ops. Those marked `in_double` work in float64, whatever they are given."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ def in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The constant term comes first."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[-2::-1], coefficients[-1])  # type: ignore[arg-type,return-value]
+
+
+@own_op(tensorflow="Atan2")
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of (x, y). As an op, it has a gradient even on the axes and diagonals, where the formula turns."""
+    return elementary.atan2(y, x)
 
 
 # The error function's family
@@ -102,7 +108,9 @@ def lgamma(x: Tensor) -> Tensor:
     shifted = where(y < _FAR, op.Log(functools.reduce(lambda total, k: total * (y + k), range(1, _FAR), y)), 0)
     direct = (z - 0.5) * op.Log(z) - z + math.log(2 * math.pi) / 2 + _stirling_rest(z) - shifted
     reflected = math.log(math.pi) - op.Log(op.Sin(math.pi * abs(x - op.Round(x)))) - direct
-    return where(op.IsInf(x), np.inf, where(x.eq(1) | x.eq(2), 0, where(x < 0, reflected, direct)))
+    # Exact zeros, which keep their slopes for the sake of gradients.
+    zeros = where(x.eq(1), (1 - x) * np.euler_gamma, (x - 2) * (1 - np.euler_gamma))
+    return where(op.IsInf(x), np.inf, where(x.eq(1) | x.eq(2), zeros, where(x < 0, reflected, direct)))
 
 
 @in_double
@@ -112,7 +120,7 @@ def digamma(x: Tensor) -> Tensor:
     direct = op.Log(z) - 0.5 / z - squared * polynomial(squared, _even_bernoulli(lambda n: n))
     direct = direct - sum((1 / (y + k) for k in range(1, _FAR)), 1 / y)
     reflected = direct - math.pi / op.Tan(math.pi * (x - op.Round(x)))
-    return where(x > 0, direct, where(_is_whole(x), np.nan, reflected))
+    return where(x > 0, direct, where(x.eq(0), -np.inf, where(_is_whole(x), np.nan, reflected)))
 
 
 @in_double
@@ -154,9 +162,10 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     series = loop(add, [1 / a, 1 / a], trips=_MOST_TERMS)[0]
     fraction = _continued_fraction(high + 1 - a, lambda n: (n * (a - n), high + 1 - a + 2 * n))
     part = op.Exp(a * op.Log(x) - x - lgamma(a)) * where(is_low, series, 1 / fraction)
-    part = where(op.IsInf(x), 0, part)
+    part = where(op.IsInf(x) | op.IsInf(a), 0, part)
     result = where(is_low, 1 - part, part) if upper else where(is_low, part, 1 - part)
-    return where((a > 0) & (x >= 0), result, np.nan)
+    result = where((a > 0) & (x >= 0), result, np.nan)
+    return result if upper else where(x.eq(0), 0, result)
 
 
 @in_double
@@ -164,7 +173,9 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     """The regularised Iₓ(a, b). Its continued fraction is quick below the mean; above, it is 1 - I₁₋ₓ(b, a)."""
     a, b, x = _broadcast(a, b, x)
     front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b))
-    is_valid, mirrored = (a > 0) & (b > 0) & (x >= 0) & (x <= 1), x > (a + 1) / (a + b + 2)
+    is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
+    is_step, limit = a.eq(0) | b.eq(0), a.eq(0).astype(a.dtype)  # all of the weight lies at one end
+    mirrored = x > (a + 1) / (a + b + 2)
     a, b, x = where(mirrored, b, a), where(mirrored, a, b), where(is_valid, where(mirrored, 1 - x, x), 0)
 
     def terms(n: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,7 +183,7 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
         return x * where(n.eq(2 * m), m * (b - m), -(a + m) * (a + b + m)) / ((a + n - 1) * (a + n)), n / n
 
     part = front / a / _continued_fraction(ones_like(x), terms)
-    return where(is_valid, where(mirrored, 1 - part, part), np.nan)
+    return where(is_valid, where(is_step, limit, where(mirrored, 1 - part, part)), np.nan)
 
 
 def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:

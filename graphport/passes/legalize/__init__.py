@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.rewrite import Results, call, expand, rewrite
+from graphport.passes.legalize.repairs import repair_of
 from graphport.passes.legalize.rules import RULES, is_mistreated
 from graphport.passes.legalize.support import runs
 from graphport.passes.legalize.widen import widen
@@ -24,6 +25,8 @@ def legalize(graph: Graph) -> None:
     def rule(node: ir.Node) -> Results | None:
         if node.domain or (runs(node, opset) and not is_mistreated(node)):
             return None
+        if repair := repair_of(node):
+            return call(repair, node)
         if not is_mistreated(node) and (widened := widen(node, opset)) is not None:
             return widened
         return call(RULES[node.op_type], node) if node.op_type in RULES else expand(node)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, full, op, values, where
 from graphport.ir.rewrite import attributes_of
+from graphport.passes.legalize.repairs import repair_of
 from graphport.schemas import convolution, elementary, linalg
 from graphport.schemas.convolution import Window, patches, sizes, window_of
 from graphport.schemas.normalisation import LocalResponse
@@ -43,10 +44,8 @@ _POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 def is_mistreated(node: ir.Node) -> bool:
     """Whether onnxruntime refuses or miscomputes a node for its attributes, whatever its types."""
-    if not node.domain and node.op_type in ("ScatterND", "ScatterElements"):
-        # ScatterND's threads race where indices repeat, and neither op can reduce half-precision floats.
-        is_half = node.inputs[0].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)  # type: ignore[union-attr]
-        return attributes_of(node).get("reduction", "none") != "none" and (node.op_type == "ScatterND" or is_half)
+    if repair_of(node):
+        return True
     if node.domain or node.op_type not in ("LRN", "Pad", "Conv", "ConvTranspose", *_POOLS):
         return False
     if node.op_type == "LRN":  # its sliding sum gives NaN after one large value
@@ -84,24 +83,6 @@ def _pad(
     rank = x.dims().size()
     chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
-
-
-@_rule("ScatterND")
-def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor | None:
-    if reduction == "none":
-        return None
-    depth, count = indices.dim(-1), indices.dims(0, -1).prod()
-    outer, width = x.dims()[:depth], x.dims()[depth:].prod()
-    rows = indices if depth.const == 1 else op.GatherND(arange(outer.prod()).reshape(outer), indices)
-    rows, updates = rows.reshape(count, 1).expand(count, width), updates.reshape(count, width)
-    return op.ScatterElements(x.reshape(outer.prod(), width), rows, updates, reduction=reduction).reshape(x.dims())
-
-
-@_rule("ScatterElements")
-def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, **attributes: Any) -> Tensor | None:
-    if x.dtype.itemsize != 2 or not values.is_float(x.dtype):
-        return None
-    return op.ScatterElements(x.astype(np.float32), indices, updates.astype(np.float32), **attributes).astype(x.dtype)
 
 
 @_rule("Gemm")

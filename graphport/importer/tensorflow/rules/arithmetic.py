@@ -11,7 +11,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front
 from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
 from graphport.ir.values import is_float
-from graphport.schemas import elementary
+from graphport.schemas import elementary, special
 from graphport.schemas.complex import conj, is_complex, modulus
 from graphport.schemas.nd4j import squaredsubtract
 
@@ -50,7 +50,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Round": lambda x: op.Round(x) if is_float(x.dtype) else x,
     "Expm1": lambda x: op.Exp(x) - 1 if is_complex(x) else elementary.expm1(x),
     "Log1p": _log1p,
-    "Atan2": elementary.atan2,
+    "Atan2": special.atan2,
     "IsFinite": lambda x: abs(x) < np.inf,
     "DivNoNan": lambda x, y: where(y.eq(0), 0, x / y),
     "MulNoNan": lambda x, y: where(y.eq(0), 0, x * y),

@@ -1,5 +1,6 @@
 """Matrix products and Einsum."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
-from graphport.ir import Tensor, op
+from graphport.ir import Tensor, arange, op, where
 from graphport.schemas.complex import adjoint
 
 
@@ -24,6 +25,16 @@ def batch_mat_mul(a: Tensor, b: Tensor, *, adj_x: bool, adj_y: bool, Tout: np.dt
     return (adjoint(a) if adj_x else a) @ (adjoint(b) if adj_y else b)
 
 
-@tf_rule("Einsum", "XlaEinsum")
+@tf_rule("Einsum")
 def einsum(inputs: Sequence[Tensor], *, equation: str) -> Tensor:
-    return op.Einsum(*inputs, equation=equation.replace(" ", ""))
+    operands, _, result = equation.replace(" ", "").partition("->")
+    labels = re.findall(r"\.\.\.|.", result)
+    y = op.Einsum(*inputs, equation=f"{operands}->{''.join(dict.fromkeys(labels))}")
+    # Unlike ONNX, TensorFlow lets the result repeat a label, which puts the values on a diagonal.
+    for i, label in enumerate(labels):
+        if label in labels[:i]:
+            spanned = y.rank - len({*labels[i:]} - {*labels[:i]}) - i  # by an ellipsis, beyond one axis
+            first, axis = (k + spanned * ("..." in labels[:k]) for k in (labels.index(label), i))
+            y, at = y.unsqueeze(axis), arange(y.dim(first))
+            y = where(at.unsqueeze(range(1, y.rank - first)).eq(at.unsqueeze(range(1, y.rank - axis))), y, 0)
+    return y

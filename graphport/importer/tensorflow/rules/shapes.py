@@ -47,6 +47,9 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
         rest = dims.quotient([dim for dim in source if dim or 0 not in sizes], [dim for dim in sizes if dim])
         if rest is not None and (-1 in target or 0 not in sizes):
             target = [rest if dim in (-1, None) else dim for dim in target]
+    if 0 in target and -1 in target:  # ONNX refuses this, though it is the same rule
+        rest = op.Max(x.dims(), 1).prod() / op.Max(vector(shape), 1).prod()
+        return x.reshape([rest if dim == -1 else given for dim, given in zip(target, entries(shape))])
     if tuple(target) == source:
         return x
     if dims.is_static(target):

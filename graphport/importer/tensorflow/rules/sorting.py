@@ -17,6 +17,8 @@ _FEW = 32  # entries; comparing with each of so few is quicker than bisecting
 @tf_rule("TopKV2")
 def top_k_v2(x: Tensor, k: Tensor, *, index_type: DType) -> list[Tensor]:
     """Always sorted, which is among the orders that `sorted=False` allows."""
+    if k.const == 0:  # which ONNX refuses
+        return [x[..., :0], full([x.dims(0, -1), 0], 0, index_type)]
     values, indices = op.TopK(x, vector(k))
     return [values, indices.astype(index_type)]
 
