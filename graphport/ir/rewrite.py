@@ -35,6 +35,7 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
     def offer(node: ir.Node) -> None:
         for body in values.subgraphs(node):
             sweep(body)
+            prune(body)  # replaced nodes have lost their inputs, so a rule could not replay them
         builder.seek(node)
         builder.unnamed.clear()
         builder.added.clear()
