@@ -9,7 +9,7 @@ def dtype(request):
     return np.dtype(request.param)
 
 
-@pytest.fixture(params=[1, 3])
+@pytest.fixture(params=[1, 3], ids=["serial", "threaded"])
 def thread_count(request, monkeypatch):
     """Run on one thread, and on several however small the job is."""
     monkeypatch.setattr(threads, "SHARE", 1e-6)

@@ -2,7 +2,7 @@
 
 Handing a Python task to a thread costs about 50 µs, which is as long as many of a training step's kernels. Here the
 caller leaves the native call in a mailbox, and a worker that is waiting in native code makes it within a microsecond.
-Workers wait by yielding their core, and go back to sleep after about half a millisecond without work.
+Workers wait by yielding their core, and go back to sleep after a millisecond without work.
 
     @compiled
     def _double(mailbox, x):
@@ -26,7 +26,7 @@ from graphport.runtime.kernels.compiler import compiled, primitive, when
 from graphport.runtime.kernels.threads import DISMISSED, MAILBOX_WORDS
 
 SHARE = 12_000  # nanoseconds of work that pay for preparing and posting another call
-PATIENCE = 2000  # how often a worker yields before it sleeps
+PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 
 _STATE, _ENTRY, _RESULT, _CALL = DISMISSED + 1, DISMISSED + 2, DISMISSED + 3, 8  # words of a mailbox
 _IDLE, _OPEN, _POSTED, _RUNNING, _FAILED = range(5)
@@ -94,9 +94,10 @@ def offer(mailbox: Any) -> None:
 
 @compiled
 def _serve(mailbox: Any) -> None:
-    waited = 0
-    while waited < PATIENCE and not _read(mailbox, DISMISSED):
-        waited = 0 if _read(mailbox, _STATE) == _POSTED and _make_call(mailbox) else waited + 1
+    since = _now(mailbox)
+    while abs(_now(mailbox) - since) < PATIENCE and not _read(mailbox, DISMISSED):
+        if _read(mailbox, _STATE) == _POSTED and _make_call(mailbox):
+            since = _now(mailbox)
         _yield(mailbox)
 
 
@@ -140,5 +141,19 @@ def _write(mailbox: Any, index: int, value: Any) -> None:
 
 @primitive()
 def _yield(mailbox: Any) -> None:
-    name, builder = "SwitchToThread" if os.name == "nt" else "sched_yield", mailbox.builder
-    builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(cgutils.int32_t, []), name), [])
+    _call_c(mailbox.builder, "SwitchToThread" if os.name == "nt" else "sched_yield")
+
+
+@primitive(lambda mailbox: types.int64)
+def _now(mailbox: Any) -> Any:
+    """The time of day in nanoseconds."""
+    builder, utc = mailbox.builder, cgutils.int32_t(1)
+    time = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(ir.IntType(64), 2), None))
+    _call_c(builder, "_timespec64_get" if os.name == "nt" else "timespec_get", time, utc)
+    fields = mailbox.new(types.UniTuple(types.int64, 2), builder.load(time))
+    return fields[0] * 1_000_000_000 + fields[1]
+
+
+def _call_c(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> None:
+    signature = ir.FunctionType(cgutils.int32_t, [argument.type for argument in arguments])
+    builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
