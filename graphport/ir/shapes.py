@@ -202,6 +202,13 @@ def _einsum(*inputs: ir.Value, equation: str) -> Guess:
     return [dims.broadcast((1,), *((dim,) for letter, dim in axes if letter == wanted))[0] for wanted in result]
 
 
+@_rule("SequenceAt")
+def _sequence_at(sequence: ir.Value, position: ir.Value) -> Guess:
+    """A name of our own stands for a size in which the elements may differ."""
+    shape = values.shape_of(sequence)
+    return shape and [dims.fresh() if dims.is_generated(dim) else dim for dim in shape]
+
+
 @_rule("TopK")
 def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
     shape = values.shape_of(x)
