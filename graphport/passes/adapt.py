@@ -154,7 +154,7 @@ def _is_wide(value: ir.Value | None) -> bool:
 def _narrowed_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return type(kind)(_narrowed_type(kind.elem_type))
-    return ir.TensorType(_NARROWER[kind.dtype])
+    return ir.TensorType(_NARROWER[kind.dtype])  # type: ignore[index]
 
 
 def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -62,6 +62,11 @@ def made_by(x: Tensor, *op_types: str) -> list[Any]:
     return inputs_of(producer(x)) if op_of(x) in op_types else []
 
 
+def parts_of(x: Tensor, count: int, *op_types: str) -> list[Any]:
+    """As `made_by`, but exactly `count` of them, with None for those that are not there."""
+    return [*made_by(x, *op_types), *[None] * count][:count]
+
+
 def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, Tensor]]:
     """The operands of a commutative op, in both orders."""
     operands = made_by(x, op_type)
@@ -93,7 +98,7 @@ def is_about(number: float | None, expected: float) -> bool:
 
 def reversed_axis(y: Tensor) -> int | None:
     """The axis along which `y` is another tensor in reverse, if it is."""
-    start, end, axis, step = map(scalar, [*made_by(y, "Slice")[1:], *[None] * 4][:4])
+    start, end, axis, step = map(scalar, parts_of(y, 5, "Slice")[1:])
     is_whole = start == step == -1 and end is not None and end <= -(2**31 - 1)
     return int(axis) % y.rank if is_whole and axis is not None else None
 

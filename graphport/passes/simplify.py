@@ -16,6 +16,7 @@ from graphport.passes.patterns import (
     is_private,
     made_by,
     op_of,
+    parts_of,
     producer,
     renamed,
     reversed_axis,
@@ -110,7 +111,9 @@ def _by_one(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 @redundant.on("Add", "Sub")
 def _by_zero(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """-0.0 + 0.0 is 0.0, so adding a float zero does something."""
-    is_neutral = _is_all(b, 0) and (y.dtype.kind in "iu" or (op_of(y) == "Sub" and not np.signbit(b.const).any()))
+    is_neutral = _is_all(b, 0) and (
+        y.dtype.kind in "iu" or (op_of(y) == "Sub" and not np.signbit(np.asarray(b.const)).any())
+    )
     return a if is_neutral and a.shape == y.shape else None
 
 
@@ -142,7 +145,7 @@ def _and_true(y: Tensor, *_: Tensor) -> Tensor | None:
 def _broadcast_anyway(y: Tensor, *operands: Tensor) -> Tensor | None:
     """An Expand is needless where the other operands have its sizes."""
     for index, operand in enumerate(operands):
-        source, shape = made_by(operand, "Expand") or (None, None)
+        source, shape = parts_of(operand, 2, "Expand")
         if source is not None and shape.items is not None and None not in shape.items:
             fewer = [*operands[:index], source, *operands[index + 1 :]]
             if dims.broadcast(*(x.shape for x in fewer)) == y.shape:

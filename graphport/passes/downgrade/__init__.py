@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphport import backend
 from graphport.errors import Unsupported
 from graphport.ir import Graph, attributes, values
-from graphport.ir.rewrite import Results, attributes_of, call, expand, rewrite
+from graphport.ir.rewrite import Results, attributes_of, call, expand, inputs_of, rewrite
 from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.signatures import OPSET, signature
 from graphport.passes.downgrade.rules import RULES
@@ -111,7 +111,7 @@ def _respell(node: ir.Node, opset: int) -> None:
     moved = values.known(node.inputs[last]) if node.inputs[last:] and node.inputs[last] else None  # type: ignore[arg-type]
     if node.op_type == "DFT" and opset < 20:
         axis = -2 if moved is None else moved.item()
-        node.attributes["axis"] = ir.AttrInt64("axis", axis % len(node.inputs[0].shape))  # type: ignore[arg-type,union-attr]
+        node.attributes["axis"] = ir.AttrInt64("axis", axis % inputs_of(node)[0].rank)
     elif moved is not None and moved.size:
         node.attributes["axes"] = attributes.encode("axes", moved.tolist())
     if node.op_type == "GridSample" and opset < 20 and (mode := node.attributes.get_string("mode")) in _RENAMED_MODES:

@@ -11,7 +11,7 @@ from graphport.ir import Array, Tensor, op, weight
 from graphport.ir.proto import LARGE
 from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, producer, renamed, settings
+from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, renamed, settings
 
 rules = Rules()
 
@@ -121,7 +121,7 @@ def _inverse(numbers: Array) -> Array:
 def _fold(x: Tensor, affine: _Affine) -> Tensor | None:
     """Change the node that gives `x`, in place."""
     kind, scales, shifts = str(op_of(x)), (affine.scale != 1).any(), affine.shift.any()
-    source, w, bias = [*made_by(x, kind), None][:3]
+    source, w, bias = parts_of(x, 3, kind)
     is_shared = len(w.value.uses()) > 1 and w.known.nbytes > LARGE
     if (scales and is_shared) or (kind == "MatMul" and shifts and source.rank != 2):
         return None

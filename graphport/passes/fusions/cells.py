@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graphport.ir import Tensor, concat, constant
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.shapes import ELEMENTWISE
-from graphport.passes.patterns import either_way, made_by, op_of, producer, scalar, settings
+from graphport.passes.patterns import either_way, made_by, op_of, parts_of, producer, scalar, settings
 
 _ACTIVATIONS = ("Sigmoid", "Tanh", "Relu")
 _REPEATABLE = ELEMENTWISE | {"Concat", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
@@ -52,7 +52,7 @@ class Body:
 
     def sequence_of(self, x: Tensor) -> Tensor | None:
         """The outer tensor of which `x` is this iteration's row, if the Loop goes through all of its rows."""
-        rows, index = made_by(x, "Gather") or (None, None)
+        rows, index = parts_of(x, 2, "Gather")
         if index != self.step or settings(x).get("axis", 0) or rows.rank != 3 or rows.value.graph is self.graph:
             return None
         return rows if self.trips.items is not None and self.trips.items.tolist() == rows.shape[0] else None
@@ -119,7 +119,7 @@ def find_cell(body: Body) -> Cell | None:
     for state, result in zip(body.states, body.results):
         if state.dtype != np.float32 or state.rank != 2 or not isinstance(state.shape[1], int):
             return None
-        mask, chosen, other = made_by(result, "Where") or (None, None, None)
+        mask, chosen, other = parts_of(result, 3, "Where")
         is_masked = other == state and (rows := body.sequence_of(mask)) is not None and rows.shape[2] == 1
         updates[state] = (chosen, rows) if is_masked else (result, None)
     for cell in itertools.chain.from_iterable(find(body, updates) for find in (_lstms, _grus, _simple_cells)):
@@ -156,7 +156,7 @@ def _grus(body: Body, updates: Updates) -> Iterator[Cell]:
     for h, (hidden, _) in updates.items():
         for kept, added in either_way(hidden, "Add"):
             for z, (rest, g) in itertools.product(_cofactors(kept, h), either_way(added, "Mul")):
-                one, same = made_by(rest, "Sub") or (None, None)
+                one, same = parts_of(rest, 2, "Sub")
                 if scalar(one) != 1 or same != z or not made_by(g, *_ACTIVATIONS) or not (update := _gate(body, z)):
                     continue
                 for r, gate, bias, is_late in _resets(body, made_by(g, *_ACTIVATIONS)[0], h):

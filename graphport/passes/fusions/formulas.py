@@ -14,9 +14,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Shape, Tensor, dims, op
+from graphport.ir import Shape, Tensor, constant, dims, op
 from graphport.ir.rewrite import Results
-from graphport.passes.patterns import Rules, either_way, is_about, is_private, made_by, op_of, scalar, settings
+from graphport.passes.patterns import (
+    Rules,
+    either_way,
+    is_about,
+    is_private,
+    made_by,
+    op_of,
+    parts_of,
+    scalar,
+    settings,
+)
 
 Monomial = frozenset[tuple[Tensor, int]]  # factors with their powers
 Polynomial = dict[Monomial, float]
@@ -187,13 +197,13 @@ def _moments(variance: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def _root(square: Tensor) -> Tensor | None:
-    base, other = made_by(square, "Mul", "Pow") or (None, None)
+    base, other = parts_of(square, 2, "Mul", "Pow")
     return base if (other == base if op_of(square) == "Mul" else scalar(other) == 2) else None
 
 
 def _mean_of(y: Tensor) -> tuple[Tensor | None, int]:
     """The tensor whose last axes, all of known sizes, `y` averages and keeps; and the first of them from the end."""
-    x, axes = [*made_by(y, "ReduceMean"), None, None][:2]
+    x, axes = parts_of(y, 2, "ReduceMean")
     if axes is None or axes.const is None or not axes.const.size or not settings(y).get("keepdims", 1):
         return None, 0
     axis = -axes.const.size
@@ -215,7 +225,11 @@ def _normalised(x: Tensor, mean: Tensor, deviation: Tensor, axis: int, epsilon: 
         return None
     parameters = [p.reshape(sizes) for p in (*scale, *bias)]
     return op.LayerNormalization(
-        x, *([] if scale else [np.ones(sizes, x.dtype)]), *parameters, axis=axis, epsilon=epsilon
+        x,
+        *([] if scale else [constant(np.ones(list(map(int, sizes))), x.dtype)]),
+        *parameters,
+        axis=axis,
+        epsilon=epsilon,
     )
 
 
@@ -227,8 +241,8 @@ def _spans(parameter: Tensor, sizes: Shape) -> bool:
 @_extensions.on("Mul", "Add")
 def _scaled_or_shifted(y: Tensor, *_: Tensor) -> Tensor | None:
     for normal, parameter in either_way(y, str(op_of(y))):
-        x, scale, *bias = made_by(normal, "LayerNormalization") or (None, None)
-        if x is None or bias or not is_private(normal) or y.shape != x.shape:
+        x, scale, bias = parts_of(normal, 3, "LayerNormalization")
+        if x is None or bias is not None or not is_private(normal) or y.shape != x.shape:
             continue
         sizes = x.shape[settings(normal).get("axis", -1) :]
         if not dims.is_static(sizes) or not _spans(parameter, sizes):

@@ -11,7 +11,7 @@ from graphport.ir import Tensor, arange, concat, op, values, vector, where
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import inputs_of
 from graphport.passes.fusions.cells import Body, Cell, find_cell
-from graphport.passes.patterns import Rules, made_by, op_of, producer, reversed_axis, settings
+from graphport.passes.patterns import Rules, made_by, op_of, parts_of, producer, reversed_axis, settings
 
 guards = Rules()
 
@@ -46,7 +46,7 @@ def _is_output(body: Body, cell: Cell, y: Tensor) -> bool:
         return y == cell.results[0]
 
     def fallback(result: Tensor) -> Tensor | None:
-        mask, chosen, other = made_by(result, "Where") or (None, None, None)
+        mask, chosen, other = parts_of(result, 3, "Where")
         return other if chosen == cell.results[0] and body.sequence_of(mask) == cell.mask else None
 
     other = fallback(y)
@@ -59,6 +59,8 @@ def _is_output(body: Body, cell: Cell, y: Tensor) -> bool:
 
 class _Run:
     """The fused op, and what follows from its results."""
+
+    outputs: Tensor
 
     def __init__(self, body: Body, cell: Cell, first: list[Tensor]) -> None:
         self.body, self.cell = body, cell
@@ -82,7 +84,7 @@ class _Run:
         initial = [None if _is_zero(self.start[state]) else self.start[state][None] for state in cell.states]
         inputs = x, *cell.weights(self.body), lengths, *initial
         y, *last = getattr(op, cell.op_type)(*inputs, outputs=1 + len(initial), **cell.attributes, **given)
-        self.outputs: Tensor = y.squeeze(1)
+        self.outputs = y.squeeze(1)
         self.last = {state: value.squeeze(0) for state, value in zip(cell.states, last)}
 
     def _run_masked(self, x: Tensor) -> None:

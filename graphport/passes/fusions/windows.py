@@ -10,7 +10,7 @@ import numpy as np
 from graphport.ir import Tensor, dims, op
 from graphport.ir.rewrite import repeat
 from graphport.ir.shapes import ELEMENTWISE
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, producer, scalar, settings
+from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, scalar, settings
 
 dilations = Rules()  # while the Transposes around each convolution are still there
 rules = Rules()  # once they are gone
@@ -21,7 +21,7 @@ _FARTHEST = 8  # nodes to look back for a convolution
 @dilations.on("batch_to_space")
 def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
     """An unpadded convolution of every n-th cell is a dilated one."""
-    steps = []
+    steps: list[Tensor] = []
     while len(steps) < _FARTHEST and (operands := made_by(x, "Transpose", "Squeeze", "Unsqueeze", "Conv")):
         steps.append(x)
         x = operands[0]
@@ -32,16 +32,17 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
     is_plain = {*given.get("strides", ()), *given.get("dilations", ())} <= {1} and not any(given.get("pads", ()))
     if not is_plain or given.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    first = axes = ["batch", *range(len(blocks)), *[None] * (x.rank - len(blocks) - 1)]  # what each axis holds
+    first: Any = ["batch", *range(len(blocks)), *[None] * (x.rank - len(blocks) - 1)]  # what each axis holds
+    axes = first
     for step in reversed(steps):
         if step == convolutions[0]:
             spatial = axes[2:]
-        if (axes := _followed(axes, step)) is None:  # type: ignore[assignment]
+        if (axes := _followed(axes, step)) is None:
             return None
     if axes != first:
         return None
     result = made_by(x, "space_to_batch")[0]
-    given["dilations"] = [1 if axis is None else blocks[axis] for axis in spatial]  # type: ignore[call-overload]
+    given["dilations"] = [1 if axis is None else blocks[axis] for axis in spatial]
     for step in reversed(steps):
         operands = [result, *made_by(step, str(op_of(step)))[1:]]
         result = op.Conv(*operands, **given) if step == convolutions[0] else repeat(producer(step), operands)[0]
@@ -55,7 +56,7 @@ def _followed(axes: list[Any], y: Tensor) -> list[Any] | None:
         return axes if axes[:2] == ["batch", None] else None
     if kind == "Transpose":
         return [axes[axis] for axis in settings(y).get("perm", range(y.rank)[::-1])]
-    listed = [*made_by(y, str(kind)), None][1]
+    listed = parts_of(y, 2, str(kind))[1]
     if listed is None or listed.const is None:
         return None
     chosen, rest = listed.const % max(y.rank, len(axes)), iter(axes)
@@ -66,7 +67,7 @@ def _followed(axes: list[Any], y: Tensor) -> list[Any] | None:
 
 @rules.on("Conv", "MaxPool")
 def _padded(y: Tensor, x: Tensor, *others: Tensor | None, **given: Any) -> Tensor | None:
-    source, pads, value, axes = [*made_by(x, "Pad"), None, None, None, None][:4]
+    source, pads, value, axes = parts_of(x, 4, "Pad")
     if source is None or pads.const is None or axes is not None or (value is not None and scalar(value) != 0):
         return None
     amounts = pads.const.reshape(2, -1)
