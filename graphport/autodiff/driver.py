@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphport.autodiff import paths
 from graphport.autodiff.registry import DEFINITIONS, RULES, Gradients, Update
 from graphport.errors import GraphportError, NotDifferentiable
-from graphport.ir import Tensor, arange, dims, full, loop, op, values, vector, zeros_like
+from graphport.ir import Tensor, arange, dims, full, loop, op, values, vector, where, zeros_like
 from graphport.ir.own import OWN_OPS, own
 from graphport.ir.rewrite import Results, as_list, call, expand, outputs_of
 from graphport.ir.tensor import builder_of
@@ -40,7 +40,7 @@ def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list
     """Carry `seeds` back through `nodes`, adding to the current scope. None stands for zero."""
     builder, given = builder_of(()), [(y, g) for y, g in seeds if g is not None]
     path, wanted = _require_derivatives(nodes, [y for y, _ in given], wrt)
-    totals: dict[ir.Value, Tensor] = {}
+    totals, screened = dict[ir.Value, Tensor](), paths.screened(nodes)
 
     def accumulate(x: Tensor, g: Tensor | Update) -> None:
         total = totals.get(x.value)
@@ -59,7 +59,7 @@ def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list
         sources = [Tensor(value) if value in wanted else None for value in paths.operands(node)]
         try:
             with builder.labelled(f"{node.name or node.outputs[0].name}/gradient"):
-                for x, contribution in zip(sources, _differentiate(node, incoming, sources)):
+                for x, contribution in zip(sources, _differentiate(node, incoming, sources, node in screened)):
                     if x is not None and contribution is not None:
                         accumulate(x, contribution)
         except GraphportError as error:
@@ -129,13 +129,17 @@ def _require_derivatives(
     return path, reached
 
 
-def _differentiate(node: ir.Node, incoming: list[Tensor | None], sources: list[Tensor | None]) -> Gradients:
+def _differentiate(
+    node: ir.Node, incoming: list[Tensor | None], sources: list[Tensor | None], is_screened: bool
+) -> Gradients:
     rule = RULES.get(node.op_type)
     if rule is None or not (rule.several or all(g is None for g in incoming[1:])):
         return pullback(lambda: _define(node), incoming, sources)
     leading = (incoming, outputs_of(node)) if rule.several else (incoming[0], outputs_of(node)[0])
     extras = {"wanted": [x is not None for x in sources], "node": node}
     gradients = call(rule.function, node, *leading, **{name: extras[name] for name in rule.extras})
+    if is_screened and (g := incoming[0]) is not None:
+        gradients = [where(op.IsNaN(d) & g.eq(0), 0, d) if isinstance(d, Tensor) else d for d in gradients]
     if not rule.broadcasts:
         return gradients
     return [unbroadcast(g, x) if x is not None and isinstance(g, Tensor) else None for g, x in zip(gradients, sources)]

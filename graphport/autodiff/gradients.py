@@ -11,6 +11,7 @@ from graphport.autodiff.weights import parameters
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.names import resolve
+from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
 
 
@@ -48,6 +49,7 @@ def differentiable_copy(graph: Graph) -> Graph:
     """A copy that is ready for `GraphBuilder` and `backward`."""
     copy = graph.copy()
     expand_contrib(copy)
+    split_complex(copy)
     main = copy.model.graph
     for body in list(values.graphs_in(main))[1:]:  # only the main graph's tensors can have gradients
         for weight in [value for value in body.initializers.values() if values.is_weight(value)]:

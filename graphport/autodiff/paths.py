@@ -12,9 +12,26 @@ import onnx_ir as ir
 from graphport.autodiff.registry import DEFINITIONS, FLAT, RULES
 from graphport.ir import values
 from graphport.ir.own import OWN_OPS, own
+from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.signatures import signature
 
 _QUANTISED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
+_SINGULAR = (
+    "Acos",
+    "Acosh",
+    "Asin",
+    "Atanh",
+    "Cosh",
+    "Div",
+    "Exp",
+    "Log",
+    "Pow",
+    "Reciprocal",
+    "Sinh",
+    "Softmax",
+    "Sqrt",
+)
+_PASSING = ("Add", "Cast", "Identity", "Neg", "Sub", "Sum", "Where")  # their gradients do not depend on their inputs
 
 
 def varying(nodes: Iterable[ir.Node], sources: Iterable[ir.Value], opset: int) -> set[ir.Value]:
@@ -44,6 +61,24 @@ def operands(node: ir.Node) -> list[ir.Value | None]:
         return [node.inputs[0]]
     captured = values.reads(node)[sum(value is not None for value in node.inputs) :]
     return [*node.inputs, *dict.fromkeys(captured)]
+
+
+def screened(nodes: Sequence[ir.Node]) -> set[ir.Node]:
+    """The nodes that may give NaN or infinity in cells that a Where then drops, as in where(x > 0, sqrt(x), 0).
+
+    Their gradient in those cells is zero, but would come out as 0 · NaN.
+    """
+    cellwise = [node for node in nodes if node.op_type in ELEMENTWISE or node.op_type in _SINGULAR]
+    suspect, dropped, found = set[ir.Value | None](), set[ir.Value | None](), set[ir.Node]()
+    for node in cellwise:
+        if _is_singular(node) or not suspect.isdisjoint(node.inputs):
+            suspect.update(node.outputs)
+    for node in reversed(cellwise):
+        if node.outputs[0] in dropped and node.outputs[0] in suspect and node.op_type not in _PASSING:
+            found.add(node)
+        if node.outputs[0] in dropped or node.op_type == "Where":
+            dropped.update(node.inputs)
+    return found
 
 
 def obstacles(path: Iterable[ir.Node], varied: Collection[ir.Value], opset: int) -> dict[str, list[str]]:
@@ -79,6 +114,11 @@ def _has_derivative(node: ir.Node, opset: int) -> bool:
     if node.domain or (found := signature(node.op_type, opset)) is None:
         return False
     return node.op_type in RULES or node.op_type in DEFINITIONS or _is_function(found.schema)
+
+
+def _is_singular(node: ir.Node) -> bool:
+    divisor = node.inputs[1] if node.op_type == "Div" else None
+    return node.op_type in _SINGULAR and (divisor is None or divisor.const_value is None)
 
 
 def _is_flat(node: ir.Node, opset: int) -> bool:

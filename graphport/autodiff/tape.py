@@ -40,10 +40,7 @@ class Tape:
             for formal, result, first in zip(self.body.inputs[2:], self.body.outputs[1:], inputs_of(node)[2:])
             if _original(result) is formal
         }
-        self._changing = set(self.body.inputs) - self._handed_on.keys()
-        for child in self.body:
-            if is_random(child) or not self._changing.isdisjoint(values.reads(child)):
-                self._changing.update(value for value in child.outputs if value.const_value is None)
+        self._changing = self._find_changing()
         fixed = [*values.reads(node), *(v for v in values.values_in(self.body) if v not in self._changing)]
         self._fixed_sizes = {name for value in fixed for name in _size_names(value)}
         self.count = self._stack(self.body.inputs[0]).dim(0)
@@ -56,11 +53,12 @@ class Tape:
     def supply(self, backward: ir.Graph) -> None:
         """Make good every use of a forward value in the body of a loop that runs the iterations in reverse."""
         inside = set(values.graphs_in(backward))
+        self._changing = self._find_changing()  # rules have since added outputs to inner loops and dropouts
 
         def users(value: ir.Value) -> list[tuple[ir.Node, int]]:
             return [(user, slot) for user, slot in value.uses() if user.graph in inside]
 
-        for value in [value for value in self._changing if users(value)]:
+        for value in [value for value in values.values_in(self.body) if value in self._changing and users(value)]:
             self._measure_in_forward(value, [user for user, _ in users(value)])
         prune(backward)
         used = [value for value in values.values_in(self.body) if users(value)]
@@ -78,6 +76,13 @@ class Tape:
                 for user, slot in users(value):
                     user.replace_input_with(slot, self.builder.place(found[value].value))
         prune(backward)
+
+    def _find_changing(self) -> set[ir.Value]:
+        changing = set(self.body.inputs) - self._handed_on.keys()
+        for child in self.body:
+            if is_random(child) or not changing.isdisjoint(values.reads(child)):
+                changing.update(value for value in child.outputs if value.const_value is None)
+        return changing
 
     def _measure_in_forward(self, value: ir.Value, users: Sequence[ir.Node]) -> None:
         """Where only a value's size is needed, let that be what is recorded."""
@@ -97,8 +102,9 @@ class Tape:
         for node in reversed(self.body):
             if any(v in needed and (v not in self._changing or not _is_tensor(v)) for v in node.outputs):
                 again.append(node)
-                needed = needed.difference(node.outputs).union(values.reads(node))
-        recorded = [value for value in values.values_in(self.body) if value in needed & self._changing]
+                needed.difference_update(node.outputs)
+                needed.update(values.reads(node))
+        recorded = [value for value in values.values_in(self.body) if value in needed and value in self._changing]
         if not all(map(_is_tensor, recorded)) or any(map(is_random, again)):
             raise Unsupported("its gradient needs the elements of a sequence as they were in each iteration")
         return again[::-1], recorded

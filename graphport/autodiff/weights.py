@@ -7,7 +7,7 @@ combine it with data. It is a parameter if it gets to one of those in a paramete
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -31,9 +31,10 @@ _SETTINGS = {
     **dict.fromkeys(["RotaryEmbedding", "STFT"], 1),
     **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"], 2),
     **dict.fromkeys(["Attention", "BatchNormalization"], 3),
-    **dict.fromkeys(["OneHot", "Range", "Where"], 0),
+    **dict.fromkeys(["OneHot", "Range"], 0),
 }
 _BUFFER_NAMES = re.compile(r"(running|moving)_(mean|var)|inv_freq|(cos|sin)_cache")
+_PARAMETER_NAMES = re.compile(r"(^|[./])(weight|bias|gamma|logit_scale)(:0)?$")
 _MASKED = 1e4  # what models add to the scores that they hide, at the least
 
 
@@ -65,19 +66,20 @@ def _data(main: ir.Graph) -> set[ir.Value]:
 
 
 def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
-    if (stated := weight.metadata_props.get("trainable")) is not None:
-        return stated != "false"
     assert weight.const_value is not None
-    if _BUFFER_NAMES.search(str(weight.name)):
+    stated, name = weight.metadata_props.get("trainable"), str(weight.name)
+    is_statistic = any(node.op_type == "BatchNormalization" and slot > 2 for node, slot in weight.uses())
+    if stated == "false" or is_statistic or _BUFFER_NAMES.search(name) or not weight.const_value.size:
         return False
+    if stated == "true":
+        return True
     array = values.contents(weight.const_value)
-    is_per_channel = array.size == max(array.shape, default=1)
-    roles = list(_roles(weight, data, is_per_channel))
+    roles = list(_roles(weight, data, is_per_channel=array.size == max(array.shape, default=1)))
     if any(node.op_type in _LAYERS for node in roles):
         return True
     if array.size == 1:
-        return array.ndim > 0 and any(map(_is_bias_of_one_unit, roles))
-    return bool(roles) and not _is_table(array)
+        return bool(roles and _PARAMETER_NAMES.search(name)) or (array.ndim > 0 and any(map(_is_bias_of_one, roles)))
+    return bool(roles) and not _is_table(array, roles)
 
 
 def _roles(weight: ir.Value, data: set[ir.Value], is_per_channel: bool) -> Iterator[ir.Node]:
@@ -109,7 +111,7 @@ def _is_statistic(node: ir.Node, slot: int, history: frozenset[str]) -> bool:
     return False
 
 
-def _is_bias_of_one_unit(node: ir.Node) -> bool:
+def _is_bias_of_one(node: ir.Node) -> bool:
     """Whether a node adds a single number to a layer with a single output. Other single numbers are constants."""
     shape = values.shape_of(node.outputs[0])
     if node.op_type != "Add" or (shape is not None and 1 not in shape):
@@ -122,11 +124,13 @@ def _is_bias_of_one_unit(node: ir.Node) -> bool:
     return False
 
 
-def _is_table(array: Array) -> bool:
-    """Masks, and tables of sines and cosines, whose first position holds only zeros and ones."""
-    if not array.size:
+def _is_table(array: Array, roles: Sequence[ir.Node]) -> bool:
+    """Masks, which hold two values, and tables of sines and cosines, whose first position holds zeros and ones."""
+    low, high, rows = array.min(), array.max(), array.squeeze()
+    if low <= -_MASKED or low == high:
+        return bool(low <= -_MASKED)
+    if rows.ndim > 1 and np.isin(rows[0], (0, 1)).all() and rows[0].any():
         return True
-    rows = array.squeeze()
-    if rows.ndim > 1 and np.isin(rows[0], (0, 1)).all() and rows[0].any() and not (rows == 1).all():
-        return True
-    return bool(array.min() <= -_MASKED)
+    # An untrained LSTM's bias is a vector of zeros and ones too.
+    could_mask = (rows.ndim > 1 or all(node.op_type == "Mul" for node in roles)) and 0 in (low, high)
+    return bool(could_mask and ((array == low) | (array == high)).all())

@@ -13,15 +13,12 @@ from graphport.ir import Array, Tensor, op, where
 def expm1(x: Tensor) -> Tensor:
     # Dividing by log(u) cancels the rounding error of u = exp(x), which is all there is of u - 1 for small x.
     u = op.Exp(x)
-    is_near = ~u.eq(1) & (abs(x) < 1)
-    near = where(is_near, u, 2)  # a NaN in the formula that is not chosen would still reach a gradient
-    return where(is_near, (near - 1) * where(is_near, x, 1) / op.Log(near), where(u.eq(1), x, u - 1))
+    return where(u.eq(1), x, where(abs(x) < 1, (u - 1) * x / op.Log(u), u - 1))
 
 
 def log1p(x: Tensor) -> Tensor:
     u = 1 + x
-    is_near = ~u.eq(1) & (x < 1)
-    return where(u.eq(1), x, op.Log(u) * (where(is_near, x, 1) / where(is_near, u - 1, 1)))
+    return where(u.eq(1), x, where(x < 1, op.Log(u) * (x / (u - 1)), op.Log(u)))
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-import onnxruntime
 
 import graphport as gp
 from graphport.ir import op, values
+from tests.models import stock
 
 
 @dataclass
@@ -74,34 +74,26 @@ def build(case, rng, dynamic):
         return builder.build({"y": op.Concat(*flat, axis=0)}), feeds, varied
 
 
-def check_differences(graph, feeds, wrt, rng, step=1e-6, tolerance=1e-5):
+def check_differences(graph, feeds, wrt, rng, of="y", step=1e-6, tolerance=1e-5):
     """Compare each gradient with the change of `y · seed` along a random direction."""
-    session = gp.Session(gp.grad(graph, of="y", wrt=wrt, seed=True), threads=1)
+    session = gp.Session(gp.grad(graph, of=of, wrt=wrt, seed=True), threads=1)
     forward = gp.Session(graph, threads=1)
 
-    def result(changes):  # onnxruntime updates the statistics of a batch normalisation in place
-        return forward.run({name: array.copy() for name, array in (feeds | changes).items()})["y"]
+    def copies(changes):  # onnxruntime updates the statistics of a batch normalisation in place
+        return {name: array.copy() for name, array in (feeds | changes).items()}
 
-    y = result({})
-    seed = rng.normal(size=y.shape).astype(y.dtype)
-    found = session.run({name: array.copy() for name, array in feeds.items()} | {"y_grad": seed})
-    np.testing.assert_allclose(found["y"], y, rtol=1e-5, atol=1e-6)
+    results = forward.run(copies({}))
+    seed = rng.normal(size=results[of].shape).astype(results[of].dtype)
+    found = session.run(copies({f"{of}_grad": seed}))
+    np.testing.assert_allclose(next(iter(found.values())), next(iter(results.values())), rtol=1e-5, atol=1e-6)
     for name in wrt:
         x, gradient = feeds[name], found[f"{name}_grad"]
         assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
         direction = rng.normal(size=x.shape)
         moved = [np.asarray(x + sign * step * direction, x.dtype) for sign in (1, -1)]
-        above, below = (result({name: each}).astype(np.float64) for each in moved)
+        above, below = (forward.run(copies({name: each}))[of].astype(np.float64) for each in moved)
         expected, terms = np.sum((above - below) * seed) / (2 * step), gradient * direction
         assert abs(terms.sum() - expected) <= tolerance * (np.linalg.norm(terms) + 1e-2), (name, terms.sum(), expected)
-
-
-def run_on_onnxruntime(model, feeds):
-    """A path or a serialised model, on stock onnxruntime."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model, options)
-    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds)))
 
 
 def check_gradients(graph, of, feeds, seed, expected, folder):
@@ -112,7 +104,7 @@ def check_gradients(graph, of, feeds, seed, expected, folder):
     onnx.checker.check_model(path, full_check=True)
     # Some gradients are zero but for rounding, such as that of a bias ahead of a normalisation.
     noise = 1e-6 * max(np.abs(gradient).max() for gradient in expected.values())
-    for found in (gp.Session(backward, threads=1).run(feeds), run_on_onnxruntime(path, feeds)):
+    for found in (gp.Session(backward, threads=1).run(feeds), stock(path, feeds)):
         for name, gradient in expected.items():
             atol = 2e-5 * np.abs(gradient).max() + noise
             np.testing.assert_allclose(found[f"{name}_grad"], gradient, 1e-3, atol, strict=True, err_msg=name)

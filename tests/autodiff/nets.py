@@ -98,7 +98,7 @@ def embedded(net, x):
 def packed(net, x):
     lengths = (x[:, :, 0].detach() > -0.5).sum(1).clamp(min=1)
     y, _ = net.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
-    return nn.utils.rnn.pad_packed_sequence(y, batch_first=True)[0]
+    return nn.utils.rnn.pad_packed_sequence(y, batch_first=True, total_length=5)[0]
 
 
 def edited(net, x):

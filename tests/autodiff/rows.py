@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphport.ir import op
-from graphport.schemas import nd4j
+from graphport.schemas import nd4j, special
 from tests.autodiff.helper import Fed, between, exactly, program, row
 
 SINGLE = np.float32  # for the ops that onnxruntime computes in no more, whatever their type
@@ -42,6 +42,8 @@ ELEMENTWISE = [
     row("Dropout", (5,), np.float64(0.5)),
     row("Dropout", (5,), np.float64(0.5), Fed(False)),
     program("Mul", lambda x: x * x, (3,)),
+    program("erfc", special.erfc, exactly([0, 1, -2])),
+    program("atan2", special.atan2, exactly([[1], [-2]]), exactly([0, 1, -3])),
     program("cube", nd4j.cube, (2, 3)),
     program("squaredsubtract", nd4j.squaredsubtract, (2, 1, 3), (4, 1)),
 ]
@@ -217,7 +219,7 @@ RESIZE = [
     resize((2, 40), [1, 0.3], mode="linear", antialias=1),
 ]
 
-_ROIS = np.float32([[0.3, 0.2, 4.1, 3.4], [-1.6, 1.1, 2.2, 6.4], [1.2, 1.3, 1.6, 1.9]])
+_ROIS = np.float32([[0.31, 0.23, 4.17, 3.43], [-1.63, 1.13, 2.27, 6.41], [1.21, 1.33, 1.67, 1.91]])
 
 SAMPLING = [
     *(

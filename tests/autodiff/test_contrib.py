@@ -7,7 +7,8 @@ from onnx import helper
 
 import graphport as gp
 from graphport.passes.contrib import EXPANSIONS, expand_contrib
-from tests.autodiff.helper import check_differences, run_on_onnxruntime
+from tests.autodiff.helper import check_differences
+from tests.models import stock
 
 X, VECTOR = (2, 3, 8), (8,)
 FLAGS = np.int32([[1, 1, 0], [1, 1, 1]])
@@ -121,7 +122,7 @@ def expanded(model):
 def test_expansion_matches_the_kernel(op_type, inputs, used, attributes, rng):
     model, feeds = model_of(op_type, inputs, used, attributes, rng)
     found = gp.Session(expanded(model), threads=1).run(feeds)
-    for name, expected in run_on_onnxruntime(model.SerializeToString(), feeds).items():
+    for name, expected in stock(model, feeds).items():
         np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, strict=True, err_msg=name)
     floats = [name for name, x in feeds.items() if x.dtype == np.float32]
     check_differences(gp.load(model), feeds, floats, rng, step=2e-3, tolerance=5e-3)

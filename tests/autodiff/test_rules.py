@@ -3,12 +3,17 @@
 import numpy as np
 import pytest
 
+import graphport as gp
 from graphport.autodiff.registry import DEFINITIONS, RULES
-from tests.autodiff.helper import build, check_differences
+from tests.autodiff.helper import Varied, build, check_differences
 from tests.autodiff.programs import PROGRAMS
 from tests.autodiff.rows import ROWS as OPS
 
 ROWS = [*OPS, *PROGRAMS]
+
+
+def accuracy(case):
+    return {} if case.dtype == np.float64 else {"step": 2e-3, "tolerance": 5e-3}
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
@@ -16,9 +21,24 @@ ROWS = [*OPS, *PROGRAMS]
 def test_rule_matches_finite_differences(case, dynamic, rng):
     graph, feeds, varied = build(case, rng, dynamic)
     assert case.op_type in {node.op_type for node in graph.nodes()}
-    accuracy = {} if case.dtype == np.float64 else {"step": 2e-3, "tolerance": 5e-3}
-    check_differences(graph, feeds, varied, rng, **accuracy)
+    check_differences(graph, feeds, varied, rng, **accuracy(case))
 
 
 def test_every_rule_has_a_row():
     assert not {*RULES, *DEFINITIONS} - {case.op_type for case in ROWS}
+
+
+def is_twice_differentiable(case):
+    """The gradient of a product is exact where a factor is zero, but its own slope there is not."""
+    is_product = "Prod" in case.op_type or case.attributes.get("reduction") == "mul"
+    return not (is_product and isinstance(case.inputs[0], Varied))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", list(filter(is_twice_differentiable, ROWS)), ids=lambda case: case.op_type)
+def test_the_lowered_gradient_can_be_differentiated_again(case, rng):
+    graph, feeds, varied = build(case, rng, dynamic=False)
+    first = gp.lower(gp.grad(graph, wrt=varied, seed=True))
+    y = gp.Session(graph, threads=1).run({name: array.copy() for name, array in feeds.items()})["y"]
+    feeds["y_grad"] = rng.normal(size=y.shape).astype(y.dtype)
+    check_differences(first, feeds, [*varied, "y_grad"], rng, of=f"{varied[0]}_grad", **accuracy(case))

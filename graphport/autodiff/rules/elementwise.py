@@ -41,6 +41,7 @@ _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "Sqrt": lambda g, y, x: g / (y + y),
     "Tan": lambda g, y, x: g * (1 + y * y),
     "Tanh": lambda g, y, x: g * (1 - y * y),
+    "erfc": lambda g, y, x: g * (op.Exp(x * -x) * (-2 / math.sqrt(math.pi))),
     "cube": lambda g, y, x: g * nd4j.cubederivative(x),
 }
 
@@ -104,6 +105,12 @@ def power(g: Tensor, out: Tensor, x: Tensor, y: Tensor, *, wanted: Sequence[bool
 @gradient("squaredsubtract")
 def squaredsubtract(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Gradients:
     return nd4j.squaredsubtract_bp(x, y, g)  # type: ignore[no-any-return]
+
+
+@gradient("atan2", broadcasts=True)
+def atan2(g: Tensor, out: Tensor, y: Tensor, x: Tensor) -> Gradients:
+    scaled = g / (x * x + y * y)
+    return scaled * x, -scaled * y
 
 
 @gradient("Max", "Min")
