@@ -137,9 +137,10 @@ def write_bundle(prefix: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> Non
                 data, crc = _encode_strings(byte_strings(array))
                 file.write(data)
             else:
-                raw = np.ravel(array).view(np.uint8)
-                for start in range(0, len(raw), _CHUNK):
-                    chunk = raw[start : start + _CHUNK].tobytes()
+                # In pieces, since a transposed view would otherwise be copied whole.
+                piecewise = {"order": "C", "buffersize": _CHUNK // array.itemsize}
+                for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], **piecewise):  # type: ignore[arg-type]
+                    chunk = piece.tobytes()  # type: ignore[attr-defined]
                     crc = google_crc32c.extend(crc, chunk)
                     file.write(chunk)
             table[_raw(key)] = messages.BundleEntryProto(
