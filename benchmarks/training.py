@@ -15,6 +15,7 @@ import re
 import statistics
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -155,7 +156,8 @@ def work(library: str, name: str, threads: int, folder: Path, compiled: bool) ->
     imports = peak_megabytes()
     for variant, step in variants:
         losses = [step() for _ in range(CHECKED_STEPS)]
-        seconds, peak = best_time(step, seconds=1), peak_megabytes()
+        seconds = best_time(step, seconds=1, clock=time.process_time if threads == 1 else time.perf_counter)
+        peak = peak_megabytes()
         print(json.dumps({"variant": variant, "losses": losses, "seconds": seconds, "peak": peak, "imports": imports}))
 
 

@@ -345,11 +345,11 @@ def train(
     if validation and validation_split is not None:
         raise click.UsageError("Give --validation or --validation-split, not both.")
     run = {key: options.pop(key) for key in ("target", "epochs", "batch_size", "seed", "checkpoint")}
-    to, graph = formats.to_write(dst, to), gp.load(src, **part)
-    trainer = gp.Trainer(graph, trainable=trainable or None, **options)
+    to = formats.to_write(dst, to)
+    trainer = gp.Trainer(gp.load(src, **part), trainable=trainable or None, **options)
     held_out = read(validation) if validation else validation_split
     fit_and_save(trainer, read(data), dst, to, validation=held_out, report=lambda epoch: say(str(epoch)), **run)
-    _announce(dst, graph)
+    _announce(dst, trainer.graph)
     if export_step is not None:
         gp.save(trainer.step_graph(), export_step)
         say(f"Wrote {export_step}")

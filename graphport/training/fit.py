@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import time
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,11 +132,8 @@ def _batch_size(ports: Sequence[Port], asked: int | None) -> tuple[int, bool]:
 
 def _recipe(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> dict[str, Any]:
     """What decides a run's result, other than its length."""
-    checksum = 0
-    for weight in trainer.initial_weights.values():
-        checksum = zlib.crc32(np.ascontiguousarray(weight).data, checksum)
     return {
-        "model": f"{len(trainer.trainable)} trainable weights with the checksum {checksum:08x}",
+        "model": f"{len(trainer.trainable)} trainable weights with the checksum {trainer.origin:08x}",
         "data": samples.fingerprint(),
         "loss": trainer.loss,
         "optimizer": trainer.optimizer.name,

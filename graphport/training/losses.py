@@ -11,6 +11,7 @@ from graphport.errors import InvalidInput
 from graphport.ir import Array, GraphBuilder, Port, Tensor, arange, dims, op, values, where
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.runtime.feeds import cast
+from graphport.schemas.convolution import sizes
 
 IGNORED = -100  # the label that counts for nothing, as in PyTorch
 
@@ -52,9 +53,10 @@ class _Supervised(Loss):
     target: Tensor
 
     def build(self, builder: GraphBuilder) -> Tensor:
-        shape = self._target_shape(self.prediction.shape)
+        # The target must not promise a size that only the prediction can tell, or `check` would be told the target's.
+        shape = [None if dims.is_generated(dim) else dim for dim in self._target_shape(self.prediction.shape)]
         self.target = builder.input(builder.value_names.new("target"), self._target_dtype(), shape)
-        return self._compare(self.prediction, self.target)
+        return self._compare(self.prediction, self.target.reshape(self._target_shape(sizes(self.prediction))))
 
     def conform(self, target: Any) -> Array:
         if target is None:

@@ -24,10 +24,7 @@ from graphport.training.optimizers import Optimizer
 
 
 class Objective:
-    """`graph` gives the loss, the prediction's shape, and then a gradient for each of `weights`.
-
-    Weights in half precision are held as float32, since small updates would vanish in them.
-    """
+    """`graph` gives the loss, the prediction's shape, and then a gradient for each of the chosen weights."""
 
     def __init__(
         self, model: Graph, loss: str, output: str | None, class_axis: int | None, trainable: Iterable[str] | None
@@ -46,8 +43,7 @@ class Objective:
         main = graph.model.graph
         with GraphBuilder(graph) as builder:
             builder.seek(main[0])
-            self.weights = {name: _widened(values.contents(main.initializers[name].const_value)) for name in chosen}  # type: ignore[arg-type]
-            inputs = [_as_input(builder, name, array.dtype) for name, array in self.weights.items()]
+            inputs = [_as_input(builder, name) for name in chosen]
             builder.seek(None)
             outputs = {str(value.name): Tensor(value) for value in main.outputs}
             self.gradients = {builder.value_names.new(f"{name}_grad"): name for name in chosen}
@@ -74,7 +70,7 @@ class Objective:
             exact = optimizer.coefficients(rate, (count + 1).astype(np.float64))
             coefficients = {
                 dtype: [c.astype(dtype) if isinstance(c, Tensor) else constant(c, dtype) for c in exact]
-                for dtype in dict.fromkeys(array.dtype for array in self.weights.values())
+                for dtype in dict.fromkeys(weight.dtype for weight, *_ in state.values())
             }
             for gradient, name in self.gradients.items():
                 names = [name, *(f"optimizer/{moment}/{name}" for moment in optimizer.moments)]
@@ -124,15 +120,16 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if array.itemsize < 4 else array
+def held_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Weights in half precision are trained as float32, since small updates would vanish in them."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
-def _as_input(builder: GraphBuilder, name: str, dtype: Any) -> Tensor:
+def _as_input(builder: GraphBuilder, name: str) -> Tensor:
     main = builder.model.graph
     old = main.initializers.pop(name)
     if old.is_graph_input():
         main.inputs.remove(old)
-    new = builder.input(name, dtype, values.shape_of(old))
+    new = builder.input(name, held_dtype(Tensor(old).dtype), values.shape_of(old))
     old.replace_all_uses_with(new.astype(Tensor(old).dtype).value)
     return new

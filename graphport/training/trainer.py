@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphport.autodiff import differentiable_copy
 from graphport.errors import Diverged, InvalidInput, naming_file
@@ -14,7 +16,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.session import Session
 from graphport.training import optimizers
-from graphport.training.objective import Objective
+from graphport.training.objective import Objective, held_dtype
 from graphport.training.optimizers import Optimizer
 
 State = dict[str, list[Array]]  # each weight, then its moments
@@ -46,23 +48,23 @@ class Trainer:
             raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
         self.loss, self.optimizer = loss, Optimizer.named(optimizer, **settings)
         self.lr = optimizers.non_negative("lr", lr)
+        self._model = _detached(graph)
         with naming_file(graph.source):
-            self._objective = Objective(graph, loss, output, class_axis, trainable)
-            # Weights that lie in subgraphs are trained in the main graph, and stay there.
-            is_flat = self._objective.weights.keys() <= graph.model.graph.initializers.keys()
-            self._model = graph.copy() if is_flat else differentiable_copy(graph)
+            self._objective = Objective(self._model, loss, output, class_axis, trainable)
+            names = self._objective.gradients.values()
+            if not set(names) <= self._model.model.graph.initializers.keys():
+                self._model = differentiable_copy(self._model)  # which moves the weights of subgraphs to the main graph
         self._session = Session(self._objective.graph, threads)
         self.steps = 0  # since the optimizer started
-        self._state = self._started(self._objective.weights)
+        self._state = self._started({name: _taken(self._model, name) for name in names})
+        self.origin = 0  # a checksum of the first weights
+        for weight in self._weights().values():
+            self.origin = zlib.crc32(np.ascontiguousarray(weight).data, self.origin)
         self._proven: dict[str, Array] = {}  # the weights before the last step, which gave a finite loss
 
     @property
     def trainable(self) -> list[str]:
         return list(self._state)
-
-    @property
-    def initial_weights(self) -> Mapping[str, Array]:
-        return self._objective.weights
 
     @property
     def inputs(self) -> list[Port]:
@@ -74,7 +76,9 @@ class Trainer:
         graph = self._model.copy()
         for name, (weight, *_) in self._state.items():
             value = graph.model.graph.initializers[name]
-            value.const_value = values.stored(np.array(weight, Tensor(value).dtype, order="C"))
+            array = np.asarray(weight, Tensor(value).dtype, order="C").view()
+            array.flags.writeable = False  # a step writes its weights anew, so there is no need for a copy
+            value.const_value = values.stored(array)
         return graph
 
     def step(self, feeds: Mapping[str, Any], target: Any = None) -> float:
@@ -195,6 +199,27 @@ class Trainer:
 
     def _started(self, weights: Mapping[str, Array]) -> State:
         return {name: [w, *(np.zeros(w.shape, w.dtype) for _ in self.optimizer.moments)] for name, w in weights.items()}
+
+
+def _detached(graph: Graph) -> Graph:
+    """A copy with tensors of its own. Those of a loaded file would keep all of the file in memory."""
+    copy = graph.copy()
+    for value in (v for body in values.graphs_in(copy.model.graph) for v in values.values_in(body)):
+        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            value.const_value = values.stored(values.contents(value.const_value))
+    for node in copy.nodes():
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.serde.TensorProtoTensor):
+                node.attributes[name] = ir.AttrTensor(name, values.stored(values.contents(attribute.value)))
+    return copy
+
+
+def _taken(graph: Graph, name: str) -> Array:
+    """Take a weight's contents out of a graph."""
+    value = graph.model.graph.initializers[name]
+    assert value.const_value is not None
+    array, value.const_value = values.contents(value.const_value), None
+    return array.astype(held_dtype(array.dtype), copy=False)
 
 
 _ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"
