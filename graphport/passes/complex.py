@@ -16,6 +16,7 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
+from graphport.ir.prune import prune
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.passes.prepare import prepare
 from graphport.schemas import linalg
@@ -106,6 +107,8 @@ def _rule(node: ir.Node) -> Results | None:
         return repeat(node, _with(real, inputs))
     if node.op_type in ("ReduceProd", "CumProd"):
         return _many_factors(node, *inputs)
+    for body in values.subgraphs(node):
+        prune(body)  # of the nodes that were replaced, before it is copied
     formula = _FORMULAS.get(node.op_type) or _RULES.get(node.op_type)
     return formula and call(formula, node)
 

@@ -78,6 +78,9 @@ def _lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias:
 def _pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor | None:
+    if axes is None and x.dtype == values.STRING:  # pad the positions instead; the last is the filler's
+        positions = op.Pad(arange(x.size()).reshape(x.dims()), pads, -1, mode=mode)
+        return op.Concat(x.reshape(x.size()), full(1, b"" if value is None else value, x.dtype), axis=0)[positions]
     if axes is None:
         return None
     rank = x.dims().size()

@@ -34,7 +34,7 @@ def matrix_triangular_solve(a: Tensor, b: Tensor, *, lower: bool, adjoint: bool)
 @tf_rule("BandedTriangularSolve")
 def banded_triangular_solve(bands: Tensor, b: Tensor, *, lower: bool, adjoint: bool) -> Tensor:
     reach, size = bands.dim(-2) - 1, bands.dim(-1)
-    band = Band(-reach, 0, "LEFT_RIGHT") if lower else Band(0, reach, "RIGHT_LEFT")
+    band = Band(-reach, 0, "LEFT_RIGHT") if lower else Band(0, reach, "LEFT_RIGHT")
     return matrix_triangular_solve(band.place(bands, size, size, 0), b, lower=lower, adjoint=adjoint)
 
 

@@ -1,7 +1,5 @@
 """Reductions and running totals."""
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +12,6 @@ from graphport.ir import Tensor, any_of, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
 from graphport.schemas import elementary
 from graphport.schemas.complex import squared_modulus
-
-_UNROLLED = 8  # factors; a longer product of integers is a loop
 
 
 @tf_rule("Sum")
@@ -49,22 +45,15 @@ def reduce_mean(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
 def reduce_prod(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     axes = _axes(x, axes)
     rough = x.prod(axes, keep_dims)
-    if (
-        x.dtype.kind not in "iu"
-        or x.const is not None
-        or _holds_sizes(x)
-        or axes.const is None
-        or x.known_shape is None
-    ):
+    if x.dtype.kind not in "iu" or x.const is not None or _holds_sizes(x):
         return rough
-    # onnxruntime multiplies integers as doubles too.
-    count = x.dims()[axes].prod()
-    factors = x.transpose([*axes.const, *(axis for axis in range(x.rank) if axis not in axes.const)]) if x.rank else x
-    factors = factors.reshape(count, rough.dims())
-    if count.const is not None and 0 < count.const <= _UNROLLED:
-        return functools.reduce(operator.mul, (factors[i] for i in range(count.const)))
-    ones = full(rough.dims(), 1, x.dtype)
-    return loop(lambda i, product: (None, [product * factors[i]], []), [ones], trips=count)[0]
+    # onnxruntime reduces integers as doubles, but scatters them as they are.
+    kept = x.prod(axes, keepdims=True).dims()
+    groups = arange(kept.prod()).reshape(kept).expand(x.dims())
+    ones = full(kept.prod(), 1, x.dtype)
+    return op.ScatterElements(ones, groups.reshape(x.size()), x.reshape(x.size()), reduction="mul").reshape(
+        rough.dims()
+    )
 
 
 @tf_rule("Max", "Min")

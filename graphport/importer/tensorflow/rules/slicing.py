@@ -6,7 +6,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import entries, from_front, index, length, ranked, scalar
+from graphport.importer.tensorflow.rules.axes import entries, from_front, index, length, rank_of, ranked, scalar
 from graphport.ir import Tensor, arange, channels_first, channels_last, concat, constant, full, op, vector, where
 from graphport.ir.own import OwnOp
 from graphport.schemas.blocks import batch_to_space, space_to_batch
@@ -144,7 +144,7 @@ def strided_slice_grad(
 
 @tf_rule("Pad", "PadV2")
 def pad(x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Tensor:
-    if paddings.const is not None and not paddings.const.any():
+    if x.known_shape == () or (paddings.const is not None and not paddings.const.any()):
         return x
     return op.Pad(x, _pads(paddings), None if value is None else scalar(value))
 
@@ -212,12 +212,12 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int
 def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
     shape = x.known_shape
     for shift, axis in zip(entries(shifts), entries(axes), strict=True):
-        size = x.dim(axis)
-        cut = -index(shift) % op.Max(size, 1)
+        size = op.Max(x.dim(axis), 1)
+        cut = -index(shift) % size
         if isinstance(axis, int):
             x = concat([op.Slice(x, vector(cut), [_END], [axis]), op.Slice(x, [0], vector(cut), [axis])], axis)
         else:
-            at, stride = arange(x.size()), x.dims()[axis % x.dims().size() + 1 :].prod()
+            at, stride = arange(x.size()), op.Max(x.dims()[axis % rank_of(x) + 1 :].prod(), 1)
             along = at / stride % size
             x = x.reshape(-1)[at + ((along + cut) % size - along) * stride].reshape(x.dims())
         x.assume(shape)

@@ -82,8 +82,11 @@ def unique(x: Tensor, *, out_idx: DType) -> list[Tensor]:
 @tf_rule("UniqueV2", "UniqueWithCountsV2")
 def unique_v2(x: Tensor, axis: Tensor, *, out_idx: DType) -> list[Tensor]:
     def slices(axis: int) -> list[Tensor]:
-        keys = _numbered(_keys(x.reshape(x.size()))).reshape(x.dims())
-        _, firsts, inverse, counts = op.Unique(keys, axis=axis, sorted=0, outputs=4)
+        keys = _numbered(_keys(x.reshape(x.size()))).reshape(x.dims()).moveaxis(axis, 0)
+        # onnxruntime aborts on an empty matrix, so add a column, and a last row that is like no other.
+        keys = op.Pad(keys.reshape(x.dim(axis), keys.dims(1).prod()), [0, 0, 0, 1])
+        _, *found = op.Unique(op.Pad(keys, [0, 0, 1, 0], 1), axis=0, sorted=0, outputs=4)
+        firsts, inverse, counts = (each[:-1] for each in found)
         return [op.Gather(x, firsts, axis=axis), inverse.astype(out_idx), counts.astype(out_idx)]
 
     return unique(x, out_idx=out_idx) if axis.size().const == 0 or x.rank == 1 else along(axis, x, slices)
