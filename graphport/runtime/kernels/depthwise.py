@@ -77,7 +77,7 @@ def _regions(sliding: Sliding, axis: int, channels: int, reverse: bool) -> Itera
     )
     for used in np.unique(inside, axis=0):
         pixels, taps = np.flatnonzero((inside == used).all(1)), np.flatnonzero(used)
-        first = source[pixels, used.argmax()] * used.any()
+        first = source[np.ix_(pixels, taps)].min(1) if used.any() else 0 * pixels
         yield (
             first * source_step,
             pixels * target_step,
