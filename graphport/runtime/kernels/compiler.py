@@ -28,7 +28,7 @@ VECTOR_BYTES = 64 if "+avx512f" in _features else 32 if "+avx" in _features else
 VECTOR_REGISTERS = 32 if {"+avx512f", "+neon"} & set(_features) else 16
 
 # Numba notices a change to a function's own file, but not to these, whose code it builds into other files' functions.
-_SHARED_SOURCES = ("compiler.py", "vector.py", "forking.py", "functions.py", "matmul.py")
+_SHARED_SOURCES = ("compiler.py", "vector.py", "forking.py", "functions.py", "rows.py", "matmul.py")
 
 
 def compiled(function: Callable[..., Any]) -> Any:

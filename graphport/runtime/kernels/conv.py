@@ -31,10 +31,11 @@ def conv_forward(
 ) -> np.ndarray:
     """The cross-correlation of x with w, plus b, clipped at zero if `relu`. The shapes tell the number of groups."""
     sliding = _sliding(x, w, strides, pads, dilations)
-    if b is not None and (b.size != w.shape[-1] or b.dtype != w.dtype):
+    shape = (len(x), *sliding.output, w.shape[-1])
+    if b is not None and (b.size != shape[-1] or b.dtype != w.dtype):
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
     w, b = memory.flat(w).reshape(w.shape), None if b is None else memory.flat(b)
-    y = memory.empty((len(x), *sliding.output, w.shape[-1]), x.dtype)
+    y = memory.empty(shape, x.dtype)
     if _is_depthwise(x, w):
         depthwise.forward(sliding, x, w, b, relu, y)
     elif not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):

@@ -73,6 +73,8 @@ def _multiply_square(mailbox: Any, x: Any, factor: Any, out: Any, bypass: bool) 
 
 def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of (x - y)², each summed back to its input's shape."""
+    if x.size < y.size:
+        return squaredsubtract_bp(y, x, g)[::-1]
     shape, x_steps, y_steps = _merged_axes(x.shape, y.shape, g.shape)
     if not x.dtype == y.dtype == g.dtype:
         raise ValueError(f"the inputs must share a dtype, but they are {x.dtype}, {y.dtype} and {g.dtype}")

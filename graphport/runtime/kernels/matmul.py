@@ -69,7 +69,7 @@ def matmul(
         raise ValueError(f"the result must be writable, with a contiguous last axis; its strides are {out.strides}")
     if b.itemsize not in b.strides[-2:]:
         b = b.copy()
-    product(_stacked(a, stack), _stacked(b, stack), _stacked(out, stack), bias=bias, accumulate=accumulate, relu=relu)
+    product(stacked(a, stack), stacked(b, stack), stacked(out, stack), bias=bias, accumulate=accumulate, relu=relu)
     return out
 
 
@@ -139,7 +139,7 @@ def _offsets(shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
     return table
 
 
-def _stacked(array: np.ndarray, stack: tuple[int, ...]) -> Matrices:
+def stacked(array: np.ndarray, stack: tuple[int, ...]) -> Matrices:
     if not array.flags.aligned or min(array.strides) < 0:
         array = array.copy()
     data = array.ravel("K") if array.flags.forc and array.flags.writeable else memory.span(array)

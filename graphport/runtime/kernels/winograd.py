@@ -118,9 +118,9 @@ def _run(
         return plan.axes, *arrays, memory.flat(w), w_steps, shares[-1], addend, relu, ranges, scratch, *plan.tables
 
     if blocks % threads.count() == 0 or blocks > plan.slabs:
-        poisons = fork(_each_block, lambda *bounds: call(*bounds, 0, plan.slabs), blocks, plan.nanoseconds)
+        poisons = fork(_each_block, lambda start, stop: call(start, stop, 0, plan.slabs), blocks, plan.nanoseconds)
     else:
-        poisons = fork(_each_block, lambda *bounds: call(0, blocks, *bounds), plan.slabs, plan.nanoseconds)
+        poisons = fork(_each_block, lambda start, stop: call(0, blocks, start, stop), plan.slabs, plan.nanoseconds)
     for share in shares[1:]:
         shares[0] += share
     if result is not None and blocks > 1:
