@@ -20,8 +20,8 @@ from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES
 from graphport.ir import Graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.prune import prune
-from graphport.passes.lower import LOWER_ADVICE, backprop_ops, lower
 from graphport.passes.contrib import expand_contrib
+from graphport.passes.lower import LOWER_ADVICE, backprop_ops, lower
 
 
 def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], None]:

@@ -36,7 +36,8 @@ def _too_large(size: int) -> Unsupported | None:
 
 
 def build(graph: Graph) -> Callable[[Path], None]:
-    model = assemble(graph, messages.GraphDef(), lambda scope, name, value: Ref(name, dtype_of(value)))
+    slots = names.slots([port.name for port in graph.inputs], [port.name for port in graph.outputs])
+    model = assemble(graph, messages.GraphDef(), slots, lambda scope, name, value: Ref(name, dtype_of(value)))
     tensors = [(value.const_value, dtype_of(value)) for value in model.stored.values() if value.const_value]
     weight_bytes = sum(max(tensor.nbytes, tensor.size * dtype.itemsize) + _NODE_OVERHEAD for tensor, dtype in tensors)
     if error := _too_large(model.proto.ByteSize() + weight_bytes):

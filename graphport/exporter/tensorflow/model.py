@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphport.errors import Unsupported
-from graphport.exporter.tensorflow import names, weights
+from graphport.exporter.tensorflow import weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.names import Names, Slot
 from graphport.exporter.tensorflow.nodes import Body, static_shape
@@ -34,10 +34,11 @@ class Model:
         return "{}:{}".format(*self.slots[port])
 
 
-def assemble(graph: Graph, proto: Message, read: Callable[[Scope, str, ir.Value], Ref]) -> Model:
+def assemble(
+    graph: Graph, proto: Message, slots: dict[str, Slot], read: Callable[[Scope, str, ir.Value], Ref]
+) -> Model:
     """Fill the GraphDef `proto`. `read` gives the tensor by which nodes see the weight of a given name."""
     main = graph.model.graph
-    slots = names.slots([str(value.name) for value in main.inputs], [str(value.name) for value in main.outputs])
     proto.versions.producer = _PRODUCER
     scope = Scope(proto.node, Names(node for node, _ in slots.values()))
     stored = {scope.names.new(value.name): value for value in weights.stored(graph)}

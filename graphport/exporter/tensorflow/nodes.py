@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -155,7 +156,6 @@ class _Function:
 
     def __init__(self, library: Message, stem: str, inputs: Sequence[Ref]) -> None:
         self._proto = library.function.add(signature={"name": f"{stem}_{len(library.function)}"})
-        self.ref = FunctionRef(self._proto.signature.name)
         self.scope = Scope(self._proto.node_def, Names(), is_function=True)
         self.parameters = [Ref(self.scope.names.new("arg"), x.dtype) for x in inputs]
         for name, dtype in self.parameters:
@@ -169,6 +169,13 @@ class _Function:
             self._proto.signature.output_arg.add(name=name, type=encode_dtype(result.dtype))
             self._proto.ret[name] = result.name
         self._proto.signature.is_stateful = self.scope.is_stateful
+        # All the models in one TensorFlow process share a namespace of functions.
+        digest = hashlib.sha256(self._proto.SerializeToString(deterministic=True)).hexdigest()
+        self._proto.signature.name += f"_{digest[:12]}"
+
+    @property
+    def ref(self) -> FunctionRef:
+        return FunctionRef(self._proto.signature.name)
 
 
 def element_shape(shape: Shape) -> Array:

@@ -45,7 +45,8 @@ def build(graph: Graph) -> Callable[[Path], None]:
         scope.add(reads[name], "ReadVariableOp", [name], dtype=dtype)
         return Ref(reads[name], dtype)
 
-    model = assemble(graph, meta.graph_def, read)
+    nodes, ports = names.Names(), dict.fromkeys(port.name for port in (*graph.inputs, *graph.outputs))
+    model = assemble(graph, meta.graph_def, {port: (nodes.new(port), 0) for port in ports}, read)
     if model.stored:
         _add_saver(meta, model, reads)
     keys = names.input_keys([str(value.name) for value in main.inputs])
@@ -104,16 +105,17 @@ def _write(saved: Message, model: Model, path: Path) -> None:
     names_file = path.name.lower() in SAVED_MODEL_FILES
     folder, as_text = path.parent if names_file else path, names_file and path.suffix.lower() == ".pbtxt"
     with atomic.new_folder(folder) as draft:
-        _keep_others(folder, draft)
-        (draft / "variables").mkdir(exist_ok=True)
+        _require_replaceable(folder)
+        (draft / "variables").mkdir()
         if model.stored:
             tensors = progress.track(model.stored.items(), "Writing weights")
             write_bundle(draft / "variables" / "variables", ((key, array_of(value)) for key, value in tensors))
         (draft / SAVED_MODEL_FILES[as_text]).write_bytes(serialise(saved, as_text))
+        if folder.exists():
+            _link_others(folder, draft)
 
 
-def _keep_others(folder: Path, draft: Path) -> None:
-    """Give the new folder whatever the old one holds besides its model. Only a SavedModel is ever replaced."""
+def _require_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -122,6 +124,10 @@ def _keep_others(folder: Path, draft: Path) -> None:
         raise WriteFailed(f"Cannot write {folder}: the folder is not empty, and holds no SavedModel to replace")
     if (folder / "variables").is_symlink():
         raise WriteFailed(f"Cannot write {folder}: its `variables` is a link, whose target may serve other models")
+
+
+def _link_others(folder: Path, draft: Path) -> None:
+    """Give the new folder whatever the old one holds besides its model."""
 
     def superseded(parent: str, entries: list[str]) -> list[str]:
         return [name for name in entries if _SUPERSEDED.fullmatch(Path(parent, name).relative_to(folder).as_posix())]

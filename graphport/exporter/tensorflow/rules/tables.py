@@ -110,7 +110,7 @@ def tf_idf_vectorizer(
                 counts = scatter_rows(counts, places, full(places.dims(), 1, np.float32), "add")
     counts = counts.reshape(rows.dim(0), width + 1)[:, :width]
     factors = np.ones(width, np.float32)
-    factors[: len(weights)] = weights[:width]
+    factors[list(ngram_indexes[: len(weights)])] = weights
     y = counts if mode == "TF" else (op.Min(counts, 1) if mode == "IDF" else counts) * factors
     return y.squeeze(0) if x.rank == 1 else y
 
