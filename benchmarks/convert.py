@@ -36,8 +36,11 @@ class Process:
 def measure(*command: object) -> Process:
     """This process must stay small: a child's peak memory starts from its parent's."""
     limits = ["timeout", "900", "prlimit", f"--data={12 << 30}"]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     start = time.perf_counter()
-    child = subprocess.Popen([*limits, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    child = subprocess.Popen(
+        [*limits, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
+    )
     _, status, usage = os.wait4(child.pid, 0)
     return Process(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, status)
 

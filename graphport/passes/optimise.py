@@ -11,6 +11,7 @@ from graphport.ir.rewrite import Rule, rewrite
 from graphport.passes.freeze import Folding, freeze
 from graphport.passes.fusions import affine, einsum, recurrent, windows
 from graphport.passes.fusions.formulas import Formulas
+from graphport.passes.fusions.strides import stride_early
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.lower import lower
 from graphport.passes.patterns import first_of
@@ -36,6 +37,7 @@ def optimise_for_inference(graph: Graph, keep: Callable[[ir.Node], bool] = lambd
     cancel_transposes(graph, _CELL_BY_CELL)
     simplify(graph, Folding(), windows.rules, fixed_reshapes)
     rewrite(graph, first_of(affine.rules, recurrent.guards))
+    stride_early(graph)
     freeze(graph)
 
 

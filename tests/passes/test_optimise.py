@@ -159,6 +159,26 @@ def test_a_padded_convolution_between_blocks_is_no_dilation():
     assert "Reshape" in ops(graph)
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 7, 6), IMAGES])
+def test_strides_move_up_a_residual_block(shape):
+    def model(x):
+        inner = op.Conv(op.Relu(conv(x, pads=[1] * 4)), w(4, 4, 1, 1)).assume(x.shape)
+        y = op.Relu(x + inner * w(4, 1, 1))
+        return [op.Conv(y, w(size, 4, 1, 1), strides=[2, 3]) for size in (2, 3)]
+
+    graph = check(optimise_for_inference, build(model, shape))
+    strides = [
+        (node.op_type, node.attributes.get_ints("strides")) for node in graph.nodes() if "strides" in node.attributes
+    ]
+    assert [(kind, list(each)) for kind, each in strides] == [("Conv", [2, 3]), ("AveragePool", [2, 3])]
+
+
+@pytest.mark.parametrize("other", [lambda y: y, op.Tanh, lambda y: op.Conv(y, w(2, 4, 1, 1), strides=[3, 3])])
+def test_strides_stay_where_another_reader_needs_more(other):
+    graph = build(lambda x: [op.Conv(y := op.Relu(conv(x)), w(2, 4, 1, 1), strides=[2, 2]), other(y)], IMAGES)
+    assert "strides" not in next(check(optimise_for_inference, graph).nodes()).attributes
+
+
 EINSUMS = [
     "abc,cde->abde",
     "aecd,abcd->acbe",
