@@ -18,8 +18,7 @@ def pooling_cases(dtype):
             yield window, x, rng.standard_normal((batch, *window.output, channels), dtype), ones
 
 
-@pytest.mark.parametrize("relu", [False, True])
-def test_max_pool(relu, dtype):
+def test_max_pool(dtype):
     for window, x, g, _ in pooling_cases(dtype):
         x.flat[0] = np.nan
         padded = window.pad(x, -np.inf)
@@ -28,7 +27,7 @@ def test_max_pool(relu, dtype):
             dx[read] += g * (values.argmax(0) == tap)
         attributes = {"kernel": window.kernel, **window.attributes}
         assert_close(max_pool(x, **attributes), values.max(0), dtype)
-        assert_close(max_pool_backward(x, g, relu=relu, **attributes), window.crop(dx) * ((x > 0) | (not relu)), dtype)
+        assert_close(max_pool_backward(x, g, **attributes), window.crop(dx), dtype)
 
 
 @pytest.mark.parametrize("count_include_pad", [False, True])

@@ -34,9 +34,9 @@ def max_pool(
 
 def max_pool_backward(
     x: np.ndarray, g: np.ndarray, *,
-    kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int], relu: bool = False,
+    kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int],
 ) -> np.ndarray:  # fmt: skip
-    """Send g to the first largest value of each window. With `relu`, go on through the Relu that made x."""
+    """Send g to the first largest value of each window."""
     sliding, channels = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations), x.shape[-1]
     if (g.shape, g.dtype) != ((len(x), *sliding.output, channels), x.dtype):
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
@@ -44,7 +44,7 @@ def max_pool_backward(
 
     def route(piece: Piece, target: np.ndarray, add: bool) -> None:
         arrays = piece.padded(x, -np.inf), g[piece.output], target
-        _route(*map(memory.flat, arrays), *piece.sliding.tables(target), add, relu)
+        _route(*map(memory.flat, arrays), *piece.sliding.tables(target), add)
 
     sliding.for_inputs(route, dx, channels, 2 * x.nbytes / BYTES_PER_NANOSECOND)
     return dx
@@ -95,16 +95,16 @@ def _largest(x: Any, y: Any, pixels: Any, taps: Any, channels: int) -> None:
 
 
 @compiled
-def _route(x: Any, g: Any, dx: Any, pixels: Any, taps: Any, channels: int, add: bool, relu: bool) -> None:
+def _route(x: Any, g: Any, dx: Any, pixels: Any, taps: Any, channels: int, add: bool) -> None:
     for i in range(len(pixels)):
         for c in range(0, channels, lanes(x)):
-            _route_window(x, pixels[i] + c, taps, load(g, i * channels + c, channels - c), dx, channels - c, add, relu)
+            _route_window(x, pixels[i] + c, taps, load(g, i * channels + c, channels - c), dx, channels - c, add)
 
 
 @primitive()
-def _route_window(x: Any, corner: Any, taps: Any, g: Any, dx: Any, count: Any, add: Any, relu: Any) -> None:
+def _route_window(x: Any, corner: Any, taps: Any, g: Any, dx: Any, count: Any, add: Any) -> None:
     best = _window_maximum(x, corner, taps, count)
-    unclaimed = Variable(where(relu, where(best > 0, g, 0), g))
+    unclaimed = Variable(g)
     with loop(taps.size) as tap:
         at = corner + taps[tap]
         value = load(x, at, count)
