@@ -56,9 +56,10 @@ def holding(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
 
 def shape_of(value: ir.Value) -> Shape | None:
     """The value's shape, or that of its elements if it is a sequence."""
-    if value.shape is None:
+    shape = value.shape
+    if shape is None:
         return None
-    return dims.named(dim if isinstance(dim, int) else dim.value for dim in value.shape)
+    return dims.named([dim if isinstance(dim, int) else dim.value for dim in shape.dims])
 
 
 def set_shape(value: ir.Value, shape: Shape | None) -> None:

@@ -1,5 +1,6 @@
 """Reads a GraphDef's nodes and library functions into `Function`s, as far as they are asked for."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
@@ -95,13 +96,17 @@ class Library:
         name = definition.signature.name
         protos = _by_name(definition.node_def, f"the function {name!r}")
 
+        @functools.cache  # a RestoreV2 has an output for every variable, and lists the types of all
+        def output_range(node: str, output: str) -> range:
+            return self._output_range(protos[node], output)
+
         def parse(text: str) -> list[Ref]:
             """From "argument", "node:output" (a whole list) or "node:output:i"."""
             node, _, rest = text.partition(":")
             if not rest or rest == "0":
                 return [(node, -1)]
             output, index = parse_ref(rest)
-            outputs = self._output_range(protos[node], output) if node in protos else range(index + 1)
+            outputs = output_range(node, output) if node in protos else range(index + 1)
             if index >= len(outputs):
                 raise InvalidModel(f"its input {text!r} does not exist")
             return [(node, number) for number in ([outputs[index]] if ":" in rest else outputs)]
