@@ -16,6 +16,11 @@ from graphport.schemas.complex import conj, is_complex, modulus
 from graphport.schemas.nd4j import squaredsubtract
 
 
+def _zero_with(x: Tensor, result: Tensor) -> Tensor:
+    """0 wherever x is. A result that is 0 already stays, and so keeps its slope."""
+    return where(x.eq(0) & ~result.eq(0), 0, result)
+
+
 def _log1p(x: Tensor) -> Tensor:
     return op.Log(1 + x) if is_complex(x) else elementary.log1p(x)
 
@@ -54,9 +59,9 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "IsFinite": lambda x: abs(x) < np.inf,
     "DivNoNan": lambda x, y: where(y.eq(0), 0, x / y),
     "MulNoNan": lambda x, y: where(y.eq(0), 0, x * y),
-    "Xdivy": lambda x, y: where(x.eq(0), 0, x / y),
-    "Xlogy": lambda x, y: where(x.eq(0), 0, x * op.Log(y)),
-    "Xlog1py": lambda x, y: where(x.eq(0), 0, x * _log1p(y)),
+    "Xdivy": lambda x, y: _zero_with(x, x / y),
+    "Xlogy": lambda x, y: _zero_with(x, x * op.Log(y)),
+    "Xlog1py": lambda x, y: _zero_with(x, x * _log1p(y)),
 }
 
 
