@@ -113,6 +113,22 @@ def test_an_output_gives_way_to_an_input_of_its_name(tmp_path, caplog):
     assert "x is called x_out" in caplog.text
 
 
+def test_a_default_argument_need_not_be_fed(tmp_path):
+    root = tf.Module()
+    root.f = tf.function(lambda x, scale=tf.constant(3.0): {"y": x * scale}, [tf.TensorSpec([2, 3]), tf.TensorSpec([])])  # noqa: B008
+    tf.saved_model.save(root, str(tmp_path), signatures=root.f)
+    for feeds, scale in ({"x": X}, 3), ({"x": X, "scale": np.array(5, np.float32)}, 5):
+        for got in run(gp.load(tmp_path), feeds):
+            assert_close(got, [X * scale])
+
+
+def test_a_model_without_signatures_can_only_be_inspected(tmp_path):
+    tf.saved_model.save(Model(), str(tmp_path))
+    assert summarize(tmp_path, "savedmodel").parameters == 15
+    with pytest.raises(gp.InvalidInput, match="has no signatures"):
+        gp.load(tmp_path)
+
+
 def test_a_serving_folder_gives_its_highest_version(saved, tmp_path, caplog):
     shutil.copytree(saved, tmp_path / "10")
     shutil.copytree(saved, tmp_path / "9", ignore=shutil.ignore_patterns("variables"))
@@ -242,6 +258,14 @@ def test_assets_come_from_the_models_folder_alone(with_asset, tmp_path, damage, 
         gp.load(folder)
 
 
+def test_a_download_cache_may_link_every_file(with_asset, tmp_path):
+    folder = shutil.copytree(with_asset, tmp_path / "snapshot")
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate([file for file in folder.rglob("*") if file.is_file()]):
+        file.symlink_to(file.rename(tmp_path / "blobs" / str(number)))
+    assert gp.Session(gp.load(folder)).run({"words": text("cat")})["weight"].tolist() == [-2]
+
+
 @pytest.mark.parametrize("odd", [b"c", b"\xff"], ids=["text", "bytes"])
 def test_a_graph_def_fills_its_tables(odd):
     with tf.Graph().as_default() as source:
@@ -274,3 +298,27 @@ def test_updates_of_variables(tmp_path, update, resource):
         want = [session.run(y, {x: X}), session.run(variable)]
     for got in run(gp.load(f"{prefix}.meta", inputs=["x"], outputs=["y"]), {"x:0": X}):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: v1.train.GradientDescentOptimizer(0.1),
+        lambda: v1.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
+        lambda: v1.train.AdamOptimizer(0.1, epsilon=0.5),
+    ],
+)
+def test_training_steps_follow_tensorflows(tmp_path, optimizer, resource):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, kernel = v1.placeholder(tf.float32, [2, 3], "x"), v1.Variable(KERNEL, name="k", use_resource=resource)
+        with tf.control_dependencies([optimizer().minimize(tf.reduce_sum(tf.tanh(x @ kernel)))]):
+            y = tf.identity(x, "y")
+        session.run(v1.global_variables_initializer())
+        graph = gp.load(v1.train.Saver().save(session, str(tmp_path / "model")) + ".meta", outputs=["y"])
+        ours, state = gp.Session(graph), {}
+        for _ in range(3):
+            session.run(y, {x: X})
+            outputs = ours.run({"x": X, **state})
+            state = {name.removesuffix("_out") + "_in": value for name, value in outputs.items() if name != "y:0"}
+            assert_close([state["k_in"]], [session.run(kernel)])

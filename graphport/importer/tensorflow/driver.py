@@ -188,7 +188,7 @@ class Importer:
         made = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
         groups = _grouped(opdef, given, inputs)
         is_variant = any(attrs[name] is VARIANT for name in ("T", "element_dtype") if name in opdef.attrs)
-        rule = find_rule(node.op, "variant" if is_variant else "")
+        rule = find_rule(node.op, is_variant)
         assert rule is not None
 
         offered = {"op_name": node.op, "wanted": step.outputs, "importer": self}

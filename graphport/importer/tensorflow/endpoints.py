@@ -27,6 +27,8 @@ def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
     attrs = Attributes(proto, opdef)
     try:
         dtypes = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
+        if shape is None and "output_shapes" in opdef.attrs:  # such as IteratorGetNext, where a graph is often cut
+            shape = dict(enumerate(attrs["output_shapes"])).get(index)
         if proto.op.startswith("Placeholder") and attrs["shape"] is not None:
             is_old = 0 < source.graph.versions.producer < _SCALAR_PLACEHOLDERS_SINCE and proto.op == "Placeholder"
             shape = shape if is_old and not attrs["shape"] else attrs["shape"]

@@ -25,13 +25,13 @@ def open_source(path: Path, format: str, tag: str | None = None) -> Source:
         path = saved_model_file(path)
         saved, file = _parse(path, "SavedModel")
         meta = _choose_meta_graph(saved.meta_graphs, tag)
-        return Source(meta.graph_def, file, path.parent, meta, path.parent / "variables" / "variables")
+        return Source(meta.graph_def, file, path, meta, path.parent / "variables" / "variables")
     if tag is not None:
         raise InvalidInput("Only a SavedModel has tags")
     if format == "checkpoint":
         meta, file = _parse(path, "MetaGraphDef")
-        return Source(meta.graph_def, file, path.parent, meta, path.with_suffix(""))
-    return Source(*_parse(path, "GraphDef"), path.parent)
+        return Source(meta.graph_def, file, path, meta, path.with_suffix(""))
+    return Source(*_parse(path, "GraphDef"), path)
 
 
 def saved_model_file(path: Path) -> Path:

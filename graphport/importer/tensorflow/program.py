@@ -34,7 +34,7 @@ class Node:
     op: str
     inputs: list[Ref]
     controls: list[str] = field(default_factory=list)
-    proto: Message | None = None  # None for a node that stands for others
+    proto: Message = None  # None for a node that stands for others
     callees: Sequence[Function] = ()  # then and else; the cases; a loop's condition and body; a call's function
     error: GraphportError | None = None  # what is wrong with it, to be reported if it is needed
 

@@ -13,11 +13,13 @@ from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
 from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
 from graphport.importer.tensorflow.variables import Variable
-from graphport.ir import Graph, GraphBuilder, Tensor, constant, values
+from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, values
 from graphport.ir.names import resolve
+from graphport.ir.tensor import builder_of
 from graphport.passes.extract import fix_shape
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.messages import Message
+from graphport.schemas.tensorflow.tensors import decode_tensor
 
 log = logging.getLogger("graphport")
 
@@ -28,7 +30,7 @@ class Reader:
         names_tensors = selection.outputs is not None and selection.signature is None
         has_default = len(source.signature_keys) == 1 or "serving_default" in source.signature_keys
         key = None if names_tensors and not has_default else source.choose_signature(selection.signature)
-        self.signature = Signature({}, {}) if key is None else source.signature(key)
+        self.signature = Signature({}, {}, {}) if key is None else source.signature(key)
         self.inlined: Function | None = None  # the whole signature, once a name is sought inside its functions
 
         if selection.outputs is not None:
@@ -92,7 +94,7 @@ class Reader:
         return self.inlined.nodes[ref[0]].proto
 
     def _guess_outputs(self) -> dict[str, Ref]:
-        if self.source.meta.object_graph_def.nodes:
+        if self.source.names_no_outputs:
             raise InvalidInput(
                 "This SavedModel has no signatures, so nothing says what to compute. Save it with model.export(path), "
                 "or tf.saved_model.save(model, path, signatures=function.get_concrete_function(...))"
@@ -152,11 +154,15 @@ class Reader:
             kind = "of an unknown type" if dtype is None else f"a {dtype_name(dtype)} handle, not a tensor"
             raise Unsupported(f"{name!r} cannot be an input: it is {kind}")
         sizes: Sizes | None = shape
+        if shape == () and ref in self.shapes and not self.source.graph.versions.producer:
+            sizes = None  # a graph that lost its version may be from when this meant an unknown shape
         if shape is None and ref not in self.shapes and proto.input:
             sizes = self._inferred_shape(ref)
         tensor = importer.builder.input(name, dtype, sizes)
         if ref in self.shapes:
             fix_shape(tensor.value, self.shapes[ref])
+        if name in self.signature.defaults:
+            _give_default(tensor, decode_tensor(self.signature.defaults[name], self.source.file))
         if recorded_shapes(proto).get(ref[1]) not in (None, shape):
             importer.trusts_recorded_shapes = False  # the placeholder was edited after they were recorded
         return tensor
@@ -204,11 +210,10 @@ class Reader:
         variables = {r.name: r for r in importer.store.contents if isinstance(r, Variable)}
         for name in importer.findings.changed_variables:
             variable = variables[name]
-            saved = _as_output(variable.get()).known
+            saved = variable.get().known
             fed = importer.builder.input(f"{name}_in", variable.dtype, variable.shape)
-            if saved is not None:  # the input's default
-                fed.value.const_value, fed.value.metadata_props["trainable"] = values.stored(saved), "false"
-                importer.builder.model.graph.register_initializer(fed.value)
+            if saved is not None:
+                _give_default(fed, saved)
             variable.set(fed)
         return {f"{name}_out": variables[name] for name in importer.findings.changed_variables}
 
@@ -218,6 +223,11 @@ class Reader:
         if variables := [resource.name for resource in lasting if isinstance(resource, Variable)]:
             known += variables
             raise Restart
+
+
+def _give_default(fed: Tensor, array: Array) -> None:
+    fed.value.const_value, fed.value.metadata_props["trainable"] = values.stored(array), "false"
+    builder_of([fed]).model.graph.register_initializer(fed.value)
 
 
 def _as_output(value: Value) -> Tensor:

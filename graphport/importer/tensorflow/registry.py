@@ -35,25 +35,24 @@ RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 # An input that must be known on import, as an int, float, bool, str, a list of one of those, or an array.
 Static: TypeAlias = Annotated[T, "static"]
 
-_RULES: dict[tuple[str, str], Rule] = {}
+_RULES: dict[tuple[str, bool], Rule] = {}
 
 
 def tf_rule(*names: str, variant: bool = False) -> Callable[[RuleFunction], RuleFunction]:
     """Register a rule for these ops; with `variant`, for their nodes whose `T` or `element_dtype` is variant."""
-    kind = "variant" if variant else ""
 
     def register(function: RuleFunction) -> RuleFunction:
         for name in names:
-            assert (name, kind) not in _RULES, f"{name} has two rules"
-            _RULES[name, kind] = Rule(function)
+            assert (name, variant) not in _RULES, f"{name} has two rules"
+            _RULES[name, variant] = Rule(function)
         return function
 
     return register
 
 
-def find_rule(name: str, kind: str = "") -> Rule | None:
+def find_rule(name: str, variant: bool = False) -> Rule | None:
     rules = _all_rules()
-    return rules.get((name, kind)) or rules.get((name, ""))
+    return rules.get((name, variant)) or rules.get((name, False))
 
 
 def rule_names() -> set[str]:
@@ -82,7 +81,7 @@ class Rule:
 
 
 @cache
-def _all_rules() -> dict[tuple[str, str], Rule]:
+def _all_rules() -> dict[tuple[str, bool], Rule]:
     package = importlib.import_module(f"{__package__}.rules")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")

@@ -1,6 +1,7 @@
 """One TensorFlow model as its files give it: the graph, and what is kept beside it."""
 
 import mmap
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -36,21 +37,27 @@ class Endpoint(NamedTuple):
 class Signature(NamedTuple):
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint]
+    defaults: Mapping[str, Message]  # a TensorProto for each input that may be left out
 
 
 class Source:
     def __init__(
-        self, graph: Message, file: mmap.mmap, folder: Path, meta: Message | None = None, prefix: Path | None = None
+        self, graph: Message, file: mmap.mmap, path: Path, meta: Message | None = None, prefix: Path | None = None
     ) -> None:
-        """`prefix` is the path of the checkpoint's files, less their extensions."""
+        """`file` maps the graph's file, at `path`. The checkpoint's files are `prefix` with their extensions."""
         self.graph, self.file = graph, file
         self.meta = messages.MetaGraphDef() if meta is None else meta
         self.library = Library(graph)
-        self._folder, self._prefix = folder, prefix
+        self._path, self._prefix = path, prefix
         if not graph.node:
             raise InvalidModel("The graph has no nodes")
 
     # Signatures
+
+    @property
+    def names_no_outputs(self) -> bool:
+        """Whether this is a TensorFlow 2 SavedModel without signatures, whose main graph only restores and saves."""
+        return bool(self.meta.object_graph_def.nodes) and not self.signature_keys
 
     @property
     def signature_keys(self) -> list[str]:
@@ -69,7 +76,7 @@ class Source:
 
     def signature(self, key: str) -> Signature:
         proto = self.meta.signature_def[key]
-        return Signature(dict(_endpoints(proto.inputs)), dict(_endpoints(proto.outputs)))
+        return Signature(dict(_endpoints(proto.inputs)), dict(_endpoints(proto.outputs)), proto.defaults)
 
     # Variables
 
@@ -151,11 +158,12 @@ class Source:
     def asset(self, filename: str) -> Path:
         """The file that a table is read from. Only the model's own folder is searched, wherever it was at first."""
         given = PurePosixPath(filename.replace("\\", "/"))
-        assets = self._folder / "assets"
-        path = (assets if assets.is_dir() else self._folder) / (
-            given.name if given.is_absolute() or ":" in filename else given
-        )
-        if "\0" in filename or not path.resolve().is_relative_to(self._folder.resolve()):
+        folder = self._path.parent
+        inside = folder / "assets" if (folder / "assets").is_dir() else folder
+        path = inside / (given.name if given.is_absolute() or ":" in filename else given)
+        target = Path(os.path.realpath(path)) if "\0" not in filename else Path()
+        cached = target.parent == self._path.resolve().parent  # a download cache links all files into one folder
+        if ".." in given.parts or not (cached or target.is_relative_to(folder.resolve())):
             raise InvalidModel(f"the asset {filename!r} lies outside the model's folder")
         if not path.is_file():
             raise InvalidModel(f"the asset {filename!r} is missing: there is no file {path}")

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from graphport.errors import GraphportError
 from graphport.importer.selection import Selection
@@ -28,27 +29,41 @@ from graphport.schemas.tensorflow.tensors import decode_shape
 
 
 def summarize_source(source: Source, selection: Selection) -> Summary:
-    if selection.signature is None and source.signature_keys and "serving_default" not in source.signature_keys:
-        selection = replace(selection, signature=source.signature_keys[0])
+    keys, library = source.signature_keys, source.library
+    signatures = {key: (_ports(source.signature(key).inputs), _ports(source.signature(key).outputs)) for key in keys}
+    about: dict[str, Any] = {"signatures": signatures, "tags": list(source.meta.meta_info_def.tags)}
+    everything = [*source.graph.node, *(node for f in library.definitions.values() for node in f.node_def)]
+    if source.names_no_outputs:
+        return Summary([], [], _count_ops(everything, source), *_count_parameters(everything, source), [], **about)
+    if selection.signature is None and keys and "serving_default" not in keys:
+        selection = replace(selection, signature=keys[0])
+
     reader = Reader(source, selection)
     protos = list(_protos(source, reader))
     inputs = dict(reader.inputs)
     if selection.inputs is None:
-        unfed = [(p.name, 0) for p in protos if p.op in PLACEHOLDERS and (p.name, 0) not in inputs.values()]
+        unfed = [(p.name, 0) for p in protos if p.op in PLACEHOLDERS and (p.name, 0) not in reader.inputs.values()]
         inputs |= {tensor_name(ref): ref for ref in unfed}
-    sizes = [size for proto in protos if (size := _parameter_size(proto, source))]
     fed = [NodeSummary(ref[0], "Placeholder", [], _endpoint(reader, ref).shape, None) for ref in reader.inputs.values()]
-    signatures = {key: source.signature(key) for key in source.signature_keys}
+    is_whole = not keys and selection.inputs is None and selection.outputs is None
     return Summary(
-        tags=list(source.meta.meta_info_def.tags),
-        signatures={key: (_ports(inputs), _ports(outputs)) for key, (inputs, outputs) in signatures.items()},
-        inputs=_ports({name: _endpoint(reader, ref) for name, ref in inputs.items()}),
-        outputs=_ports({name: _endpoint(reader, ref) for name, ref in reader.outputs.items()}),
-        ops=Counter(proto.op for proto in protos if proto.op not in source.library.definitions),
-        parameters=sum(count for count, _ in sizes),
-        parameter_bytes=sum(count * itemsize for count, itemsize in sizes),
-        nodes=[*fed, *_nodes(reader.main(), {}, None)],
+        _ports({name: _endpoint(reader, ref) for name, ref in inputs.items()}),
+        _ports({name: _endpoint(reader, ref) for name, ref in reader.outputs.items()}),
+        _count_ops(everything if is_whole else protos, source),
+        *_count_parameters(protos, source),
+        [*fed, *_nodes(reader.main(), {}, None)],
+        **about,
     )
+
+
+def _count_ops(protos: list[Message], source: Source) -> Counter[str]:
+    return Counter(proto.op for proto in protos if proto.op not in source.library.definitions)
+
+
+def _count_parameters(protos: list[Message], source: Source) -> tuple[int, int]:
+    """Their number, and their size in bytes."""
+    sizes = [size for proto in protos if (size := _parameter_size(proto, source))]
+    return sum(count for count, _ in sizes), sum(count * itemsize for count, itemsize in sizes)
 
 
 def _ports(endpoints: Mapping[str, Endpoint]) -> list[Port]:

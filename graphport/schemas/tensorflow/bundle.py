@@ -138,9 +138,11 @@ def write_bundle(prefix: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> Non
                 file.write(data)
             else:
                 # In pieces, since a transposed view would otherwise be copied whole.
-                piecewise = {"order": "C", "buffersize": _CHUNK // array.itemsize}
-                for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], **piecewise):  # type: ignore[arg-type]
-                    chunk = piece.tobytes()  # type: ignore[attr-defined]
+                items = _CHUNK // array.itemsize
+                for piece in np.nditer(
+                    array, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=items
+                ):
+                    chunk = np.asarray(piece).tobytes()
                     crc = google_crc32c.extend(crc, chunk)
                     file.write(chunk)
             table[_raw(key)] = messages.BundleEntryProto(

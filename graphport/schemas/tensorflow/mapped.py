@@ -23,7 +23,7 @@ def without_large_tensors(data: mmap.mmap, descriptor: Any) -> bytes:
 
 
 def _strip(data: mmap.mmap, position: int, end: int, descriptor: Any, depth: int) -> bytes:
-    pieces, copied = [], position
+    pieces, copied = list[bytes](), position
     while position < end:
         begin = position
         tag, position = read_varint(data, position)

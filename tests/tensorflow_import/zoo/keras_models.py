@@ -242,7 +242,7 @@ def quantised(keras, layers, x):
     return layers.SpectralNormalization(layers.Dense(2))(adapted(dense(x)))
 
 
-@keras_model(3, x=(normal(2, 6, 6, 2), (None, None, 2)))
+@keras_model(3, x=(normal(2, 6, 6, 2), (6, 6, 2)))
 def warp(keras, layers, x):
     class Warp(layers.Layer):
         def call(self, x):

@@ -140,7 +140,7 @@ def ranking_metrics(root):
 @module(points=(normal(9, 2), (None, 2)))
 def k_means(root):
     def serve(points):
-        centres, moved, nearest = points[:3], 1.0, tf.zeros(tf.shape(points)[:1], tf.int32)
+        centres, moved, nearest = points[:3], tf.constant(1.0), tf.zeros(tf.shape(points)[:1], tf.int32)
         while moved > 1e-3:
             tf.autograph.experimental.set_loop_options(shape_invariants=[(centres, tf.TensorShape([None, 2]))])
             nearest = tf.argmin(tf.norm(points[:, None] - centres, axis=2), 1, tf.int32)
@@ -177,6 +177,9 @@ def word_pieces(root):
     def serve(sentences):
         words = tf.strings.split(tf.strings.regex_replace(tf.strings.lower(sentences), "[.,]", ""))
         numbers = tf.concat([tf.zeros([words.nrows(), 1], tf.int64), root.table.lookup(words)[:, :4]], 1)
-        return {"mean": tf.reduce_mean(tf.gather(root.embeddings, numbers), 1), "ids": numbers.to_tensor(-1, [None, 6])}
+        return {
+            "mean": tf.reduce_mean(tf.gather(root.embeddings, numbers), 1),
+            "ids": numbers.to_tensor(-1, shape=[None, 6]),
+        }
 
     return serve

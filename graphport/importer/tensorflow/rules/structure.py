@@ -24,8 +24,8 @@ _LARGEST_FILL = 1 << 16  # elements; one value repeated more often is not writte
 
 @tf_rule("Const", "HostConst")
 def const(*, importer: Importer) -> Value:
-    node = importer.node
-    made = importer.once(id(node.proto), lambda: (node.proto, _constant(importer)))[1]
+    proto = importer.node.proto  # kept with the result, so that its id stays its own
+    _, made = importer.once(id(proto), lambda: (proto, _constant(importer)))
     return made if isinstance(made, Tensor) else op.Expand(made.flat[:1].reshape(()), made.shape)
 
 
@@ -44,9 +44,8 @@ def _constant(importer: Importer) -> Tensor | Array:
     # A frozen graph does not say which constants were variables, but few others have an axis and different values.
     was_variable = node.name in source.frozen_variables or (array.ndim > 0 and array.size > 0 and not is_fill)
     if is_float(array.dtype) and was_variable and not source.has_variables:
-        return add_weight(
-            importer, node.name, array, False if node.name.endswith(("moving_mean", "moving_variance")) else None
-        )
+        is_statistic = node.name.endswith(("moving_mean", "moving_variance"))
+        return add_weight(importer, node.name, array, trainable=False if is_statistic else None)
     if array.size >= _LARGE and not is_fill and array.dtype.kind != "O":
         return add_weight(importer, node.name, array, trainable=False)
     return constant(array)

@@ -8,7 +8,7 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.values import Failed, Reference, Value, resolved
+from graphport.importer.tensorflow.values import Failed, Reference, Value
 from graphport.importer.tensorflow.variables import Saved, Variable
 from graphport.ir import Tensor, constant, op
 from graphport.schemas.tensorflow.tensors import Shape
@@ -48,13 +48,13 @@ def restore(
 
 
 @tf_rule("ReadVariableOp")
-def read(variable: Variable) -> Value:
+def read(variable: Variable) -> Tensor:
     return variable.get()
 
 
 @tf_rule("VariableShape")
 def variable_shape(variable: Variable, *, out_type: np.dtype[Any]) -> Tensor:
-    return _tensor(variable).dims().astype(out_type)
+    return read(variable).dims().astype(out_type)
 
 
 @tf_rule("VarIsInitializedOp", "IsVariableInitialized")
@@ -63,25 +63,25 @@ def is_initialised(variable: Variable) -> Tensor:
 
 
 @tf_rule("AssignVariableOp", "Assign")
-def assign(variable: Variable, value: Value) -> Reference:
-    variable.set(value if isinstance(value, Saved) else resolved(value))
+def assign(variable: Variable, value: Saved | Tensor) -> Reference:
+    variable.set(value)
     return Reference(variable)
 
 
 @tf_rule("AssignAddVariableOp", "AssignAdd", "AssignSubVariableOp", "AssignSub")
 def assign_sum(variable: Variable, value: Tensor, *, op_name: str) -> Reference:
-    return assign(variable, _tensor(variable) + value if "Add" in op_name else _tensor(variable) - value)
+    return assign(variable, variable.get() + value if "Add" in op_name else variable.get() - value)
 
 
 @tf_rule("ResourceGather")
 def gather(variable: Variable, indices: Tensor, *, batch_dims: int, importer: Importer) -> Value:
     axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
-    return importer.apply("GatherV2", _tensor(variable), indices, constant(axis, np.int32), batch_dims=batch_dims)
+    return importer.apply("GatherV2", variable.get(), indices, constant(axis, np.int32), batch_dims=batch_dims)
 
 
 @tf_rule("ResourceGatherNd")
 def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Value:
-    return importer.apply("GatherNd", _tensor(variable), indices)
+    return importer.apply("GatherNd", variable.get(), indices)
 
 
 @tf_rule("ResourceStridedSliceAssign", "StridedSliceAssign")
@@ -97,7 +97,7 @@ def assign_slice(
 ) -> Reference:
     updated = importer.apply(
         "TensorStridedSliceUpdate",
-        _tensor(variable),
+        variable.get(),
         *operands,
         begin_mask=begin_mask,
         end_mask=end_mask,
@@ -114,7 +114,7 @@ _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": 
 @tf_rule(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _REDUCTIONS))
 @tf_rule(*(f"{kind}ScatterNd{how}" for kind in ("", "Resource") for how in _REDUCTIONS if how != "Mul"))
 def scatter(variable: Variable, indices: Tensor, updates: Tensor, *, op_name: str) -> Reference:
-    old, how = _tensor(variable), op_name.partition("Scatter")[2]
+    old, how = variable.get(), op_name.partition("Scatter")[2]
     indices = indices.astype(np.int64)
     if not how.startswith("Nd"):
         updates, indices = updates.expand(indices.dims(), old.dims(1)), indices.unsqueeze(-1)
@@ -122,9 +122,3 @@ def scatter(variable: Variable, indices: Tensor, updates: Tensor, *, op_name: st
     return assign(
         variable, op.ScatterND(old, indices, -updates if how == "Sub" else updates, reduction=_REDUCTIONS[how])
     )
-
-
-def _tensor(variable: Variable) -> Tensor:
-    if not isinstance(value := variable.get(), Tensor):
-        raise Unsupported(f"graphport cannot give the {variable.dtype} variable {variable.name!r} to this op")
-    return value
