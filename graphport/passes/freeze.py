@@ -12,6 +12,7 @@ from graphport.ir import Array, Graph, Tensor, attributes, constant, dims, fold,
 from graphport.ir.proto import LARGE
 
 _HEIR = "heir"  # in a computed weight's `meta`: the name that it takes if the weight that it came from is gone
+_MOST_COPIES = 12  # of one large weight: each stays in memory until the sweep ends
 
 
 def _pad(x: Array, pads: Array, value: Any = None, axes: Any = None, mode: str = "constant") -> Array | None:
@@ -43,6 +44,7 @@ class Folding:
 
     def __init__(self) -> None:
         self._spent: dict[ir.Value, int] = {}
+        self._copies: dict[ir.Value, int] = {}  # how many large arrays lie behind each result
 
     def __call__(self, node: ir.Node) -> list[Tensor] | None:
         function = None if node.domain else _MOVES.get(node.op_type) or _COMPUTES.get(node.op_type)
@@ -54,14 +56,18 @@ class Folding:
         dtypes = [Tensor(value).dtype for value in (*given, *node.outputs)]
         if any(dtype.kind not in "biuf" for dtype in dtypes) and node.op_type not in _MOVES:
             return None
-        if not self._affords(node, given):
+        copies = max((self._copies.get(value, 0) for value in given), default=0)
+        if copies >= _MOST_COPIES or not self._affords(node, given):
             return None
         arrays = [None if value is None else values.known(value) for value in node.inputs]
         results = fold.apply(function, arrays, attributes.decode(node.attributes))
         if results is None:
             return None
         results = results if isinstance(results, list) else [results]
-        return [derived(np.asarray(array, dtype), given) for array, dtype in zip(results, dtypes[len(given) :])]
+        with np.errstate(all="ignore"):
+            tensors = [derived(np.asarray(array, dtype), given) for array, dtype in zip(results, dtypes[len(given) :])]
+        self._copies |= {x.value: copies + 1 for x in tensors if _bytes(x.value) > LARGE}
+        return tensors
 
     def _affords(self, node: ir.Node, given: Sequence[ir.Value]) -> bool:
         """A large result must be paid for by inputs that go: those whose other readers will fold in the same way."""

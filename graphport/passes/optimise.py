@@ -35,7 +35,7 @@ def optimise_for_inference(graph: Graph, keep: Callable[[ir.Node], bool] = lambd
     recognise(graph)
     lower(graph, keep)
     cancel_transposes(graph, _CELL_BY_CELL)
-    simplify(graph, Folding(), windows.rules, fixed_reshapes)
+    simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
     rewrite(graph, first_of(affine.rules, recurrent.guards))
     stride_early(graph)
     freeze(graph)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Tensor
@@ -89,6 +90,15 @@ def scalar(x: Tensor | None) -> float | None:
     tensor = None if x is None else x.value.const_value
     array = x.const if x is not None and tensor is not None and tensor.size == 1 else None
     return array.item() if array is not None and array.dtype.kind in "iuf" else None
+
+
+def filling(x: Tensor) -> float | None:
+    """The number in every cell of a tensor that is no weight, if one is."""
+    (x,) = made_by(x, "Unsqueeze")[:1] or [x]
+    array = np.asarray(settings(x).get("value", 0)) if op_of(x) == "ConstantOfShape" else x.const
+    if array is None or not array.size or array.dtype.kind not in "biuf":
+        return None
+    return array.flat[0].item() if (array == array.flat[0]).all() else None
 
 
 def is_about(number: float | None, expected: float) -> bool:

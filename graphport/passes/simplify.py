@@ -13,6 +13,7 @@ from graphport.ir.rewrite import Results, Rule, outputs_of, repeat
 from graphport.passes.patterns import (
     Rules,
     either_way,
+    filling,
     is_private,
     made_by,
     op_of,
@@ -21,7 +22,6 @@ from graphport.passes.patterns import (
     renamed,
     reversed_axis,
     scalar,
-    settings,
 )
 
 _RANDOM = frozenset(
@@ -103,7 +103,7 @@ def _cast(y: Tensor, x: Tensor, like: Tensor | None = None) -> Tensor | None:
 @redundant.on("Mul", "Div", "Pow")
 def _by_one(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     for x, factor in [(a, b), (b, a)][: 2 if op_of(y) == "Mul" else 1]:
-        if x.shape == y.shape and _is_all(factor, 1):
+        if x.shape == y.shape and filling(factor) == 1:
             return x
     return None
 
@@ -111,9 +111,8 @@ def _by_one(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 @redundant.on("Add", "Sub")
 def _by_zero(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """-0.0 + 0.0 is 0.0, so adding a float zero does something."""
-    is_neutral = _is_all(b, 0) and (
-        y.dtype.kind in "iu" or (op_of(y) == "Sub" and not np.signbit(np.asarray(b.const)).any())
-    )
+    is_subtracted = op_of(y) == "Sub" and b.value.const_value is not None
+    is_neutral = filling(b) == 0 and (y.dtype.kind in "iu" or (is_subtracted and not np.signbit(b.const).any()))  # type: ignore[arg-type]
     return a if is_neutral and a.shape == y.shape else None
 
 
@@ -128,6 +127,12 @@ def _reversed_twice(y: Tensor, x: Tensor, *_: Tensor | None) -> Tensor | None:
     return made_by(x, "Slice")[0] if axis is not None and axis == reversed_axis(x) else None
 
 
+@redundant.on("Gather")
+def _only_row(y: Tensor, rows: Tensor, index: Tensor, *, axis: int = 0) -> Tensor | None:
+    x, axes = parts_of(rows, 2, "Unsqueeze")
+    return x if x is not None and scalar(axes) == axis and not index.rank and scalar(index) in (0, -1) else None
+
+
 @redundant.on("Expand")
 def _expand(y: Tensor, x: Tensor, shape: Tensor) -> Tensor | None:
     return x if x.shape == y.shape and shape.items is not None and None not in shape.items else None
@@ -136,7 +141,7 @@ def _expand(y: Tensor, x: Tensor, shape: Tensor) -> Tensor | None:
 @redundant.on("And")
 def _and_true(y: Tensor, *_: Tensor) -> Tensor | None:
     for mask, other in either_way(y, "And"):
-        if made_by(other, "ConstantOfShape") and np.all(settings(other).get("value", False)):
+        if made_by(other, "ConstantOfShape") and filling(other):
             return mask.expand(*made_by(other, "ConstantOfShape"))
     return None
 
@@ -155,12 +160,12 @@ def _broadcast_anyway(y: Tensor, *operands: Tensor) -> Tensor | None:
 
 @redundant.on("Tile")
 def _tile(y: Tensor, x: Tensor, repeats: Tensor) -> Tensor | None:
-    return x if _is_all(repeats, 1) else None
+    return x if filling(repeats) == 1 else None
 
 
 @redundant.on("Pad")
 def _pad(y: Tensor, x: Tensor, pads: Tensor, *_: Any) -> Tensor | None:
-    return x if _is_all(pads, 0) else None
+    return x if filling(pads) == 0 else None
 
 
 @redundant.on("Concat", "Sum", "Max", "Min")
@@ -172,8 +177,3 @@ def _of_one(y: Tensor, *parts: Tensor) -> Tensor | None:
 def _clipped_relu(y: Tensor, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor | None:
     inner = made_by(x, "Relu")
     return op.Clip(inner[0], low, high) if inner and scalar(low) == 0 and is_private(x) else None
-
-
-def _is_all(x: Tensor, number: int) -> bool:
-    array = x.const
-    return array is not None and array.dtype.kind in "iuf" and bool((array == number).all())

@@ -9,11 +9,14 @@ import numpy as np
 
 from graphport.ir import Array, Tensor, op, weight
 from graphport.ir.proto import LARGE
+from graphport.ir.rewrite import repeat
+from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, renamed, settings
+from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, renamed, scalar, settings
 
 rules = Rules()
+squeezes = Rules()  # a sweep earlier
 
 
 @dataclass
@@ -88,6 +91,23 @@ def _lone_batch_norm(y: Tensor, scaled: Tensor, shift: Tensor) -> Tensor | None:
         np.ones(factors.shape, x.dtype),
         epsilon=0.0,
     )
+
+
+@squeezes.on(*ELEMENTWISE - {"Identity"})
+def _squeezed_later(y: Tensor, x: Tensor, *others: Tensor | None) -> Tensor | None:
+    """TensorFlow's 1-D convolution is a 2-D one and a Squeeze, which would keep its bias and activation from it."""
+    image, axes = parts_of(x, 2, "Squeeze")
+    if image is None or image.rank != 4 or scalar(axes) != 2 or x.shape != y.shape or not is_private(x):
+        return None
+    if any(
+        other is not None and other.rank and (other.known is None or other.known.nbytes > LARGE) for other in others
+    ):
+        return None
+    widened = [
+        derived(np.expand_dims(other.known, -2), [other.value]) if other is not None and other.rank > 1 else other  # type: ignore[arg-type]
+        for other in others
+    ]
+    return repeat(producer(y), [image, *widened])[0].squeeze(2)
 
 
 def _absorbs(x: Tensor) -> bool:

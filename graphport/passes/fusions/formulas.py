@@ -19,6 +19,7 @@ from graphport.ir.rewrite import Results
 from graphport.passes.patterns import (
     Rules,
     either_way,
+    filling,
     is_about,
     is_private,
     made_by,
@@ -59,8 +60,7 @@ class Formulas:
                     return fused
                 if distance < _REACH:
                     self._suspected[y.value] = suspect, distance + 1
-            return _extensions(node)
-        return None
+        return _extensions(node)
 
 
 def _term(*factors: Tensor, over: Iterable[Tensor] = ()) -> Monomial:
@@ -223,19 +223,32 @@ def _normalised(x: Tensor, mean: Tensor, deviation: Tensor, axis: int, epsilon: 
         return None
     if not _equals(found, expected | {_term(factor): 1.0 for factor in bias}):
         return None
-    parameters = [p.reshape(sizes) for p in (*scale, *bias)]
-    return op.LayerNormalization(
-        x,
-        *([] if scale else [constant(np.ones(list(map(int, sizes))), x.dtype)]),
-        *parameters,
-        axis=axis,
-        epsilon=epsilon,
-    )
+    parameters = [p.reshape(sizes) for p in (*(scale or [_ones(x, axis)]), *bias)]
+    return op.LayerNormalization(x, *parameters, axis=axis, epsilon=epsilon)
+
+
+def _ones(x: Tensor, axis: int) -> Tensor:
+    return constant(np.ones(list(map(int, x.shape[axis:])), x.dtype))
 
 
 def _spans(parameter: Tensor, sizes: Shape) -> bool:
     shape = parameter.known_shape
     return shape is not None and shape == (1,) * (len(shape) - len(sizes)) + sizes
+
+
+@_extensions.on("Reshape")
+def _rows_as_channels(y: Tensor, shifted: Tensor, shape: Tensor) -> Tensor | None:
+    """Keras 2 makes each row a channel of one image, and gives that a batch norm with ones and zeros."""
+    normal, zeros = parts_of(shifted, 2, "Add")
+    if normal is None or op_of(normal) != "LayerNormalization" or filling(zeros) != 0:
+        return None
+    image, scale, bias = parts_of(normal, 3, "LayerNormalization")
+    (x,), given = parts_of(image, 1, "Reshape"), settings(normal)
+    if x is None or x.shape != y.shape or shifted.shape != image.shape or filling(scale) != 1 or bias is not None:
+        return None
+    size = dims.static_size(image.shape[given.get("axis", -1) :])
+    axis = next((axis for axis in range(-1, -x.rank - 1, -1) if dims.product(x.shape[axis:]) == size), None)
+    return None if axis is None else op.LayerNormalization(x, _ones(x, axis), **given | {"axis": axis})
 
 
 @_extensions.on("Mul", "Add")
@@ -249,6 +262,6 @@ def _scaled_or_shifted(y: Tensor, *_: Tensor) -> Tensor | None:
             continue
         if op_of(y) == "Add":
             return op.LayerNormalization(x, scale, parameter.reshape(sizes), **settings(normal))
-        if scale.const is not None and (scale.const == 1).all():
+        if filling(scale) == 1:
             return op.LayerNormalization(x, parameter.reshape(sizes), **settings(normal))
     return None

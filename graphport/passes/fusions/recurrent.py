@@ -11,7 +11,7 @@ from graphport.ir import Tensor, arange, concat, op, values, vector, where
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import inputs_of
 from graphport.passes.fusions.cells import Body, Cell, find_cell
-from graphport.passes.patterns import Rules, made_by, op_of, parts_of, producer, reversed_axis, settings
+from graphport.passes.patterns import Rules, filling, made_by, op_of, parts_of, producer, reversed_axis
 
 guards = Rules()
 
@@ -54,7 +54,7 @@ def _is_output(body: Body, cell: Cell, y: Tensor) -> bool:
         return False
     if other in body.states:
         return fallback(body.results[body.states.index(other)]) == other
-    return body.is_invariant(other) or (_is_zero(other) and other.shape == cell.results[0].shape)
+    return body.is_invariant(other) or (filling(other) == 0 and other.shape == cell.results[0].shape)
 
 
 class _Run:
@@ -81,7 +81,7 @@ class _Run:
 
     def _run(self, x: Tensor, lengths: Tensor | None = None, **given: Any) -> None:
         cell = self.cell
-        initial = [None if _is_zero(self.start[state]) else self.start[state][None] for state in cell.states]
+        initial = [None if filling(self.start[state]) == 0 else self.start[state][None] for state in cell.states]
         inputs = x, *cell.weights(self.body), lengths, *initial
         y, *last = getattr(op, cell.op_type)(*inputs, outputs=1 + len(initial), **cell.attributes, **given)
         self.outputs = y.squeeze(1)
@@ -106,12 +106,6 @@ class _Run:
         if other in self.start:
             return latest
         return where(self.live, latest, self.body.outside(other) if self.body.is_invariant(other) else 0)
-
-
-def _is_zero(x: Tensor) -> bool:
-    if op_of(x) == "ConstantOfShape":
-        return not np.any(settings(x).get("value", 0))
-    return x.const is not None and not x.const.any()
 
 
 @guards.on("LSTM", "GRU", "RNN")

@@ -5,7 +5,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.windows import Layout
-from graphport.ir import Tensor, constant, op
+from graphport.ir import Tensor, constant, dims, full, op
 from graphport.schemas import nd4j
 from graphport.schemas.normalisation import LocalResponse, batch_norm_gradient
 
@@ -45,8 +45,12 @@ def batch_norm(
     batch_mean = wide.sum(axes) / count  # NaN for no samples, where a mean would give 0
     centred = wide - _per_channel(batch_mean, wide, axis)
     batch_variance = (centred * centred).sum(axes) / count
-    factor = scale / op.Sqrt(batch_variance + epsilon)
-    y = centred * _per_channel(factor, wide, axis) + _per_channel(offset, wide, axis)
+    cells = wide.shape[2:]
+    if axis == 1 and wide.shape[0] == 1 and dims.static_size(cells):  # how Keras 2 spells a layer norm
+        normal, factor = op.LayerNormalization(wide, full(cells, 1, wide.dtype), axis=2, epsilon=epsilon), scale
+    else:
+        normal, factor = centred, scale / op.Sqrt(batch_variance + epsilon)
+    y = normal * _per_channel(factor, wide, axis) + _per_channel(offset, wide, axis)
 
     def running(old: Tensor, new: Tensor) -> Tensor:
         return new if exponential_avg_factor == 1 else old * (1 - exponential_avg_factor) + new * exponential_avg_factor

@@ -267,7 +267,8 @@ def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tenso
 def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     blocks = entries(block_shape)
     amounts = entries(crops.reshape(2 * len(blocks)))
-    sizes = [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
+    y = _moved(batch_to_space, x, blocks)
+    sizes = [y.dim(axis) for axis in range(1, len(blocks) + 1)]
     cuts = [
         slice(
             before or None if isinstance(before, int) else before,
@@ -275,7 +276,7 @@ def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
         )
         for before, after, size in zip(amounts[::2], amounts[1::2], sizes)
     ]
-    return _moved(batch_to_space, x, blocks)[:, *cuts]
+    return y[:, *cuts]
 
 
 def _moved(move: OwnOp, x: Tensor, blocks: list[Any]) -> Tensor:
