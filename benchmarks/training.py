@@ -190,17 +190,15 @@ def report(results: dict[tuple[int, str], dict[str, Any]]) -> None:
             times = (duration(found[variant]["seconds"]) if variant in found else "" for variant in variants)
             rows.append([NETWORKS[name].label, "×".join(map(str, NETWORKS[name].shape)), *times, f"{ratios[-1]:.2f}×"])
         rows.append(["Geometric mean", "", *[""] * len(variants), f"{statistics.geometric_mean(ratios):.2f}×"])
-        print(
-            f"\nOne step on {threads} thread(s)\n\n{table(['Network', 'Batch', *variants, 'Against the fastest'], rows)}"
-        )
+        print(f"\nOne step on {threads} thread(s)\n")
+        print(table(["Network", "Batch", *variants, "Against the fastest"], rows))
     variants = [variant for variant in ("graphport", "PyTorch", "TensorFlow") if variant in variants]
     rows = [
         [NETWORKS[name].label, *(_memory(found.get(variant)) for variant in variants)]
         for name, found in measured.items()
     ]
-    print(
-        f"\nThe process's peak memory in MiB, and in brackets without its imports\n\n{table(['Network', *variants], rows)}"
-    )
+    print("\nThe process's peak memory in MiB, and in brackets without its imports\n")
+    print(table(["Network", *variants], rows))
 
 
 def _column(variant: str) -> int:

@@ -9,25 +9,26 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, concat, op
 from graphport.ir.rewrite import Results, Rule, call, rewrite
-from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, settings
-from graphport.passes.shaping import Sizes
-from graphport.passes.simplify import redundant
+from graphport.passes.freeze import Folding
+from graphport.passes.optimise import simplify
+from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
 from graphport.schemas import recurrent
-from graphport.schemas.layers import scatter_add
+from graphport.schemas.layers import dot_product_attention, scatter_add
 from graphport.schemas.normalisation import standardised
 
-_before, _after = Rules(), Rules()
+_clearing, _before, _after = Rules(), Rules(), Rules()
 
 
 def for_training(graph: Graph) -> None:
     """For a graph that is about to be differentiated: forms whose gradients cost less."""
+    rewrite(graph, _on_float32(graph, _clearing))
     rewrite(graph, first_of(_on_float32(graph, _before), _keeping_gates))
 
 
 def for_kernels(graph: Graph) -> None:
     """Layers that are elementwise at heart become elementwise ops, which fuse with their neighbours."""
-    rewrite(graph, first_of(redundant, Sizes(), _on_float32(graph, _after)))
-    rewrite(graph, redundant)
+    rewrite(graph, _on_float32(graph, _after))
+    simplify(graph, Folding())
 
 
 def _on_float32(graph: Graph, rule: Rule) -> Rule:
@@ -49,6 +50,31 @@ def _pool_first(y: Tensor, x: Tensor, **attributes: Any) -> Tensor | None:
     """Relu and a maximum commute, and after the pool there are fewer elements."""
     source = made_by(x, "Relu") if is_private(x) else []
     return op.Relu(op.MaxPool(*source, **attributes)) if source else None
+
+
+@_clearing.on("Reshape")
+def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
+    """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
+    for flat in _before_softmax(rows):
+        for x in made_by(flat, "Flatten"):
+            if x.shape == y.shape and x.shape[-1:] == flat.shape[-1:]:
+                return op.Softmax(x)  # type: ignore[no-any-return]
+    return None
+
+
+@_before.on("MatMul")
+def _attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
+    if not (source := _before_softmax(weights)):
+        return None
+    for scores, bias in [(source[0], None), *either_way(source[0], "Add")]:
+        product, scale = _unscaled(scores)
+        if (operands := made_by(product, "MatMul")) and is_private(source[0]) and is_private(product):
+            (q, q_scale), (k, k_scale) = map(_unscaled, operands)
+            stacks = {x.shape[:-2] for x in (q, k, v, weights)}
+            if len(stacks) == 1 and min(q.rank, k.rank, v.rank) > 1 and product.shape == weights.shape:
+                inputs = q, k.swapaxes(-1, -2), v, *([] if bias is None else [bias])
+                return dot_product_attention(*inputs, scale=scale * q_scale * k_scale).assume(y.shape)  # type: ignore[no-any-return]
+    return None
 
 
 @_after.on("Gemm")
@@ -78,6 +104,7 @@ def _global_average(y: Tensor, x: Tensor) -> Tensor:
     return x.mean(range(2, x.rank), keepdims=True)
 
 
+@_clearing.on("Dropout")
 @_after.on("Dropout")
 def _dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
     return x if training is None or training.const == np.False_ else None
@@ -112,6 +139,23 @@ def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
                 pads[:, axis] = before, after
                 return op.Pad(concat([*_parts(left, axis), *_parts(right, axis)], axis), pads.ravel())
     return None
+
+
+def _before_softmax(x: Tensor) -> list[Tensor]:
+    """The input of the Softmax over the last axis that gives x to one reader, if there is one."""
+    source = made_by(x, "Softmax") if is_private(x) else []
+    return source if source and settings(x).get("axis", -1) in (-1, x.rank - 1) else []
+
+
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """A tensor and a constant of which x is the product."""
+    for turned in made_by(x, "Transpose"):
+        source, number = _unscaled(turned)
+        return x if source == turned else op.Transpose(source, **settings(x)), number
+    factors = [(a, scalar(b)) for a, b in either_way(x, "Mul")]
+    if (operands := made_by(x, "Div")) and (divisor := scalar(operands[1])):
+        factors.append((operands[0], 1 / divisor))
+    return next(((a, float(number)) for a, number in factors if number and a.shape == x.shape), (x, 1.0))
 
 
 def _padded(x: Tensor) -> tuple[Any, ...] | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,32 +42,38 @@ class Plan:
         needed = set(body.outputs)
         needed.update(v for node in homes for v in values.reads(node) if homes.get(v.producer()) != homes[node])  # type: ignore[arg-type]
         self.steps = [self._step(kind, nodes, needed) for kind, nodes in groups]
-        for name, step in {name: step for step in self.steps for name in (*step.outputs, *step.inputs)}.items():
+        last_use = {name: step for step in self.steps for name in (*step.outputs, *step.inputs)}
+        for name, step in last_use.items():
             step.release.append(name)
-        self._made = {name for step in self.steps for name in step.outputs}
-        self._fresh = {
-            name for (kind, _), step in zip(groups, self.steps) if kind != Kind.DIRECT for name in step.outputs
-        }
+        made = {name for step in self.steps for name in step.outputs}
+        self._given_back = [name for name in self.outputs if name not in made]
+        kinds = {node: kind for kind, nodes in groups for node in nodes}
+        self._shared = {str(value.name) for value in body.outputs if not _is_unshared(value, kinds)}
 
     def run(self, arrays: Sequence[Any], seconds: dict[str, float] | None = None) -> Sequence[Any]:
         """The outputs, which share memory with nothing else."""
         results = dict(self.stream(arrays, seconds))
-        return [_owned(results[name], name in self._fresh) for name in self.outputs]
+        return [_owned(results[name]) for name in self.outputs]
 
     def stream(self, arrays: Sequence[Any], seconds: dict[str, float] | None = None) -> Iterator[tuple[str, Any]]:
-        """Each output as soon as it exists. They may be views, of the inputs too. `seconds` gains each step's time."""
+        """Each output as soon as it exists; read-only if it may share memory. `seconds` gains each step's time."""
         live, wanted = self._constants | dict(zip(self.inputs, arrays)), set(self.outputs)
-        yield from ((name, live[name]) for name in wanted - self._made)
+        yield from ((name, self._lent(name, live[name])) for name in self._given_back)
         for step in self.steps:
             start = time.perf_counter()
             live.update(zip(step.outputs, step.run([live[name] for name in step.inputs])))
             if seconds is not None:
                 seconds[step.label] = seconds.get(step.label, 0) + time.perf_counter() - start
-            finished = [(name, live[name]) for name in step.outputs if name in wanted]
+            finished = [(name, self._lent(name, live[name])) for name in step.outputs if name in wanted]
             for name in step.release:
                 del live[name]
             while finished:
                 yield finished.pop()
+
+    def _lent(self, name: str, result: Any) -> Any:
+        return (
+            np.broadcast_to(result, result.shape) if name in self._shared and isinstance(result, np.ndarray) else result
+        )
 
     def _is_fixed(self, value: ir.Value) -> bool:
         producer = value.producer()
@@ -138,6 +145,20 @@ def _names(tensors: Sequence[ir.Value]) -> list[str]:
     return [str(value.name) for value in tensors]
 
 
-def _owned(result: Any, is_fresh: bool) -> Any:
-    ordered = contiguous(result) if isinstance(result, np.ndarray) else result
-    return ordered if is_fresh or ordered is not result else result.copy()
+def _is_unshared(output: ir.Value, kinds: Mapping[ir.Node, Kind]) -> bool:
+    """Whether a step makes an output's memory for it alone. What NumPy runs may give a view of its first input."""
+    value, readers = output, 0
+    while (node := value.producer()) in kinds and len(value.uses()) == readers:
+        if value.is_graph_output() and value is not output:
+            return False
+        if kinds[node] is not Kind.DIRECT:
+            return True
+        value, readers = node.inputs[0], 1  # type: ignore[assignment]
+    return False
+
+
+def _owned(result: Any) -> Any:
+    if not isinstance(result, np.ndarray):
+        return copy.copy(result)
+    ordered = contiguous(result)
+    return ordered if ordered.flags.writeable else ordered.copy()

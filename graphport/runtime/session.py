@@ -68,7 +68,7 @@ class Session:
             return dict(zip(self._outputs, engine.run([arrays[name] for name in engine.inputs], seconds)))
 
     def stream(self, feeds: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Each output as soon as it exists, to be read and not kept. The caller limits the kernels' threads."""
+        """Each output as soon as it exists, read-only if it shares memory. The caller limits the kernels' threads."""
         arrays = self._defaults | self._feeds.conform(feeds)
         engine = self._engine(self.is_native(arrays))
         if isinstance(engine, backend.Program):
@@ -77,7 +77,7 @@ class Session:
             yield from engine.stream([arrays[name] for name in engine.inputs])
 
     def is_native(self, arrays: Mapping[str, Any]) -> bool:
-        """Large backward passes run on the kernels throughout. All else is onnxruntime's, which spares loading Numba."""
+        """Large backward passes run on the kernels throughout. Small ones are spared loading Numba."""
         return self._is_backward and self._is_large(
             tuple(getattr(arrays.get(name), "shape", ()) for name in self._varying)
         )

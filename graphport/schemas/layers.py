@@ -102,11 +102,41 @@ def layer_norm_bp(
 
 
 @own_op()
+def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
+    """softmax(q·kᵀ·scale + bias)·v. Each has a row for each position, in stacks of one shape; the bias broadcasts."""
+    return _attention_weights(q, k, v, bias, scale) @ v
+
+
+@own_op(backprop=True)
+def dot_product_attention_bp(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, bias: Tensor | None = None, *, scale: float = 1.0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `dot_product_attention` for q, k and v."""
+    weights = _attention_weights(q, k, v, bias, scale)
+    require_floats(q=q, g=g)
+    require_shape("g", g, (*q.shape[:-1], v.shape[-1]))
+    pulls = g @ v.swapaxes(-1, -2)
+    dscores = weights * (pulls - (pulls * weights).sum(-1, keepdims=True)) * scale
+    return dscores @ k, dscores.swapaxes(-1, -2) @ q, weights.swapaxes(-1, -2) @ g
+
+
+@own_op()
 def scatter_add(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """x with each update added to the row that its index names: the gradient of an embedding."""
     require_floats(x=x, updates=updates)
     require_shape("updates", updates, (*indices.shape, *x.shape[1:]))
     return op.ScatterND(x, indices.unsqueeze(-1), updates, reduction="add")
+
+
+def _attention_weights(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    require_floats(q=q, k=k, v=v, **({} if bias is None else {"bias": bias}))
+    require_shape("q", q, (*q.shape[:-2], "queries", "depth"))
+    require_shape("k", k, (*q.shape[:-2], "keys", q.shape[-1]))
+    require_shape("v", v, (*k.shape[:-1], "width"))
+    scores = q @ k.swapaxes(-1, -2) * scale
+    if bias is not None:
+        require_shape("The scores with their bias", scores + bias, scores.shape)
+    return op.Softmax(scores if bias is None else (scores + bias).assume(scores.shape))
 
 
 def _pooling(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,13 @@ class Trainer:
         coefficients = self.optimizer.coefficients(optimizers.non_negative("lr", self.lr), self.steps + 1)
         with kernel_threads.limit(self._session.threads):
             arrays = self._arrays(feeds, target)
+            is_native = self._session.is_native(arrays)
+            if is_native and not self.steps:
+                gc.collect()  # graphs are cycles, and those that are done with still hold the first weights
             loss, gradients = self._forward(arrays)
             self._require_finite(loss, arrays)
             self._proven = {}  # making room for the new weights
-            update, updated = self._updater(arrays), State()
+            update, updated = _updater(is_native), State()
             for name, gradient in gradients:
                 weight, *moments = self._state[name]
                 updated[name], is_finite = update(weight, gradient, moments, coefficients)
@@ -170,13 +174,6 @@ class Trainer:
         }
         return Session(graph, self._session.threads).run(feeds)[name].tolist()  # type: ignore[no-any-return]
 
-    def _updater(self, arrays: Mapping[str, Any]) -> Any:
-        if not self._session.is_native({**arrays, **self._weights()}):
-            return optimizers.update
-        from graphport.runtime.kernels.updates import update
-
-        return update
-
     def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:
         if math.isfinite(loss):
             return
@@ -199,6 +196,14 @@ class Trainer:
 
     def _started(self, weights: Mapping[str, Array]) -> State:
         return {name: [w, *(np.zeros(w.shape, w.dtype) for _ in self.optimizer.moments)] for name, w in weights.items()}
+
+
+def _updater(is_native: bool) -> Callable[..., tuple[list[Array], bool]]:
+    if not is_native:
+        return optimizers.update
+    from graphport.runtime.kernels.updates import update
+
+    return update
 
 
 def _detached(graph: Graph) -> Graph:

@@ -73,15 +73,10 @@ def test_every_fused_formula(rng, thread_count):
 
 def test_fused_loops_keep_nan_and_infinity(thread_count):
     x = np.array([np.nan, np.inf, -np.inf, 0, 100, -100, 1], "f")
-    formulas = lambda x, y: [
-        op.Max(x, y),
-        op.Min(x, y),
-        op.Tanh(x),
-        op.Sigmoid(x),
-        op.Exp(x),
-        op.Log(x),
-        where(x > 0, x, y),
-    ]  # noqa: E731
+
+    def formulas(x, y):
+        return op.Max(x, y), op.Min(x, y), op.Tanh(x), op.Sigmoid(x), op.Exp(x), op.Log(x), where(x > 0, x, y)
+
     check(formulas, [x, x[::-1].copy()], thread_count)
 
 
@@ -134,25 +129,61 @@ STANDARD = {
     "broadcast product": (lambda a, b: [a @ b, b.swapaxes(1, 2) @ a[0, 0].transpose()], [(2, 1, 5, 7), (3, 7, 4)]),
     "gemm": (lambda a, b, c: op.Gemm(a, b, c, transA=1, transB=1, alpha=0.5, beta=2.0), [(6, 5), (7, 6), (5, 1)]),
     "softmax": (lambda x: [op.Softmax(x * 30, axis=1), op.LogSoftmax(x * 30), op.Softmax(x, axis=0)], [(3, 37, 5)]),
-    "layer norm": (lambda x, w, b: op.LayerNormalization(x + 10, w, b, axis=1, epsilon=0.1), [(70, 3, 7), (3, 7), (3, 7)]),
-    "batch norm": (lambda x, a, b: op.GlobalAveragePool(op.BatchNormalization(x, a, b, a, abs(b))), [(2, 5, 4, 3), (5,), (5,)]),
-    "batch statistics": (lambda x, a: op.BatchNormalization(x, a, a, a * 2, abs(a), training_mode=1, outputs=3)[0], [(4, 5, 3), (5,)]),
-    "conv": (lambda x, w, b: op.Relu(op.Conv(x, w, b, group=2, strides=(2, 2), auto_pad="SAME_LOWER")), [(2, 6, 8, 7), (4, 3, 3, 2), (4,)]),
-    "max pool": (lambda x: op.MaxPool(x, kernel_shape=(3, 2), strides=(2, 2), pads=(1, 0, 1, 1), ceil_mode=1), [(2, 5, 8, 6)]),
-    "average pool": (lambda x: op.AveragePool(x, kernel_shape=(3,), strides=(2,), pads=(1, 1), ceil_mode=1), [(2, 5, 8)]),
+    "layer norm": (
+        lambda x, w, b: op.LayerNormalization(x + 10, w, b, axis=1, epsilon=0.1),
+        [(70, 3, 7), (3, 7), (3, 7)],
+    ),
+    "batch norm": (
+        lambda x, a, b: op.GlobalAveragePool(op.BatchNormalization(x, a, b, a, abs(b))),
+        [(2, 5, 4, 3), (5,), (5,)],
+    ),
+    "batch statistics": (
+        lambda x, a: op.BatchNormalization(x, a, a, a * 2, abs(a), training_mode=1, outputs=3)[0],
+        [(4, 5, 3), (5,)],
+    ),
+    "conv": (
+        lambda x, w, b: op.Relu(op.Conv(x, w, b, group=2, strides=(2, 2), auto_pad="SAME_LOWER")),
+        [(2, 6, 8, 7), (4, 3, 3, 2), (4,)],
+    ),
+    "max pool": (
+        lambda x: op.MaxPool(x, kernel_shape=(3, 2), strides=(2, 2), pads=(1, 0, 1, 1), ceil_mode=1),
+        [(2, 5, 8, 6)],
+    ),
+    "average pool": (
+        lambda x: op.AveragePool(x, kernel_shape=(3,), strides=(2,), pads=(1, 1), ceil_mode=1),
+        [(2, 5, 8)],
+    ),
     "slices": (slices, [(3, 4), (3, 4)]),
     "transposes": (lambda x: [x.transpose(0, 2, 3, 1), x.transpose(1, 0, 2, 3), x.transpose(), x], [(5, 17, 14, 15)]),
     "nothing": (lambda x, w: [op.Softmax(op.Relu(x @ w) + 1), (x * x).sum(0)], [(0, 4), (4, 3)]),
-}  # fmt: skip
+}
 OWN = {
-    "conv1d_bp": (lambda *a: layers.CONVOLUTION_BP[1](*a, padding="SAME", strides=(2,)), [(2, 9, 3), (4, 3, 5), (2, 5, 5)]),
-    "conv2d_bp": (lambda *a: layers.CONVOLUTION_BP[2](*a, data_format="NCHW", groups=2, **WINDOW), [(2, 6, 7, 8), (3, 2, 3, 4), (4,), (2, 4, 4, 7)]),
+    "conv1d_bp": (
+        lambda *a: layers.CONVOLUTION_BP[1](*a, padding="SAME", strides=(2,)),
+        [(2, 9, 3), (4, 3, 5), (2, 5, 5)],
+    ),
+    "conv2d_bp": (
+        lambda *a: layers.CONVOLUTION_BP[2](*a, data_format="NCHW", groups=2, **WINDOW),
+        [(2, 6, 7, 8), (3, 2, 3, 4), (4,), (2, 4, 4, 7)],
+    ),
     "maxpool2d_bp": (lambda *a: layers.MAX_POOL_BP[2](*a, kernel=(3, 2), **WINDOW), [(2, 7, 8, 19), (2, 4, 7, 19)]),
-    "maxpool3dnew_bp": (lambda *a: layers.MAX_POOL_BP[3](*a, kernel=(2, 2, 2), data_format="NCDHW"), [(2, 3, 3, 4, 5), (2, 3, 2, 3, 4)]),
-    "avgpool2d_bp": (lambda *a: layers.AVERAGE_POOL_BP[2](*a, kernel=(3, 2), data_format="NCHW", **WINDOW), [(2, 5, 7, 8), (2, 5, 4, 7)]),
-    "avgpool3dnew_bp": (lambda *a: layers.AVERAGE_POOL_BP[3](*a, kernel=(2, 3, 2), padding="SAME", count_pads=True), [(2, 3, 4, 5, 3)] * 2),
-    "layer_norm_bp": (lambda x, w, g: [*layers.layer_norm_bp(x, w, w, g, epsilon=0.1), *layers.layer_norm_bp(x, w[0], g)], [(70, 3, 7), (3, 7), (70, 3, 7)]),
-}  # fmt: skip
+    "maxpool3dnew_bp": (
+        lambda *a: layers.MAX_POOL_BP[3](*a, kernel=(2, 2, 2), data_format="NCDHW"),
+        [(2, 3, 3, 4, 5), (2, 3, 2, 3, 4)],
+    ),
+    "avgpool2d_bp": (
+        lambda *a: layers.AVERAGE_POOL_BP[2](*a, kernel=(3, 2), data_format="NCHW", **WINDOW),
+        [(2, 5, 7, 8), (2, 5, 4, 7)],
+    ),
+    "avgpool3dnew_bp": (
+        lambda *a: layers.AVERAGE_POOL_BP[3](*a, kernel=(2, 3, 2), padding="SAME", count_pads=True),
+        [(2, 3, 4, 5, 3)] * 2,
+    ),
+    "layer_norm_bp": (
+        lambda x, w, g: [*layers.layer_norm_bp(x, w, w, g, epsilon=0.1), *layers.layer_norm_bp(x, w[0], g)],
+        [(70, 3, 7), (3, 7), (70, 3, 7)],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", STANDARD)
@@ -175,6 +206,26 @@ def test_lstm_kernels_against_their_lowerings(rng, thread_count, steps, size, ma
 
     arrays = normal(rng, (steps, 7, 4 * size), (4 * size, size), (7, size), (7, size), (steps, 7, size))
     check(function, arrays + [rng.random((steps, 7, 1)) < 0.6] * masked, thread_count, ["lstm_cells", "lstm_cells_bp"])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "width", "bias"),
+    [
+        (9, 9, 5, 5, None),
+        (150, 70, 67, 3, (3, 1, 1, 70)),
+        (1, 1, 1, 80, (1,)),
+        (4, 17, 16, 1, (2, 4, 1)),
+        (0, 3, 2, 2, None),
+    ],
+)
+def test_attention_kernels_against_their_lowerings(rng, thread_count, queries, keys, depth, width, bias):
+    def function(*inputs):
+        q, k, v, g = (x.swapaxes(1, 2) for x in inputs[:4])
+        y = layers.dot_product_attention(q, k, v, *inputs[4:], scale=0.3)
+        return y, *layers.dot_product_attention_bp(q, k, v, g, *inputs[4:], scale=0.3)
+
+    shapes = [(3, rows, 2, size) for rows, size in [(queries, depth), (keys, depth), (keys, width), (queries, width)]]
+    check(function, normal(rng, *shapes, *[bias] * bool(bias)), thread_count, ["dot_product_attention_bp"])
 
 
 def test_scattered_rows_add_up_and_stay_in_bounds(rng, thread_count):

@@ -138,6 +138,15 @@ NETWORKS = {
         (2, 5),
         (5,),
     ),
+    "attention with a learnt bias": (
+        lambda: Apply(
+            lambda x, q, b: ((q(x) @ x.transpose(1, 2) / 2 + b.weight).softmax(-1) @ x).mean(1),
+            nn.Linear(5, 5),
+            nn.Linear(4, 4),
+        ),
+        (4, 5),
+        (),
+    ),
     "transformer": (encoder, (7,), ()),
     "lstm": (
         lambda: Apply(recurrent, nn.LSTM(3, 9, 2, batch_first=True, bidirectional=True), nn.Linear(18, 5)),

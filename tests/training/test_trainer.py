@@ -64,7 +64,8 @@ def test_trainable_picks_among_the_parameters(rng, trainable, expected):
 
 
 def test_an_output_may_be_the_loss_or_the_one_that_it_is_for(engine):
-    text = "g (float[n, 4] x, float[n, 3] t) => (float[n, 3] y, float[n, 3] cost) { y = MatMul(x, w) e = Sub(y, t) cost = Mul(e, e) }"
+    body = "y = MatMul(x, w) e = Sub(y, t) cost = Mul(e, e)"
+    text = f"g (float[n, 4] x, float[n, 3] t) => (float[n, 3] y, float[n, 3] cost) {{ {body} }}"
     graph, feeds = gp.load(model(text, w=np.ones((4, 3), "f"))), FEEDS | {"t": DATA["value"]}
     own, given = gp.Trainer(graph, "cost", lr=0.1), gp.Trainer(graph, "mse", lr=0.1, output="y")
     for _ in range(3):
@@ -98,7 +99,8 @@ def test_other_floats_train_as_float32_does(engine, dtype):
 def test_weights_in_a_subgraph_and_inputs_with_defaults(engine):
     branch = "{name} () => (float[n, 3] {name}_y) <float[4, 3] w = {{{ones}}}> {{ {name}_y = MatMul(x, w) }}"
     then, other = (branch.format(name=name, ones=", ".join(["2"] * 12)) for name in ("a", "b"))
-    text = f"g (float[n, 4] x, bool flag) => (float[n, 3] y) {{ y = If(flag) <then_branch = {then}, else_branch = {other}> }}"
+    body = f"y = If(flag) <then_branch = {then}, else_branch = {other}>"
+    text = f"g (float[n, 4] x, bool flag) => (float[n, 3] y) {{ {body} }}"
     trainer = gp.Trainer(gp.load(model(text, flag=True)), optimizer="sgd", lr=0.1, trainable="*")
     first, last = (trainer.step(FEEDS, DATA["value"]) for _ in range(2))
     assert last < first == trainer.evaluate(FEEDS | {"flag": False}, DATA["value"])
@@ -207,7 +209,8 @@ def test_the_exported_step_trains_on_stock_onnxruntime(tmp_path, options):
 
 
 def test_a_small_job_does_not_load_numba(tmp_path):
-    code = "import sys, graphport as gp; gp.Trainer(gp.load(sys.argv[1])).step({'x': [[1, 2, 3, 4]]}, [[0, 1, 2]]); print('numba' in sys.modules)"
+    step = "gp.Trainer(gp.load(sys.argv[1])).step({'x': [[1, 2, 3, 4]]}, [[0, 1, 2]])"
+    code = f"import sys, graphport as gp; {step}; print('numba' in sys.modules)"
     assert (
         subprocess.check_output([sys.executable, "-c", code, saved(dense(), tmp_path / "m.onnx")], text=True)
         == "False\n"

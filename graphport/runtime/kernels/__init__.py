@@ -40,6 +40,8 @@ _KERNELS = {
     "conv3dnew_bp": Kernel("layers.convolution_bp", _from_products(1 << 20), selective=True),
     "cube_bp": Kernel("elementwise.cube_bp", _from(1 << 18)),
     "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
+    "dot_product_attention": Kernel("attention.dot_product_attention", _from(1 << 16)),
+    "dot_product_attention_bp": Kernel("attention.dot_product_attention_bp", _from(1 << 16)),
     "layer_norm_bp": Kernel("rows.layer_norm_bp", _from(1 << 17)),
     "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14)),
     "lstm_cells": Kernel("lstm.lstm_cells", _from(1 << 17)),

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport.runtime.kernels import conv, pooling, rows
 from graphport.runtime.kernels.matmul import matmul
-from graphport.runtime.kernels.strided import contiguous, empty_like, memory_order, reshaped
+from graphport.runtime.kernels.strided import contiguous, reshaped
 from graphport.schemas.convolution import Window, window_of
 from graphport.schemas.nd4j import Padding, explicit_pads
 from graphport.schemas.pooling import pooling_window
@@ -22,11 +22,6 @@ def MatMul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu
     if b.ndim == 2:
         y = matmul(reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b, bias=bias, relu=relu)
         return y.reshape(*a.shape[:-1], b.shape[1])
-    # The heads of an attention lie side by side in each row. Results that lie so too are joined without a copy.
-    if a.shape[:-2] == b.shape[:-2] and _is_interleaved(b):
-        return matmul(a, b, out=empty_like(b, (*a.shape[:-1], b.shape[-1])), bias=bias, relu=relu)
-    if a.shape[:-2] == b.shape[:-2] and _is_interleaved(a.mT) and not _is_interleaved(b.mT) and bias is None:
-        return MatMul(b.mT, a.mT, relu=relu).mT
     return matmul(a, b, bias=bias, relu=relu)
 
 
@@ -110,9 +105,3 @@ def _explicit(
 def _require_groups(channels: int, each: int, groups: int) -> None:
     if channels != each * groups:
         raise ValueError(f"the weights are for {each * groups} channels, not {channels}")
-
-
-def _is_interleaved(x: np.ndarray) -> bool:
-    """Whether the matrices of a stack have contiguous rows, between which lie those of other matrices."""
-    outer = (stride for stride, size in zip(x.strides[:-2], x.shape) if size > 1)
-    return memory_order(x)[-1] == x.ndim - 1 and any(0 < stride < x.strides[-2] for stride in outer)

@@ -98,19 +98,25 @@ def _add_rows(y: Any, rows: Any, updates: Any, width: int) -> None:
 def _softmax(mailbox: Any, x: Any, y: Any, width: int, logarithm: bool) -> None:
     offer(mailbox)
     for start in range(0, len(x), maximum(width, 1)):
-        row, out, peak, sums = part(x, start, width), part(y, start, width), splat(x, -math.inf), splat(x, 0)
-        for j in range(0, width, lanes(x)):
-            peak = maximum(peak, where(within(peak, width - j), load(row, j, width - j), -math.inf))
-        peak = splat(x, largest(peak))
-        for j in range(0, width, lanes(x)):
-            value = exp(load(row, j, width - j) - peak)
-            store(out, j, value, width - j)
-            sums += where(within(value, width - j), value, 0)
-        whole = splat(x, total(sums))
-        finish = log(whole) if logarithm else 1 / whole
-        for j in range(0, width, lanes(x)):
-            value = load(row, j, width - j) - peak - finish if logarithm else load(out, j, width - j) * finish
-            store(out, j, value, width - j)
+        softmax_row(part(x, start, width), part(y, start, width), logarithm)
+
+
+@compiled
+def softmax_row(x: Any, y: Any, logarithm: bool) -> None:
+    """Unless it takes the logarithm, y may be x."""
+    width, peak, sums = len(x), splat(x, -math.inf), splat(x, 0)
+    for j in range(0, width, lanes(x)):
+        peak = maximum(peak, where(within(peak, width - j), load(x, j, width - j), -math.inf))
+    peak = splat(x, largest(peak))
+    for j in range(0, width, lanes(x)):
+        value = exp(load(x, j, width - j) - peak)
+        store(y, j, value, width - j)
+        sums += where(within(value, width - j), value, 0)
+    whole = splat(x, total(sums))
+    finish = log(whole) if logarithm else 1 / whole
+    for j in range(0, width, lanes(x)):
+        value = load(x, j, width - j) - peak - finish if logarithm else load(y, j, width - j) * finish
+        store(y, j, value, width - j)
 
 
 @compiled

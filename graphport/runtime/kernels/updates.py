@@ -17,7 +17,7 @@ from graphport.schemas.updaters import COEFFICIENTS, UPDATERS
 def update(
     w: np.ndarray, g: np.ndarray, moments: Sequence[np.ndarray], coefficients: Sequence[float]
 ) -> tuple[list[np.ndarray], bool]:
-    """The new weight and moments, and whether the weight is finite. The moments may be overwritten; w never is.
+    """The new weight and moments, and whether the weight is finite. It may overwrite any of these but w.
 
     The results lie in memory as the gradient does, which is how the kernels like to read that weight.
     """
@@ -25,7 +25,7 @@ def update(
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit a {w.dtype} weight of shape {w.shape}")
     order = memory_order(g)
     w, g, *moments = (contiguous(array.transpose(order)) for array in (w, g, *moments))
-    out, numbers = memory.empty(w.shape, w.dtype), np.zeros(COEFFICIENTS, w.dtype)
+    out, numbers = g if g.flags.writeable else memory.empty(w.shape, w.dtype), np.zeros(COEFFICIENTS, w.dtype)
     numbers[: len(coefficients)] = coefficients
     arrays = [memory.flat(array) for array in (out, w, g, *moments, w, w)[:5]]
     nanoseconds = 3 * w.nbytes / BYTES_PER_NANOSECOND
