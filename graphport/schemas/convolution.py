@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphport.ir import Tensor, arange, op, vector
+from graphport.ir import Tensor, arange, channels_first, channels_last, concat, op, vector
 
 Size = int | Tensor
+
+_WIDE = 16  # channels, from which on gathering pixels is cheap
+_MOST_TAPS = 64
 
 
 @dataclass(frozen=True)
@@ -136,7 +141,7 @@ def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> 
     cells = cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2))
     batch, out = x.dims(0, 1), cells.dims(x.rank)
     depth = w.dims(1).prod()
-    y = w.reshape(window.group, -1, depth) @ cells.reshape(batch, window.group, depth, out.prod())
+    y = w.reshape(window.group, w.dim(0) / window.group, depth) @ cells.reshape(batch, window.group, depth, out.prod())
     y = y.reshape(batch, w.dims(0, 1), out)
     return y if b is None else y + b.unsqueeze(range(1, y.rank - 1))
 
@@ -160,7 +165,30 @@ def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window
 
 
 def weight_gradient(x: Tensor, g: Tensor, kernel: Sequence[Size], window: Window) -> Tensor:
-    """For the weights: a convolution in which batch and channels, and strides and dilations, swap roles."""
+    """The gradient for the weights, in the form that onnxruntime runs faster."""
+    fixed = [size for size in (x.shape[1], *kernel) if isinstance(size, int)]
+    if window.group == 1 and len(fixed) > len(kernel) and fixed[0] >= _WIDE and 0 < math.prod(fixed[1:]) <= _MOST_TAPS:
+        return _by_products(x, g, fixed[1:], window)
+    return _by_convolution(x, g, kernel, window)
+
+
+def _by_products(x: Tensor, g: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
+    """One matrix product for each row of the kernel, so that x is repeated only as often as a row is long."""
+    x = pad_spatial(x, window.pads)
+    pixels = channels_last(x).reshape(x.dim(0), x.dims(2).prod(), x.dim(1))
+    steps = [x.dims(axis + 1).prod() for axis in range(2, x.rank - 1)] + [1]
+    cells = arange(kernel[-1]) * window.dilations[-1]
+    for axis, (stride, step) in enumerate(zip(window.strides, steps), 2):
+        cells += (arange(g.dim(axis)) * (stride * step)).unsqueeze(range(1, x.rank - axis + 1))
+    incoming, parts = op.Flatten(channels_last(g), axis=-1), []
+    for row in itertools.product(*map(range, kernel[:-1])):
+        offset = sum(tap * dilation * step for tap, dilation, step in zip(row, window.dilations, steps))
+        parts.append(op.Gemm(incoming, op.Flatten(op.Gather(pixels, cells + offset, axis=1), axis=-2), transA=1))
+    return channels_first(concat(parts, 1).reshape(g.dim(1), kernel, x.dim(1)))
+
+
+def _by_convolution(x: Tensor, g: Tensor, kernel: Sequence[Size], window: Window) -> Tensor:
+    """A convolution in which batch and channels, and strides and dilations, swap roles."""
     swapped = Window(window.dilations, window.pads, window.strides, window.group)
     batch, channels, *spatial = sizes(x)
     if window.group == 1:

@@ -43,6 +43,10 @@ def average_pool(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
 
 def max_positions(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     """Where each window's first maximum lies, as an index into the flattened spatial axes."""
+    if (
+        x.dtype.kind in "iu" and x.dtype.itemsize == 8
+    ):  # no type that MaxPool takes holds these, but one holds their ranks
+        x = op.Unique(x, outputs=3)[2].astype(np.float64).reshape(x.dims())
     spatial, padded = sizes(x, 2), pad_spatial(x, window.pads, lowest(x.dtype))
     largest, flat = op.MaxPool(padded, outputs=2, **_attributes(kernel, window, pads=False))
     found, first, step = constant(0), constant(0), constant(1)
@@ -54,7 +58,7 @@ def max_positions(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
         found += (flat % size - begin) * step
         flat, step = flat / size, step * spatial[axis]
     # onnxruntime names no cell of a window that holds nothing above the lowest number.
-    floor = np.finfo(np.float32).min if x.dtype == np.float32 else lowest(x.dtype)
+    floor = np.finfo(x.dtype).min if x.dtype in (np.float32, np.float64) else lowest(x.dtype)
     first = first.expand(largest.dims())
     return where((largest > floor) & (largest > take_positions(x, first)), found, first)
 

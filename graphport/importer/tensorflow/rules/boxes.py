@@ -147,7 +147,7 @@ def draw(images: Tensor, boxes: Tensor, colours: Tensor | None = None) -> Tensor
         palette = concat([colours[:, :depth].reshape(colours.dim(0), depth), palette])
     rows, columns = arange(images.dim(1))[:, None, None], arange(images.dim(2))[:, None]
     last = (images.dims()[[1, 2, 1, 2]] - 1).astype(np.float32)
-    corners = (boxes.astype(images.dtype).astype(np.float32) * last).astype(np.int64)
+    corners = (boxes * last).astype(np.int64)
 
     def draw_one(i: Tensor, canvas: Tensor) -> Any:
         top, left, bottom, right = (corners[:, i, k, None, None, None] for k in range(4))

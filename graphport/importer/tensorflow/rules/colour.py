@@ -39,11 +39,6 @@ def adjust_contrast(images: Tensor, factor: Tensor) -> Tensor:
     return ((x - mean) * factor + mean).astype(images.dtype)
 
 
-@tf_rule("AdjustContrast")
-def adjust_contrast_within(images: Tensor, factor: Tensor, least: Tensor, most: Tensor) -> Tensor:
-    return op.Clip(adjust_contrast(images.astype(np.float32), factor), least, most)
-
-
 def _polar(rgb: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The hue, from 0 to 1; the largest channel less the smallest; and the largest."""
     red, green, blue = _channels(rgb)

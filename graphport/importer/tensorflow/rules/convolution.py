@@ -85,11 +85,11 @@ def resize_pad_conv(
     return pad_conv(x, pads, w, mode=mode, strides=strides, padding=padding, importer=importer)
 
 
-# The ops that take the whole input or filter use only its shape. "V2" marks them in 2-D, and the others in 3-D.
+# The ops that take the whole input or filter use only its shape. "V2" marks them in 2-D, but not in 3-D.
 
 
 @tf_rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-@tf_rule("Conv2DBackpropInputV2", "Conv3DBackpropInput")
+@tf_rule("Conv2DBackpropInputV2")
 def backprop_input(
     shape: Tensor,
     w: Tensor,
@@ -98,13 +98,13 @@ def backprop_input(
     strides: Ints,
     padding: str,
     dilations: Ints,
-    data_format: str = "NDHWC",
+    data_format: str,
     explicit_paddings: Ints = (),
     op_name: str,
 ) -> Tensor:
     layout = Layout(data_format)
     g, w = layout.enter(g), ranked(w, len(data_format))
-    if op_name in ("Conv2DBackpropInputV2", "Conv3DBackpropInput"):
+    if op_name == "Conv2DBackpropInputV2":
         shape = shape.dims()
     if shape.known_shape == (2,):  # only the height and width
         spatial, channels = entries(shape), sizes(w)[-2]
@@ -120,7 +120,7 @@ def backprop_input(
 
 
 @tf_rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
-@tf_rule("Conv2DBackpropFilterV2", "Conv3DBackpropFilter")
+@tf_rule("Conv2DBackpropFilterV2")
 def backprop_filter(
     x: Tensor,
     shape: Tensor,
@@ -129,13 +129,13 @@ def backprop_filter(
     strides: Ints,
     padding: str,
     dilations: Ints,
-    data_format: str = "NDHWC",
+    data_format: str,
     explicit_paddings: Ints = (),
     op_name: str,
 ) -> Tensor:
     layout = Layout(data_format)
     x, g = layout.enter(x), layout.enter(g)
-    if op_name in ("Conv2DBackpropFilterV2", "Conv3DBackpropFilter"):
+    if op_name == "Conv2DBackpropFilterV2":
         shape = shape.dims()
     if has_zero(*x.shape, *g.shape):
         return full(shape, 0, g.dtype)

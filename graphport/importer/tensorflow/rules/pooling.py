@@ -140,7 +140,11 @@ def average_pool_grad(
 def extract_patches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str, rates: Ints = ()) -> Tensor:
     layout = Layout("NHWC" if len(ksizes) == 4 else "NDHWC")
     x, kernel = layout.enter(x), layout.steps("ksizes", ksizes)
-    cells = patches(x, kernel, layout.window(sizes(x, 2), kernel, strides, padding, dilations=rates))
+    window = layout.window(sizes(x, 2), kernel, strides, padding, dilations=rates)
+    if len(kernel) == 3 and padding == "SAME":  # here alone, windows that leave cells over are centred
+        spare = op.Max((x.dims(2) + window.strides - 1) % window.strides + 1 - kernel, 0)
+        x = op.Slice(x, spare / 2, x.dims(2), [2, 3, 4])
+    cells = patches(x, kernel, window)
     cells = cells.transpose(0, *range(2, cells.rank, 2), *range(3, cells.rank, 2), 1)
     return cells.reshape(cells.dims(0, x.rank - 1), x.dim(1) * int(np.prod(kernel)))
 

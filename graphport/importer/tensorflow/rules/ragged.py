@@ -35,6 +35,7 @@ def ragged_gather(
         rows = Rows(splits[chosen + 1] - splits[chosen])
         levels.append(rows.splits)
         chosen = rows.counting_from(splits[chosen])
+    levels = levels if indices.rank else levels[1:]  # a single row has no rows of its own
     return [splits.astype(Tsplits) for splits in levels], values[chosen]
 
 

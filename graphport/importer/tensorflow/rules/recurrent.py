@@ -79,6 +79,7 @@ def _lstm_step(gates: Any, c: Tensor, peepholes: Peepholes, forget_bias: float, 
 
 @tf_rule("LSTMBlockCellGrad")
 def lstm_cell_grad(x: Tensor, before: Tensor, h: Tensor, w: Tensor, *rest: Tensor, use_peephole: bool) -> list[Tensor]:
+    """For the earlier state, the gates before their activations, and the three peepholes."""
     wci, wcf, wco, _, i, c, f, o, candidate, squashed, dc, dh = rest
     do = o * (1 - o) * dh * squashed
     dc = (1 - squashed * squashed) * dh * o + dc
@@ -88,6 +89,31 @@ def lstm_cell_grad(x: Tensor, before: Tensor, h: Tensor, w: Tensor, *rest: Tenso
     if not use_peephole:
         return [dc * f, gates, *map(zeros_like, (wci, wcf, wco))]
     return [dc * f + di * wci + df * wcf, gates, (di * before).sum(0), (df * before).sum(0), (do * c).sum(0)]
+
+
+@tf_rule("BlockLSTMGrad", "BlockLSTMGradV2")
+def lstm_grad(
+    length: Tensor, x: Tensor, c: Tensor, h: Tensor, w: Tensor, *rest: Tensor, use_peephole: bool, op_name: str
+) -> list[Tensor]:
+    x, c, h, w = ranked(x, 3), ranked(c, 2), ranked(h, 2), ranked(w, 2)
+    parameters, (*steps, outputs, state_grads, output_grads) = rest[:4], rest[4:]
+    states, outputs = concat([c[None], steps[1]]), concat([h[None], outputs])
+
+    def step(count: Tensor, dc: Tensor, dh: Tensor, *sums: Tensor) -> Any:
+        t = length - 1 - count
+        forward, incoming = [each[t] for each in steps], (state_grads[t] + dc, output_grads[t] + dh)
+        dc, gates, *peepholes = lstm_cell_grad(
+            x, states[t], h, w, *parameters, *forward, *incoming, use_peephole=use_peephole
+        )
+        if op_name.endswith("V2"):
+            di, dcandidate, df, do = _quarters(gates)
+            gates = concat([di, df, dcandidate, do], 1)
+        back = gates @ w.transpose()
+        shares = concat([x[t], outputs[t]], 1).transpose() @ gates, *peepholes, gates.sum(0)
+        return None, [dc, back[:, x.dim(2) :], *(a + b for a, b in zip(sums, shares))], [back[:, : x.dim(2)]]
+
+    *gradients, dx = loop(step, [zeros_like(each) for each in (c, h, w, *parameters)], trips=length)
+    return [concat([dx.reshape(length, x.dims(1))[::-1], zeros_like(x[length:])]), *gradients]
 
 
 def _quarters(x: Tensor) -> tuple[Tensor, ...]:

@@ -63,7 +63,7 @@ Node = Atom | Assertion | Group | Repeat
 
 @tf_rule("StaticRegexFullMatch")
 def static_full_match(x: Tensor, *, pattern: str) -> Tensor:
-    return op.RegexFullMatch(x, pattern=string_bytes(pattern))
+    return op.RegexFullMatch(x, pattern=string_bytes(pattern).decode())  # RE2 too takes only UTF-8
 
 
 @tf_rule("RegexFullMatch")
@@ -81,6 +81,8 @@ def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: boo
     if delimiters and (replace_global or len(delimiters) == 1):
         most = None if replace_global else 1
         return join_rows(*split(flat, delimiters, keep_empty=bool(rewrite), most=most), rewrite).reshape(x.dims())
+    if _size(tree) > _MOST_STEPS:
+        raise Unsupported("its pattern is too large")
     groups = sorted({0, *(part for part in template if isinstance(part, int))})
     return Matcher(flat, groups).replace(tree, template, replace_global).reshape(x.dims())
 
@@ -171,6 +173,12 @@ def _leaves(token: str, flags: frozenset[str]) -> list[Node]:
     return [Atom(f"(?{active}:{atom})" if active else atom) for atom in quoted]
 
 
+def _size(node: Node) -> int:
+    if isinstance(node, Group):
+        return 1 + sum(_size(child) for option in node.options for child in option)
+    return 1 + max(node.least + 1, node.most or 0) * _size(node.body) if isinstance(node, Repeat) else 1
+
+
 def _can_be_empty(node: Node) -> bool:
     if isinstance(node, Group):
         return any(all(map(_can_be_empty, option)) for option in node.options)
@@ -186,7 +194,7 @@ class Matcher:
 
     def __init__(self, x: Tensor, groups: list[int]) -> None:
         self.characters, self.rows = characters(joined(x, " "))  # the space gives each string's end a place
-        self.groups, self._steps = groups, 0
+        self.groups = groups
         self.places = arange(self.characters.dim(0))
         self.is_start = self.rows.columns.eq(0)
         self.is_end = self.rows.columns.eq(self.rows.lengths[self.rows.ids] - 1)
@@ -197,17 +205,13 @@ class Matcher:
         self._prepare(tree)
         found = self._match(tree, self._column(0, full([self.places.dim(0), 2 * len(self.groups)], -1, np.int64)))
         ends = found[:, 0]
-        used = positions(self._apart(ends) if everywhere else self._first(ends >= 0))
+        used = positions(self._apart(ends) if everywhere else (ends >= 0) & self.rows.running(ends >= 0).eq(1))
         begun, ended = (Rows.from_ids(places, self.places.dim(0)).lengths for places in (used, ends[used]))
         kept = where((op.CumSum(begun - ended, constant(0)) > 0) | self.is_end, literal(""), self.characters)
         if template:
             parts = (self._text(found[used], part) if isinstance(part, int) else part for part in template)
             kept = op.ScatterElements(kept, used, joined(*parts, kept[used]))
         return join_rows(kept, self.rows)
-
-    def _first(self, mask: Tensor) -> Tensor:
-        before = op.CumSum(mask.astype(np.int64), constant(0), exclusive=1)
-        return mask & before.eq(before[self.rows.starts][self.rows.ids])
 
     def _apart(self, ends: Tensor) -> Tensor:
         """The matches that a scan from the left takes. It skips an empty one that directly follows another."""
@@ -252,9 +256,6 @@ class Matcher:
 
     def _match(self, node: Node, rest: Tensor) -> Tensor:
         """The result of `node` followed by what gave `rest`."""
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            raise Unsupported("its pattern is too large")
         if isinstance(node, Atom | Assertion):
             return where(self._masks[node], rest[self.following] if isinstance(node, Atom) else rest, -1)
         if isinstance(node, Repeat):

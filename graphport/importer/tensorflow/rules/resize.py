@@ -79,7 +79,8 @@ class Axis:
         start, end = steps * self.scale, (steps + 1) * self.scale
         cells = op.Floor(start) + _float(arange(op.Max((op.Ceil(end) - op.Floor(start)).max(), 1)))
         overlap = op.Max(op.Min(cells + 1, end) - op.Max(cells, start), 0)
-        return Taps(self.clamp(op.Min(cells, op.Ceil(end) - 1)), overlap / self.scale)
+        weights = where(self.scale > 0, overlap / self.scale, 1)  # aligned corners on a single cell cover no area
+        return Taps(self.clamp(op.Min(cells, op.Ceil(end) - 1)), weights)
 
     def clamp(self, cells: Tensor) -> Tensor:
         return op.Min(op.Max(cells.astype(np.int64), 0), self.old - 1)
@@ -128,7 +129,7 @@ def _resize(x: Tensor, size: Tensor, **attributes: str) -> Tensor:
     if factors:
         y = op.Resize(x, None, np.array([1, 1, *factors], np.float32), **attributes)
     else:
-        y = op.Resize(x, None, None, vector(x.dims(0, 2), size), **attributes)
+        y = op.Resize(x, None, None, vector(x.dims(0, 2), size.reshape(2)), **attributes)
     return channels_last(y)
 
 

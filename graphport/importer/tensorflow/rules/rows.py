@@ -57,6 +57,11 @@ class Rows:
         running = op.CumSum(vector(0, x), constant(0))[self.splits]
         return (running[1:] - running[:-1]).assume(self.lengths.shape)
 
+    def running(self, x: Tensor) -> Tensor:
+        """Each element plus those before it in its row."""
+        sums = op.CumSum(vector(0, x), constant(0))
+        return sums[1:] - sums[self.starts][self.ids]
+
     def counting_from(self, firsts: Tensor) -> Tensor:
         """Each row filled with consecutive numbers, from its own first."""
         return arange(self.ids.dim(0)) + (firsts - self.starts)[self.ids]
@@ -82,7 +87,8 @@ def positions(mask: Tensor) -> Tensor:
 
 
 def stable_order(keys: Tensor) -> Tensor:
-    return op.TopK(keys, keys.dims(), axis=0, largest=0)[1]  # type: ignore[no-any-return]
+    keys = vector(keys, np.iinfo(np.int64).max)  # TopK takes no empty vector
+    return op.TopK(keys, keys.dims(), axis=0, largest=0)[1][:-1]
 
 
 def inverse_permutation(order: Tensor) -> Tensor:

@@ -1,11 +1,9 @@
-"""Splitting, joining, cutting and converting strings."""
+"""Splitting, joining and cutting strings."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.rules.axes import from_front, index, ranked
 from graphport.importer.tensorflow.rules.rows import Rows, positions, stable_order
@@ -19,11 +17,8 @@ from graphport.importer.tensorflow.rules.text import (
     split,
 )
 from graphport.ir import Tensor, arange, concat, constant, full, op, vector, where
-from graphport.ir.values import is_float
-from graphport.schemas.formatting import format_floats
 
 _WHITESPACE = b" \t\n\v\f\r"
-_WIDEST = 1 << 12  # characters that a number may be padded to
 
 
 @tf_rule("StringJoin")
@@ -45,13 +40,16 @@ def reduce_join(x: Tensor, axes: Static[list[int]], *, keep_dims: bool, separato
 def segment_join(x: Tensor, ids: Tensor, count: Tensor, *, separator: str) -> Tensor:
     inner = x.dims(ids.rank)
     cells = (index(ids).reshape(-1, 1) * inner.prod() + arange(inner.prod())).reshape(-1)
-    rows = Rows.from_ids(cells, index(count) * inner.prod())
-    return join_rows(x.reshape(-1)[stable_order(cells)], rows, separator).reshape(count, inner)
+    rows, parts = Rows.from_ids(cells, index(count) * inner.prod()), x.reshape(-1)[stable_order(cells)]
+    has_begun = rows.running(~parts.eq(literal(""))) > 0  # no separator follows the empty strings that lead
+    return join_rows(parts[positions(has_begun)], Rows(rows.sums(has_begun)), separator).reshape(count, inner)
 
 
 @tf_rule("StringSplitV2")
 def split_at_separator(x: Tensor, separator: Static[bytes], *, maxsplit: int) -> tuple[Tensor, Tensor, Tensor]:
     x = ranked(x, 1)
+    if maxsplit == 0:
+        return _sparse(x, Rows(full(x.dims(), 1, np.int64)))
     if separator:
         return _sparse(*split(x, [separator], keep_empty=True, most=maxsplit if maxsplit > 0 else None))
     return _sparse(*(_first_words(x, maxsplit) if maxsplit > 0 else split(x, _each(_WHITESPACE), keep_empty=False)))
@@ -62,9 +60,9 @@ def _first_words(x: Tensor, count: int) -> tuple[Tensor, Rows]:
     text = Bytes.of(x)
     rows, is_space = text.rows, text.among(_WHITESPACE)
     begins = ~is_space & (rows.columns.eq(0) | is_space[arange(is_space.dim(0)) - 1])
-    words = Rows(rows.sums(begins))
-    numbers = op.CumSum(begins.astype(np.int64), constant(0)) - 1 - words.starts[rows.ids]
-    pieces = Rows(where(words.lengths < count, words.lengths, count + 1))
+    words = rows.sums(begins)
+    numbers = rows.running(begins) - 1
+    pieces = Rows(where(words < count, words, count + 1))
     kept = positions(~is_space | (numbers >= count))
     owners = (pieces.starts[rows.ids] + op.Min(numbers, count))[kept]
     return Bytes(text.codes[kept], Rows.from_ids(owners, pieces.splits[-1])).strings(), pieces
@@ -133,7 +131,7 @@ def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
         text = Bytes.of(x.reshape(-1))
         units, rows = text.singles(), text.rows
     else:
-        units, rows = characters(x.reshape(-1))
+        (units, rows), size = characters(x.reshape(-1)), op.Max(size, 0)  # only bytes run on to the end
     start = op.Min(op.Max(where(start < 0, start + rows.lengths, start), 0), rows.lengths)
     cut = Rows(where(size < 0, rows.lengths - start, op.Min(size, rows.lengths - start)))
     return join_rows(units[cut.counting_from(rows.starts + start)], cut).reshape(x.dims())
@@ -143,42 +141,6 @@ def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
 def strip(x: Tensor) -> Tensor:
     text = Bytes.of(x.reshape(-1))
     rows, is_solid = text.rows, ~text.among(_WHITESPACE)
-    seen, solids = op.CumSum(is_solid.astype(np.int64), constant(0)), Rows(rows.sums(is_solid))
-    is_kept = is_solid | ((seen > solids.starts[rows.ids]) & (seen < solids.splits[rows.ids + 1]))
+    seen = rows.running(is_solid)
+    is_kept = is_solid | ((seen > 0) & (seen < rows.sums(is_solid)[rows.ids]))
     return Bytes(text.codes[positions(is_kept)], Rows(rows.sums(is_kept))).strings().reshape(x.dims())
-
-
-@tf_rule("StringToNumber")
-def to_number(x: Tensor, *, out_type: np.dtype[Any]) -> Tensor:
-    return x.astype(out_type)
-
-
-@tf_rule("AsString")
-def as_string(x: Tensor, *, precision: int, scientific: bool, shortest: bool, width: int, fill: str) -> Tensor:
-    if fill not in ("", " ", "+", "-", "0", "#") or max(width, precision) > _WIDEST:
-        raise InvalidModel(f"it cannot write with the fill {fill!r}, width {width} and precision {precision}")
-    if is_float(x.dtype):
-        digits = "" if precision < 0 else f".{precision}"
-        kind = "g" if shortest else "e" if scientific else "f"
-        return format_floats(x.astype(np.float64), template=f"%{fill}{width if width > 0 else ''}{digits}{kind}")
-    if x.dtype == np.bool_:
-        return where(x, literal("true"), literal("false"))
-    if x.dtype.kind not in "iuO":
-        raise Unsupported(f"it writes {x.dtype} numbers")
-    text = x.astype(object)
-    if x.dtype.kind == "i" and fill in ("+", " "):
-        text = where(x < 0, text, joined(fill, text))
-    if width <= 0:
-        return text
-    missing = op.Max(width - string_length(text, unit="BYTE"), 0)
-    if fill == "0" and x.dtype.kind != "O":
-        pieces, _ = op.StringSplit(joined("-", text), delimiter="-")
-        digits = concat([pieces, full([x.dims(), 2], b"", object)], -1)
-        return joined(
-            where(x < 0, literal("-"), literal("")), _run(b"0", missing, width), digits[..., 1], digits[..., 2]
-        )
-    return joined(text, _run(b" ", missing, width)) if fill == "-" else joined(_run(b" ", missing, width), text)
-
-
-def _run(character: bytes, counts: Tensor, most: int) -> Tensor:
-    return constant([character * count for count in range(most + 1)], object)[counts]

@@ -47,7 +47,8 @@ def split(x: Tensor, delimiters: Iterable[bytes], keep_empty: bool, most: int | 
     """The pieces of each string, between any of the delimiters. `most` limits the cuts at each of those."""
     count, ids = x.dim(0), arange(x.dim(0))
     for delimiter in delimiters:
-        pieces, counts = op.StringSplit(x, delimiter=delimiter, maxsplit=most)
+        is_stray = len(delimiter) == 1 and not delimiter.isascii()
+        pieces, counts = op.StringSplit(x, delimiter=delimiter if is_stray else delimiter.decode(), maxsplit=most)
         if keep_empty:  # onnxruntime gives an empty string no piece at all
             pieces = concat([pieces, full([x.dim(0), 1], b"", object)], 1)
             kept = arange(pieces.dim(1)) < op.Max(counts, 1)[:, None]

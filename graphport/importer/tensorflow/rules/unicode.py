@@ -85,8 +85,8 @@ def decode(
     is_replaced = is_broken | (points < 0x20) if replace_control_characters else is_broken
     points, offsets = where(is_replaced, replacement_char, points).astype(np.int32), text.rows.columns[each.starts]
     if errors == "ignore":
-        kept = positions(~is_broken)
-        rows, points, offsets = Rows(rows.sums(~is_broken)), points[kept], offsets[kept]
+        kept = positions(~is_replaced)
+        rows, points, offsets = Rows(rows.sums(~is_replaced)), points[kept], offsets[kept]
     return rows.splits.astype(Tsplits), points, offsets
 
 
@@ -96,7 +96,8 @@ def encode(points: Tensor, splits: Tensor, *, errors: str, output_encoding: str,
     points = index(ranked(points, 1))
     is_invalid = (points < 0) | (points > 0x10FFFF) | (points / 0x800).eq(0xD800 // 0x800)
     points = where(is_invalid, replacement_char, points)
-    each = Rows((points[:, None] >= constant([0, 0x80, 0x800, 0x10000])).astype(np.int64).sum(1))
+    sizes = (points[:, None] >= constant([0, 0x80, 0x800, 0x10000])).astype(np.int64).sum(1)
+    each = Rows(where(is_invalid, 0, sizes) if errors == "ignore" else sizes)
     lengths = each.lengths[each.ids]
     bits = points[each.ids] / constant(64 ** np.arange(4))[lengths - 1 - each.columns]
     codes = where(each.columns.eq(0), bits + constant(_LEAD_MARKS)[lengths], bits % 64 + 0x80)

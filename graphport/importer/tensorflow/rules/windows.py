@@ -1,12 +1,13 @@
-"""TensorFlow's layouts and sliding windows, in ONNX's terms."""
+"""TensorFlow's layouts and sliding windows, in ONNX's terms; and the ops that translate between layouts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from graphport.errors import Unsupported
-from graphport.importer.tensorflow.rules.axes import ranked
-from graphport.ir import Tensor, channels_first, channels_last
+from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.rules.axes import length, ranked
+from graphport.ir import Tensor, channels_first, channels_last, constant
 from graphport.schemas.convolution import Size, Window, extents, same_pads
 
 T = TypeVar("T")
@@ -62,6 +63,19 @@ class Layout:
         elif padding == "EXPLICIT":
             pads = self.spatial(explicit_paddings[::2]) + self.spatial(explicit_paddings[1::2])
         return Window(strides, pads, dilations, group)
+
+
+@tf_rule("DataFormatDimMap")
+def map_axes(axes: Tensor, *, src_format: str, dst_format: str) -> Tensor:
+    return constant([dst_format.index(axis) for axis in src_format], axes.dtype)[axes]
+
+
+@tf_rule("DataFormatVecPermute")
+def permute_sizes(x: Tensor, *, src_format: str, dst_format: str) -> Tensor:
+    """`x` has a row for each axis, or for each spatial one."""
+    if length(x if x.rank == 1 else x[:, 0]) == len(src_format) - 2:
+        src_format, dst_format = (name.replace("N", "").replace("C", "") for name in (src_format, dst_format))
+    return x[constant([src_format.index(axis) for axis in dst_format])]
 
 
 def output_sizes(spatial: Sequence[Size], kernel: Sequence[Size], window: Window) -> list[Size]:
