@@ -13,6 +13,7 @@ from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.names import resolve
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
+from graphport.passes.optimise import optimise
 
 
 def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = None, seed: bool = False) -> Graph:
@@ -27,14 +28,19 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
     with naming_file(graph.source):
         result = differentiable_copy(graph)
         main = result.model.graph
-        tensors = {str(value.name): value for value in values.values_in(main) if value.name}
-        of = _only_float_output(main) if of is None else of
+        of, tensors = _only_float_output(main) if of is None else of, _named(main)
         y = _floats(of, tensors)
-        names = parameters(result, [y]) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+        trainable = parameters(result, [y])
+        names = trainable if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
         if not names:
             reason = f"{of!r} depends on no trainable weights" if wrt is None else "wrt is empty"
             raise InvalidInput(f"There is nothing to differentiate for: {reason}. Name an input or a tensor in wrt")
         sources = {f"{name}_grad": _floats(name, tensors) for name in names}
+        # Fused layers have leaner gradients, but fusing may swallow an inner tensor or a constant.
+        if y.value.is_graph_output() and all(x.value.is_graph_input() or x.name in trainable for x in sources.values()):
+            optimise(result)
+            tensors = _named(main)
+            y, sources = _floats(of, tensors), {f"{name}_grad": _floats(name, tensors) for name in names}
         outputs = {str(value.name): Tensor(value) for value in main.outputs}
         with GraphBuilder(result) as builder:
             incoming = builder.input(f"{of}_grad", y.dtype, y.known_shape) if seed else None
@@ -55,6 +61,10 @@ def differentiable_copy(graph: Graph) -> Graph:
         for weight in [value for value in body.initializers.values() if values.is_weight(value)]:
             main.register_initializer(body.initializers.pop(str(weight.name)))
     return copy
+
+
+def _named(main: ir.Graph) -> dict[str, ir.Value]:
+    return {value.name: value for value in values.values_in(main) if value.name}
 
 
 def _only_float_output(main: ir.Graph) -> str:

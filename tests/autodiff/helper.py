@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 import graphport as gp
+from graphport.autodiff import differentiable_copy, parameters
 from graphport.ir import op, values
 from tests.models import stock
 
@@ -72,6 +73,16 @@ def build(case, rng, dynamic):
         results = [y for y in (results if isinstance(results, tuple | list) else [results]) if values.is_float(y.dtype)]
         flat = [op.Reshape(y, [-1]).astype(case.dtype) for y in results]
         return builder.build({"y": op.Concat(*flat, axis=0)}), feeds, varied
+
+
+def with_weights_as_inputs(graph):
+    """A copy in which the parameters can be moved, and their values."""
+    copy = differentiable_copy(graph)
+    main, weights = copy.model.graph, {name: copy.weights[name] for name in parameters(copy)}
+    for name in weights:
+        main.inputs.append(main.initializers.pop(name))
+        main.inputs[-1].const_value = None
+    return copy, weights
 
 
 def check_differences(graph, feeds, wrt, rng, of="y", step=1e-6, tolerance=1e-5):

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphport.ir import op
 from graphport.schemas import nd4j, special
+from graphport.schemas.recurrent import fused_lstm
 from tests.autodiff.helper import Fed, between, exactly, program, row
 
 SINGLE = np.float32  # for the ops that onnxruntime computes in no more, whatever their type
@@ -65,10 +66,24 @@ LINEAR = [
     row("Det", exactly([[1, 2], [2, 4]]), dtype=SINGLE),
 ]
 
+
+def wide(**attributes):
+    """With this many channels and a known kernel, the weights' gradient is a matrix product."""
+
+    def convolve(x, w):
+        known = {3: (2, 16, 3), 4: (2, 16, 2, 3), 5: (2, 16, 2, 2, 2)}[x.rank]
+        return op.Conv(x.assume([None, 16, *[None] * (x.rank - 2)]), w.assume(known), **attributes)
+
+    return convolve
+
+
 CONVOLUTION = [
     row("Conv", (2, 2, 7), (3, 2, 3), (3,), pads=[2, 0], dilations=[2]),
     row("Conv", (2, 4, 7, 6), (6, 2, 3, 2), strides=[2, 3], pads=[1, 0, 2, 1], group=2),
     row("Conv", (1, 3, 6, 5), (3, 1, 3, 3), auto_pad="SAME_LOWER", strides=[2, 1], group=3),
+    program("Conv", wide(strides=[2], dilations=[2], auto_pad="SAME_LOWER"), (2, 16, 9), (2, 16, 3)),
+    program("Conv", wide(strides=[2, 1], dilations=[2, 1], pads=[1, 0, 0, 2]), (2, 16, 7, 4), (2, 16, 2, 3)),
+    program("Conv", wide(strides=[1, 3, 2], dilations=[1, 1, 2]), (1, 16, 3, 6, 5), (2, 16, 2, 2, 2)),
     row("Conv", (1, 2, 8), (2, 2, 1), auto_pad="SAME_UPPER", strides=[3]),
     row("Conv", (2, 2, 4, 5, 4), (3, 2, 2, 3, 2), (3,), strides=[1, 2, 1], pads=[0, 1, 1, 1, 0, 1]),
     row("Conv", (1, 2, 3, 4, 3), (2, 1, 2, 2, 2), group=2),
@@ -280,6 +295,8 @@ RECURRENT = [
     recurrent("GRU", 3, 2, lengths=_LENGTHS, linear_before_reset=1),
     recurrent("GRU", 3, bias=False, linear_before_reset=1, clip=0.5),
     recurrent("LSTM", 4, bias=False),
+    recurrent("LSTM", 4, 2, lengths=_LENGTHS, states=2),
+    program("lstm_cells", fused_lstm, (4, 3, 2), (1, 12, 2), (1, 12, 3), (1, 24), _LENGTHS, (1, 3, 3), (1, 3, 3)),
     recurrent("LSTM", 4, 2, lengths=_LENGTHS, states=2, more=[(2, 9)]),
     recurrent("LSTM", 4, input_forget=1, clip=1.5),
     recurrent(

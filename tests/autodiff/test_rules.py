@@ -16,7 +16,7 @@ def accuracy(case):
     return {} if case.dtype == np.float64 else {"step": 2e-3, "tolerance": 5e-3}
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("case", ROWS, ids=lambda case: case.op_type)
 def test_rule_matches_finite_differences(case, dynamic, rng):
     graph, feeds, varied = build(case, rng, dynamic)

@@ -7,7 +7,7 @@ import pytest
 
 import graphport as gp
 from graphport.autodiff import differentiable_copy, parameters
-from tests.autodiff.helper import check_differences, check_gradients
+from tests.autodiff.helper import check_differences, check_gradients, with_weights_as_inputs
 from tests.tensorflow_import.oracle import load, tf
 
 QUICK = "keras_alexnet_lrn keras_cnn3d module_cond module_stft_mel"
@@ -90,14 +90,11 @@ def test_model_gradients_match_tensorflow(name, shared, rng, tmp_path):
 @pytest.mark.parametrize("name", BEYOND_TENSORFLOW.split())
 def test_model_gradients_match_finite_differences(name, shared, rng):
     _, _, graph, feeds, results = load_case(shared, name)
-    prepared = differentiable_copy(graph)
-    for weight in parameters(prepared):  # make them inputs, so that they can be moved
-        feeds[weight] = graph.weights[weight]
-        prepared.model.graph.inputs.append(prepared.model.graph.initializers.pop(weight))
-        prepared.model.graph.inputs[-1].const_value = None
+    graph, weights = with_weights_as_inputs(graph)
+    feeds |= weights
     floats = [name for name, x in feeds.items() if x.dtype.kind == "f"]
     for of in results:
-        check_differences(prepared, feeds, floats, rng, of=of, step=3e-4, tolerance=2e-2)
+        check_differences(graph, feeds, floats, rng, of=of, step=3e-4, tolerance=2e-2)
 
 
 def recurrent_layers(layers):
