@@ -129,8 +129,11 @@ def _narrow(graph: Graph) -> None:
     prepare(graph)
     lower(graph, keep=lambda node: own(node).backprop)  # type: ignore[union-attr]
     for node in graph.nodes():
-        if node.op_type == "BitCast" and any(map(_is_wide, (*node.inputs, *node.outputs))):
-            raise Unsupported("the bits of a float64 cannot be narrowed", op=node.op_type, node=node.name)
+        is_bitwise = node.op_type == "BitCast" and any(map(_is_wide, (*node.inputs, *node.outputs)))
+        if is_bitwise or node.outputs[0].meta.get("needs_float64"):
+            raise Unsupported(
+                "it needs every bit of a float64, so it cannot be narrowed", op=node.op_type, node=node.name
+            )
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not own(node):
                 node.attributes[name] = ir.AttrTensor(name, _narrowed(attribute.value))

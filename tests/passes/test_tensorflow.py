@@ -4,9 +4,11 @@ import pytest
 
 tf = pytest.importorskip("tensorflow")
 
+import graphport as gp  # noqa: E402
+from graphport.passes.adapt import adapt  # noqa: E402
 from graphport.passes.optimise import optimise_for_inference  # noqa: E402
 from tests.passes.helper import ops, random  # noqa: E402
-from tests.tensorflow_import.oracle import check  # noqa: E402
+from tests.tensorflow_import.oracle import check, load  # noqa: E402
 
 
 def keras_2_layer_norm(x):
@@ -45,6 +47,11 @@ def optimised(function):
 def test_one_op_is_left(name):
     function, left = CASES[name]
     assert ops(optimised(function)).keys() == left
+
+
+def test_digits_are_not_computed_in_float32():
+    with pytest.raises(gp.Unsupported, match="every bit of a float64"):
+        adapt(load(tf.strings.as_string, random(2)), float32=True)
 
 
 def test_a_dilated_convolution_of_unknown_length():
