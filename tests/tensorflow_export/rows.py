@@ -185,6 +185,7 @@ MOVEMENT = [
     row("TopK", whole(np.int64, 5, 3, high=3), ints(4), axis=0, largest=0, outputs=2),
     row("Unique", whole(np.float32, 3, 8, high=2), axis=1, outputs=4),
     row("Unique", texts("b", "a", "b"), sorted=0, outputs=4),
+    row("Unique", texts("b", "ab", "", "é", "a", "b"), outputs=4),
     row("NonZero", whole(np.float32, 2, 3, 2, high=2)),
     row("Compress", (3, 4), np.array([True, False, True]), axis=-1),
     row("OneHot", ints([0, -1], [5, 2]), np.int64(3), floats(-1, 1), axis=-3),

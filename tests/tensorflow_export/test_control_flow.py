@@ -8,8 +8,8 @@ from tests.models import model, stock
 from tests.tensorflow_export.helper import assert_same, check
 
 NESTED = """g (float[n, 3] x, int64 trips) => (float[n, 3] y, float[t, n, 3] all) {
-    y, all = Loop(trips, , x) <body = b (int64 i, bool going, float[n, 3] h) => (bool more, float[n, 3] next, float[n, 3] seen)
-        <int64 two = {2}, int64 zero = {0}> {
+    y, all = Loop(trips, , x) <body = b (int64 i, bool going, float[n, 3] h)
+        => (bool more, float[n, 3] next, float[n, 3] seen) <int64 two = {2}, int64 zero = {0}> {
         rest = Mod(i, two)  even = Equal(rest, zero)  more = Identity(going)  seen = Identity(h)
         next = If(even) <then_branch = t () => (float[n, 3] a) { m = MatMul(h, w)  a = Tanh(m) },
                          else_branch = e () => (float[n, 3] c) <float[3] inner = {0.5, 1.5, 2.5}> { c = Mul(h, inner) }>
@@ -17,7 +17,8 @@ NESTED = """g (float[n, 3] x, int64 trips) => (float[n, 3] y, float[t, n, 3] all
 }"""
 
 GROWING = """g (float[n] x, bool[1] start) => (float[m] y) {
-    y = Loop(, start, x) <body = b (int64 i, bool[1] going, float[k] h) => (bool[1] more, float[j] next) <int64[1] most = {9}> {
+    y = Loop(, start, x) <body = b (int64 i, bool[1] going, float[k] h) => (bool[1] more, float[j] next)
+        <int64[1] most = {9}> {
         next = Concat<axis=0>(h, x)  size = Shape(next)  small = Less(size, most)  more = And(small, going)
     }>
 }"""

@@ -147,11 +147,12 @@ def test_backprop_ops_need_lowering(tmp_path):
 
 
 def test_everything_in_the_way_is_named_at_once():
-    proto = model("""g (uint8[n] file, string[n] words, float[n] x) => (float[h, w, 3] a, string[m] b, seq(float[n]) c) {
-        image = ImageDecoder(file)  a = Cast<to=1>(image)  b = Unique(words)  c = SequenceConstruct(x) }""")
+    proto = model("""g (uint8[n] file, float[n] x) => (float[h, w, 3] a, float[n] b, seq(float[n]) c) {
+        image = ImageDecoder(file)  a = Cast<to=1>(image)
+        rare = Cast<to=18>(x)  b = Cast<to=1>(rare)  c = SequenceConstruct(x) }""")
     problems = gp.validate(gp.load(proto), to="savedmodel").problems
     assert [(problem.code, problem.op) for problem in problems] == [
         ("NoOpNameFound", "ImageDecoder"),
         ("Unsupported", None),
-        ("Unsupported", "Unique"),
+        ("Unsupported", "Cast"),
     ]

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphport.errors import Unsupported
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import composite, is_used, primitive
-from graphport.ir import Tensor, arange, constant, full, loop, op, values, vector, where
+from graphport.ir import Tensor, arange, concat, constant, full, loop, op, values, vector, where
 
 _SCATTERS = {
     "none": "TensorScatterUpdate",
@@ -159,13 +158,11 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1) -> tuple[Te
 @composite("Unique")
 def unique(outputs: Sequence[Tensor], x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Any]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.rank)
-    if sorted and x.dtype == values.STRING:
-        raise Unsupported("TensorFlow cannot sort strings")
     shape = [None if i == axis else dim for i, dim in enumerate(x.shape)]
     found, inverse = tf.UniqueV2(x, [axis], out_idx=np.int64)
     found, inverse = found.assume(shape), inverse.assume([x.shape[axis]])
     if sorted:
-        rows = found.moveaxis(axis, 0)
+        rows = _sort_keys(found.moveaxis(axis, 0))
         order = _sorting_order(rows.reshape(rows.dim(0), rows.dims(1).prod()))
         found = op.Gather(found, order, axis=axis)
         inverse = scatter_rows(order, order, arange(order.size()))[inverse]
@@ -175,9 +172,18 @@ def unique(outputs: Sequence[Tensor], x: Tensor, *, axis: int | None = None, sor
     return [y if is_used(output) else None for y, output in zip((found, first, inverse, counts), outputs)]
 
 
+def _sort_keys(x: Tensor) -> Tensor:
+    """Numbers in the order of `x`. A string becomes its padded bytes, then its length, along a further axis."""
+    if x.dtype != values.STRING:
+        return x.astype(np.uint8) if x.dtype == np.bool_ else x
+    lengths = tf.StringLength(x).assume(x.shape)
+    codes = tf.DecodePaddedRaw(x, op.Max(lengths.max(), 1), out_type=np.uint8).assume([*x.shape, None])
+    return concat([codes.astype(np.int32), lengths.unsqueeze(-1)], -1)
+
+
 def _sorting_order(rows: Tensor) -> Tensor:
     """Of a matrix's rows, lexicographically: a stable sort by each column, from the last to the first."""
-    rows, count = rows.astype(np.uint8) if rows.dtype == np.bool_ else rows, vector(rows.dim(0))
+    count = vector(rows.dim(0))
 
     def by_column(i: Tensor, order: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         return None, [order[op.TopK(rows[:, -1 - i][order], count, largest=0)[1]]], []
