@@ -67,12 +67,13 @@ class Program:
         alone: bool = True,
         profile: str | None = None,
     ) -> None:
-        """`alone` says that nothing else needs the cores between runs; `profile` is a prefix for a trace file."""
+        """`alone` says that nothing else needs the cores or memory between runs; `profile` begins a trace's name."""
         proto, weights = to_proto(graph)
         options = _options(proto)
         options.intra_op_num_threads = threads or 0
         if not alone:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            options.enable_cpu_mem_arena = False  # or each segment would keep all the memory that it ever needed
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, profile
         self._weights = [_ort_value(tensor) for tensor in weights.values()]

@@ -58,7 +58,7 @@ def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
     for flat in _before_softmax(rows):
         for x in made_by(flat, "Flatten"):
             if x.shape == y.shape and x.shape[-1:] == flat.shape[-1:]:
-                return op.Softmax(x)  # type: ignore[no-any-return]
+                return op.Softmax(x)
     return None
 
 
@@ -73,7 +73,7 @@ def _attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
             stacks = {x.shape[:-2] for x in (q, k, v, weights)}
             if len(stacks) == 1 and min(q.rank, k.rank, v.rank) > 1 and product.shape == weights.shape:
                 inputs = q, k.swapaxes(-1, -2), v, *([] if bias is None else [bias])
-                return dot_product_attention(*inputs, scale=scale * q_scale * k_scale).assume(y.shape)  # type: ignore[no-any-return]
+                return dot_product_attention(*inputs, scale=scale * q_scale * k_scale).assume(y.shape)
     return None
 
 
@@ -99,6 +99,12 @@ def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5
     return x * slope.unsqueeze(along) + (bias - mean * slope).unsqueeze(along)
 
 
+@_after.on("InstanceNormalization")
+def _instance_norm(y: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    along = range(1, x.rank - 1)
+    return standardised(x, range(2, x.rank), epsilon)[0] * scale.unsqueeze(along) + bias.unsqueeze(along)
+
+
 @_after.on("GlobalAveragePool")
 def _global_average(y: Tensor, x: Tensor) -> Tensor:
     return x.mean(range(2, x.rank), keepdims=True)
@@ -117,14 +123,15 @@ def _add_rows(y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reducti
 
 @_after.on("ReduceSum")
 def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
-    source, first = [*made_by(x, "ReduceSum"), None, None][:2]
-    if not all(each is not None and each.const is not None and each.const.size for each in (axes, first)):
+    inner = made_by(x, "ReduceSum") if is_private(x) and not keepdims else []
+    if len(inner) < 2 or settings(x).get("keepdims", 1) or axes is None:
         return None
-    if keepdims or settings(x).get("keepdims", 1) or not is_private(x):
+    (source, first), second = inner, axes.const
+    if first.const is None or second is None or not (first.const.size and second.size):
         return None
     gone = [axis % source.rank for axis in first.const.tolist()]
     left = [axis for axis in range(source.rank) if axis not in gone]
-    return source.sum(sorted(gone + [left[axis] for axis in axes.const.tolist()]))  # type: ignore[union-attr]
+    return source.sum(sorted(gone + [left[axis] for axis in second.tolist()]))
 
 
 @_after.on("Add")

@@ -55,7 +55,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Flatten": lambda x, axis=1: reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))),
     "Gather": _gather,
     "Pad": _pad,
-    "Range": lambda start, limit, delta, **_: np.arange(start, limit, delta),
+    "Range": lambda start, limit, delta, **_: np.arange(start.item(), limit.item(), delta.item()),
     "Reshape": _reshape,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.array(x.size, np.int64),
@@ -70,6 +70,6 @@ def find(node: ir.Node) -> Callable[..., Any] | None:
         return None
     kinds = {value.dtype.numpy().kind if value.dtype.numpy().isbuiltin == 1 else "?" for value in tensors}  # type: ignore[union-attr]
     is_other_variant = node.attributes.get_string("mode", "constant") != "constant" or (
-        node.op_type == "Range" and "f" in kinds
+        node.op_type in ("Mod", "Range") and "f" in kinds
     )
     return None if is_other_variant or not kinds <= set("biuf") else _FUNCTIONS.get(node.op_type)

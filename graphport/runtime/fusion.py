@@ -44,7 +44,7 @@ class _Term:
 
     def __init__(self, name: str, *operands: Any) -> None:
         self.name = name
-        self.operands = [
+        self.operands: list[Any] = [
             x if isinstance(x, _Term) or name in ("input", "number") else _Term("number", x) for x in operands
         ]
 
@@ -77,6 +77,16 @@ def _gelu(x: _Term, approximate: str = "none") -> _Term:
     return x * (_erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
+def _elu(x: _Term, alpha: float = 1.0) -> _Term:
+    half = _tanh(x * 0.5)  # exp(x) - 1 would lose its digits near zero
+    return _where(x < 0, half * (2 * alpha) / (1 - half), x)
+
+
+def _softplus(x: _Term) -> _Term:
+    u = _exp(_abs(x) * -1)
+    return _maximum(x, 0) + _where(u < 0.01, u * (u * (u * (1 / 3) - 0.5) + 1), _log(u + 1))
+
+
 def _power(x: _Term, y: _Term) -> _Term:
     if y.name == "number" and y.operands[0] in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(y.operands[0]))
@@ -90,6 +100,7 @@ _FORMULAS: dict[str, Callable[..., _Term]] = {
     "Cast": lambda x, to, **_: x if to == ir.DataType.FLOAT else 1 - _equal(x, 0),
     "Clip": _clip,
     "Div": operator.truediv,
+    "Elu": _elu,
     "Equal": _equal,
     "Erf": _erf,
     "Exp": _exp,
@@ -104,6 +115,7 @@ _FORMULAS: dict[str, Callable[..., _Term]] = {
     "Log": _log,
     "Max": lambda *xs: functools.reduce(_maximum, xs),
     "Min": lambda *xs: functools.reduce(_minimum, xs),
+    "Mish": lambda x: x * _tanh(_softplus(x)),
     "Mul": operator.mul,
     "Neg": lambda x: x * -1,
     "Not": lambda x: 1 - x,
@@ -112,7 +124,9 @@ _FORMULAS: dict[str, Callable[..., _Term]] = {
     "PRelu": lambda x, slope: _where(x < 0, x * slope, x),
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: _maximum(x, 0),
+    "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: _elu(x, alpha) * gamma,
     "Sigmoid": _sigmoid,
+    "Softplus": _softplus,
     "Sqrt": _sqrt,
     "Sub": operator.sub,
     "Sum": lambda *xs: functools.reduce(operator.add, xs),
@@ -151,10 +165,9 @@ def translate(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> tuple[Pr
         return terms[value]
 
     for node in nodes:
-        operands = [value and term(value) for value in node.inputs[: 1 if is_sum(node) else None]]
-        terms[node.outputs[0]] = (
-            operands[0] if is_sum(node) else _FORMULAS[node.op_type](*operands, **attributes_of(node))
-        )  # type: ignore[assignment]
+        operands: list[Any] = [value and term(value) for value in node.inputs[: 1 if is_sum(node) else None]]
+        result = operands[0] if is_sum(node) else _FORMULAS[node.op_type](*operands, **attributes_of(node))
+        terms[node.outputs[0]] = result
     writer = _Writer(len(inputs), terms.values())
     results = [_result(value, terms[value], writer) for value in outputs]
     return writer.program(results), inputs

@@ -148,11 +148,11 @@ def _names(tensors: Sequence[ir.Value]) -> list[str]:
 def _is_unshared(output: ir.Value, kinds: Mapping[ir.Node, Kind]) -> bool:
     """Whether a step makes an output's memory for it alone. What NumPy runs may give a view of its first input."""
     value, readers = output, 0
-    while (node := value.producer()) in kinds and len(value.uses()) == readers:
+    while (node := value.producer()) is not None and node in kinds and len(value.uses()) == readers:
         if value.is_graph_output() and value is not output:
             return False
         if kinds[node] is not Kind.DIRECT:
-            return True
+            return kinds[node] is not Kind.FOREIGN
         value, readers = node.inputs[0], 1  # type: ignore[assignment]
     return False
 

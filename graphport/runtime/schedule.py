@@ -104,6 +104,7 @@ def _counts_no_overhang(node: ir.Node, x: Any) -> bool:
 _LAYERS: dict[str, Callable[..., bool]] = {
     "AveragePool": _counts_no_overhang,
     "Conv": lambda node, x, *_: len(x) <= 5,
+    "ConvTranspose": lambda node, x, *_: len(x) <= 5,
     "LayerNormalization": _normalises_like_its_gain,
     "LogSoftmax": lambda node, x: True,
     "MatMul": lambda node, a, b: len(a) > 1 and len(b) > 1,
@@ -124,7 +125,7 @@ def _epilogue(node: ir.Node, waiting: Mapping[ir.Node, Kind]) -> list[ir.Node]:
     found, value = [], node.outputs[0]
     for op_type in {"MatMul": ("Add", "Relu"), "Conv": ("Relu",)}.get(node.op_type, ()):
         user = value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
-        if user in waiting and user.op_type == op_type and not user.domain:
+        if user is not None and user in waiting and user.op_type == op_type and not user.domain:
             others = [other for other in user.inputs if other is not None and other is not value]
             row = (values.shape_of(value) or ())[-1:]
             if all(row and values.shape_of(other) == row and other.producer() not in waiting for other in others):

@@ -118,7 +118,7 @@ def lstm(
 
 def fused_lstm(*inputs: Any, **attributes: Any) -> list[Tensor]:
     """`lstm`, with `lstm_cells` in place of the loop if the cell is the usual one."""
-    x, w, r, b, lengths, h, c, peepholes = [*inputs, *[None] * 5][:8]
+    (x, w, r), (b, lengths, h, c, peepholes) = inputs[:3], [*inputs[3:], *[None] * 5][:5]
     usual = ["Sigmoid", "Tanh", "Tanh"]
     is_usual = list(attributes.get("activations", usual)) in (usual, usual * 2)
     if not is_usual or peepholes is not None or "clip" in attributes or attributes.get("input_forget"):

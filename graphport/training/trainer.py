@@ -172,7 +172,7 @@ class Trainer:
         feeds = {
             key: array for key, array in {**arrays, **self._weights()}.items() if key in {v.name for v in main.inputs}
         }
-        return Session(graph, self._session.threads).run(feeds)[name].tolist()  # type: ignore[no-any-return]
+        return Session(graph, self._session.threads).run(feeds)[name].tolist()
 
     def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:
         if math.isfinite(loss):

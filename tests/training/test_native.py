@@ -50,6 +50,7 @@ def every_formula(x, y):
     above, size = x > y, abs(x) + 0.1
     return [
         *(getattr(op, name)(x) for name in ("Erf", "Exp", "Gelu", "HardSwish", "Neg", "Relu", "Sigmoid", "Tanh")),
+        *(op.Elu(x, alpha=0.5), op.Elu(x * 1e-3), op.Selu(x), op.Softplus(x), op.Softplus(x - 20), op.Mish(x)),
         *(
             op.Log(size),
             op.Sqrt(size),
@@ -145,6 +146,11 @@ STANDARD = {
         lambda x, w, b: op.Relu(op.Conv(x, w, b, group=2, strides=(2, 2), auto_pad="SAME_LOWER")),
         [(2, 6, 8, 7), (4, 3, 3, 2), (4,)],
     ),
+    "transposed conv": (
+        lambda x, w, b: op.ConvTranspose(x, w, b, group=2, strides=(3, 2), pads=(1, 0, 0, 1), output_padding=(2, 1)),
+        [(2, 6, 4, 5), (6, 2, 3, 2), (4,)],
+    ),
+    "instance norm": (lambda x, a, b: op.InstanceNormalization(x, a, b, epsilon=0.1), [(2, 5, 4, 3), (5,), (5,)]),
     "max pool": (
         lambda x: op.MaxPool(x, kernel_shape=(3, 2), strides=(2, 2), pads=(1, 0, 1, 1), ceil_mode=1),
         [(2, 5, 8, 6)],

@@ -39,8 +39,7 @@ def before_channels_first(x: Tensor) -> Tensor | None:
 def conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Gradients:
     kernel = sizes(w, 2)
     window = window_of(x, kernel, **attributes)
-    has_op = len(kernel) < 3 or (len(kernel) == 3 and window.group == 1)
-    if has_op and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
+    if _has_op(window) and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
         return _fused(g, x, w, b, window)
     return input_gradient(g, w, sizes(x, 2), window), weight_gradient(x, g, kernel, window), per_channel(g)
 
@@ -55,7 +54,8 @@ def conv_transpose(
     if not all(isinstance(pad, int) and pad >= 0 for pad in window.pads):
         padded = pad_spatial(g, window.pads)
         window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
-    return convolve(padded, w, None, window), weight_gradient(padded, x, kernel, window), per_channel(g)
+    dw = _fused(x, padded, w, None, window)[1] if _has_op(window) else weight_gradient(padded, x, kernel, window)
+    return convolve(padded, w, None, window), dw, per_channel(g)
 
 
 @gradient("Col2Im")
@@ -63,6 +63,10 @@ def col2im(g: Tensor, out: Tensor, x: Tensor, image: Tensor, block: Tensor, **at
     kernel = [block[axis] for axis in range(g.rank - 2)]
     cells = patches(g, kernel, window_of(g, kernel, **attributes))
     return (op.Reshape(cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2)), x.dims()),)
+
+
+def _has_op(window: Window) -> bool:
+    return len(window.strides) <= (3 if window.group == 1 else 2)
 
 
 def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:

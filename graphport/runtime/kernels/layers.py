@@ -13,7 +13,7 @@ import numpy as np
 from graphport.runtime.kernels import conv, pooling, rows
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.strided import contiguous, reshaped
-from graphport.schemas.convolution import Window, window_of
+from graphport.schemas.convolution import Window, extents, transposed_window_of, window_of
 from graphport.schemas.nd4j import Padding, explicit_pads
 from graphport.schemas.pooling import pooling_window
 
@@ -28,8 +28,19 @@ def MatMul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu
 def Conv(x: Any, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = False, **attributes: Any) -> np.ndarray:
     window = window_of(x, w.shape[2:], **attributes)
     _require_groups(x.shape[1], w.shape[1], window.group)
-    y = conv.conv_forward(_last(x), contiguous(w.transpose(*range(2, w.ndim), 1, 0)), b, relu=relu, **_keywords(window))
+    y = conv.conv_forward(_last(x), _taps_first(w), b, relu=relu, **_keywords(window))
     return _first(y)
+
+
+def ConvTranspose(x: Any, w: np.ndarray, b: np.ndarray | None = None, **attributes: Any) -> np.ndarray:
+    """It is the input gradient of a convolution with the same weights."""
+    window, rank = transposed_window_of(x, w.shape[2:], **attributes), w.ndim - 2
+    axes = zip(x.shape[2:], window.strides, extents(w.shape[2:], window.dilations), window.pads, window.pads[rank:])
+    image = [(size - 1) * stride + span - before - after for size, stride, span, before, after in axes]
+    unread = np.broadcast_to(np.zeros((), x.dtype), (len(x), *image, w.shape[1] * window.group))
+    y, _, _ = conv.conv_backward(unread, _taps_first(w), _last(x), wanted=(True, False, False), **_keywords(window))
+    assert y is not None
+    return _first(y if b is None else np.add(y, b.reshape(y.shape[-1]), out=y))
 
 
 def MaxPool(x: Any, *, kernel_shape: Sequence[int], **attributes: Any) -> np.ndarray:
@@ -90,6 +101,10 @@ def _last(x: np.ndarray, data_format: str = "") -> np.ndarray:
 
 def _first(x: np.ndarray, data_format: str = "") -> np.ndarray:
     return x if data_format.endswith("C") else x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def _taps_first(w: np.ndarray) -> np.ndarray:
+    return contiguous(w.transpose(*range(2, w.ndim), 1, 0))
 
 
 def _keywords(window: Window) -> dict[str, Any]:
