@@ -9,9 +9,8 @@ import onnx_ir as ir
 from graphport.ir import Graph
 from graphport.ir.rewrite import Rule, rewrite
 from graphport.passes.freeze import Folding, freeze
-from graphport.passes.fusions import affine, einsum, recurrent, windows
+from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
 from graphport.passes.fusions.formulas import Formulas
-from graphport.passes.fusions.strides import stride_early
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.lower import lower
 from graphport.passes.patterns import first_of
@@ -36,8 +35,8 @@ def optimise_for_inference(graph: Graph, keep: Callable[[ir.Node], bool] = lambd
     lower(graph, keep)
     cancel_transposes(graph, _CELL_BY_CELL)
     simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
-    rewrite(graph, first_of(affine.rules, recurrent.guards))
-    stride_early(graph)
+    rewrite(graph, first_of(affine.rules, strides.rules, recurrent.guards))
+    strides.stride_early(graph)
     freeze(graph)
 
 

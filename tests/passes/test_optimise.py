@@ -185,6 +185,15 @@ def test_strides_stay_where_another_reader_needs_more(other):
     assert "strides" not in next(check(optimise_for_inference, graph).nodes()).attributes
 
 
+@pytest.mark.parametrize(("counted", "order"), [(0, ["AveragePool", "Conv"]), (1, ["Conv", "AveragePool"])])
+def test_a_pool_goes_ahead_of_a_pointwise_convolution(counted, order):
+    def model(x):
+        y = op.Conv(x, w(2, 4, 1, 1), w(2))
+        return op.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, count_include_pad=counted)
+
+    assert list(ops(check(optimise_for_inference, build(model, IMAGES)))) == order
+
+
 EINSUMS = [
     "abc,cde->abde",
     "aecd,abcd->acbe",

@@ -1,8 +1,9 @@
-"""Stops computing the cells that strided 1×1 convolutions skip, as at the end of each stage of a ResNet."""
+"""Shrinks an image as early as 1×1 convolutions allow, as between the stages of a ResNet or a DenseNet."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +11,27 @@ import onnx_ir as ir
 from graphport.ir import Graph, Tensor, op, values
 from graphport.ir.rewrite import attributes_of, inputs_of, repeat, rewrite
 from graphport.ir.shapes import ELEMENTWISE
+from graphport.passes.patterns import Rules, is_private, op_of, producer
 
 Steps = tuple[int, ...]  # every n-th cell along each spatial axis
 
+rules = Rules()
+
+
+@rules.on("AveragePool")
+def _pool_first(y: Tensor, x: Tensor, **given: Any) -> Tensor | None:
+    """Both are linear, one across cells and the other across channels."""
+    if op_of(x) != "Conv" or not is_private(x) or x.dtype != np.float32 or given.get("count_include_pad"):
+        return None
+    node = producer(x)
+    if not _is_pointwise(node) or max(_strides(node, {})) > 1 or max(given.get("strides", [1])) == 1:
+        return None
+    source, *parameters = inputs_of(node)
+    return repeat(node, [op.AveragePool(source, **given), *parameters])[0]
+
 
 def stride_early(graph: Graph) -> None:
-    """Move such strides up, through elementwise ops, into the convolutions before."""
+    """Move the strides of 1×1 convolutions up, through elementwise ops, into the convolutions before them."""
     steps = {value: each for body in values.graphs_in(graph.model.graph) for value, each in _sampled(body).items()}
     small: dict[ir.Value | None, Tensor] = {}  # the cells of each tensor that are read
 
