@@ -77,7 +77,7 @@ def test_tensors_inside_functions_can_be_outputs_and_inputs(saved):
 
 def test_changed_variables_become_inputs_and_outputs(saved, caplog):
     graph = gp.load(saved, signature="accumulate")
-    assert "feed each run's total_out to the next as total_in" in caplog.text
+    assert "changes variables (total)" in caplog.text
     assert names(graph.outputs) == ["total", "total_out"]
     function = (loaded := tf.saved_model.load(str(saved))).signatures["accumulate"]
     feeds = {"x": X}
@@ -141,8 +141,9 @@ def test_a_serving_folder_gives_its_highest_version(saved, tmp_path, caplog):
 @pytest.mark.parametrize("file", ["variables.index", "variables.data-00000-of-00001"])
 def test_missing_checkpoint_files_are_named(copied, file):
     (copied / "variables" / file).unlink()
-    with pytest.raises(gp.InvalidModel, match=f"{file} is missing"):
+    with pytest.raises(gp.InvalidModel, match=f"{file} is missing") as raised:
         gp.load(copied)
+    assert len(raised.value.problems) == 1
 
 
 def test_the_same_model_gives_the_same_bytes(saved, tmp_path):
@@ -322,3 +323,13 @@ def test_training_steps_follow_tensorflows(tmp_path, optimizer, resource):
             outputs = ours.run({"x": X, **state})
             state = {name.removesuffix("_out") + "_in": value for name, value in outputs.items() if name != "y:0"}
             assert_close([state["k_in"]], [session.run(kernel)])
+
+
+def test_sparse_and_ragged_tensors_are_given_as_their_parts(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.sparse_placeholder(tf.float32, [None, 3])
+        rows = tf.RaggedTensor.from_value_rowids(x.values, x.indices[:, 0], x.dense_shape[0])
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": rows})
+    feeds = {"x_indices": np.array([[1, 0], [1, 2]]), "x_values": SHIFT[:2], "x_dense_shape": np.array([2, 3])}
+    outputs = gp.Session(gp.load(tmp_path / "model")).run(feeds)
+    assert_close([outputs["y_0"], outputs["y_1"]], [SHIFT[:2], np.array([0, 0, 2])])

@@ -241,6 +241,14 @@ def test_unknown_ops_are_found_inside_loops_and_behind_each_other():
     assert (raised.value.format, list(raised.value.ops)) == ("tensorflow", ["DecodeJpeg", "Timestamp"])
 
 
+def test_unknown_ops_are_found_in_both_branches():
+    def function(p, x):
+        return tf.cond(p, lambda: tf.raw_ops.DecodeJpeg(contents=x), lambda: tf.raw_ops.DecodePng(contents=x))
+
+    with pytest.raises(gp.NoOpNameFound, match=r"DecodeJpeg .*, DecodePng"):
+        load(function, True, b"")
+
+
 @pytest.mark.parametrize("n", i32(0, 3))
 def test_gradients_through_control_flow(n):
     def function(n, x):

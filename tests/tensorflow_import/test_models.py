@@ -9,6 +9,8 @@ import graphport as gp
 from tests.tensorflow_import.oracle import as_array, assert_close, run, tf
 from tests.tensorflow_import.zoo import ZOO
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Keras's advice on the models
+
 QUICK = {
     "keras3_seq2seq",
     "module_early_exit",

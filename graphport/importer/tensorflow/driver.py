@@ -88,7 +88,9 @@ class Importer:
         assert rule is not None and opdef is not None
         offered = {"op_name": op, "wanted": frozenset({0}), "importer": self, **opdef.defaults(), **attrs}
         arguments = [rule.convert(k, arg.name, value) for k, (arg, value) in enumerate(zip(opdef.inputs, inputs))]
-        return rule.function(*arguments, **{name: offered[name] for name in rule.keywords if name in offered})
+        return rule.function(
+            *arguments, **{name: offered[name] for name in rule.keywords_for(opdef) if name in offered}
+        )
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What must exist only once, though a loop's body is imported again or a function is called twice."""
@@ -161,18 +163,25 @@ class Importer:
             return inputs
         if not node.callees and (find_rule(node.op) is None or find_op(node.op) is None):
             raise NoOpNameFound("tensorflow", {node.op: [node.name]}, _ADVICE)
-        failure = next((value for value in inputs.values() if isinstance(value, Failed)), None)
-        if failure is not None:
+        try:
+            for value in inputs.values():
+                if isinstance(value, Failed):
+                    raise value.with_traceback(None)
+            return (
+                self._apply_control_flow(step, inputs) if node.callees else self._apply_rule(step, [*inputs.values()])
+            )
+        except Failed as failure:
             self._look_for_unknown_ops(step, failure)
-            raise failure.with_traceback(None)
-        if not node.callees:
-            return self._apply_rule(step, list(inputs.values()))
+            raise
+
+    def _apply_control_flow(self, step: Step, inputs: dict[int, Value]) -> dict[int, Value]:
         if self._steps_left < 0:
             raise Unsupported("its loops are nested so deeply that their shapes do not settle in reasonable time")
-        return (loops.import_loop if node.op in WHILES else branches.import_branches)(self, node, inputs, step.outputs)
+        importing = loops.import_loop if step.node.op in WHILES else branches.import_branches
+        return importing(self, step.node, inputs, step.outputs)
 
     def _look_for_unknown_ops(self, step: Step, failure: Failed) -> None:
-        """A node with a failed input cannot be imported, but what its functions lack belongs in the same report."""
+        """The node cannot be imported, but whatever else its functions lack belongs in the same report."""
         live = step.inputs if step.node.op in WHILES else step.outputs
         for callee in step.node.callees:
             wanted = [ref for k, ref in enumerate(callee.results) if k in live or len(callee.results) == 1]
@@ -193,7 +202,9 @@ class Importer:
 
         offered = {"op_name": node.op, "wanted": step.outputs, "importer": self}
         keywords = {
-            k: attrs[k] if k in opdef.attrs else offered[k] for k in rule.keywords if k in opdef.attrs or k in offered
+            k: attrs[k] if k in opdef.attrs else offered[k]
+            for k in rule.keywords_for(opdef)
+            if k in opdef.attrs or k in offered
         }
         arguments = []
         for position, (arg, group) in enumerate(zip(opdef.inputs, groups)):

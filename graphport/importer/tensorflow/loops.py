@@ -13,7 +13,6 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
@@ -21,6 +20,7 @@ from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, d
 from graphport.importer.tensorflow.program import Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
+from graphport.ir.builder import placeholder
 from graphport.schemas.tensorflow.opdefs import find_op
 
 if TYPE_CHECKING:
@@ -168,9 +168,7 @@ class _Loop:
             if isinstance(key, int) and isinstance(x, Tensor) and (shape := x.known_shape):
                 kept = declared.get(key) or [None] * len(shape)
                 if any(size is None and isinstance(dim, int) for size, dim in zip(kept, shape)):
-                    vague = ir.Value(
-                        type=x.value.type, shape=ir.Shape(dims.named(size and dim for size, dim in zip(kept, shape)))
-                    )
+                    vague = placeholder("", x.dtype, [None if size is None else dim for size, dim in zip(kept, shape)])
                     self.importer.builder.add("", "Identity", [x.value], {}, [vague])
                     self.carried[key], forgot = Tensor(vague, self.importer.builder), True
         return forgot

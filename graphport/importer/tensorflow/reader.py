@@ -131,8 +131,9 @@ class Reader:
         if unused := set(self.shapes) - {*self.inputs.values(), *map(parse_ref, found)}:
             raise InvalidInput(f"--shape names {', '.join(sorted(map(tensor_name, unused)))}, which is not an input")
 
-        for name in importer.findings.changed_variables:
-            log.warning("The model changes its variable %s: feed each run's %s_out to the next as %s_in", *[name] * 3)
+        if changed := importer.findings.changed_variables:
+            listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
+            log.warning("The model changes variables (%s): feed each run's NAME_out to the next as NAME_in", listed)
         graph = importer.builder.build(dict(self._distinct_from_inputs(outputs)))
         self._order_inputs(graph, found)
         return graph

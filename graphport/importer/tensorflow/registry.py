@@ -5,7 +5,8 @@ A rule's signature says what it wants:
 - Inputs are positional, in the OpDef's order; one that is a list comes as a list. Each is a `Tensor`, unless it is
   annotated `Static[...]`, with a class from `values.py` or a subclass of one, or `Value` for whatever arrives.
 - Attributes are keyword-only, decoded as `schemas.tensorflow.attributes` describes. A rule names only those that it
-  needs. The OpDef's defaults fill the gaps; the rule's own default serves for an op that has no such attribute.
+  needs, or takes all with `**`. The OpDef's defaults fill the gaps; the rule's own default serves for an op that has
+  no such attribute.
 - Three more keywords are on offer: `op_name`, `wanted` (the numbers of the outputs in use) and `importer`.
 
 It returns its output, or a sequence of them in the OpDef's order. Outputs that it cannot give may be None, or left
@@ -28,6 +29,7 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.values import Deferred, Reference, Value, resolved
 from graphport.ir import Tensor
+from graphport.schemas.tensorflow.opdefs import OpDef
 
 T = TypeVar("T")
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
@@ -66,6 +68,10 @@ class Rule:
     @cached_property
     def keywords(self) -> list[str]:
         return [p.name for p in self._parameters if p.kind == p.KEYWORD_ONLY]
+
+    def keywords_for(self, opdef: OpDef) -> list[str]:
+        takes_all = any(p.kind == p.VAR_KEYWORD for p in self._parameters)
+        return [*self.keywords, *opdef.attrs] if takes_all else self.keywords
 
     def convert(self, position: int, name: str, value: Value) -> Any:
         """The input called `name` in the form that the rule asks for."""

@@ -49,15 +49,22 @@ class Saved(Deferred):
         return self.importer.once(self, self._weight)
 
     def array(self) -> Array:
-        bundle = self.importer.source.bundle
-        if self.key not in bundle:
-            raise InvalidModel(f"the checkpoint has no tensor {self.key!r}, so it belongs to another graph")
-        array = self.importer.once((Saved, self.key), lambda: bundle[self.key])
+        try:
+            array = self.importer.once((Saved, self.key), self._load)
+        except InvalidModel as error:  # a missing or damaged file spoils every variable, but is one problem
+            first = error
+            raise self.importer.once(Saved, lambda: first) from None
         if array.dtype != self.dtype:
             raise InvalidModel(
                 f"the checkpoint's {self.key!r} is {dtype_name(array.dtype)}, not {dtype_name(self.dtype)}"
             )
         return array[self._slices(array.shape)] if self.part else array
+
+    def _load(self) -> Array:
+        bundle = self.importer.source.bundle
+        if self.key not in bundle:
+            raise InvalidModel(f"the checkpoint has no tensor {self.key!r}, so it belongs to another graph")
+        return bundle[self.key]
 
     def _weight(self) -> Tensor:
         array, name = self.array(), self.variable.name if self.variable else self.key

@@ -85,27 +85,8 @@ def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Val
 
 
 @tf_rule("ResourceStridedSliceAssign", "StridedSliceAssign")
-def assign_slice(
-    variable: Variable,
-    *operands: Tensor,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-    importer: Importer,
-) -> Reference:
-    updated = importer.apply(
-        "TensorStridedSliceUpdate",
-        variable.get(),
-        *operands,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-    return assign(variable, updated)
+def assign_slice(variable: Variable, *operands: Tensor, importer: Importer, **masks: Any) -> Reference:
+    return assign(variable, importer.apply("TensorStridedSliceUpdate", variable.get(), *operands, **masks))
 
 
 _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": "min", "Max": "max"}
