@@ -16,7 +16,6 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
-from graphport.ir.prune import prune
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.passes.prepare import prepare
 from graphport.schemas import linalg
@@ -38,6 +37,7 @@ _LINEAR = frozenset(
     "ReduceMean ReduceSum Reshape ReverseSequence ScatterElements ScatterND Slice SpaceToDepth Split Squeeze Sub Sum "
     "Tile Transpose Trilu Unsqueeze Where".split()
 )
+_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _BILINEAR = ("Mul", "MatMul", "Einsum")
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
@@ -83,7 +83,7 @@ def complex_ports(graph: Graph) -> Iterator[Unsupported]:
 
 
 def _is_complex(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().kind == "c"
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype in _COMPLEX
 
 
 def _touches_complex(node: ir.Node) -> bool:
@@ -107,8 +107,6 @@ def _rule(node: ir.Node) -> Results | None:
         return repeat(node, _with(real, inputs))
     if node.op_type in ("ReduceProd", "CumProd"):
         return _many_factors(node, *inputs)
-    for body in values.subgraphs(node):
-        prune(body)  # of the nodes that were replaced, before it is copied
     formula = _FORMULAS.get(node.op_type) or _RULES.get(node.op_type)
     return formula and call(formula, node)
 

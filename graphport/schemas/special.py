@@ -6,10 +6,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from graphport.ir import Array, Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
+from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
 from graphport.schemas import elementary
 
 _FAR = 10  # from here on, the asymptotic series reach full precision
@@ -53,11 +54,11 @@ def erfc(x: Tensor) -> Tensor:
 def _erfc_polynomial(itemsize: int) -> list[float]:
     """p such that erfc(x) = t·exp(p - x²), where t = 2 / (2 + x) is mapped onto [-1, 1] for x up to 26."""
 
-    def smooth(u: Array) -> Array:
+    def smooth(u: Any) -> Any:
         ts = (13 * u + 15) / 28
         return np.array([math.log(math.erfc(x) * math.exp(x * x) / t) for x, t in zip(2 / ts - 2, ts)])
 
-    fit = np.polynomial.chebyshev.chebinterpolate(smooth, 22 if itemsize == 8 else 10)
+    fit: Any = np.polynomial.chebyshev.chebinterpolate(smooth, 22 if itemsize == 8 else 10)
     return np.polynomial.chebyshev.cheb2poly(fit).tolist()  # type: ignore[no-any-return]
 
 

@@ -21,9 +21,17 @@ def test_a_reshape_that_keeps_the_batch_is_one_op():
     assert graph.outputs[0].shape[1:] == (6, 2)
 
 
+def test_padding_one_axis_keeps_the_others_known():
+    def function(x):
+        return tf.pad(x, [[0, 0], [0, 9 - tf.shape(x)[1]], [1, 0]])
+
+    graph = check(function, np.ones((2, 3, 4)), shapes=[[[2, None, 4]]])
+    assert graph.outputs[0].shape[0] == 2
+
+
 def test_tensors_of_unknown_rank():
     def function(x):
-        y = tf.expand_dims(x[..., None, 1:], -1)[0] * 2
+        y = tf.expand_dims(x[..., None, 1:], -1)[0][: tf.size(x) // 12] * 2
         return tf.reshape(tf.concat([tf.reduce_max(y, -2), tf.reduce_mean(y, [-2])], -1), [-1])
 
     check(function, np.arange(24.0).reshape(2, 3, 4), shapes=[[None]], export=False)

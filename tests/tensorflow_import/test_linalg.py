@@ -63,8 +63,8 @@ def test_diagonals(dice):
     align, given = dice.pick("LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT"), [dice.flag(), dice.flag()]
 
     def function(x, padding, rows, columns, below, above):
-        whole = tf.ensure_shape(x, shape)  # or TensorFlow misjudges the rank
-        packed = raw("MatrixDiagPartV3", align=align)(x, k, padding)
+        whole = tf.ensure_shape(x, shape)  # or TensorFlow misjudges the shapes
+        packed = raw("MatrixDiagPartV3", align=align)(whole, k, padding)
         sizes = [size if flag else -1 for size, flag in zip((rows, columns), given)]
         placed = raw("MatrixDiagV3", align=align)(packed, k, *sizes, padding)
         older = raw("MatrixDiagPartV2")(x, k, padding), raw("MatrixDiag")(x), raw("MatrixDiagPart")(x)
@@ -233,3 +233,12 @@ def test_spectrogram(rng):
         return tf.abs(spectrum), tf.signal.inverse_stft(spectrum * 1j, 400, 160, 400), tf.signal.dct(x[:, :30])
 
     check(function, rng.normal(size=(2, 1000)).astype("float32"), shapes=[[[None, None]], "static"])
+
+
+@sweep(tol=1e-3)
+def test_audio_features(dice):
+    window = {"window_size": dice.int(40, 130), "stride": dice.int(9, 50), "magnitude_squared": dice.flag()}
+    filters = {"filterbank_channel_count": dice.int(6, 12), "lower_frequency_limit": dice.pick(20, 300)}
+    spectrogram, mfcc = raw("AudioSpectrogram", **window), raw("Mfcc", dct_coefficient_count=5, **filters)
+    x = dice.normal(dice.int(30, 400), dice.int(1, 2))
+    return case(dice, lambda x, rate: [spectrogram(x), mfcc(spectrogram(x), rate)], x, rate=dice.pick(8000, 16000))

@@ -88,6 +88,23 @@ def _pad(
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
 
 
+@_rule("SpaceToDepth")
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, c, h, w = x.dim(0), x.dim(1), x.dim(2) / blocksize, x.dim(3) / blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return x.reshape(n, c, h, blocksize, w, blocksize).transpose(order).reshape(n, c * blocksize**2, h, w)
+
+
+@_rule("DepthToSpace")
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    n, c, h, w = x.dim(0), x.dim(1) / blocksize**2, x.dim(2), x.dim(3)
+    if mode == "DCR":
+        cells = x.reshape(n, blocksize, blocksize, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        cells = x.reshape(n, c, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return cells.reshape(n, c, h * blocksize, w * blocksize)
+
+
 @_rule("Gemm")
 def _gemm(
     a: Tensor,

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.ir import Tensor, cond, constant, full, op
-from graphport.ir.rewrite import as_list
+from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 
 
 def rank_of(x: Tensor) -> Tensor:
@@ -41,9 +41,20 @@ def length(x: Tensor) -> int:
 
 def entries(x: Tensor) -> list[Any]:
     """The elements of such a vector, each an int if it is known and else an int64 scalar."""
+    node = x.value.producer()
+    # The IR knows only vectors in part, so look through the packing of a matrix such as a Pad's.
+    is_packed = node and (node.op_type == "Unsqueeze" or (node.op_type, attributes_of(node)) == ("Concat", {"axis": 0}))
+    if node and is_packed and x.items is None and x.size().const is not None:
+        parts = inputs_of(node)[: 1 if node.op_type == "Unsqueeze" else None]
+        return [entry for part in parts for entry in entries(part)]
     flat = x.astype(np.int64).reshape(length(x))
     items = [None] * length(x) if flat.items is None else flat.items
     return [item if isinstance(item, int) else flat[i] for i, item in enumerate(items)]
+
+
+def is_known(x: Tensor) -> bool:
+    """Whether each element of a short integer vector or scalar is a number or a dimension's name."""
+    return x.items is not None and None not in x.items.ravel().tolist()
 
 
 def from_front(axis: int, x: Tensor, added: int = 0) -> int:

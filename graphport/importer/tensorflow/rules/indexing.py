@@ -6,6 +6,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front, along, index, scalar
+from graphport.importer.tensorflow.rules.rows import inverse_permutation
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where
 
 
@@ -98,7 +99,7 @@ def where_true(x: Tensor) -> Tensor:
 def invert_permutation(x: Tensor) -> Tensor:
     if x.const is not None:
         return constant(np.argsort(x.const), x.dtype)
-    return op.ScatterElements(x, x, arange(x.size()).astype(x.dtype))
+    return inverse_permutation(index(x)).astype(x.dtype)
 
 
 @tf_rule("UnravelIndex")

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.arithmetic import never_negative
-from graphport.importer.tensorflow.rules.axes import along, from_front, rank_of, scalar
+from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, rank_of, scalar
 from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
 from graphport.schemas import elementary
@@ -17,7 +17,7 @@ from graphport.schemas.complex import squared_modulus
 @tf_rule("Sum")
 def reduce_sum(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     axes = _axes(x, axes)
-    if x.dtype.kind not in "iu" or x.const is not None or _holds_sizes(x):
+    if x.dtype.kind not in "iu" or x.const is not None or is_known(x):
         return x.sum(axes, keep_dims)
     # onnxruntime adds integers as doubles and saturates; TensorFlow is exact and wraps around.
     wide = x.astype(np.int64)
@@ -45,7 +45,7 @@ def reduce_mean(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
 def reduce_prod(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     axes = _axes(x, axes)
     rough = x.prod(axes, keep_dims)
-    if x.dtype.kind not in "iu" or x.const is not None or _holds_sizes(x):
+    if x.dtype.kind not in "iu" or x.const is not None or is_known(x):
         return rough
     # onnxruntime reduces integers as doubles, but scatters them as they are.
     kept = x.prod(axes, keepdims=True).dims()
@@ -123,7 +123,3 @@ def _axes(x: Tensor, axes: Tensor) -> Tensor:
     if axes.const is not None and (x.known_shape is not None or never_negative(axes)):
         return vector(sorted({from_front(int(axis), x) for axis in axes.const.flat}))
     return vector(axes) % op.Max(rank_of(x), 1)
-
-
-def _holds_sizes(x: Tensor) -> bool:
-    return x.items is not None and None not in x.items.ravel().tolist()

@@ -83,7 +83,7 @@ def totals(x: Tensor, ids: Tensor, count: Any) -> Tensor:
 
 def positions(mask: Tensor) -> Tensor:
     """Where a vector is true."""
-    return op.NonZero(mask)[0]
+    return op.NonZero(mask)[0] if mask.const is None else constant(np.flatnonzero(mask.const))
 
 
 def stable_order(keys: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front, index, length, ranked, scalar
 from graphport.importer.tensorflow.rules.indexing import flatten_front
+from graphport.importer.tensorflow.rules.rows import Rows
 from graphport.importer.tensorflow.rules.sorting import search
 from graphport.ir import Tensor, arange, concat, constant, full, op, vector, where
 from graphport.ir.values import is_float
@@ -15,7 +16,7 @@ from graphport.ir.values import is_float
 _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
 
-def combine_rows(how: str, rows: Tensor, ids: Tensor, count: Tensor, start: Any) -> Tensor:
+def _combine_rows(how: str, rows: Tensor, ids: Tensor, count: Tensor, start: Any) -> Tensor:
     """Fold each row into the result's row that its id names, by "Sum", "Prod", "Max" or "Min"."""
     shape, ids = vector(count, rows.dims(1)), ids.unsqueeze(1)
     y = op.ScatterND(full(shape, start, rows.dtype), ids, rows, reduction=_REDUCTIONS[how])
@@ -25,7 +26,7 @@ def combine_rows(how: str, rows: Tensor, ids: Tensor, count: Tensor, start: Any)
 
 
 def _sizes(ids: Tensor, count: Tensor) -> Tensor:
-    return combine_rows("Sum", full(ids.size(), 1, np.int64), ids, count, 0)
+    return Rows.from_ids(ids, count).lengths
 
 
 def _needed(ids: Tensor) -> Tensor:
@@ -46,8 +47,8 @@ def unsorted_segment(x: Tensor, ids: Tensor, count: Tensor, *, op_name: str) -> 
     how, count = op_name.partition("Segment")[2].removesuffix("V2"), index(scalar(count))
     rows, ids = flatten_front(x, ids), index(ids).reshape(ids.size())
     # Rows with a negative id go to one more segment, which is dropped.
-    y = combine_rows(how, rows, op.Max(ids, -1), count + 1, _neutral(how, x.dtype, finite=True))[:-1]
-    return y.assume([count.items[()], *rows.shape[1:]])  # type: ignore[index]
+    y = _combine_rows(how, rows, op.Max(ids, -1), count + 1, _neutral(how, x.dtype, finite=True))[:-1]
+    return y.assume(vector(count, rows.dims(1)).items)
 
 
 @tf_rule(*(f"Segment{how}" for how in (*_REDUCTIONS, "Mean")))
@@ -66,16 +67,16 @@ def sparse_segment_grad(g: Tensor, indices: Tensor, ids: Tensor, count: Tensor, 
     how = op_name.removeprefix("SparseSegment").partition("Grad")[0]
     shares = _normalised(how, g, _sizes(ids, g.dim(0)))[ids]
     if not op_name.endswith("V2"):
-        return [combine_rows("Sum", shares, indices, scalar(count), 0)]
+        return [_combine_rows("Sum", shares, indices, scalar(count), 0)]
     used, _, ranks = op.Unique(index(indices), outputs=3)
-    return [combine_rows("Sum", shares, ranks, used.size(), 0), used.astype(indices.dtype)]
+    return [_combine_rows("Sum", shares, ranks, used.size(), 0), used.astype(indices.dtype)]
 
 
 def _reduce_sorted(how: str, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
     if how in ("Max", "Min"):  # a segment without rows is 0
-        y = combine_rows(how, x, ids, count, _neutral(how, x.dtype, finite=False))
+        y = _combine_rows(how, x, ids, count, _neutral(how, x.dtype, finite=False))
         return where(align_front(_sizes(ids, count) > 0, y), y, 0)
-    y = combine_rows("Prod" if how == "Prod" else "Sum", x, ids, count, int(how == "Prod"))
+    y = _combine_rows("Prod" if how == "Prod" else "Sum", x, ids, count, int(how == "Prod"))
     return _normalised(how, y, _sizes(ids, count))
 
 
@@ -113,8 +114,8 @@ def sparse_bincount(
 
 @tf_rule("RaggedBincount")
 def ragged_bincount(splits: Tensor, values: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool) -> Tensor:
-    rows = search(splits[1:], arange(values.size()), right=True)
-    return _count(values, size, weights, binary_output, rows, splits.size() - 1)
+    rows = Rows.from_splits(splits)
+    return _count(values, size, weights, binary_output, rows.ids, rows.count)
 
 
 def _count(
@@ -125,7 +126,7 @@ def _count(
     ones = full(values.size(), 1, weights.dtype)
     amounts = ones if binary else concat([weights.reshape(weights.size()), ones])[: values.size()]
     bins = where(values < size, values if rows is None else vector(rows) * size + values, -1)
-    totals = combine_rows("Sum", amounts, bins, height * size + 1, 0)[:-1]
+    totals = _combine_rows("Sum", amounts, bins, height * size + 1, 0)[:-1]
     totals = op.Min(totals, 1) if binary else totals
     return totals.reshape(size) if rows is None else totals.reshape(height, size)
 

@@ -8,6 +8,7 @@ import numpy as np
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import along, entries, from_front, length, rank_of, ranked, scalar
+from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import Tensor, arange, concat, constant, dims, full, ones_like, op, stack, vector, where, zeros_like
 from graphport.ir.values import is_float
 
@@ -85,10 +86,10 @@ def transpose(x: Tensor, perm: Tensor) -> Tensor:
         return x.transpose(perm.known) if x.rank > 1 else x
     # ONNX's permutation is an attribute, so find where each element comes from.
     strides = vector([x.dims(axis + 1).prod() for axis in range(x.rank)])
-    positions = constant(0)
+    sources = constant(0)
     for axis in (perm[i] for i in range(x.rank)):
-        positions = positions.unsqueeze(-1) + arange(x.dims()[axis]) * strides[axis]
-    return x.reshape(x.size())[positions]
+        sources = sources.unsqueeze(-1) + arange(x.dims()[axis]) * strides[axis]
+    return x.reshape(x.size())[sources]
 
 
 @tf_rule("Pack")
@@ -169,9 +170,7 @@ def broadcast_gradient_args(a: Tensor, b: Tensor) -> list[Tensor]:
     """The axes over which each side's gradient is summed: all where it has one element, unless the shapes are equal."""
     sides = _same_length(a, b), _same_length(b, a)
     differ = abs(sides[0] - sides[1]).sum() + abs(a.size() - b.size()).astype(a.dtype) > 0
-    masks = [side.eq(1) & differ for side in sides]
-    axes = [op.NonZero(mask)[0] if mask.const is None else constant(np.flatnonzero(mask.const)) for mask in masks]
-    return [side.astype(a.dtype) for side in axes]
+    return [positions(side.eq(1) & differ).astype(a.dtype) for side in sides]
 
 
 def _same_length(shape: Tensor, other: Tensor) -> Tensor:

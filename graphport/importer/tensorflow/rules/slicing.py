@@ -6,8 +6,18 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import entries, from_front, index, length, rank_of, ranked, scalar
-from graphport.ir import Tensor, arange, channels_first, channels_last, concat, constant, full, op, vector, where
+from graphport.importer.tensorflow.rules.axes import (
+    entries,
+    from_front,
+    index,
+    is_known,
+    length,
+    rank_of,
+    ranked,
+    scalar,
+)
+from graphport.importer.tensorflow.rules.rows import positions
+from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, vector, where
 from graphport.ir.own import OwnOp
 from graphport.schemas.blocks import batch_to_space, space_to_batch
 
@@ -32,22 +42,12 @@ def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 
 
 @tf_rule("StridedSlice")
-def strided_slice(
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-) -> Tensor:
+def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: Any) -> Tensor:
     count = length(next((v for v in (strides, begin) if v.size().const is not None), end))
     begins, ends, steps = (entries(v.reshape(count)) for v in (begin, end, strides))
-    gaps, new, shrunk = (
-        {i for i in range(count) if mask >> i & 1} for mask in (ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    no_begin, no_end, gaps, new, shrunk = (
+        {i for i in range(count) if masks[f"{kind}_mask"] >> i & 1}
+        for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     )
     if len(gaps) > 1:
         raise InvalidModel("a slice can have only one ellipsis")
@@ -61,7 +61,7 @@ def strided_slice(
 
     cuts = []
     for i in sorted(set(range(count)) - gaps - new - shrunk):
-        start, stop = None if begin_mask >> i & 1 else begins[i], None if end_mask >> i & 1 else ends[i]
+        start, stop = None if i in no_begin else begins[i], None if i in no_end else ends[i]
         axis = from_front(place(i, new), x)
         if (bounds := _bounds(x.dim(axis), start, stop, steps[i])) is not None:
             cuts.append((*bounds, axis, steps[i]))
@@ -75,11 +75,8 @@ def strided_slice(
 
 def _bounds(size: Tensor, start: Any, stop: Any, step: Any) -> tuple[Any, Any] | None:
     """ONNX's start and end for Python's, or None if they take the whole axis."""
-    if (
-        step == 1
-        and start in (None, 0)
-        and (stop is None or (size.items is not None and index(stop).items == size.items))
-    ):
+    reaches_end = stop is None or (is_known(size) and index(stop).items == size.items)
+    if step == 1 and start in (None, 0) and reaches_end:
         return None
     if step == 0:
         raise InvalidModel("a slice's stride cannot be 0")
@@ -94,48 +91,15 @@ def _bounds(size: Tensor, start: Any, stop: Any, step: Any) -> tuple[Any, Any] |
     return start, where(~forward & (index(start) < -size), 0, stop)
 
 
-def _positions(shape: Tensor, *bounds: Tensor, **masks: int) -> Tensor:
-    """The flat position of each element that a strided slice takes from a tensor of this shape."""
-    return strided_slice(arange(vector(shape).prod()).reshape(shape), *bounds, **masks)
-
-
 @tf_rule("TensorStridedSliceUpdate")
-def strided_slice_update(
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    value: Tensor,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-) -> Tensor:
-    masks = {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask}
-    masks |= {"new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}
-    positions = _positions(x.dims(), begin, end, strides, **masks)
-    updates = value.expand(positions.dims()).reshape(-1)
-    return op.ScatterElements(x.reshape(-1), positions.reshape(-1), updates).reshape(x.dims())
+def strided_slice_update(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor, **masks: Any) -> Tensor:
+    places = strided_slice(arange(x.size()).reshape(x.dims()), begin, end, strides, **masks)
+    updates = value.expand(places.dims()).reshape(-1)
+    return op.ScatterElements(x.reshape(-1), places.reshape(-1), updates).reshape(x.dims())
 
 
 @tf_rule("StridedSliceGrad")
-def strided_slice_grad(
-    shape: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    g: Tensor,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-) -> Tensor:
-    masks = {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask}
-    masks |= {"new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}
+def strided_slice_grad(shape: Tensor, begin: Tensor, end: Tensor, strides: Tensor, g: Tensor, **masks: Any) -> Tensor:
     return strided_slice_update(full(shape, 0, g.dtype), begin, end, strides, g, **masks)
 
 
@@ -169,7 +133,10 @@ def mirror_pad_grad(g: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
 
 def _pads(paddings: Tensor) -> Tensor:
     """ONNX lists what goes before every axis, then what goes after."""
-    return op.Transpose(paddings.astype(np.int64), perm=[1, 0]).reshape(-1)
+    if paddings.size().const is None:
+        return vector(paddings[:, 0], paddings[:, 1])
+    amounts = entries(paddings)
+    return vector(amounts[::2], amounts[1::2])
 
 
 def _padded_axes(paddings: Tensor) -> list[tuple[int, Any, Any]]:
@@ -196,7 +163,7 @@ def reverse_v2(x: Tensor, axes: Tensor) -> Tensor:
 
 @tf_rule("Reverse")
 def reverse(x: Tensor, flags: Tensor) -> Tensor:
-    return reverse_v2(x, op.NonZero(flags)[0] if flags.const is None else constant(np.flatnonzero(flags.const)))
+    return reverse_v2(x, positions(flags))
 
 
 @tf_rule("ReverseSequence")
@@ -232,31 +199,15 @@ def space_and_depth(x: Tensor, *, op_name: str, block_size: int, data_format: st
     if data_format not in ("NHWC", "NCHW"):
         raise Unsupported(f"the data format {data_format} is for GPUs only")
     x, last = ranked(x, 4), data_format == "NHWC"
-    if x.dtype.kind != "f":  # onnxruntime has these ops for few types
-        return (
-            _blocks_by_hand(x, block_size, op_name)
-            if last
-            else channels_first(_blocks_by_hand(channels_last(x), block_size, op_name))
-        )
-    y = getattr(op, op_name)(channels_first(x) if last else x, blocksize=block_size)
+    x = channels_first(x) if last else x
+    y = getattr(op, op_name)(x, blocksize=block_size)
     return channels_last(y) if last else y
-
-
-def _blocks_by_hand(x: Tensor, block: int, op_name: str) -> Tensor:
-    n, h, w, c = (x.dim(axis) for axis in range(4))
-    if op_name == "SpaceToDepth":
-        return (
-            x.reshape(n, h / block, block, w / block, block * c)
-            .swapaxes(2, 3)
-            .reshape(n, h / block, w / block, c * block**2)
-        )
-    return x.reshape(n, h, w, block, c / block).swapaxes(2, 3).reshape(n, h * block, w * block, c / block**2)
 
 
 @tf_rule("SpaceToBatchND")
 def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
     blocks = entries(block_shape)
-    count, amounts = len(blocks), entries(paddings.reshape(2 * len(blocks)))
+    count, amounts = len(blocks), _pairs(paddings, len(blocks))
     rest = [0] * (x.rank - 1 - count)
     if any(amount != 0 for amount in amounts):
         x = op.Pad(x, vector(0, amounts[::2], rest, 0, amounts[1::2], rest))
@@ -266,17 +217,16 @@ def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tenso
 @tf_rule("BatchToSpaceND")
 def batch_to_space_nd(x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     blocks = entries(block_shape)
-    amounts = entries(crops.reshape(2 * len(blocks)))
+    amounts = _pairs(crops, len(blocks))
     y = _moved(batch_to_space, x, blocks)
     sizes = [y.dim(axis) for axis in range(1, len(blocks) + 1)]
-    cuts = [
-        slice(
-            before or None if isinstance(before, int) else before,
-            -after or None if isinstance(after, int) else size - after,
-        )
-        for before, after, size in zip(amounts[::2], amounts[1::2], sizes)
-    ]
-    return y[:, *cuts]
+    starts = [None if before == 0 else before for before in amounts[::2]]
+    stops = [(-after or None) if isinstance(after, int) else size - after for after, size in zip(amounts[1::2], sizes)]
+    return y[:, *map(slice, starts, stops)]
+
+
+def _pairs(amounts: Tensor, count: int) -> list[Any]:
+    return entries(amounts.reshape(count, 2))
 
 
 def _moved(move: OwnOp, x: Tensor, blocks: list[Any]) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import along, index, ranked, scalar
+from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
 
@@ -99,7 +100,7 @@ def list_diff(x: Tensor, y: Tensor, *, out_idx: DType) -> list[Tensor]:
         kept = constant(np.flatnonzero(~np.isin(x.const, y.const)))
     else:
         _, firsts, inverse = op.Unique(_keys(concat([y, x])), outputs=3)
-        kept = op.NonZero(firsts[inverse[y.size() :]] >= y.size())[0]
+        kept = positions(firsts[inverse[y.size() :]] >= y.size())
     return [x[kept], kept.astype(out_idx)]
 
 

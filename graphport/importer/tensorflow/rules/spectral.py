@@ -1,11 +1,12 @@
-"""Complex numbers and Fourier transforms."""
+"""Complex numbers, Fourier transforms and spectrograms."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import entries
+from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.shapes import transpose
 from graphport.ir import Tensor, arange, op, stack, where
 from graphport.schemas.complex import angle, complex_of, conj, imag, modulus, real
@@ -59,6 +60,41 @@ def irfft(z: Tensor, lengths: Tensor) -> Tensor:
     at = arange(last)
     signs = where((2 * at > last)[:, None], np.array([1, -1], pairs.dtype), 1)
     return _dft(pairs[..., op.Min(at, last - at), :] * signs, z.rank - 1, inverse=True)[..., 0]
+
+
+@tf_rule("AudioSpectrogram")
+def audio_spectrogram(x: Tensor, *, window_size: int, stride: int, magnitude_squared: bool) -> Tensor:
+    """From [samples, channels] to [channels, frames, bins], with a periodic Hann window."""
+    x, at = ranked(x, 2), arange(window_size)
+    starts = arange(0, x.dim(0) - window_size + 1, stride)
+    window = 0.5 - 0.5 * op.Cos(at.astype(np.float64) * (2 * math.pi / window_size))
+    frames = x.transpose().astype(np.float64)[:, starts[:, None] + at] * window
+    padded = op.Pad(frames, [0] * 5 + [2 ** (window_size - 1).bit_length() - window_size])
+    pairs = _dft(padded[..., None], 2, onesided=True)
+    power = (pairs * pairs).sum(3)
+    return (power if magnitude_squared else op.Sqrt(power)).astype(np.float32)
+
+
+@tf_rule("Mfcc")
+def mfcc(
+    power: Tensor,
+    rate: Tensor,
+    *,
+    lower_frequency_limit: float,
+    upper_frequency_limit: float,
+    filterbank_channel_count: int,
+    dct_coefficient_count: int,
+) -> Tensor:
+    """The cosine transform of the logarithms of triangular filters, which are evenly spaced in mels."""
+    power, filters = ranked(power, 3).astype(np.float64), filterbank_channel_count
+    bins, channels, orders = (arange(n).astype(np.float64) for n in (power.dim(2), filters, dct_coefficient_count))
+    hertz = rate.astype(np.float64) / (2 * power.dim(2) - 2).astype(np.float64)  # of one bin
+    low, high = (math.log1p(limit / 700) for limit in (lower_frequency_limit, upper_frequency_limit))
+    places = (op.Log(1 + bins * hertz / 700) - low) * ((filters + 1) / (high - low)) - 1
+    used = (bins >= op.Floor(1.5 + lower_frequency_limit / hertz)) & (bins <= upper_frequency_limit / hertz)
+    weights = where(used[:, None], op.Max(1 - abs(places[:, None] - channels), 0), 0)
+    cosines = op.Cos((channels[:, None] + 0.5) * orders * (math.pi / filters)) * math.sqrt(2 / filters)
+    return (op.Log(op.Max(op.Sqrt(power) @ weights, 1e-12)) @ cosines).astype(np.float32)
 
 
 def _pairs(z: Tensor) -> Tensor:
