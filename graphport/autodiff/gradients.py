@@ -31,7 +31,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
         of, tensors = _only_float_output(main) if of is None else of, _named(main)
         y = _floats(of, tensors)
         trainable = parameters(result, [y])
-        names = trainable if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+        names = trainable if wrt is None else _listed(wrt)
         if not names:
             reason = f"{of!r} depends on no trainable weights" if wrt is None else "wrt is empty"
             raise InvalidInput(f"There is nothing to differentiate for: {reason}. Name an input or a tensor in wrt")
@@ -61,6 +61,10 @@ def differentiable_copy(graph: Graph) -> Graph:
         for weight in [value for value in body.initializers.values() if values.is_weight(value)]:
             main.register_initializer(body.initializers.pop(str(weight.name)))
     return copy
+
+
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def _named(main: ir.Graph) -> dict[str, ir.Value]:

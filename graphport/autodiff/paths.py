@@ -49,7 +49,7 @@ def leading_to(
     """The nodes and the varied values that a gradient passes on its way back from `outputs`, last node first."""
     path, reached = [], {value for value in outputs if value in varied}
     for node in reversed(nodes):
-        if not reached.isdisjoint(node.outputs) and (sources := [v for v in operands(node) if v in varied]):
+        if not reached.isdisjoint(node.outputs) and (sources := [v for v in operands(node) if v and v in varied]):
             path.append(node)
             reached.update(sources)
     return path, reached

@@ -158,7 +158,7 @@ class Tape:
 def _read(tape: Tensor, i: Tensor, like: ir.Value) -> Tensor:
     item = op.Gather(tape, i) if _is_tensor(tape.value) else op.SequenceAt(tape, i)
     values.set_shape(item.value, values.shape_of(like))
-    return item  # type: ignore[no-any-return]
+    return item
 
 
 def _original(value: ir.Value) -> ir.Value:

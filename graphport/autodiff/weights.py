@@ -85,7 +85,7 @@ def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
 def _roles(weight: ir.Value, data: set[ir.Value], is_per_channel: bool) -> Iterator[ir.Node]:
     """The nodes at which a weight meets data, or leaves the graph, as a parameter would."""
     # With each value go the kinds of arithmetic that led to it.
-    pending, seen = [(weight, frozenset[str]())], set()
+    pending, seen = [(weight, frozenset[str]())], set[tuple[ir.Value, frozenset[str]]]()
     while pending:
         value, history = pending.pop()
         for node, slot in value.uses():

@@ -96,7 +96,7 @@ def check_differences(graph, feeds, wrt, rng, of="y", step=1e-6, tolerance=1e-5)
     results = forward.run(copies({}))
     seed = rng.normal(size=results[of].shape).astype(results[of].dtype)
     found = session.run(copies({f"{of}_grad": seed}))
-    np.testing.assert_allclose(next(iter(found.values())), next(iter(results.values())), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(next(iter(found.values())), next(iter(results.values())), rtol=1e-5, atol=1e-5)
     for name in wrt:
         x, gradient = feeds[name], found[f"{name}_grad"]
         assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphport.ir import op
-from graphport.schemas import nd4j, special
+from graphport.schemas import layers, nd4j, special
 from graphport.schemas.recurrent import fused_lstm
 from tests.autodiff.helper import Fed, between, exactly, program, row
 
@@ -308,7 +308,16 @@ RECURRENT = [
     ),
 ]
 
+
+def attend(*inputs):
+    return layers.dot_product_attention(*inputs, scale=0.5)
+
+
 ATTENTION = [
+    *(
+        program("dot_product_attention", attend, (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), bias)
+        for bias in [(2, 1, 3, 5), Fed(np.linspace(-2, 1, 10).reshape(2, 1, 1, 5))]
+    ),
     row("Attention", (2, 4, 3, 2), (2, 2, 5, 2), (2, 2, 5, 3), (3, 5), softcap=2.0, dtype=SINGLE),
     program(
         "Attention",

@@ -25,11 +25,11 @@ def lstm_cells(
 ) -> Gradients:
     y, _, _, gates, cells = outs
     incoming = [zeros_like(out) if g is None else g for g, out in zip(gs[:3], outs)]
-    return lstm_cells_bp(gates, r, h, c, y, cells, *incoming, *valid)  # type: ignore[no-any-return]
+    return lstm_cells_bp(gates, r, h, c, y, cells, *incoming, *valid)
 
 
 @gradient("dot_product_attention")
 def dot_product_attention(g: Tensor, out: Tensor, *inputs: Tensor, scale: float, wanted: Sequence[bool]) -> Gradients:
     if any(wanted[3:]):  # a learnt bias needs the gradient of every score
         return pullback(lambda: layers.dot_product_attention.body(*inputs, scale=scale), [g], inputs)
-    return layers.dot_product_attention_bp(*inputs[:3], g, *inputs[3:], scale=scale)  # type: ignore[no-any-return]
+    return layers.dot_product_attention_bp(*inputs[:3], g, *inputs[3:], scale=scale)

@@ -144,12 +144,12 @@ def _all_at_once(use: ir.Node, x: Tensor, g: Tensor, partner: Tensor) -> Tensor:
     """The gradient of x from one use in all iterations. The reshapes also mend the stacks of a loop that never ran."""
 
     def rows(stacked: Tensor, number: Tensor, rest: Tensor) -> Tensor:
-        return op.Reshape(stacked, vector(number, rest), allowzero=1)  # type: ignore[no-any-return]
+        return op.Reshape(stacked, vector(number, rest), allowzero=1)
 
     if use.op_type == "Gather":
         return scatter_add(rows(g, partner.size(), x.dims(1)), op.Reshape(partner, [-1]), 0, x.dim(0))
     number = g.size() / op.Max(x.dim(1), 1)
-    return op.Gemm(rows(partner, number, x.dim(0)), rows(g, number, x.dim(1)), transA=1)  # type: ignore[no-any-return]
+    return op.Gemm(rows(partner, number, x.dim(0)), rows(g, number, x.dim(1)), transA=1)
 
 
 def _as(g: Tensor, value: ir.Value) -> Tensor:
@@ -158,7 +158,7 @@ def _as(g: Tensor, value: ir.Value) -> Tensor:
         return g
     copy = op.Identity(g)
     values.set_shape(copy.value, values.shape_of(value))
-    return copy  # type: ignore[no-any-return]
+    return copy
 
 
 def _or_zeros(gradients: Incoming, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, channels_first, channels_last, op
+from graphport.ir.rewrite import attributes_of, inputs_of
 from graphport.schemas.convolution import (
     Window,
     convolve,
@@ -25,14 +26,9 @@ from graphport.schemas.nd4j import LAYOUTS
 def before_channels_first(x: Tensor) -> Tensor | None:
     """The channels-last tensor that x is a transposed copy of, as in TensorFlow's models, if there is one."""
     node = x.value.producer()
-    moves_channels = node is not None and node.op_type == "Transpose" and "perm" in node.attributes
-    if (
-        node is None
-        or not moves_channels
-        or list(node.attributes["perm"].value) != [0, x.rank - 1, *range(1, x.rank - 1)]
-    ):
+    if node is None or node.op_type != "Transpose":
         return None
-    return node.inputs[0] and Tensor(node.inputs[0])
+    return inputs_of(node)[0] if attributes_of(node).get("perm") == (0, x.rank - 1, *range(1, x.rank - 1)) else None
 
 
 @gradient("Conv")

@@ -104,7 +104,7 @@ def power(g: Tensor, out: Tensor, x: Tensor, y: Tensor, *, wanted: Sequence[bool
 
 @gradient("squaredsubtract")
 def squaredsubtract(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Gradients:
-    return nd4j.squaredsubtract_bp(x, y, g)  # type: ignore[no-any-return]
+    return nd4j.squaredsubtract_bp(x, y, g)
 
 
 @gradient("atan2", broadcasts=True)

@@ -33,9 +33,12 @@ def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0)
         return (scatter_back(g, x, lambda positions: op.Gather(positions, indices, axis=axis)),)
     if indices.const is not None and indices.rank == 0:
         at, size = int(indices.const), x.dim(axis)
-        before, after = [0] * x.rank, [0] * x.rank
-        before[axis], after[axis] = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)  # type: ignore[assignment]
-        return (op.Pad(g.unsqueeze(axis), vector(before, after)),)
+        around = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)
+        return (
+            op.Pad(
+                g.unsqueeze(axis), vector([[n if a == axis % x.rank else 0 for a in range(x.rank)] for n in around])
+            ),
+        )
     return (scatter_add(g, indices, axis, x.dim(axis)),)
 
 

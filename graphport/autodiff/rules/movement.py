@@ -9,6 +9,7 @@ import numpy as np
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.indexing import scatter_add, scatter_back
 from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where, zeros_like
+from graphport.schemas.convolution import Size
 
 
 @gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -39,7 +40,7 @@ def tile(g: Tensor, out: Tensor, x: Tensor, repeats: Tensor) -> Gradients:
 
 @gradient("Concat")
 def concatenate(g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Gradients:
-    return op.Split(g, vector([x.dim(axis) for x in parts]), axis=axis, outputs=len(parts))  # type: ignore[no-any-return]
+    return op.Split(g, vector([x.dim(axis) for x in parts]), axis=axis, outputs=len(parts))
 
 
 @gradient("Split", several=True)
@@ -60,7 +61,7 @@ def slice_(
     chosen = _fixed_axes(axes, starts.known_shape and starts.shape[0])
     if chosen is None or x.known_shape is None:
         return (scatter_back(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps)),)
-    before, after = [0] * x.rank, [0] * x.rank
+    before, after = list[Size]([0] * x.rank), list[Size]([0] * x.rank)
     for i, axis in enumerate(chosen):
         step, size = constant([1]) if steps is None else vector(steps[i]), x.dim(axis)
         if step.const is not None and step.const == 1:

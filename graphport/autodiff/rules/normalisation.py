@@ -72,7 +72,7 @@ def layer_norm(
     axes = range(axis % x.rank, x.rank)
     parameters = [scale] if bias is None else [scale, bias]
     if all(parameter.known_shape == x.shape[axes[0] :] for parameter in parameters):
-        return layer_norm_bp(x, *parameters, g, epsilon=epsilon)  # type: ignore[no-any-return]
+        return layer_norm_bp(x, *parameters, g, epsilon=epsilon)
     normal, reciprocal = standardised(x, axes, epsilon)
     return standardised_gradient(g * scale, normal, reciprocal, axes), g * normal, g
 

@@ -91,4 +91,4 @@ def _sparsely(g: Tensor, axis: int, size: Tensor, respond: Response, antialias: 
 def _only(roi: Any, i: int, count: int) -> Tensor:
     """A region of interest that is whole on all axes but the i-th."""
     chosen = np.arange(2 * count) % count == i
-    return op.Where(chosen, roi, constant(np.repeat([0, 1], count), roi.dtype))  # type: ignore[no-any-return]
+    return op.Where(chosen, roi, constant(np.repeat([0, 1], count), roi.dtype))

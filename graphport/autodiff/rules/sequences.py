@@ -26,7 +26,7 @@ def at(g: Tensor, out: Tensor, sequence: Tensor, position: Tensor) -> Gradients:
     def update(total: Tensor | None) -> Tensor:
         total = zeros(sequence) if total is None else total
         i = position.astype("int64") % op.SequenceLength(total)
-        return op.SequenceInsert(op.SequenceErase(total, i), op.SequenceAt(total, i) + g, i)  # type: ignore[no-any-return]
+        return op.SequenceInsert(op.SequenceErase(total, i), op.SequenceAt(total, i) + g, i)
 
     return (update,)
 
@@ -66,4 +66,4 @@ def split(
 
 
 def _element(g: Tensor, i: Tensor, like: Tensor) -> Tensor:
-    return op.Expand(op.SequenceAt(g, i), like.dims())  # type: ignore[no-any-return]
+    return op.Expand(op.SequenceAt(g, i), like.dims())

@@ -44,4 +44,4 @@ def stft(
     length = vector((signal.dim(1) if window is None else window.dim(0)) if length is None else length)[0]
     starts = arange(0, signal.dim(1) - length + 1, vector(step)[0])
     frames = op.Gather(signal, starts[:, None] + arange(length), axis=1)
-    return op.DFT(frames if window is None else frames * window[:, None], onesided=onesided)  # type: ignore[no-any-return]
+    return op.DFT(frames if window is None else frames * window[:, None], onesided=onesided)

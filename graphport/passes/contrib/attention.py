@@ -31,8 +31,8 @@ def attention(
 ) -> list[Tensor | None] | None:
     if do_rotary or past_present_share_buffer or (mask is not None and mask.rank == 4):
         return None
-    widths = qkv_hidden_sizes or [weights.dim(1) / 3] * 3
-    q, k, v = op.Split(plus(x @ weights, bias), vector(widths), axis=2, outputs=3)
+    widths = vector(qkv_hidden_sizes) if qkv_hidden_sizes else vector([weights.dim(1) / 3] * 3)
+    q, k, v = op.Split(plus(x @ weights, bias), widths, axis=2, outputs=3)
     pasts = (None, None) if past is None else (past[0], past[1])
     results = multi_head_attention(q, k, v, None, mask, attention_bias, *pasts, num_heads=num_heads, **attributes)
     assert results is not None
@@ -180,7 +180,7 @@ def _cached(past: Tensor | None, new: Tensor, start: Tensor, room: Tensor) -> Te
     rows = op.Pad(new if past is None else concat([past, new], 2), [0, 1], None, [2])
     place, zeros = arange(room), rows.dim(2) - 1
     source = where(place < start, place, op.Min(place - start + zeros - new.dim(2), zeros))
-    return op.GatherND(rows.swapaxes(1, 2), source.unsqueeze(2), batch_dims=1).swapaxes(1, 2)  # type: ignore[no-any-return]
+    return op.GatherND(rows.swapaxes(1, 2), source.unsqueeze(2), batch_dims=1).swapaxes(1, 2)
 
 
 EXPANSIONS: dict[str, Callable[..., Any]] = {

@@ -69,7 +69,7 @@ def group_norm(
     last, gamma, beta = layout.get("channels_last", 1), gamma.astype(x.dtype), beta.astype(x.dtype)
     y = op.GroupNormalization(channels_first(x) if last else x, gamma, beta, num_groups=groups, epsilon=epsilon)
     y = channels_last(y) if last else y
-    return y * op.Sigmoid(y) if activation else y  # type: ignore[no-any-return]
+    return y * op.Sigmoid(y) if activation else y
 
 
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
@@ -78,7 +78,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     value, gate = op.Split(x + bias, axis=-1, num_outputs=2, outputs=2)
-    return value * op.Gelu(gate)  # type: ignore[no-any-return]
+    return value * op.Gelu(gate)
 
 
 def fused_matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, **flags: int) -> Tensor:
