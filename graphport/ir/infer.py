@@ -199,7 +199,7 @@ def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
     length = trips.item() if trips is not None and counted else None
     _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
     for output, first in zip(outputs, inputs[2:]):  # a size that changes is not the same after the loop as within it
-        values.set_shape(output, dims.either(first and values.shape_of(first), values.shape_of(output)))
+        values.set_shape(output, dims.either(None if first is None else values.shape_of(first), values.shape_of(output)))
 
 
 def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:

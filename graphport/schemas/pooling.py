@@ -23,7 +23,7 @@ def pooling_window(x: Tensor, kernel: Sequence[int], *, ceil_mode: int = 0, **at
         return window
     # One more window fits if it is cut short, provided that it starts before the padding at the end.
     limits = zip(window.pads[rank:], window.strides, extents(kernel, window.dilations))
-    ends = [min(end + stride - 1, span - 1) for end, stride, span in limits]  # type: ignore[type-var]
+    ends = [min(end + stride - 1, span - 1) for end, stride, span in limits]
     return replace(window, pads=[*window.pads[:rank], *ends])
 
 
