@@ -176,7 +176,8 @@ def _reduce_before_18(op_type: str) -> None:
         chosen = (axes[:, None] % x.rank).eq(arange(x.rank)).astype(np.int64).sum(0) > 0
         chosen = chosen if noop_with_empty_axes else chosen | axes.size().eq(0)
         kept, gone = where(chosen, 1, x.dims()), where(chosen, x.dims(), 1)
-        cells = op.Reshape(arange(x.size()), x.dims(), allowzero=1)
+        grid = op.Max(x.dims(), 1)  # reducing nothing still gives results
+        cells = op.Reshape(arange(grid.prod()), grid)
         starts, offsets = (op.Slice(cells, [0] * x.rank, ends).reshape(-1) for ends in (kept, gone))
         y = getattr(op, op_type)(x.reshape(-1)[starts[:, None] + offsets], [1], keepdims=0)
         return y.reshape(kept if keepdims else op.Compress(kept, ~chosen, axis=0))
