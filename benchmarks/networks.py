@@ -160,4 +160,6 @@ NETWORKS = {
     "cnn3d": Network("3-D CNN, 4 convolutions", (4, 1, 32, 32, 32), *cnn(3, 1, ((16,), (32, 32), (64,)), 4096), True),
     "transformer": Network("Transformer, 2 layers of 256", (16, 128), *transformer(1000, 256, 8, 2), vocabulary=1000),
     "lstm": Network("LSTM, 2 layers of 256", (32, 64, 128), *lstm(128, 256, 2)),
+    "minilm": Network("Transformer of MiniLM's size", (8, 64), *transformer(30522, 384, 12, 6), vocabulary=30522),
 }
+USUAL = [name for name in NETWORKS if name != "minilm"]

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from networks import CLASSES, NETWORKS, Network
+from networks import CLASSES, NETWORKS, USUAL, Network
 from timing import best_time, duration, machine, run_isolated, table
 
 LR = 1e-4
@@ -211,7 +211,7 @@ def _memory(result: Any) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="*", metavar="GLOB", help=f"among {', '.join(NETWORKS)}")
+    parser.add_argument("--only", metavar="GLOB", help=f"among {', '.join(NETWORKS)}; by default, all but the last")
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which takes some minutes more")
     parser.add_argument("--no-peers", action="store_true", help="measure graphport alone")
     parser.add_argument("--worker", nargs=4, help=argparse.SUPPRESS)
@@ -220,7 +220,8 @@ def main() -> None:
     if options.worker:
         library, name, threads, folder = options.worker
         return work(library, name, int(threads), Path(folder), options.compile)
-    names, results = fnmatch.filter(NETWORKS, options.only), dict[tuple[int, str], dict[str, Any]]()
+    names = USUAL if options.only is None else fnmatch.filter(NETWORKS, options.only)
+    results: dict[tuple[int, str], dict[str, Any]] = {}
     print(machine("graphport", "onnxruntime", "numba", "torch", "tensorflow"))
     with tempfile.TemporaryDirectory() as folder:
         export(names, Path(folder))

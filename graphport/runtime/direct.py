@@ -22,6 +22,14 @@ def _expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
 
 
+def _unsqueeze(x: Array, axes: Array) -> Array:
+    """As `np.expand_dims`, which is slow to call."""
+    shape, rank = list(x.shape), x.ndim + axes.size
+    for axis in sorted(axis % rank for axis in axes.ravel().tolist()):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
 def _gather(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.take(x, indices, axis) if indices.ndim else x[(slice(None),) * (axis % x.ndim) + (int(indices), ...)]
 
@@ -60,6 +68,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.array(x.size, np.int64),
     "Transpose": lambda x, perm=None: x.transpose(perm),
+    "Unsqueeze": _unsqueeze,
 }
 
 
@@ -69,7 +78,6 @@ def find(node: ir.Node) -> Callable[..., Any] | None:
     if node.domain or not all(isinstance(value.type, ir.TensorType) for value in tensors):
         return None
     kinds = {value.dtype.numpy().kind if value.dtype.numpy().isbuiltin == 1 else "?" for value in tensors}  # type: ignore[union-attr]
-    is_other_variant = node.attributes.get_string("mode", "constant") != "constant" or (
-        node.op_type in ("Mod", "Range") and "f" in kinds
-    )
-    return None if is_other_variant or not kinds <= set("biuf") else _FUNCTIONS.get(node.op_type)
+    has_other_mode = node.attributes.get_string("mode", "constant") != "constant"
+    is_covered = kinds <= set("biu" if node.op_type in ("Mod", "Range") else "biuf") and not has_other_mode
+    return _FUNCTIONS.get(node.op_type) if is_covered else None

@@ -69,7 +69,7 @@ def kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
     assert declared is not None and found is not None
     attributes = declared.attributes(node) | ({"wanted": wanted} if found.selective else {})
 
-    @functools.lru_cache(maxsize=64)
+    @functools.lru_cache(maxsize=1024)
     def check(shapes: tuple[tuple[int, ...], ...]) -> None:
         """Kernels do not check bounds, so sizes that were unknown until now go through the op's own checks."""
         given = [
@@ -167,8 +167,10 @@ def _nothing_stacked(value: ir.Value) -> Any:
     return np.empty([0, *shape], value.dtype and value.dtype.numpy())
 
 
-def _with_gaps(node: ir.Node, given: Sequence[Any]) -> list[Any]:
+def _with_gaps(node: ir.Node, given: Sequence[Any]) -> Sequence[Any]:
     """Put None back where the node leaves an input out."""
+    if len(given) == len(node.inputs):
+        return given
     remaining = iter(given)
     return [value and next(remaining) for value in node.inputs]
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from graphport import arrays, atomic
 from graphport.errors import InvalidInput, Unsupported, naming_file
+from graphport.ir import Array
+from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.training.trainer import Trainer
 
 FORMAT, VERSION = "graphport checkpoint", 1
@@ -34,7 +36,7 @@ def write(path: Path, trainer: Trainer, recipe: Mapping[str, Any], position: Pos
         "recipe": recipe,
         "position": asdict(position),
         "steps": trainer.steps,
-        "weights": list(state),
+        "weights": {name: memory_order(weight) for name, (weight, *_) in state.items()},
     }
     members: dict[str, Any] = {
         f"{kind}/{index}": array
@@ -53,14 +55,14 @@ def resume(path: Path, trainer: Trainer, recipe: Mapping[str, Any]) -> Position:
             header = json.loads(stored["header"].load().tobytes())
             _require_same(header, recipe)
             state = {
-                name: [stored[f"{kind}/{index}"].load() for kind in _kinds(trainer)]
-                for index, name in enumerate(header["weights"])
+                name: [_laid_out(stored[f"{kind}/{index}"].load(), order) for kind in _kinds(trainer)]
+                for index, (name, order) in enumerate(dict(header["weights"]).items())
             }
             done = header["position"]
             losses = [[float(loss), None if held is None else float(held)] for loss, held in done["losses"]]
             position = Position(losses, _count(done["batches"]), float(done["total"]))
             trainer.restore(state, _count(header["steps"]))
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except (LookupError, TypeError, ValueError, RecursionError):
             raise InvalidInput("This is not a graphport checkpoint, or it is damaged") from None
     return position
 
@@ -75,6 +77,11 @@ def _require_same(header: Mapping[str, Any], recipe: Mapping[str, Any]) -> None:
         f"{key} was {theirs.get(key)}, not {ours}" for key, ours in recipe.items() if theirs.get(key) != ours
     ]:
         raise InvalidInput(f"The checkpoint belongs to another run: {'; '.join(changed)}. Remove it to start afresh")
+
+
+def _laid_out(array: Array, order: list[int]) -> Array:
+    """With its axes in memory as they were, since a sum over a weight is rounded in that order."""
+    return contiguous(array.transpose(order)).transpose(inverse(order))
 
 
 def _count(number: Any) -> int:

@@ -42,6 +42,8 @@ class Loss:
 
     def check(self, target: Any, shape: Sequence[int]) -> None:
         """Refuse a conformed target that does not go with a prediction of this shape."""
+        if 0 in shape:
+            raise InvalidInput(f"The batch is empty: the output {self.output_name!r} is {dims.show(shape)}")
 
     def _prediction(self, output: Tensor) -> Tensor:
         return output
@@ -73,6 +75,7 @@ class _Supervised(Loss):
                 f"The target must have the shape {dims.show(expected)}, not {dims.show(target.shape)}: "
                 f"the output {self.output_name!r} is {dims.show(shape)}{self._advice(target, shape)}"
             )
+        super().check(target, shape)
 
     def _compare(self, prediction: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError

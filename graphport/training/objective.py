@@ -57,9 +57,9 @@ class Objective:
         with GraphBuilder(graph) as builder:
 
             def held(name: str, array: Array) -> Tensor:
-                tensor = known.get(name) if name in state else None
+                is_new = name not in state
                 tensor = (
-                    builder.input(builder.value_names.new(name), array.dtype, array.shape) if tensor is None else tensor
+                    builder.input(builder.value_names.new(name), array.dtype, array.shape) if is_new else known[name]
                 )
                 tensor.value.const_value = values.stored(np.array(array, order="C"))
                 main.register_initializer(tensor.value)

@@ -22,6 +22,9 @@ from graphport.training.optimizers import Optimizer
 
 State = dict[str, list[Array]]  # each weight, then its moments
 
+_ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"
+_WORTH_COLLECTING = 1 << 23  # bytes
+
 
 class Trainer:
     """Fine-tunes a copy of a model's weights.
@@ -90,13 +93,12 @@ class Trainer:
         coefficients = self.optimizer.coefficients(optimizers.non_negative("lr", self.lr), self.steps + 1)
         with kernel_threads.limit(self._session.threads):
             arrays = self._arrays(feeds, target)
-            is_native = self._session.is_native(arrays)
-            if is_native and not self.steps:
+            if not self.steps and sum(weight.nbytes for weight in self._weights().values()) > _WORTH_COLLECTING:
                 gc.collect()  # graphs are cycles, and those that are done with still hold the first weights
-            loss, gradients = self._forward(arrays)
+            loss, gradients = self._forward(arrays, self._weights())
             self._require_finite(loss, arrays)
             self._proven = {}  # making room for the new weights
-            update, updated = _updater(is_native), State()
+            update, updated = _updater(self._session.is_native(arrays)), State()
             for name, gradient in gradients:
                 weight, *moments = self._state[name]
                 updated[name], is_finite = update(weight, gradient, moments, coefficients)
@@ -111,11 +113,12 @@ class Trainer:
     def evaluate(self, feeds: Mapping[str, Any], target: Any = None) -> float:
         """The loss on a batch, with no update."""
         with kernel_threads.limit(self._session.threads):
-            return self._forward(self._arrays(feeds, target))[0]
+            return self._forward(self._arrays(feeds, target), self._weights())[0]
 
     def confirm(self, feeds: Mapping[str, Any], target: Any = None) -> None:
         """Try the current weights on a batch, as the next step would, and raise `Diverged` likewise."""
-        self._require_finite(self.evaluate(feeds, target), self._arrays(feeds, target))
+        with kernel_threads.limit(self._session.threads):
+            self._require_finite(self.evaluate(feeds, target), self._arrays(feeds, target))
 
     def step_graph(self) -> Graph:
         """The whole step as a graph of standard ops, which starts from the current state.
@@ -148,11 +151,13 @@ class Trainer:
             arrays[str(loss.target.name)] = conformed
         return arrays
 
-    def _forward(self, arrays: Mapping[str, Any]) -> tuple[float, Iterator[tuple[str, Array]]]:
+    def _forward(
+        self, arrays: Mapping[str, Any], weights: Mapping[str, Array]
+    ) -> tuple[float, Iterator[tuple[str, Array]]]:
         """The loss, and the gradients by their weights' names. Each is computed only when it is asked for."""
         objective, early = self._objective, dict[str, Any]()
         target = None if objective.loss.target is None else arrays[str(objective.loss.target.name)]
-        results = self._session.stream({**arrays, **self._weights()})
+        results = self._session.stream({**arrays, **weights})
         try:
             while not {objective.loss_name, objective.shape_name} <= early.keys():
                 early.update([next(results)])
@@ -169,19 +174,20 @@ class Trainer:
         GraphBuilder(graph).build({name: Tensor(main.outputs[1])})
         for unused in [value for value in main.inputs if not value.uses()]:  # the target is among them
             main.inputs.remove(unused)
-        feeds = {
-            key: array for key, array in {**arrays, **self._weights()}.items() if key in {v.name for v in main.inputs}
-        }
+        given = {**arrays, **self._weights()}
+        feeds = {key: given[key] for key in (str(value.name) for value in main.inputs) if key in given}
         return Session(graph, self._session.threads).run(feeds)[name].tolist()
 
     def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:
         if math.isfinite(loss):
             return
-        for name, array in batch.items():
-            if isinstance(array, np.ndarray) and values.is_float(array.dtype) and not np.isfinite(array).all():
-                raise Diverged(
-                    f"The loss is {loss}, and {name!r} holds values that are not finite. The weights are unchanged"
-                )
+        floats = {key: x for key, x in batch.items() if isinstance(x, np.ndarray) and values.is_float(x.dtype)}
+        suspect = next((key for key, x in floats.items() if not np.isfinite(x).all()), None)
+        # An infinity may be a mask, so the batch is at fault only if the weights from before fail on it too.
+        if suspect is not None and not (self._proven and math.isfinite(self._forward(batch, self._proven)[0])):
+            raise Diverged(
+                f"The loss is {loss}, and {suspect!r} holds values that are not finite. The weights are unchanged"
+            )
         if not self._proven:
             raise Diverged(f"The loss is {loss} before any update. The weights are unchanged")
         self._restart(self._proven)
@@ -225,6 +231,3 @@ def _taken(graph: Graph, name: str) -> Array:
     assert value.const_value is not None
     array, value.const_value = values.contents(value.const_value), None
     return array.astype(held_dtype(array.dtype), copy=False)
-
-
-_ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"

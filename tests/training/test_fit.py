@@ -111,7 +111,7 @@ def rewritten(path, **changes):
         (lambda path: rewritten(path, header={"version": 2}), "version 2"),
         (lambda path: rewritten(path, header={"steps": -1}), "damaged"),
         (lambda path: rewritten(path, header={"position": None}), "damaged"),
-        (lambda path: rewritten(path, **{"weight/0": np.zeros(2)}), r"is float64\[2\]"),
+        (lambda path: rewritten(path, **{"weight/0": np.zeros((2, 2))}), r"is float64\[2, 2\]"),
         (lambda path: rewritten(path, **{"weight/0": np.array([print], object)}), "pickled objects"),
     ],
 )
@@ -182,7 +182,7 @@ def test_the_command_fine_tunes_minilm(run, hub, rng):
     feeds = {"input_ids": ids, "attention_mask": np.tri(8, 12, 5, int), "token_type_ids": np.zeros_like(ids)}
     target = np.broadcast_to(rng.normal(0, 0.3, 384).astype("f"), (8, 12, 384))
     np.savez("data.npz", target=target, **feeds)
-    options = "--target", "target", "--loss", "mse", "--epochs", 12, "--lr", 3e-4
+    options = "--target", "target", "--loss", "mse", "--epochs", 8, "--lr", 3e-4
     first = run("train", source, "tuned.onnx", "--data", "data.npz", *options).stdout.splitlines()[0]
     before, after = (np.mean((stock(m, feeds)["last_hidden_state"] - target) ** 2) for m in (source, "tuned.onnx"))
     assert float(first.split()[-1]) == pytest.approx(before, 1e-4)

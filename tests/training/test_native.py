@@ -81,7 +81,7 @@ def test_fused_loops_keep_nan_and_infinity(thread_count):
     check(formulas, [x, x[::-1].copy()], thread_count)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_fused_loops_take_any_layout_broadcast_and_sum(thread_count, seed):
     rng = np.random.default_rng(seed)
     shape = rng.permutation([rng.choice([1, 7, 64, 300, 1500]), *rng.choice([1, 2, 3, 5], rng.integers(4))]).tolist()

@@ -132,6 +132,7 @@ def test_wrong_options(options, message):
 @pytest.mark.parametrize(
     ("loss", "feeds", "target", "message"),
     [
+        ("mse", {"x": DATA["x"][:0]}, DATA["value"][:0], "The batch is empty"),
         ("mse", FEEDS, None, "needs a target"),
         ("mse", FEEDS, DATA["value"][:, :1], r"shape \[20, 3\], not \[20, 1\]"),
         ("mse", FEEDS, DATA["value"][:1], r"shape \[20, 3\], not \[1, 3\]"),
