@@ -5,7 +5,7 @@ import pytest
 
 from tests.tensorflow_import.oracle import check, tf
 
-_WIDE = 14
+_WIDE = 20
 
 
 def sweep(quick=1, **options):

@@ -32,22 +32,22 @@ def resize(dice, name, *dtypes):
     return with_gradients(function) if differentiable else function, x, np.array(size, np.int32)
 
 
-@sweep(6)
+@sweep(4)
 def test_nearest(dice):
     return resize(dice, "ResizeNearestNeighbor", "float32", "float32", "float32", "uint8", "int64", "float64")
 
 
-@sweep(5)
+@sweep(3)
 def test_bilinear(dice):
     return resize(dice, "ResizeBilinear", "float32", "float32", "uint8", "float16", "float64")
 
 
-@sweep(3)
+@sweep(2)
 def test_bicubic(dice):
     return resize(dice, "ResizeBicubic", "float32", "float32", "int32")
 
 
-@sweep(2)
+@sweep()
 def test_area(dice):
     return resize(dice, "ResizeArea", "float32", "uint8")
 
@@ -75,7 +75,7 @@ def test_doubling_stays_one_resize():
     assert "Resize" in {node.op_type for node in graph.nodes()}
 
 
-@sweep(5)
+@sweep(3)
 def test_scale_and_translate(dice):
     kernels = "lanczos1 lanczos3 lanczos5 gaussian box triangle keyscubic mitchellcubic"
     given = {"kernel_type": dice.pick(*kernels.split()), "antialias": dice.flag(), "size": dice.ints(1, 12, 2)}
@@ -90,7 +90,7 @@ def test_scale_and_translate(dice):
     )
 
 
-@sweep(3, tol=1e-3)
+@sweep(2, tol=1e-3)
 def test_crop_and_resize(dice):
     x, count = dice.normal(2, *dice.ints(2, 7, 2), 2, dtype=dice.pick("float32", "float32", "int32")), dice.size(4)
     given = {"method": dice.pick("bilinear", "nearest"), "extrapolation_value": 7.0, "crop_size": dice.ints(1, 5, 2)}
@@ -99,7 +99,7 @@ def test_crop_and_resize(dice):
     return with_gradients(lambda x, b, n: raw.CropAndResize(image=x, boxes=b, box_ind=n, **given)), x, regions, owners
 
 
-@sweep(4)
+@sweep(2)
 def test_projective_transform(dice):
     x = image(dice, "float32", "float32", "float64", "uint8")
     given = {"interpolation": dice.pick("NEAREST", "BILINEAR"), "output_shape": dice.ints(1, 8, 2), "fill_value": 3.0}
@@ -110,13 +110,13 @@ def test_projective_transform(dice):
     return lambda x, t: raw.ImageProjectiveTransformV3(images=x, transforms=t, **given), x, transforms
 
 
-@sweep(2)
+@sweep()
 def test_colour_spaces(dice):
     x = dice.uniform(dice.pick(0, -1), 1, dice.size(3), 6, 3, dtype=dice.pick("float32", "float64"))
     return lambda x: [raw.RGBToHSV(images=x), raw.HSVToRGB(images=x)], dice.pick(x, np.round(x * 2) / 2)
 
 
-@sweep(2)
+@sweep()
 def test_adjustments(dice):
     x = dice.uniform(dice.pick(0, -1), dice.pick(1, 255), *dice.ints(1, 4, dice.int(2, 4)), 3)
     return (
@@ -131,7 +131,7 @@ def test_adjustments(dice):
     )
 
 
-@sweep(3)
+@sweep(2)
 def test_suppression(dice):
     count, pad = dice.size(14), dice.flag()
     scores = dice.uniform(-0.3, 1, count)
@@ -164,7 +164,7 @@ def test_suppression_by_overlaps(dice):
     )
 
 
-@sweep(3)
+@sweep(2)
 def test_combined_suppression(dice):
     batch, count, classes = dice.int(1, 2), dice.size(9), dice.int(1, 3)
     limits = dice.int(1, 5), dice.int(1, 12), dice.pick(0.2, 0.5), dice.pick(-np.inf, 0.3), dice.flag(), dice.flag()
@@ -172,7 +172,7 @@ def test_combined_suppression(dice):
     return lambda boxes, scores: tf.image.combined_non_max_suppression(boxes, scores, *limits), regions, scores
 
 
-@sweep(3)
+@sweep(2)
 def test_drawing(dice):
     x = dice.normal(2, *dice.ints(1, 9, 2), dice.pick(1, 3, 4), dtype=dice.pick("float32", "float16"))
     return (

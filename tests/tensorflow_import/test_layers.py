@@ -30,7 +30,7 @@ def convolution(dice, rank, paddings=("SAME", "VALID", "EXPLICIT")):
     return layout, {**given, "data_format": layout.name}
 
 
-@sweep(6)
+@sweep(4)
 def test_conv(dice):
     rank, dtype = dice.pick(2, 2, 3), dice.pick("float32", "float32", "float64")
     layout, given = convolution(dice, rank)
@@ -40,7 +40,7 @@ def test_conv(dice):
     return with_gradients(lambda x, w: getattr(raw, f"Conv{rank}D")(input=x, filter=w, **given)), x, w
 
 
-@sweep(3, shapes=("static", [[None] * 4, [None, None, 2, 6]]))
+@sweep(2, shapes=("static", [[None] * 4, [None, None, 2, 6]]))
 def test_grouped_conv(dice):
     layout, given = convolution(dice, 2)
     dtype, channels = dice.pick("float32", "float64"), dice.pick(4, 6)
@@ -50,7 +50,7 @@ def test_grouped_conv(dice):
     return lambda x, w: raw.Conv2D(input=tf.ensure_shape(x, shape), filter=w, **given), x, w
 
 
-@sweep(3, shapes=("static", [[None] * 4, [None, None, 3, None]]))
+@sweep(2, shapes=("static", [[None] * 4, [None, None, 3, None]]))
 def test_depthwise_conv(dice):
     (layout, given), dtype = convolution(dice, 2), dice.pick("float32", "float64")
     x = dice.normal(*layout.of(dice.ints(7, 9, 2), dice.size(2), 3), dtype=dtype)
@@ -65,7 +65,7 @@ def test_depthwise_conv(dice):
     return with_gradients(lambda x, w: raw.DepthwiseConv2dNative(input=x, filter=w, **given)), x, w
 
 
-@sweep(2)
+@sweep()
 def test_conv_with_any_batch(dice):
     rank, batch = dice.int(2, 3), dice.ints(1, 2, dice.int(1, 2))
     x, w = dice.normal(*batch, *dice.ints(4, 6, rank), 2), dice.normal(*dice.ints(1, 3, rank), 2, 3)
@@ -136,7 +136,7 @@ def test_depthwise_conv_needs_its_channels():
         )
 
 
-@sweep(8)
+@sweep(5)
 def test_pool(dice):
     rank = dice.pick(2, 2, 3)
     layout, name = Layout(dice, rank), dice.pick("Max", "Avg") + ("Pool" if rank == 2 else "Pool3D")
@@ -146,7 +146,7 @@ def test_pool(dice):
     return with_gradients(lambda x: getattr(raw, name)(**{"value" if name == "AvgPool" else "input": x}, **given)), x
 
 
-@sweep(3)
+@sweep(2)
 def test_max_pool_variants(dice):
     x = dice.normal(2, 5, 6, 4, dtype=dice.pick("float32", "float16", "int32", "int64", "int8"))
     ksize, pads = [1, 3, 3, 1], [0, 0, *dice.ints(0, 2, 4), 0, 0]
@@ -161,7 +161,7 @@ def test_max_pool_across_channels():
     check(lambda x: raw.MaxPool(input=x, ksize=[1, 1, 1, 3], strides=[1, 1, 1, 3], padding="VALID"), x)
 
 
-@sweep(4)
+@sweep(2)
 def test_max_pool_with_argmax(dice):
     given = {key: [1, *dice.ints(1, 3, 2), 1] for key in ("ksize", "strides")}
     given |= {"padding": dice.pick("SAME", "VALID"), "include_batch_in_index": dice.flag()}
@@ -187,7 +187,7 @@ def test_max_pool_second_gradient(dice):
     )
 
 
-@sweep(3)
+@sweep(2)
 def test_patches(dice):
     rank = dice.pick(2, 2, 3)
     given = {key: [1, *dice.ints(1, 3, rank), 1] for key in ("ksizes", "strides")}
@@ -199,7 +199,7 @@ def test_patches(dice):
     return lambda x: raw.ExtractImagePatches(images=x, **given), x
 
 
-@sweep(2)
+@sweep()
 def test_dilation(dice):
     given = {key: [1, *dice.ints(1, 2, 2), 1] for key in ("rates", "strides")}
     given["padding"], dtype = dice.pick("SAME", "VALID"), dice.pick("float32", "float64")
@@ -207,7 +207,7 @@ def test_dilation(dice):
     return with_gradients(lambda x, w: raw.Dilation2D(input=x, filter=w, **given)), x, w
 
 
-@sweep(3)
+@sweep(2)
 def test_bias(dice):
     layout, dtype = dice.pick("NHWC", "NCHW"), dice.pick("float32", "float64")
     x = dice.normal(dice.size(2), *dice.ints(1, 3, dice.int(1, 4)), dtype=dtype)
@@ -215,7 +215,7 @@ def test_bias(dice):
     return with_gradients(lambda x, bias: raw.BiasAdd(value=x, bias=bias, data_format=layout)), x, bias
 
 
-@sweep(5)
+@sweep(3)
 def test_batch_norm(dice):
     rank, version = dice.pick(2, 2, 3), dice.pick("", "V2", "V3", "V3")
     layout = Layout(dice, rank)
@@ -242,7 +242,7 @@ def test_batch_norm_of_early_graphs():
     assert_close(got, [tf.nn.batch_normalization(*map(tf.constant, arrays), 0.5).numpy()])
 
 
-@sweep(2)
+@sweep()
 def test_lrn(dice):
     given = {
         "depth_radius": dice.int(0, 4),
@@ -279,7 +279,7 @@ def test_elementwise_gradients(dtype):
     check(gradients, x, np.linspace(-2, 3, x.size, dtype=dtype), shapes=["dynamic"])
 
 
-@sweep(3)
+@sweep(2)
 def test_softmax_and_losses(dice):
     logits, labels = dice.normal(2, dice.size(3), 4, dtype=dice.pick("float16", "float32", "float64"))
     classes = dice.uniform(0, 4, len(logits), dtype=dice.pick("int32", "int64"))
@@ -302,7 +302,7 @@ def test_softmax_of_masked_rows():
     check(lambda x: [tf.nn.softmax(x), tf.nn.log_softmax(x)], x, shapes=["dynamic"])
 
 
-@sweep(3)
+@sweep(2)
 def test_lstm(dice):
     names, version = ("x", "cs_prev", "h_prev", "w", "wci", "wcf", "wco", "b"), dice.pick("Cell", "", "V2")
     given = {"use_peephole": dice.flag(), "cell_clip": dice.pick(-1, 0.5)}
@@ -342,14 +342,14 @@ def test_gru(dice):
     return cell, dice.normal(2, 3), *(dice.normal(*shape) for shape in shapes)
 
 
-@sweep(2)
+@sweep()
 def test_greedy_decoder(dice):
     given = {"merge_repeated": dice.flag(), "blank_index": dice.pick(-1, 0, -2)}
     logits, lengths = dice.normal(6, 3, 3), np.array(dice.ints(0, dice.pick(0, 6, 6, 6), 3), np.int32)
     return lambda x, n: raw.CTCGreedyDecoder(inputs=x, sequence_length=n, **given), logits, lengths
 
 
-@sweep(3, tol=1e-6)
+@sweep(2, tol=1e-6)
 def test_fake_quantisation(dice):
     given = {"num_bits": dice.pick(2, 4, 8, 16), "narrow_range": dice.flag()}
     x = np.concatenate([dice.normal(20, 3) * 3, np.arange(-30, 30, dtype=np.float32).reshape(20, 3) / 8])
@@ -366,7 +366,7 @@ def test_fake_quantisation(dice):
     return with_gradients(quantise), x, least, most
 
 
-@sweep(3)
+@sweep(2)
 def test_quantise_and_dequantise(dice):
     axis, dtype = dice.pick(-1, 0, 1), dice.pick("float32", "float64")
     given = {"signed_input": dice.flag(), "range_given": dice.flag(), "narrow_range": dice.flag(), "axis": axis}
@@ -380,7 +380,7 @@ def test_quantise_and_dequantise(dice):
     return with_gradients(quantise) if name == "V4" else quantise, dice.normal(4, 4, 3, dtype=dtype), *bounds
 
 
-@sweep(4)
+@sweep(2)
 def test_real_quantisation(dice):
     axis, kind = dice.pick(-1, -1, 1), dice.pick(tf.qint8, tf.quint8, tf.qint16, tf.quint16)
     given = {"mode": dice.pick("MIN_COMBINED", "MIN_FIRST", "SCALED"), "narrow_range": dice.flag(), "axis": axis}

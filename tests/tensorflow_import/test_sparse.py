@@ -38,14 +38,14 @@ def parts(*results):
     return tf.nest.flatten(results, expand_composites=True)
 
 
-@sweep(2)
+@sweep()
 def test_ragged_range(dice):
     dtype, count = dice.pick("int32", "int64", "float32", "float64"), dice.size(4)
     starts, limits, deltas = (dice.uniform(-9, 9, *dice.pick([], [count], [count]), dtype=dtype) for _ in range(3))
     return lambda a, b, c: raw.RaggedRange(starts=a, limits=b, deltas=c), starts, limits, np.array(deltas / 2, dtype)
 
 
-@sweep(2)
+@sweep()
 def test_ragged_gather(dice):
     values, *levels = ragged(dice)
     indices = dice.uniform(0, len(levels[0]) - 1, *(dice.size(3) for _ in range(dice.int(0, 3))), dtype="int32")
@@ -60,7 +60,7 @@ def test_ragged_gather(dice):
     )
 
 
-@sweep(4)
+@sweep(2)
 def test_ragged_conversions(dice):
     values, *levels = ragged(dice)
     shape = dice.pick(
@@ -78,7 +78,7 @@ def test_ragged_conversions(dice):
     return convert, values_of(dice, *dice.pick([], values.shape[1:]), dtypes=[values.dtype.name]), values, *levels
 
 
-@sweep(3)
+@sweep(2)
 def test_rearranging(dice):
     indices, values, shape = sparse(dice, dtypes=("float32", "int64", "object", "bool"), shuffled=True)
     wanted, default = dice.pick([-1], [1, -1, shape[0]], shape[::-1]), values_of(dice, dtypes=[values.dtype.name])
@@ -99,7 +99,7 @@ def test_rearranging(dice):
     return rearrange, default, indices, values, shape
 
 
-@sweep(2)
+@sweep()
 def test_to_dense_from_a_vector(dice):
     indices = dice.pick(np.int32(2), np.int32([0, 3]))
     return (
@@ -109,7 +109,7 @@ def test_to_dense_from_a_vector(dice):
     )
 
 
-@sweep(2)
+@sweep()
 def test_concat_and_split(dice):
     axis, count = dice.int(-2, 1), dice.int(1, 3)
 
@@ -120,7 +120,7 @@ def test_concat_and_split(dice):
     return both, *pair(dice, ("float32", "object"))
 
 
-@sweep(2)
+@sweep()
 def test_two_sparse_operands(dice):
     threshold = dice.pick(0, 1)
 
@@ -131,7 +131,7 @@ def test_two_sparse_operands(dice):
     return combine, *pair(dice)
 
 
-@sweep(2)
+@sweep()
 def test_with_a_dense_operand(dice):
     indices, values, shape = sparse(dice, dice.ints(1, 4, 2), ("float32", "float64"), shuffled=True)
     flip_a, flip_b, dtype = dice.flag(), dice.flag(), values.dtype.name
@@ -146,7 +146,7 @@ def test_with_a_dense_operand(dice):
     return combine, dice.normal(*shape, dtype=dtype), right.T if flip_b else right, factor, indices, values, shape
 
 
-@sweep(3, shapes=("static", [[None, 3], [None], [3]]))
+@sweep(2, shapes=("static", [[None, 3], [None], [3]]))
 def test_reductions(dice):
     axes, keep = dice.rng.permutation([0, -1, 1])[: dice.int(1, 3)].tolist(), dice.flag()
 
@@ -160,7 +160,7 @@ def test_reductions(dice):
     return reduce, *sparse(dice, dice.ints(1, 4, 3), ("float32", "float64"), shuffled=True)
 
 
-@sweep(4)
+@sweep(2)
 def test_sets(dice):
     operation, arrays = (
         dice.pick("a-b", "b-a", "intersection", "union"),

@@ -19,7 +19,7 @@ def texts(dice, rank=None, most=8):
     return dice.strings(PIECES, most, *(dice.size(4) for _ in range(dice.int(0, 2) if rank is None else rank)))
 
 
-@sweep(2)
+@sweep()
 def test_join(dice):
     x, separator = texts(dice, 3, 2), dice.pick("", ", ")
     axes, keep = dice.rng.permutation([0, -1, 1])[: dice.int(0, 3)].astype(np.int32), dice.flag()
@@ -35,7 +35,7 @@ def test_join(dice):
     )
 
 
-@sweep(3)
+@sweep(2)
 def test_split(dice):
     separator, most, skip = dice.pick(" ", ",", "ab", "é", "  "), dice.pick(-1, 0, 1, 2), dice.flag()
     return lambda x: [
@@ -49,7 +49,7 @@ def test_split_into_bytes():
     check(lambda x: raw.StringSplit(input=x, delimiter=""), ["a b", "", " c "], **DYNAMIC)
 
 
-@sweep(3, **DYNAMIC)
+@sweep(2, **DYNAMIC)
 def test_ngrams(dice):
     splits = np.cumsum([0, *dice.ints(0, 4, dice.size(4))]).astype(dice.pick("int32", "int64"))
     given = {"ngram_widths": dice.ints(1, 5, dice.int(1, 3)), "separator": dice.pick("", "|"), "left_pad": "<"}
@@ -61,12 +61,12 @@ def test_ngrams(dice):
     )
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_length_and_strip(dice):
     return lambda x: [tf.strings.length(x), tf.strings.length(x, unit="UTF8_CHAR"), tf.strings.strip(x)], texts(dice)
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_substring(dice):
     unit, shape = dice.pick("BYTE", "UTF8_CHAR"), dice.pick((), (3,), (2, 3), (2, 1))
     x = dice.strings(PIECES[: -5 if unit == "BYTE" else None], 9, 2, 3)
@@ -74,13 +74,13 @@ def test_substring(dice):
     return lambda x, start, size: tf.strings.substr(x, start, size, unit=unit), x, start, size
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_case(dice):
     x = dice.strings(["a", "Z", " ", "Σ", "Σ", "σ", "İ", "ß", "É", "ǅ", "'", "\u0301", "1", "𐐀"], 6, dice.size(9))
     return lambda x: [f(x, encoding) for f in (tf.strings.lower, tf.strings.upper) for encoding in ("", "utf-8")], x
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_code_points(dice):
     given = {"errors": dice.pick("replace", "ignore"), "replace_control_characters": dice.flag()}
     points = np.int32([0x41, 0xE9, 0x4E2D, 0x1F600, 0xD800, -1, 0x110000, 0xFFFE, 0xFDD0, 0x10FFFF, 0])
@@ -103,7 +103,7 @@ def test_to_number():
     check(lambda *xs: [tf.strings.to_number(xs[k], kind) for k in kinds for kind in kinds[k]], floats, ints, **DYNAMIC)
 
 
-@sweep(4, **DYNAMIC)
+@sweep(2, **DYNAMIC)
 def test_integers_as_strings(dice):
     dtype = dice.pick("int8", "int32", "int64", "uint8", "uint64", "bool", "object")
     given = dice.pick({}, {"width": dice.int(1, 6), "fill": dice.pick("", " ", "0", "+", "-")})
@@ -111,7 +111,7 @@ def test_integers_as_strings(dice):
     return lambda x: raw.AsString(input=x, **given), x
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_fixed_point_strings(dice):
     given = {
         "precision": dice.pick(-1, 0, 2, 12),
@@ -134,7 +134,7 @@ def test_fixed_point_strings(dice):
     return lambda x: raw.AsString(input=x, **given), np.float32(x)
 
 
-@sweep(2, export=False, **DYNAMIC)
+@sweep(export=False, **DYNAMIC)
 def test_other_floats_as_strings(dice):
     given = {"precision": dice.pick(-1, 0, 3), **dice.pick({}, {}, {"scientific": True}, {"shortest": True})}
     given |= dice.pick({}, {"width": 12, "fill": dice.pick("", "0", "-", "+")})
@@ -156,12 +156,12 @@ def test_every_length_hashes_as_tensorflow():
     )
 
 
-@sweep(1, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_hash_of_any_shape(dice):
     return lambda x: tf.strings.to_hash_bucket_fast(x, 1000), texts(dice)
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_crosses(dice):
     buckets, kind = dice.pick(0, 100), dice.pick("sparse", "ragged")
     lengths = np.array(dice.ints(0, 3, 3))
@@ -205,7 +205,7 @@ def test_replace(pattern, rewrite):
     check(lambda x: tf.strings.regex_replace(x, pattern, rewrite), x, **DYNAMIC)
 
 
-@sweep(3, **DYNAMIC)
+@sweep(2, **DYNAMIC)
 def test_replace_in_any_shape(dice):
     given, everywhere = dice.pick(*REPLACEMENTS), dice.flag()
     return lambda x: tf.strings.regex_replace(x, *given, everywhere), texts(dice)
@@ -223,10 +223,15 @@ def random_pattern(dice, depth):
     return "".join(item() for _ in range(dice.int(1, 3)))
 
 
-@sweep(2, **DYNAMIC)
+@sweep(**DYNAMIC)
 def test_replace_by_random_patterns(dice):
     pattern, everywhere = f"({random_pattern(dice, 2)})|{random_pattern(dice, 1)}", dice.pick(True, True, False)
     return lambda x: tf.strings.regex_replace(x, pattern, r"<\0:\1>", everywhere), dice.strings("aaabb é", 10, 60)
+
+
+def test_nested_repetitions_are_traced_once():
+    pattern = "(?:a" * 14 + ")*" * 14
+    check(lambda x: tf.strings.regex_replace(x, pattern, "-"), ["baab", ""], export=False, **DYNAMIC)
 
 
 def test_full_match():

@@ -13,7 +13,7 @@ from graphport.ir import Tensor, arange, concat, constant, full, loop, op, stack
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16
-_COLOURS = [  # yellow, blue, red, lime, purple, olive, maroon, navy, aqua, fuchsia
+_COLOURS: list[list[float]] = [  # yellow, blue, red, lime, purple, olive, maroon, navy, aqua, fuchsia
     *([1, 1, 0], [0, 0, 1], [1, 0, 0], [0, 1, 0], [0.5, 0, 0.5]),
     *([0.5, 0.5, 0], [0.5, 0, 0], [0, 0, 0.5], [0, 1, 1], [1, 0, 1]),
 ]

@@ -56,4 +56,4 @@ def _pure(hue: Tensor) -> Tensor:
 
 
 def _channels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return op.Split(x, [1, 1, 1], axis=-1, outputs=3)  # type: ignore[no-any-return]
+    return op.Split(x, [1, 1, 1], axis=-1, outputs=3)

@@ -117,7 +117,7 @@ def lstm_grad(
 
 
 def _quarters(x: Tensor) -> tuple[Tensor, ...]:
-    return op.Split(x, axis=1, num_outputs=4, outputs=4)  # type: ignore[no-any-return]
+    return op.Split(x, axis=1, num_outputs=4, outputs=4)
 
 
 @tf_rule("GRUBlockCell")

@@ -21,16 +21,14 @@ from graphport.schemas.tensorflow.attributes import string_bytes
 
 _DEEPEST, _MOST_STEPS = 32, 20_000  # limits on the nesting of a pattern, and on the size of its matcher
 
-_TOKEN = re.compile(
-    r"""\\Q.*?(?:\\E|\Z)
+_TOKEN = r"""(?sx)
+        \\Q.*?(?:\\E|\Z)
       | \\(?:[pPx]\{[^}]*\}|[pP].|x..|[0-7]{1,3}|.)
       | \[\^?+\]?+(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*+\]
       | \((?:\?P?<\w+>|\?[imsU]*(?:-[imsU]+)?[:)])?
       | (?:[*+?]|\{\d{1,4}(?:,\d{0,4})?\})\??
-      | .""",
-    re.VERBOSE | re.DOTALL,
-)
-_REPETITION = re.compile(r"(?:([*+?])|\{(\d+)(,?)(\d*)\})(\??)")
+      | ."""
+_REPETITION = r"(?:([*+?])|\{(\d+)(,?)(\d*)\})(\??)"
 _PLAIN = r"\\[ -/:-@\[-`{-~]|[^\\]"  # a character that stands for itself
 
 
@@ -119,7 +117,7 @@ class Parser:
 
     def __init__(self, pattern: str) -> None:
         self.pattern, self.groups = pattern, 0
-        self._tokens = iter(_TOKEN.findall(pattern))
+        self._tokens = iter(re.findall(_TOKEN, pattern))
 
     def parse(self, flags: frozenset[str] = frozenset(), number: int | None = 0, depth: int = 0) -> Group:
         """Up to the closing parenthesis, or at depth 0 to the end."""
@@ -139,7 +137,7 @@ class Parser:
             elif token.startswith("("):
                 self.groups += 1
                 nodes.append(self.parse(flags, self.groups, depth + 1))
-            elif (repetition := _REPETITION.fullmatch(token)) and nodes and not isinstance(nodes[-1], Repeat):
+            elif (repetition := re.fullmatch(_REPETITION, token)) and nodes and not isinstance(nodes[-1], Repeat):
                 nodes.append(_repeat(nodes.pop(), repetition, flags))
             elif repetition or token in (")", "[", "\\", r"\C") or re.fullmatch(r"\\[1-9]", token):
                 raise Unsupported(f"its pattern {self.pattern!r} cannot have {token!r} where it stands")
@@ -175,7 +173,7 @@ def _leaves(token: str, flags: frozenset[str]) -> list[Node]:
 
 def _size(node: Node) -> int:
     if isinstance(node, Group):
-        return 1 + sum(_size(child) for option in node.options for child in option)
+        return len(node.options) + sum(_size(child) for option in node.options for child in option)
     return 1 + max(node.least + 1, node.most or 0) * _size(node.body) if isinstance(node, Repeat) else 1
 
 

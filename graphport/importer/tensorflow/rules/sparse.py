@@ -100,15 +100,18 @@ def cut(indices: Tensor, values: Tensor, shape: Tensor, start: Tensor, size: Ten
 
 
 @tf_rule("SparseSplit")
-def split(axis: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, num_split: int) -> list[list[Tensor]]:
+def split(
+    axis: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, num_split: int, wanted: frozenset[int]
+) -> list[Tensor | None]:
     is_along = arange(shape.size()).eq(axis % shape.size())
     each, spare = shape / num_split, shape % num_split
-    bounds = [each * k + op.Min(spare, k) for k in range(num_split + 1)]
-    parts = [
-        cut(indices, values, shape, where(is_along, start, 0), where(is_along, end - start, shape))
-        for start, end in zip(bounds, bounds[1:])  # noqa: RUF007
-    ]
-    return [list(column) for column in zip(*parts)]
+
+    def part(k: int) -> Sparse:
+        start, size = each * k + op.Min(spare, k), each + (spare > k).astype(np.int64)
+        return cut(indices, values, shape, where(is_along, start, 0), where(is_along, size, shape))
+
+    parts = {k: part(k) for k in sorted({number % num_split for number in wanted})}
+    return [parts[k][field] if k in parts else None for field in range(3) for k in range(num_split)]
 
 
 @tf_rule("SparseAdd")
