@@ -84,6 +84,8 @@ def _ask_onnx(
             operand = _Operand(stand_in, operand.shape, None)
         if operand and (found.schema.name, index, operand.type) == ("Pad", 3, ir.DataType.INT32):
             operand = operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
+        if operand and (found.schema.name, index) == ("Resize", 2) and operand.data and opset >= OPSET:
+            operand = operand._replace(data=None)  # ONNX scales in double precision, so that 10 × 0.7 is 6
         operands.append(operand)
     if (asked := _asked_type(found, given)) in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         replaced["T2"], given = asked, {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
@@ -199,7 +201,9 @@ def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
     length = trips.item() if trips is not None and counted else None
     _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
     for output, first in zip(outputs, inputs[2:]):  # a size that changes is not the same after the loop as within it
-        values.set_shape(output, dims.either(None if first is None else values.shape_of(first), values.shape_of(output)))
+        values.set_shape(
+            output, dims.either(None if first is None else values.shape_of(first), values.shape_of(output))
+        )
 
 
 def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:

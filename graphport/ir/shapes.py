@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import dims, values
@@ -161,6 +162,8 @@ def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Inpu
     for i, axis in enumerate(attributes.get("axes") or range(len(shape))):
         if wanted and stretched:
             result[axis] = wanted[i]
+        elif factors is not None and i < factors.size and isinstance(size := shape[axis], int):
+            result[axis] = int(np.float32(size) * factors[i]) if np.isfinite(factors[i]) else None
         elif factors is None or factors.size == 0 or factors[i] != 1 or roi is not None:
             result[axis] = None
     return result
