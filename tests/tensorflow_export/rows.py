@@ -104,6 +104,8 @@ RESIZING = [
         for mode, how in itertools.product(("nearest", "linear", "cubic"), _TRANSFORMATIONS)
     ),
     row("Resize", (1, 2, 6, 7), None, floats(1, 1, 1.7, 0.6), mode="linear"),
+    row("Resize", (1, 2, 6, 7), floats(), floats(1, 1, 1.7, 0.6), None, mode="linear"),
+    row("Resize", (1, 1, 10, 20), None, floats(1, 1, 0.7, 0.35)),
     row("Resize", (1, 6, 7, 2), None, None, ints(1, 4, 11, 2), mode="linear"),
     row(
         "Resize",
@@ -181,6 +183,7 @@ MOVEMENT = [
         for reduction in ("add", "mul", "max", "min")
     ),
     row("ScatterND", (4, 3, 2), ints([0, -1], [2, 1]), (2, 2)),
+    row("ScatterND", (4, 0), ints([1], [2]), (2, 0), reference=True),
     row("ScatterND", (4, 3), ints([1], [1]), (2, 3), reduction="mean", opset=29, reference=True),
     row("TopK", whole(np.int64, 5, 3, high=3), ints(4), axis=0, largest=0, outputs=2),
     row("Unique", whole(np.float32, 3, 8, high=2), axis=1, outputs=4),

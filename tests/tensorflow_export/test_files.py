@@ -34,7 +34,7 @@ def files(folder):
     ("inputs", "keys"),
     [
         (["x:0", "input.1", "/a b/é", "7"], ["x:0", "input.1", "/a b/é", "7"]),
-        (["self", "class", "X", "x"], ["self_", "class_", "X", "x"]),
+        (["self", "class", "X", "x", "x²"], ["self_", "class_", "X", "x", "x_"]),
         (["a.b", "a_b", "a/b"], ["a_b_", "a_b", "a_b__"]),
     ],
 )

@@ -88,6 +88,12 @@ def test_sums_of_halves_are_kept_in_single_precision(tmp_path):
     check(proto, {"x": np.ones(60000, np.float16)}, tmp_path)
 
 
+@pytest.mark.parametrize("op_type", ["Relu", "Floor"])
+def test_ties_that_an_activation_makes_go_to_the_first(op_type, tmp_path):
+    proto = model(f"g (float[n, 3] x) => (int64[n, 1] y) {{ a = {op_type}(x)  y = ArgMax<axis=1>(a) }}")
+    check(proto, {"x": np.float32([[-0.9, -0.5, -0.7], [50, 90, 70]])}, tmp_path)
+
+
 def test_four_bit_weights_and_activations(rng, tmp_path):
     proto = model(
         """g (float[2, 3] x) => (float[2, 3] y) {

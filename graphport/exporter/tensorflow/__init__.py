@@ -16,7 +16,7 @@ from graphport.exporter.tensorflow import graphdef, savedmodel, weights
 from graphport.exporter.tensorflow.driver import Driver
 from graphport.exporter.tensorflow.model import unfit_ports
 from graphport.exporter.tensorflow.nodes import STRUCTURAL
-from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES
+from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, is_function
 from graphport.ir import Graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.prune import prune
@@ -37,13 +37,12 @@ def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], Non
     driver.run(graph)
     oversized = graphdef.oversized(graph) if format == "graphdef" else None
     raise_all([_no_names(backprop, driver.unnamed), *unfit, *driver.faults, oversized])
-    return (graphdef if format == "graphdef" else savedmodel).build(graph)  # type: ignore[no-any-return]
+    return (graphdef if format == "graphdef" else savedmodel).build(graph)
 
 
 def supported_ops() -> list[str]:
     """The ONNX ops that have a TensorFlow form: by a rule, or by the function with which ONNX defines them."""
-    schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
-    functions = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}  # type: ignore[attr-defined]
+    functions = {schema.name for schema in onnx.defs.get_all_schemas() if is_function(schema.name)}
     ruled = {key.rpartition(".")[2] for key in (*COMPOSITES, *PRIMITIVES) if not key.startswith(DOMAIN)}
     return sorted(ruled | STRUCTURAL | functions)
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from graphport.errors import GraphportError
+from graphport.errors import GraphportError, Unsupported
 from graphport.exporter.tensorflow import ops, rules, weights  # noqa: F401  (importing the rules registers them)
 from graphport.exporter.tensorflow.nodes import STRUCTURAL
-from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, Rule, is_used
+from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, Rule, is_function, is_used
 from graphport.ir import Graph, Tensor, constant, dims, values
 from graphport.ir.infer import infer
 from graphport.ir.own import own
@@ -64,6 +64,8 @@ class Driver:
         rule = COMPOSITES.get(key) or PRIMITIVES.get(key)
         results = None if rule is None else _apply(rule, node)
         results = expand(node) if results is None else results
+        if results is None and is_function(node.op_type) and not node.domain:
+            raise Unsupported("ONNX's definition of it needs more of its inputs' shapes; --shape gives them")
         if results is None:
             self._stuck.add(node)
             self.unnamed[node.op_type].append(str(node.name))
@@ -77,7 +79,7 @@ class Driver:
 def _apply(rule: Rule, node: ir.Node) -> Results | None:
     code = getattr(rule, "__code__", None)
     wants_outputs = code is not None and code.co_varnames[:1] == ("outputs",)
-    return call(rule, node, *[outputs_of(node)] * wants_outputs)  # type: ignore[no-any-return]
+    return call(rule, node, *[outputs_of(node)] * wants_outputs)
 
 
 def _as_declared(node: ir.Node, op_type: str) -> Results:
@@ -87,7 +89,7 @@ def _as_declared(node: ir.Node, op_type: str) -> Results:
     types = {arg.type_attr: Tensor(value).dtype for arg, value in zip(found.outputs, node.outputs) if arg.type_attr}
     for arg in found.inputs:
         types.pop(arg.type_attr, None)
-    return ops.emit(op_type, *inputs_of(node), **types | given)  # type: ignore[no-any-return]
+    return ops.emit(op_type, *inputs_of(node), **types | given)
 
 
 def _refine(node: ir.Node) -> None:

@@ -7,26 +7,23 @@ from pathlib import Path
 
 from graphport import atomic, progress
 from graphport.errors import Unsupported
-from graphport.exporter.tensorflow import names
+from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
-from graphport.exporter.tensorflow.model import LARGEST_MESSAGE, assemble, serialise
+from graphport.exporter.tensorflow.model import assemble, serialise
 from graphport.exporter.tensorflow.nodes import array_of
 from graphport.exporter.tensorflow.scope import Ref, holding
-from graphport.ir import Graph, values
+from graphport.ir import Graph
 from graphport.schemas.tensorflow import messages
+
+LARGEST_MESSAGE = 2**31 - 1
 
 _NODE_OVERHEAD = 1024  # bytes: more than a constant's name, shape and framing take
 
 
-def oversized(graph: Graph) -> Unsupported | None:
-    bodies = list(values.graphs_in(graph.model.graph))
-    held = [value for body in bodies for value in body.initializers.values()]
-    held += [node.outputs[0] for body in bodies for node in body if node.op_type == "Constant"]
-    size = sum(max(v.const_value.nbytes, v.const_value.size * dtype_of(v).itemsize) for v in held if v.const_value)
-    return _too_large(size)
-
-
-def _too_large(size: int) -> Unsupported | None:
+def oversized(graph: Graph, nodes: int = 0) -> Unsupported | None:
+    """The error if the weights, with so many bytes of other nodes, do not fit."""
+    tensors = [(value.const_value, dtype_of(value)) for value in weights.stored(graph) if value.const_value]
+    size = nodes + sum(max(tensor.nbytes, tensor.size * dtype.itemsize) + _NODE_OVERHEAD for tensor, dtype in tensors)
     if size <= LARGEST_MESSAGE:
         return None
     return Unsupported(
@@ -38,9 +35,7 @@ def _too_large(size: int) -> Unsupported | None:
 def build(graph: Graph) -> Callable[[Path], None]:
     slots = names.slots([port.name for port in graph.inputs], [port.name for port in graph.outputs])
     model = assemble(graph, messages.GraphDef(), slots, lambda scope, name, value: Ref(name, dtype_of(value)))
-    tensors = [(value.const_value, dtype_of(value)) for value in model.stored.values() if value.const_value]
-    weight_bytes = sum(max(tensor.nbytes, tensor.size * dtype.itemsize) + _NODE_OVERHEAD for tensor, dtype in tensors)
-    if error := _too_large(model.proto.ByteSize() + weight_bytes):
+    if error := oversized(graph, model.proto.ByteSize()):
         raise error
 
     def write(path: Path) -> None:

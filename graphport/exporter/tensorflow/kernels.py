@@ -31,31 +31,31 @@ _PLAIN = _REAL | _COMPLEX | _dtypes("bool object")
 # The dtypes that `T` may have. Ops that add up many terms leave out the 16-bit floats, in which the CPU kernels would
 # also keep the running total.
 _TABLE = {
-    "Acosh Asin Asinh Atan Atanh Acos Cos Cosh Exp Expm1 Log Log1p RealDiv Reciprocal Sigmoid Sin Sinh Sqrt Tan Tanh": (
-        _FLOATS | _COMPLEX
-    ),
-    "Ceil Erf Floor IsInf IsNan LeakyRelu Round": _FLOATS,
+    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh": _FLOATS | _COMPLEX,
+    "DivNoNan Exp Expm1 Log Log1p RealDiv Reciprocal Sigmoid Sqrt": _FLOATS | _COMPLEX,
+    "Ceil Elu Erf Erfc Floor IsInf IsNan LeakyRelu Round Softplus Softsign": _FLOATS,
     "AddV2 Mul Square Sub": _REAL | _COMPLEX,
     "ArgMax ArgMin FloorMod Greater GreaterEqual Less LessEqual Max Maximum Min Minimum Relu Relu6 TopKV2": _REAL,
     "MaxPool TensorScatterMax TensorScatterMin": _REAL,
     "Abs": _FLOATS | _SIGNED,
     "Neg Pow Sign": _FLOATS | _SIGNED | _COMPLEX,
     "SquaredDifference": _FLOATS | _INDICES | _COMPLEX,
-    "Mod": _WIDE | _INDICES,
+    "Mod": _INDICES,
     "Cumprod Cumsum Prod Sum TensorScatterAdd UnsortedSegmentProd": _WIDE | _INTEGERS | _COMPLEX,
     "Mean": _WIDE | _COMPLEX,
     "BatchMatMulV2 Einsum MatMul": _WIDE | _INDICES | _COMPLEX,
     "Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2 DepthwiseConv2dNative LogSoftmax Softmax": _WIDE,
     "MatrixDeterminant": _WIDE | _COMPLEX,
     "AvgPool AvgPool3D FusedBatchNormV3 LRN MaxPool3D NonMaxSuppressionV3": _dtypes("float32"),
-    "DepthToSpace Equal Fill MirrorPad OneHot PadV2 ReverseSequence SelectV2 SpaceToDepth TensorScatterUpdate": _PLAIN,
+    "DepthToSpace Equal Fill OneHot ReverseSequence SelectV2 SpaceToDepth TensorScatterUpdate": _PLAIN,
+    "MirrorPad Pad PadV2": _PLAIN,
     "Tile": _PLAIN - _dtypes("uint16"),
     "UniqueV2": _PLAIN - _COMPLEX,
     "AsString": _WIDE | _INTEGERS,
 }
 KERNELS = {op_type: dtypes for names, dtypes in _TABLE.items() for op_type in names.split()}
 
-HIGHEST_RANKS = {"ArgMax": 7, "ArgMin": 7, "PadV2": 6, "SelectV2": 8, "StridedSlice": 8, "Tile": 8}
+HIGHEST_RANKS = {"ArgMax": 7, "ArgMin": 7, "SelectV2": 8, "StridedSlice": 8, "Tile": 8}
 
 # These give the same bits for uint64 as for int64.
 _WRAPPING = frozenset({"BatchMatMulV2", "Einsum", "MatMul", "Neg", "SquaredDifference"})
@@ -85,11 +85,12 @@ def runnable(op: OpDef, dtype: DType) -> DType:
     available = KERNELS.get(op.name) or op.attrs["T"].allowed
     if available is None or dtype in available:
         return dtype
+    wider: list[DType]
     if values.is_float(dtype):
         wider = [np.dtype(np.float32)] if dtype.itemsize < 4 else []
     else:
-        wraps = dtype == np.uint64 and op.name in _WRAPPING
-        wider = [np.dtype(name) for name in ("int32", "int64") if np.can_cast(dtype, name) or name == "int64" * wraps]
+        wider = [np.dtype(name) for name in ("int32", "int64") if np.can_cast(dtype, name)]
+        wider += [np.dtype(np.int64)] if dtype == np.uint64 and op.name in _WRAPPING else []
     for candidate in wider:
         if candidate in available:
             return candidate

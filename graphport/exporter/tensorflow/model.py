@@ -18,8 +18,6 @@ from graphport.ir import Graph, values
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.tensors import encode_shape
 
-LARGEST_MESSAGE = 2**31 - 1
-
 _PRODUCER = 1286  # TensorFlow 2.11's graph version. Below 22, a scalar placeholder would have an unknown shape.
 
 

@@ -52,12 +52,12 @@ def input_keys(names: Sequence[str]) -> dict[str, str]:
     keys: dict[str, str] = {}
     taken = {"self", *keyword.kwlist}
     for name in sorted(names, key=lambda name: _parameter(name) != name):
-        if _parameter(name) not in taken:
+        if _parameter(name) not in taken and _parameter(name).isidentifier():
             keys[name] = name
             taken.add(_parameter(name))
     for name in names:
         if name not in keys:
-            key = _parameter(name)
+            key = _parameter(name.encode("ascii", "replace").decode())
             while key in taken:
                 key += "_"
             keys[name] = key

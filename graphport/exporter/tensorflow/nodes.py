@@ -78,7 +78,7 @@ class Body:
 
     def _loop(self, node: ir.Node) -> list[Ref]:
         """As in TensorFlow's own loops, whose gradient relies on it, an int32 counter and its bound come first."""
-        graph, (trips, condition, *initial) = node.attributes["body"].as_graph(), [*node.inputs, None, None]
+        graph, (trips, condition) = node.attributes["body"].as_graph(), [*node.inputs, None, None][:2]
         states, captured, scope = graph.inputs[2:], _captured(node), self.scope
         stacked = graph.outputs[1 + len(states) :]
         unbounded = scope.constant(np.array(-1, _INT32))
@@ -87,7 +87,7 @@ class Body:
             unbounded,
             self._scalar(trips) if trips else scope.constant(np.array(np.iinfo(_INT64).max)),
             self._scalar(condition) if condition else scope.constant(np.array(True)),
-            *(self.ref(value) for value in initial[: len(states)] if value),
+            *(self.ref(value) for value in node.inputs[2:] if value is not None),
             *(self._empty_list(value, unbounded) for value in stacked),
             *map(self.ref, captured),
         ]

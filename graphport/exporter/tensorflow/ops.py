@@ -115,7 +115,7 @@ def _fits_int32(x: Any) -> bool:
 
 def _operand(x: Any, arg: Arg, attributes: Mapping[str, Any]) -> ir.Value:
     if arg.type_list_attr:
-        return x.value  # type: ignore[no-any-return]
+        return x.value
     dtype = attributes[arg.type_attr] if arg.type_attr else decode_dtype(arg.type)
     if not isinstance(x, Tensor):
         return constant(x, dtype).value

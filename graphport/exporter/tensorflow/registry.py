@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import onnx
+
 from graphport.ir import Tensor, constant
 
 Rule = Callable[..., Any]
@@ -30,6 +32,12 @@ def primitive(*op_types: str) -> Callable[[_Rule], _Rule]:
 def _register(table: dict[str, Rule], op_types: tuple[str, ...], rule: _Rule) -> _Rule:
     table.update(dict.fromkeys(op_types, rule))
     return rule
+
+
+def is_function(op_type: str) -> bool:
+    """Whether ONNX defines this standard op by others."""
+    schema = onnx.defs.get_schema(op_type) if onnx.defs.has(op_type) else None
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def setting(x: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Scope:
 
     def constant(self, array: Array) -> Ref:
         if array.size > values.SMALL and not any(array.strides):  # one value, repeated
-            parts = [self.constant(np.array(array.shape, np.int64)), self.constant(array[(..., *[0] * array.ndim)])]
+            parts = [self.constant(np.array(array.shape, np.int64)), self.constant(array.flat[:1].reshape(()))]
             return self.apply("Fill", parts, array.dtype, T=array.dtype, index_type=np.dtype(np.int64))
         small = array.size <= values.SMALL and array.dtype != values.STRING
         key = (array.dtype, array.shape, array.tobytes()) if small else object()

@@ -12,7 +12,7 @@ from graphport.ir import Array, Graph, dims, values
 from graphport.ir.rewrite import attributes_of
 
 _LARGEST_CONSTANT = 1 << 20  # bytes; larger ones would count against protobuf's limit
-_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
+_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
 def fix_defaults(graph: Graph) -> None:
@@ -62,7 +62,7 @@ def stored(graph: Graph) -> list[ir.Value]:
     main = graph.model.graph
     weights = [v for v in main.initializers.values() if values.is_weight(v) and (v.shape or is_trainable(v))]
     constants = [node.outputs[0] for node in main if node.op_type == "Constant"]
-    large = [v for v in constants if v.const_value and v.const_value.size * 4 > _LARGEST_CONSTANT and _is_dense(v)]
+    large = [v for v in constants if v.const_value and v.const_value.nbytes > _LARGEST_CONSTANT and _is_dense(v)]
     return weights + large
 
 

@@ -109,7 +109,7 @@ def conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: 
     kernel = sizes(w, 2)
     window = convolution.transposed_window_of(x, kernel, **attributes)
     if x.rank > 5 or window.group > 1 or max(window.dilations) > 1:
-        return RULES["ConvTranspose"](x, w, b, **attributes)  # type: ignore[no-any-return]
+        return RULES["ConvTranspose"](x, w, b, **attributes)
     is_flat = x.rank == 3
     x, w, window = (x.unsqueeze(2), w.unsqueeze(2), with_height(window)) if is_flat else (x, w, window)
     spans = extents(sizes(w, 2), window.dilations)

@@ -44,7 +44,7 @@ _PASSING = ("Add", "Clip", "Identity", "Max", "Min", "Mul", "Neg", "Reshape", "S
 
 
 def binary(op_type: str, x: Tensor, y: Tensor) -> Tensor:
-    return emit(op_type, *_within_reach(x, y))  # type: ignore[no-any-return]
+    return emit(op_type, *_within_reach(x, y))
 
 
 def _within_reach(*operands: Tensor) -> Sequence[Tensor]:
@@ -124,6 +124,9 @@ def _meets_a_step(value: ir.Value, depth: int) -> bool:
 
 @primitive("Mod")
 def modulo(x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
+    if fmod and values.is_float(x.dtype):  # TensorFlow's Mod has no gradient
+        rest = binary("FloorMod", abs(x), abs(y))
+        return where(x < 0, -rest, rest)
     if x.dtype.kind == "i":  # the lowest integer's remainder by -1 would trap
         y = where(y.eq(-1), 1, y)
     return binary("Mod" if fmod and x.dtype.kind != "u" else "FloorMod", x, y)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit, tf
-from graphport.exporter.tensorflow.registry import composite, is_used, primitive
-from graphport.ir import Tensor, arange, concat, constant, full, loop, op, values, vector, where
+from graphport.exporter.tensorflow.registry import composite, primitive
+from graphport.ir import Tensor, arange, concat, constant, dims, full, loop, op, values, vector, where
 
 _SCATTERS = {
     "none": "TensorScatterUpdate",
@@ -94,7 +91,10 @@ def scatter_rows(x: Tensor, places: Tensor, updates: Tensor, reduction: str = "n
     if reduction == "mean":
         counts = scatter_rows(full(x.dims(), 1, x.dtype), places, full(updates.dims(), 1, x.dtype), "add")
         return scatter_rows(x, places, updates, "add") / counts
-    return emit(_SCATTERS[reduction], x, places.unsqueeze(1), updates).assume(x.known_shape)  # type: ignore[no-any-return]
+    if x.known_shape is None or not dims.static_size(x.shape[1:]):  # TensorFlow refuses to write rows that are empty
+        count = places.size() * op.Min(x.size(), 1)
+        places, updates = places[:count], updates[:count]
+    return emit(_SCATTERS[reduction], x, places.unsqueeze(1), updates).assume(x.known_shape)
 
 
 @composite("TensorScatter")
@@ -149,14 +149,14 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1) -> tuple[Te
         return y if largest else -y if values.is_float(y.dtype) else ~y
 
     moved = x if axis == -1 else x.moveaxis(axis, -1)
-    shape = moved.known_shape and (*moved.shape[:-1], None)
+    shape = None if moved.known_shape is None else [*moved.shape[:-1], None]
     best, places = (y.assume(shape) for y in tf.TopKV2(flipped(moved), k.reshape()))
     best, places = flipped(best), places.astype(np.int64)
     return (best, places) if axis == -1 else (best.moveaxis(-1, axis), places.moveaxis(-1, axis))
 
 
 @composite("Unique")
-def unique(outputs: Sequence[Tensor], x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Any]:
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.rank)
     shape = [None if i == axis else dim for i, dim in enumerate(x.shape)]
     found, inverse = tf.UniqueV2(x, [axis], out_idx=np.int64)
@@ -164,12 +164,11 @@ def unique(outputs: Sequence[Tensor], x: Tensor, *, axis: int | None = None, sor
     if sorted:
         rows = _sort_keys(found.moveaxis(axis, 0))
         order = _sorting_order(rows.reshape(rows.dim(0), rows.dims(1).prod()))
-        found = op.Gather(found, order, axis=axis)
         inverse = scatter_rows(order, order, arange(order.size()))[inverse]
     count, length = found.dim(axis), x.dim(axis)
     first = scatter_rows(full(count, length, np.int64), inverse, arange(length), "min")
     counts = scatter_rows(full(count, 0, np.int64), inverse, full(length, 1, np.int64), "add")
-    return [y if is_used(output) else None for y, output in zip((found, first, inverse, counts), outputs)]
+    return [op.Gather(x, first, axis=axis), first, inverse, counts]  # unlike UniqueV2, Gather has a gradient
 
 
 def _sort_keys(x: Tensor) -> Tensor:

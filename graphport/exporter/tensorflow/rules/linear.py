@@ -28,7 +28,7 @@ def _matmul_of_any_rank(a: Tensor, b: Tensor) -> Tensor:
     are_matrices = stack([rank_of(a), rank_of(b)]) > 1
     padding = [full(~are_matrices[i], 1, np.int64) for i in (0, 1)]
     y = tf.BatchMatMulV2(a.reshape(padding[0], a.dims()), b.reshape(b.dims(), padding[1]))
-    return y.reshape(y.dims(0, -2), op.Compress(y.dims(-2), are_matrices, axis=0))  # type: ignore[no-any-return]
+    return y.reshape(y.dims(0, -2), op.Compress(y.dims(-2), are_matrices, axis=0))
 
 
 @primitive("Gemm")
@@ -65,7 +65,7 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
         result = _DOTS * (_DOTS in left) + "".join(sorted(once))
     if _DOTS in left and _DOTS not in result:
         kept = op.Einsum(*xs, equation=f"{left}->{_DOTS}{result}".replace(_DOTS, "..."))
-        return kept.sum(range(kept.rank - len(result)))  # type: ignore[no-any-return]
+        return kept.sum(range(kept.rank - len(result)))
     (y, held), *rest = _without_broadcasting(xs, left.split(","))
     if not rest:
         return tf.Einsum([y], equation=f"{held}->{result}".replace(_DOTS, "..."))

@@ -25,7 +25,7 @@ def _standardised(x: Tensor, axes: Any, epsilon: float) -> tuple[Tensor, Tensor,
 
 
 def _inverse_root(x: Tensor) -> Tensor:
-    return op.Reciprocal(op.Sqrt(x))  # type: ignore[no-any-return]
+    return op.Reciprocal(op.Sqrt(x))
 
 
 def _per_channel(parameter: Tensor, like: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
         or isinstance(channels, str)
         or channels > _MOST_LRN_CHANNELS
     ):
-        return RULES["LRN"](widened(x), size=size, alpha=alpha, beta=beta, bias=bias).astype(x.dtype)  # type: ignore[no-any-return]
+        return RULES["LRN"](widened(x), size=size, alpha=alpha, beta=beta, bias=bias).astype(x.dtype)
     last = channels_last(x)
     # TensorFlow scales the window's sum by alpha; ONNX scales its mean.
     y = tf.LRN(last, depth_radius=size // 2, alpha=alpha / size, beta=beta, bias=bias)

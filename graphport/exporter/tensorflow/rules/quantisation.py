@@ -20,7 +20,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if dims.static_size(parameter.known_shape) == 1:
         return parameter.reshape()
     if block_size:
-        return op.Gather(parameter, arange(x.dim(axis)) / block_size, axis=axis)  # type: ignore[no-any-return]
+        return op.Gather(parameter, arange(x.dim(axis)) / block_size, axis=axis)
     return parameter.unsqueeze(range(1, x.rank - axis % x.rank))
 
 
@@ -29,8 +29,8 @@ def _saturated(steps: Tensor, zero: Tensor | None, dtype: Any, saturate: int = 1
     y = steps if is_float else op.Round(steps)
     y = y if zero is None else y + zero.astype(y.dtype)
     if is_float:
-        return op.Cast(y, to=dtype, saturate=saturate)  # type: ignore[no-any-return]
-    return op.Clip(y, int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)).astype(dtype)  # type: ignore[no-any-return]
+        return op.Cast(y, to=dtype, saturate=saturate)
+    return op.Clip(y, int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)).astype(dtype)
 
 
 @composite("QuantizeLinear")
@@ -110,7 +110,7 @@ def conv_integer(
     centred = [
         y.astype(dtype) - (0 if z is None else _spread(z, y, 0).astype(dtype)) for y, z in ((x, x_zero), (w, w_zero))
     ]
-    return op.Conv(*centred, **attributes).astype(np.int32)  # type: ignore[no-any-return]
+    return op.Conv(*centred, **attributes).astype(np.int32)
 
 
 @composite("QLinearConv")

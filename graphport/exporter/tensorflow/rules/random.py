@@ -28,7 +28,7 @@ def uniform(
     seed: float | None = None,
 ) -> Tensor:
     unit = tf.RandomUniform(vector(shape) if like is None else like.dims(), dtype=outputs[0].dtype, **_seeds(seed))
-    return unit * (high - low) + low  # type: ignore[no-any-return]
+    return unit * (high - low) + low
 
 
 @composite("RandomNormal", "RandomNormalLike")
@@ -44,14 +44,14 @@ def normal(
     unit = tf.RandomStandardNormal(
         vector(shape) if like is None else like.dims(), dtype=outputs[0].dtype, **_seeds(seed)
     )
-    return unit * scale + mean  # type: ignore[no-any-return]
+    return unit * scale + mean
 
 
 @composite("Multinomial")
 def multinomial(
     outputs: Sequence[Tensor], logits: Tensor, *, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    return tf.Multinomial(logits, sample_size, output_dtype=outputs[0].dtype, **_seeds(seed))  # type: ignore[no-any-return]
+    return tf.Multinomial(logits, sample_size, output_dtype=outputs[0].dtype, **_seeds(seed))
 
 
 @composite("Dropout")

@@ -36,7 +36,7 @@ def _reduce(
         total = x.astype(np.int64).sum(chosen, keepdims=bool(keepdims))
         return (total / op.Max(x.dims()[chosen].prod(), 1)).astype(x.dtype)
     op_type = _ON_BOOLS.get(op_type, op_type) if x.dtype == np.bool_ else op_type
-    return emit(op_type, x, chosen, keep_dims=bool(keepdims))  # type: ignore[no-any-return]
+    return emit(op_type, x, chosen.astype(np.int32), keep_dims=bool(keepdims))  # the gradient takes no int64
 
 
 PRIMITIVES.update({f"Reduce{name}": functools.partial(_reduce, name) for name in ("Max", "Mean", "Min", "Prod", "Sum")})
@@ -83,7 +83,7 @@ PRIMITIVES.update({name: functools.partial(_position, name) for name in ("ArgMax
 
 
 def _running(op_type: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return emit(op_type, x, axis.reshape(), exclusive=bool(exclusive), reverse=bool(reverse))  # type: ignore[no-any-return]
+    return emit(op_type, x, axis.reshape(), exclusive=bool(exclusive), reverse=bool(reverse))
 
 
 PRIMITIVES.update(CumSum=functools.partial(_running, "Cumsum"), CumProd=functools.partial(_running, "Cumprod"))
@@ -92,9 +92,9 @@ PRIMITIVES.update(CumSum=functools.partial(_running, "Cumsum"), CumProd=functool
 def _along(function: Callable[[Tensor], Any], x: Tensor, axis: int) -> Tensor:
     """Apply what TensorFlow does only along the last axis."""
     if axis == -1:
-        return function(x)  # type: ignore[no-any-return]
+        return function(x)
     moved = x.moveaxis(axis, -1)
-    return function(moved).assume(moved.shape).moveaxis(-1, axis)  # type: ignore[no-any-return]
+    return function(moved).assume(moved.shape).moveaxis(-1, axis)
 
 
 @primitive("Softmax")

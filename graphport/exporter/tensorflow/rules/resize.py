@@ -32,6 +32,7 @@ class _Stretch:
     new: Tensor
     scale: Tensor
     region: tuple[Tensor, Tensor] | None
+    is_by_size: bool  # whether the scale is just new / old
 
     def positions(self, mode: str) -> Tensor:
         """Where each new cell lies among the old ones."""
@@ -55,8 +56,7 @@ class _Stretch:
 @composite("Resize")
 def resize(x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
     stretches = sorted(_stretches(x, *inputs, **attributes), key=lambda stretch: stretch.axis)
-    by_size = len(inputs) > 2 and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    native = x.rank == 4 and x.dtype == np.float32 and len(stretches) == 2 and _native(stretches, by_size, **attributes)
+    native = x.rank == 4 and x.dtype == np.float32 and len(stretches) == 2 and _native(stretches, **attributes)
     if not native:
         return _gathered(x, *inputs, **attributes)
     op_type, convention = native
@@ -64,12 +64,11 @@ def resize(x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
     batch, channels = (axis for axis in range(4) if axis not in spatial)
     order, target = [batch, *spatial, channels], vector([stretch.new for stretch in stretches])
     y = emit(op_type, x.transpose(order), target, **convention)
-    return y.assume([x.shape[batch], *target.items, x.shape[channels]]).transpose(np.argsort(order))  # type: ignore[no-any-return,misc]
+    return y.assume([x.shape[batch], *target.items, x.shape[channels]]).transpose(np.argsort(order))  # type: ignore[misc]
 
 
 def _native(
     stretches: Sequence[_Stretch],
-    by_size: bool,
     *,
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
@@ -87,7 +86,8 @@ def _native(
     if transformation == "pytorch_half_pixel" and (enlarges or all((s.new.const or 0) > 1 for s in stretches)):
         transformation = "half_pixel"
     # TensorFlow takes the scale from the two sizes.
-    if mode == "linear" and not antialias and (by_size or enlarges) and transformation in _CONVENTIONS:
+    fits = enlarges or all(stretch.is_by_size for stretch in stretches)
+    if mode == "linear" and not antialias and fits and transformation in _CONVENTIONS:
         return "ResizeBilinear", _CONVENTIONS[transformation]
     return None
 
@@ -108,13 +108,14 @@ def _stretches(
     crops, found = coordinate_transformation_mode == "tf_crop_and_resize", []
     if sizes is not None and sizes.known_shape == (0,):
         sizes = None
+    is_by_size = sizes is not None and keep_aspect_ratio_policy == "stretch"
     for i, axis in enumerate(chosen):
         old = x.dim(axis)
         if sizes is None:
             assert scales is not None
             scale = _fixed(scales)[i]
             new, stays = op.Floor(old.astype(np.float32) * scale).astype(np.int64), scale.const == 1
-        elif keep_aspect_ratio_policy == "stretch":
+        elif is_by_size:
             new = sizes[i]
             scale, stays = new.astype(np.float32) / old.astype(np.float32), new.items == x.shape[axis]
         else:
@@ -123,7 +124,7 @@ def _stretches(
             new, stays = op.Floor(old.astype(np.float32) * scale + 0.5).astype(np.int64), False
         region = (_fixed(roi)[i], _fixed(roi)[len(chosen) + i]) if crops and roi is not None else None
         if not stays or (region is not None and [end.const for end in region] != [0, 1]):
-            found.append(_Stretch(axis, old, new, scale, region))
+            found.append(_Stretch(axis, old, new, scale, region, is_by_size))
     return found
 
 

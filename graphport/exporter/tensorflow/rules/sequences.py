@@ -39,7 +39,7 @@ def sequence_construct(*xs: Tensor) -> Tensor:
     items = op.SequenceEmpty(dtype=xs[0].dtype)
     for x in xs:
         items = op.SequenceInsert(items, x)
-    return items  # type: ignore[no-any-return]
+    return items
 
 
 @primitive("SequenceLength")
@@ -69,7 +69,7 @@ def sequence_insert(items: Tensor, x: Tensor, position: Tensor | None = None) ->
 @primitive("SequenceErase")
 def sequence_erase(items: Tensor, position: Tensor | None = None) -> Tensor:
     if position is None:
-        return tf.TensorListPopBack(items, _ANY_SHAPE, element_dtype=_element_dtype(items))[0]  # type: ignore[no-any-return]
+        return tf.TensorListPopBack(items, _ANY_SHAPE, element_dtype=_element_dtype(items))[0]
     count = op.SequenceLength(items)
     place = from_the_front(position.reshape().astype(np.int64), count)
     return _listed(count - 1, lambda i: op.SequenceAt(items, where(i < place, i, i + 1)), items.dtype)
@@ -97,12 +97,12 @@ def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tens
             stacked
             if axis == 0
             else tf.Transpose(stacked, where(others.eq(place), 0, where(others < place, others + 1, others)))
-        )  # type: ignore[no-any-return]
+        )
     if axis != 0:
         swapped = items
         items = _listed(op.SequenceLength(items), lambda i: tf.Transpose(op.SequenceAt(swapped, i), order), items.dtype)
     joined = tf.TensorListConcatV2(items, _ANY_SHAPE, vector(), element_dtype=dtype)[0]
-    return joined if axis == 0 else tf.Transpose(joined, order)  # type: ignore[no-any-return]
+    return joined if axis == 0 else tf.Transpose(joined, order)
 
 
 def _swapping(rank: Tensor, axis: int) -> Tensor:
@@ -115,7 +115,7 @@ def _swapping(rank: Tensor, axis: int) -> Tensor:
 def optional(outputs: Sequence[Tensor], x: Tensor | None = None) -> Tensor:
     result = tf.OptionalNone() if x is None else tf.OptionalFromValue([x])
     result.value.type = outputs[0].value.type
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _is_optional(x: Tensor | None) -> bool:
@@ -134,7 +134,7 @@ def optional_get_element(outputs: Sequence[Tensor], x: Tensor) -> Tensor:
     element = outputs[0].value
     (result,) = tf.OptionalGetValue(x, output_types=[dtype_of(element)], output_shapes=[static_shape(element)])
     result.value.type = element.type
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 @composite("Scan")

@@ -112,7 +112,7 @@ def split(outputs: Sequence[Tensor], x: Tensor, lengths: Tensor | None = None, *
     if lengths is None:
         each = (x.dim(axis) + count - 1) / count
         lengths = op.Clip(x.dim(axis) - arange(count) * each, 0, each)
-    return tf.SplitV(x, lengths, axis, num_split=count)  # type: ignore[no-any-return]
+    return tf.SplitV(x, lengths, axis, num_split=count)
 
 
 @primitive("Slice")

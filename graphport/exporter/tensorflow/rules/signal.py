@@ -16,12 +16,12 @@ def _complex(x: Tensor) -> Tensor:
     """From a last axis that holds the real part, and perhaps the imaginary one."""
     parts = _fitted(widened(x), constant(2))
     dtype = np.result_type(parts.dtype, np.complex64)
-    return tf.Complex(parts[..., 0], parts[..., 1], Tout=dtype).assume(x.shape[:-1])  # type: ignore[no-any-return]
+    return tf.Complex(parts[..., 0], parts[..., 1], Tout=dtype).assume(x.shape[:-1])
 
 
 def _fitted(x: Tensor, length: Tensor) -> Tensor:
     """The last axis cut, or padded with zeros, to this length."""
-    return op.Pad(x, vector(0, length - x.dim(-1)), None, [-1])  # type: ignore[no-any-return]
+    return op.Pad(x, vector(0, length - x.dim(-1)), None, [-1])
 
 
 def _transformed(z: Tensor, length: Tensor, inverse: int, onesided: int) -> Tensor:
@@ -29,7 +29,7 @@ def _transformed(z: Tensor, length: Tensor, inverse: int, onesided: int) -> Tens
     real, shape = np.finfo(z.dtype).dtype, [*z.shape[:-1], None]
     if inverse and onesided:
         y = tf.IRFFT(_fitted(z, length / 2 + 1), vector(length), Treal=real)
-        return y.assume(shape).unsqueeze(-1)  # type: ignore[no-any-return]
+        return y.assume(shape).unsqueeze(-1)
     z = (tf.IFFT if inverse else tf.FFT)(_fitted(z, length)).assume(shape)
     z = z[..., : length / 2 + 1] if onesided else z
     return stack([part(z, Tout=real).assume(z.shape) for part in (tf.Real, tf.Imag)], -1)
@@ -72,4 +72,4 @@ def mel_weight_matrix(outputs: Sequence[Tensor], *inputs: Tensor) -> Tensor:
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     bins = arange(op.Floor(length / 2) + 1).astype(np.float64)[:, None]
     rising, falling = (bins - left) / op.Max(centre - left, 1), (right - bins) / op.Max(right - centre, 1)
-    return op.Max(where(bins.eq(centre), 1, where(bins < centre, rising, falling)), 0).astype(outputs[0].dtype)  # type: ignore[no-any-return]
+    return op.Max(where(bins.eq(centre), 1, where(bins < centre, rising, falling)), 0).astype(outputs[0].dtype)

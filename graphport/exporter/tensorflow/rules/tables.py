@@ -12,7 +12,7 @@ from graphport.exporter.tensorflow.registry import composite
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
 from graphport.ir import Array, Tensor, arange, concat, constant, full, op, values, where
 
-_DTYPES = {"string": values.STRING, "int64": np.int64, "float": np.float32}
+_DTYPES: dict[str, Any] = {"string": values.STRING, "int64": np.int64, "float": np.float32}
 _DEFAULTS = {"O": b"_Unused", "i": -1, "f": -0.0}
 
 
@@ -26,7 +26,7 @@ def look_up(x: Tensor, keys: Array, entries: Array, default: Any) -> Tensor:
     distinct = constant(np.array(list(table), keys.dtype))
     numbers = tf.Unique(concat([distinct, x.reshape(-1)]))[1].assume([None])[len(table) :]
     results = constant(np.array([*table.values(), default], entries.dtype))
-    return tf.GatherV2(results, op.Min(numbers, len(table)), 0).assume([None]).reshape(x.dims())  # type: ignore[no-any-return]
+    return tf.GatherV2(results, op.Min(numbers, len(table)), 0).assume([None]).reshape(x.dims())
 
 
 def _column(attributes: dict[str, Any], prefix: str, suffix: str = "s") -> Array | None:
@@ -67,7 +67,7 @@ def category_mapper(
 
 @composite("ai.onnx.ml.ArrayFeatureExtractor")
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
-    return op.Gather(x.unsqueeze(0) if x.rank == 1 else x, indices.reshape(-1), axis=-1)  # type: ignore[no-any-return]
+    return op.Gather(x.unsqueeze(0) if x.rank == 1 else x, indices.reshape(-1), axis=-1)
 
 
 @composite("ai.onnx.ml.Binarizer")

@@ -56,4 +56,4 @@ def string_normalizer(
 
 
 def _cased(x: Tensor, case: str) -> Tensor:
-    return _CASES[case](x, encoding="utf-8").assume(x.known_shape)  # type: ignore[no-any-return]
+    return _CASES[case](x, encoding="utf-8").assume(x.known_shape)
