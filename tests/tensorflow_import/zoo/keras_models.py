@@ -101,7 +101,7 @@ def masked_attention(keras, layers, x):
 
 @keras_model(2, x=(np.abs(normal(2, 9, 14, 3)) * 99, (None, None, 3)))
 @keras_model(3, x=(np.abs(normal(2, 9, 14, 3)) * 99, (None, None, 3)))
-def augmentation_at_inference(keras, layers, x):
+def augmentation(keras, layers, x):
     steps = [layers.Resizing(8, 8, crop_to_aspect_ratio=True), layers.RandomFlip(), layers.RandomRotation(0.1)]
     steps += [
         layers.CenterCrop(6, 6),
