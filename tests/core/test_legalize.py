@@ -99,6 +99,15 @@ def test_ceil_mode_counts_only_the_stated_padding(tmp_path):
     np.testing.assert_allclose(got.ravel(), [1 / 3, 2, 4, 6, 7 / 2])
 
 
+def test_batch_norm_in_training_leaves_the_callers_statistics_alone(rng):
+    proto = model("""g (float[4, 3, 2] x, float[3] m, float[3] v) => (float[4, 3, 2] y, float[3] m1, float[3] v1) {
+        y, m1, v1 = BatchNormalization <training_mode = 1> (x, m, v, m, v) }""")
+    feeds = {"x": rng.random((4, 3, 2), "f"), "m": rng.random(3, "f"), "v": rng.random(3, "f")}
+    got = gp.Session(gp.load(proto)).run(feeds)
+    for result, expected in zip(got.values(), ReferenceEvaluator(proto).run(None, feeds), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+
+
 def test_what_cannot_be_rewritten_runs_but_is_not_exported(rng, tmp_path):
     arrays = {"x": rng.normal(size=(3, 2, 4)), "w": rng.normal(size=(1, 5, 4)), "r": rng.normal(size=(1, 5, 5))}
     with GraphBuilder() as b:

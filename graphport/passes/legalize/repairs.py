@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphport.ir import Tensor, arange, op, values
 from graphport.ir.rewrite import attributes_of
 
-Repair = Callable[..., Tensor]
+Repair = Callable[..., Any]
 
 _REPAIRS: dict[str, tuple[Callable[[ir.Node], bool], Repair]] = {}
 
@@ -81,6 +81,22 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes: Any = shape.known
     empty = np.flatnonzero(sizes == 0) - sizes.size
     return op.Slice(op.Expand(x, np.maximum(sizes, 1)), empty * 0, empty * 0, empty)
+
+
+@_repair("BatchNormalization", lambda node: bool(attributes_of(node).get("training_mode")))
+def _batch_norm(x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9) -> list[Tensor]:
+    """It writes the new statistics over the old, even where those are the caller's arrays."""
+    scale, bias, *running = parameters
+    wide, others = x if x.dtype.itemsize >= 4 else x.astype(np.float32), [0, *range(2, x.rank)]
+    mean = wide.mean(others, keepdims=True)
+    variance = ((wide - mean) * (wide - mean)).mean(others, keepdims=True)
+    scale, bias = (each.astype(wide.dtype).reshape(mean.dims()) for each in (scale, bias))
+    y = (wide - mean) / op.Sqrt(variance + epsilon) * scale + bias
+    pairs = zip(running, (mean, variance))
+    return [
+        y.astype(x.dtype),
+        *(old * momentum + new.reshape(-1).astype(old.dtype) * (1 - momentum) for old, new in pairs),
+    ]
 
 
 def _has_nearly(neutral: int) -> Callable[[ir.Node], bool]:
