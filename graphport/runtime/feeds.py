@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from graphport.ir.names import resolve
 
 
 class Feeds:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, optional: Collection[str] = ()) -> None:
         self._ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
-        self._required = [port.name for port in graph.inputs]
+        self._required = [port.name for port in graph.inputs if port.name not in optional]
         self._names_bind = graph.analysed  # its rewrites rely on equal names meaning equal sizes
 
     def conform(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,10 @@ class Samples:
         others = [key for key in data if key != target]
         if len(ports) == len(others) == 1 and keys[ports[0].name] not in data:  # there is only one way to pair them
             keys = {ports[0].name: others[0]}
-        if missing := [name for name, key in keys.items() if key not in data]:
+        missing = [name for name, key in keys.items() if key not in data]
+        if len(missing) == 1 and not needs_target and target is not None and target not in keys.values():
+            keys[missing.pop()] = target  # the model computes its own loss, from that input
+        if missing:
             raise InvalidInput(f"The data has nothing for the input {', '.join(map(repr, missing))}; it holds {found}")
         used = {key: _array(data[key]) for key in [*keys.values(), *([str(target)] if needs_target else [])]}
         lengths = {key: len(array) for key, array in used.items() if array.ndim}

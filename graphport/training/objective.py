@@ -30,13 +30,15 @@ class Objective:
         self, model: Graph, loss: str, output: str | None, class_axis: int | None, trainable: Iterable[str] | None
     ) -> None:
         self.graph = graph = differentiable_copy(model)
-        self.feeds = Feeds(graph)
         with GraphBuilder(graph) as builder:
             kind, y = _loss_and_output(graph, loss, output)
             self.loss = kind(y, class_axis)
             names = builder.value_names.new("loss"), builder.value_names.new("shape")
             builder.build(dict(zip(names, (self.loss.build(builder), self.loss.prediction.dims()))))
         self.loss_name, self.shape_name = names
+        self._unused = drop_unused_inputs(graph)  # such as the labels of a loss that the model has, and we do not use
+        self.inputs = [port for port in model.inputs if port.name not in self._unused]
+        self._feeds = Feeds(model, optional=self._unused)
         optimise(graph)
         chosen = _choose(graph, trainable)
         for_training(graph)
@@ -48,6 +50,16 @@ class Objective:
             outputs = {str(value.name): Tensor(value) for value in main.outputs}
             self.gradients = {builder.value_names.new(f"{name}_grad"): name for name in chosen}
             builder.build(outputs | dict(zip(self.gradients, backward({outputs[self.loss_name]: None}, inputs))))
+
+    def conform(self, feeds: Mapping[str, Any], target: Any) -> dict[str, Any]:
+        """A batch as the graph takes it. If the model computes its own loss, the target is the input that is left."""
+        if self.loss.target is None and target is not None and isinstance(feeds, Mapping):
+            left = [port.name for port in self.inputs if not {port.name, port.name.removesuffix(":0")} & feeds.keys()]
+            feeds, target = ({**feeds, left[0]: target}, None) if len(left) == 1 else (feeds, target)
+        arrays = {name: array for name, array in self._feeds.conform(feeds).items() if name not in self._unused}
+        if (conformed := self.loss.conform(target)) is not None and self.loss.target is not None:
+            arrays[str(self.loss.target.name)] = conformed
+        return arrays
 
     def with_update(self, optimizer: Optimizer, state: Mapping[str, Sequence[Array]], lr: float, steps: int) -> Graph:
         """The whole step in standard ops. `state` has each weight and then its moments, which become defaults."""
@@ -66,7 +78,10 @@ class Objective:
                 return tensor
 
             rate, count = held("optimizer/lr", np.array(lr)), held("optimizer/steps", np.array(steps, np.int64))
-            outputs = {self.loss_name: known[self.loss_name], f"next/{count.name}": count + 1}
+            outputs = {
+                self.loss_name if "loss" in known else "loss": known[self.loss_name],
+                f"next/{count.name}": count + 1,
+            }
             exact = optimizer.coefficients(rate, (count + 1).astype(np.float64))
             coefficients = {
                 dtype: [c.astype(dtype) if isinstance(c, Tensor) else constant(c, dtype) for c in exact]
@@ -120,6 +135,14 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
+def drop_unused_inputs(graph: Graph) -> set[str]:
+    main = graph.model.graph
+    unused = [value for value in main.inputs if not (value.uses() or value.is_graph_output())]
+    for value in unused:
+        main.inputs.remove(value)
+    return {str(value.name) for value in unused}
+
+
 def held_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Weights in half precision are trained as float32, since small updates would vanish in them."""
     return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
@@ -130,6 +153,7 @@ def _as_input(builder: GraphBuilder, name: str) -> Tensor:
     old = main.initializers.pop(name)
     if old.is_graph_input():
         main.inputs.remove(old)
+    builder.value_names.taken.discard(name)  # or the builder would search the graph for its holder
     new = builder.input(name, held_dtype(Tensor(old).dtype), values.shape_of(old))
     old.replace_all_uses_with(new.astype(Tensor(old).dtype).value)
     return new

@@ -17,7 +17,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.session import Session
 from graphport.training import optimizers
-from graphport.training.objective import Objective, held_dtype
+from graphport.training.objective import Objective, drop_unused_inputs, held_dtype
 from graphport.training.optimizers import Optimizer
 
 State = dict[str, list[Array]]  # each weight, then its moments
@@ -72,7 +72,8 @@ class Trainer:
 
     @property
     def inputs(self) -> list[Port]:
-        return self._model.inputs
+        """Those of the model's inputs that the loss needs."""
+        return self._objective.inputs
 
     @property
     def graph(self) -> Graph:
@@ -144,11 +145,9 @@ class Trainer:
         self.steps, self._proven = steps, {}
 
     def _arrays(self, feeds: Mapping[str, Any], target: Any) -> dict[str, Any]:
-        loss, arrays = self._objective.loss, self._objective.feeds.conform(feeds)
+        arrays = self._objective.conform(feeds, target)
         if fed := arrays.keys() & self._state.keys():
             raise InvalidInput(f"{min(fed)!r} is being trained, so it cannot be fed")
-        if (conformed := loss.conform(target)) is not None and loss.target is not None:
-            arrays[str(loss.target.name)] = conformed
         return arrays
 
     def _forward(
@@ -170,12 +169,9 @@ class Trainer:
 
     def _prediction_shape(self, arrays: Mapping[str, Any]) -> list[int]:
         graph, name = self._objective.graph.copy(), self._objective.shape_name
-        main = graph.model.graph
-        GraphBuilder(graph).build({name: Tensor(main.outputs[1])})
-        for unused in [value for value in main.inputs if not value.uses()]:  # the target is among them
-            main.inputs.remove(unused)
-        given = {**arrays, **self._weights()}
-        feeds = {key: given[key] for key in (str(value.name) for value in main.inputs) if key in given}
+        GraphBuilder(graph).build({name: Tensor(graph.model.graph.outputs[1])})
+        unused = drop_unused_inputs(graph)  # the target is among them
+        feeds = {key: array for key, array in {**arrays, **self._weights()}.items() if key not in unused}
         return Session(graph, self._session.threads).run(feeds)[name].tolist()
 
     def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:

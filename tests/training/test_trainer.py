@@ -70,6 +70,8 @@ def test_an_output_may_be_the_loss_or_the_one_that_it_is_for(engine):
     own, given = gp.Trainer(graph, "cost", lr=0.1), gp.Trainer(graph, "mse", lr=0.1, output="y")
     for _ in range(3):
         assert own.step(feeds) == pytest.approx(given.step(feeds, DATA["value"]))
+        assert own.step(FEEDS, DATA["value"]) == pytest.approx(given.step(FEEDS, DATA["value"]))
+    assert gp.fit(own, DATA, "value")[0].loss == pytest.approx(gp.fit(given, DATA, "value")[0].loss)
     assert own.graph.outputs == graph.outputs
     with pytest.raises(gp.InvalidInput, match="2 float outputs: 'y', 'cost'"):
         gp.Trainer(graph, "mse")
