@@ -33,4 +33,5 @@ def test_minilm(hub, rng):
     ids = rng.integers(1000, 5000, (2, 7))
     feeds = {"input_ids": ids, "attention_mask": np.int64(np.arange(7) < [[7], [4]]), "token_type_ids": 0 * ids}
     fed, weights = with_weights_as_inputs(graph)
-    check_differences(fed, feeds | weights, list(weights), rng, of="last_hidden_state", step=5e-4, tolerance=2e-2)
+    moving = [name for name in weights if not name.endswith("key.bias")]  # softmax cancels those, leaving only noise
+    check_differences(fed, feeds | weights, moving, rng, of="last_hidden_state", step=5e-4, tolerance=2e-2)
