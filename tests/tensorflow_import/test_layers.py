@@ -53,16 +53,31 @@ def test_grouped_conv(dice):
 @sweep(2, shapes=("static", [[None] * 4, [None, None, 3, None]]))
 def test_depthwise_conv(dice):
     (layout, given), dtype = convolution(dice, 2), dice.pick("float32", "float64")
-    x = dice.normal(*layout.of(dice.ints(7, 9, 2), dice.size(2), 3), dtype=dtype)
+    x = dice.normal(*layout.of(dice.ints(7, 9, 2), dice.int(1, 2), 3), dtype=dtype)
     w = dice.normal(*dice.ints(1, 3, 2), 3, dice.int(1, 2), dtype=dtype)
     given["dilations"] = [1] * 4  # without oneDNN, TensorFlow's CPU ignores them
-    if not layout.is_last:  # nor are its gradients sound in this layout
-        return (
-            lambda x, w: raw.DepthwiseConv2dNative(input=x, filter=w, **given),
-            dice.normal(2, *x.shape[1:], dtype=dtype),
-            w,
-        )
     return with_gradients(lambda x, w: raw.DepthwiseConv2dNative(input=x, filter=w, **given)), x, w
+
+
+CHANNELS_FIRST = {
+    "conv": (lambda x, w, name: tf.nn.conv2d(x, w, (2, 1), "SAME", name), 2),
+    "conv3d": (lambda x, w, name: tf.nn.convolution(x, w, 2, "SAME", name), 3),
+    "depthwise": (lambda x, w, name: tf.nn.depthwise_conv2d(x, w, [1] * 4, "SAME", name), 2),
+    "max": (lambda x, w, name: tf.nn.max_pool(x, (3, 2), (2, 1), "SAME", name), 2),
+    "average": (lambda x, w, name: tf.nn.avg_pool(x, (3, 2, 2), 2, "SAME", name), 3),
+}
+
+
+@pytest.mark.parametrize(("layer", "rank"), CHANNELS_FIRST.values(), ids=CHANNELS_FIRST)
+def test_channels_first(layer, rank):
+    """Without oneDNN, TensorFlow's CPU has only channels last, so the expected values are computed in that."""
+    dice, axes = Dice(0), "DHW"[-rank:]
+    x, w = dice.normal(2, 3, *(5, 6, 4)[:rank]), dice.normal(*[2] * rank, 3, 2)
+    first = with_gradients(lambda x, w: layer(x, w, f"NC{axes}"))
+    inward, outward = [0, *range(2, rank + 2), 1], [0, rank + 1, *range(1, rank + 1)]
+    last = with_gradients(lambda x, w: tf.transpose(layer(tf.transpose(x, inward), w, f"N{axes}C"), outward))
+    got = run(load(first, x, w), {"x0:0": x, "x1:0": w})[-1]
+    assert_close(got, [y.numpy() for y in last(tf.constant(x), tf.constant(w))])
 
 
 @sweep()
