@@ -117,8 +117,7 @@ def main() -> None:
             row += ["not run" if theirs is None else "fails", "", "", ""]
         else:
             row += columns(theirs, their_run)
-            pairs = zip((*asdict(theirs).values(),)[:3], asdict(ours).values())
-            ratios.append([*(their / our for their, our in pairs), their_run / run])
+            ratios.append([their / our for their, our in zip(figures_of(theirs, their_run), figures_of(ours, run))])
         rows.append(row)
         print(*row, sep="  ", file=sys.stderr)
 
@@ -132,6 +131,10 @@ def main() -> None:
         mean = statistics.geometric_mean(column)
         print(f"tf2onnx / graphport, {kind}: {mean:.2f} (geometric mean of {len(column)}; least {min(column):.2f})")
     return None
+
+
+def figures_of(process: Process, run: float) -> tuple[float, ...]:
+    return process.seconds, process.cpu_seconds, process.megabytes, run
 
 
 def columns(process: Process, run: float) -> list[str]:
