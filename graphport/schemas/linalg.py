@@ -143,7 +143,7 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
         return turning, [rotate(adjoint(rotate(a))), rotate(v)]
 
     a, v = _jacobi(step, [a, identity(a, size, size)], size)
-    eigenvalues, order = op.TopK(real(diagonal(a)), size[None], largest=0)
+    eigenvalues, order = _sorted(real(diagonal(a)), falling=False)
     return eigenvalues, _take(v, order[..., None, :], -1)
 
 
@@ -154,6 +154,8 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
         s, u, v = svd(adjoint(a), complete=complete)
         return s, v, u
     size, count, down = a.dim(-1), _shorter_side(a), a.rank - 2
+    scale = op.Max(modulus(a).max([down, down + 1], keepdims=True), 1e-300)  # so that squares stay in range
+    a = a / scale.astype(a.dtype)
     noise = squared_modulus(a).sum([down, down + 1], keepdims=True) * _epsilon(a) ** 2
 
     # Rotate pairs of columns until all are orthogonal. Their lengths are then the singular values.
@@ -165,13 +167,13 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
         return turning, [rotate(a), rotate(v)]
 
     a, v = _jacobi(step, [a, identity(a, size, size)], size)
-    lengths, order = op.TopK(op.Sqrt(squared_modulus(a).sum(down)), size[None])
+    lengths, order = _sorted(op.Sqrt(squared_modulus(a).sum(down)), falling=True)
     a, v = _take(a, order[..., None, :], -1), _take(v, order[..., None, :], -1)
     # Dividing by the lengths would fail for the columns that are zero; reflections complete the basis.
     u, r = qr(a[..., :count], complete=complete)
     flipped = op.Pad(real(diagonal(r)) < 0, op.Concat([0], (u.dim(-1) - count)[None], axis=0), None, [down])
     u = where(flipped[..., None, :], -u, u).assume(u.shape)
-    return lengths[..., :count], u, v if complete else v[..., :count]
+    return lengths[..., :count] * scale[..., 0], u, v if complete else v[..., :count]
 
 
 def _jacobi(step: Callable[..., tuple[Tensor, list[Tensor]]], state: Sequence[Tensor], size: Tensor) -> list[Tensor]:
@@ -181,7 +183,7 @@ def _jacobi(step: Callable[..., tuple[Tensor, list[Tensor]]], state: Sequence[Te
     """
 
     def body(r: Tensor, calm: Tensor, *state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        turning, following = step((r - arange(size)) % size, *state)
+        turning, following = step((r - arange(size)) % op.Max(size, 1), *state)
         calm = where(any_of(turning), 0, calm + 1)
         return calm < size, [calm, *following], []
 
@@ -207,6 +209,11 @@ def _repeat(step: Callable[..., list[Tensor]], state: Sequence[Tensor], trips: T
     """A counted loop whose state keeps its shapes, though their names may not show it."""
     results = loop(lambda i, *current: (None, step(i, *current), []), state, trips=trips)
     return [result.assume(first.shape) for result, first in zip(results, state)]
+
+
+def _sorted(x: Tensor, *, falling: bool) -> tuple[Tensor, Tensor]:
+    """The values and their places, along the last axis. TopK refuses a count that it can see is 0."""
+    return (x, full(x.dims(), 0, np.int64)) if x.shape[-1] == 0 else op.TopK(x, x.dims(-1), largest=falling)
 
 
 def _take(x: Tensor, positions: Tensor, axis: int) -> Tensor:

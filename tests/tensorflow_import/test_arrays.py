@@ -46,7 +46,7 @@ def test_an_impossible_split_is_refused():
         load_graph_def(traced.graph.as_graph_def(), ["x:0[3]"], [traced.outputs[0].name])
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_reshape(dice):
     x = tensor(dice, shape_of(dice))
     target = [*map(int, dice.rng.permutation(x.shape)), *[1] * dice.int(0, 1)]
@@ -57,7 +57,7 @@ def test_reshape(dice):
     return case(dice, raw("Reshape"), x, shape=target)
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_axes(dice):
     x = tensor(dice, shape_of(dice))
 
@@ -68,7 +68,7 @@ def test_axes(dice):
     return case(dice, function, x, axis=axis_of(dice, x.ndim + 1), perm=dice.rng.permutation(x.ndim).tolist())
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_joining_and_splitting(dice):
     x = tensor(dice, shape_of(dice, 1))
     fixed = axis_of(dice, x.ndim)
@@ -86,7 +86,7 @@ def test_joining_and_splitting(dice):
     return case(dice, function, x, axis=fixed, sizes=dice.pick([size, -1, 0], [0, size, size], [-1, size // 2, size]))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_repeating(dice):
     x = tensor(dice, shape_of(dice, 0, 3, 2))
     shape = [dice.size(2), *(dice.size(3) if size == 1 else size for size in x.shape)]
@@ -99,7 +99,7 @@ def test_repeating(dice):
     return case(dice, function, x, times=dice.ints(0, 2, x.ndim), shape=shape, value=tensor(dice, [], x.dtype.name))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_ranges(dice):
     dtype = dice.pick("float32", "float64", "int32", "int64")
     start, limit, delta = tensor(dice, [3], dtype)
@@ -119,7 +119,7 @@ def strided(dice, rank):
     return masks, {"begin": dice.ints(-6, 4, count), "end": ends, "strides": [dice.pick(1, 1, 2, -1, -3) for _ in ends]}
 
 
-@sweep(quick=10)
+@sweep(quick=8)
 def test_strided_slice(dice):
     x = tensor(dice, shape_of(dice, 0, 4, 5))
     masks, bounds = strided(dice, x.ndim)
@@ -138,7 +138,7 @@ def test_strided_gradient_and_update(dice):
     return case(dice, function, x, **bounds)
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_slice(dice):
     x = tensor(dice, shape_of(dice))
     begin = [dice.int(0, size) for size in x.shape]
@@ -146,7 +146,7 @@ def test_slice(dice):
     return case(dice, raw("Slice"), x, begin=begin, size=size)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_pad(dice):
     x, mode = tensor(dice, shape_of(dice, 0, 3)), dice.pick("CONSTANT", "REFLECT", "SYMMETRIC")
     paddings = indices(dice, 0, dice.int(1, 4), [x.ndim, 2])
@@ -156,7 +156,7 @@ def test_pad(dice):
     return case(dice, lambda x, paddings: mirror(x, paddings), x, paddings=paddings)
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_reverse_and_roll(dice):
     x = tensor(dice, shape_of(dice, 1))
     flags = tensor(dice, [x.ndim], "bool")
@@ -184,7 +184,7 @@ def test_depth_blocks(dice):
     return case(dice, lambda x: [tf.nn.space_to_depth(x, block), tf.nn.depth_to_space(x, block)], x)
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_batch_blocks(dice):
     blocks = dice.ints(1, 3, dice.int(1, 3))
     paddings = indices(dice, 0, 2, [len(blocks), 2])
@@ -198,7 +198,7 @@ def test_batch_blocks(dice):
     return case(dice, function, x, blocks=blocks, paddings=paddings)
 
 
-@sweep(quick=5)
+@sweep(quick=3)
 def test_gather(dice):
     x = tensor(dice, shape_of(dice, 1))
     axis = axis_of(dice, x.ndim)
@@ -213,7 +213,7 @@ def coordinates(dice, shape, least, slack=0):
     return (dice.rng.random([*outer, depth]) * (np.array(shape[:depth]) + slack)).astype(dice.pick("int32", "int64"))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_gather_nd(dice):
     x, policy = tensor(dice, shape_of(dice, 1)), dice.pick("", "", "IGNORE")
     return case(
@@ -221,7 +221,7 @@ def test_gather_nd(dice):
     )
 
 
-@sweep(quick=5)
+@sweep(quick=3)
 def test_scatter(dice):
     x, policy = tensor(dice, shape_of(dice, 1, 3)), dice.pick("", "", "IGNORE")
     at, how = coordinates(dice, x.shape, 1, bool(policy)), dice.pick("Update", "Add", "Sub", "Max", "Min", "Nd")
@@ -241,7 +241,7 @@ def test_threads_lose_no_update():
     assert (totals == [[50_000], [0]]).all()
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_one_hot(dice):
     at = indices(dice, -2, 5, shape_of(dice, 0, 3))
     on, off = tensor(dice, [2]) if dice.flag() else np.array([1, 0], dice.pick(*NUMBERS))
@@ -260,7 +260,7 @@ def test_positions(dice):
     return case(dice, function, x, order, flat, sizes=np.array([2, 3, 4], flat.dtype))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_partition_and_stitch(dice):
     x = tensor(dice, shape_of(dice))
     ids = indices(dice, 0, 3, x.shape[: dice.int(0, x.ndim)]).astype("int32")
@@ -273,7 +273,7 @@ def test_partition_and_stitch(dice):
     return case(dice, function, x, ids)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_unsorted_segments(dice):
     x, count = tensor(dice, shape_of(dice, 0, 3), REALS, awkward=dice.flag()), dice.size(4)
     ids = indices(dice, -2, count, x.shape[: dice.int(0, x.ndim)])
@@ -281,7 +281,7 @@ def test_unsorted_segments(dice):
     return case(dice, lambda x, ids, count: [each(x, ids, count) for each in ops], x, ids, count=count)
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_segments(dice):
     x = tensor(dice, shape_of(dice, 1, 3, 6), REALS)
     x = tensor(dice, x.shape, x.dtype.name, awkward=x.dtype.kind == "f")
@@ -289,7 +289,7 @@ def test_segments(dice):
     return case(dice, lambda x, ids: [each(x, ids) for each in ops], x, np.sort(indices(dice, 0, 5, len(x))))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_sparse_segments(dice):
     x, size = tensor(dice, shape_of(dice, 1, 3), FLOATS), dice.size(6)
     how, end = dice.pick("Sum", "Mean", "SqrtN"), dice.pick("", "V2")
@@ -305,7 +305,7 @@ def test_sparse_segments(dice):
     return case(dice, function, x, indices(dice, 0, len(x), size), np.sort(indices(dice, 0, 4, size)), count=5)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_bincounts(dice):
     values, binary = indices(dice, 0, 6, [dice.size(3), dice.size(5)]), dice.flag()
     weights = tensor(dice, dice.pick([0], values.shape), ("float32", "float64", "int32", "int64"))
@@ -327,7 +327,7 @@ def test_bincounts(dice):
     return case(dice, function, values, weights, size=np.array(dice.size(7), values.dtype))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_histogram_and_buckets(dice):
     x = tensor(dice, shape_of(dice, 0, 3, 6), ("float32", "float64", "int32", "int64"))
     boundaries = np.sort(tensor(dice, [dice.pick(0, 3, 50)], "float32")).tolist()
@@ -338,7 +338,7 @@ def test_histogram_and_buckets(dice):
     return case(dice, function, x, limits=np.sort(tensor(dice, [2], x.dtype.name)), count=dice.int(1, 9))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_order(dice):
     x, reverse = tensor(dice, shape_of(dice, 1, 3, 40 if dice.flag() else 4), REALS), dice.flag()
 
@@ -355,14 +355,14 @@ def test_in_top_k(dice):
     return case(dice, raw("InTopKV2"), x, targets, k=np.array(dice.int(0, 3), targets.dtype))
 
 
-@sweep(quick=3)
+@sweep(quick=2)
 def test_searchsorted(dice):
     table = np.sort(tensor(dice, [dice.int(1, 3), dice.size(50)], REALS))
     values = tensor(dice, [len(table), dice.size(9)], table.dtype.name, awkward=True)
     return case(dice, lambda table, x: [tf.searchsorted(table, x, side) for side in ("left", "right")], table, values)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_distinct(dice):
     dtypes = [dtype for dtype in ANY if dtype != "float16"]  # whose two zeros TensorFlow hashes apart
     x = tensor(dice, [dice.size(12)], dtypes, awkward=True)

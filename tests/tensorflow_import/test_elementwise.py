@@ -59,7 +59,7 @@ def test_half_precision():
     )
 
 
-@sweep(quick=6)
+@sweep(quick=4)
 def test_integers(dice):
     shape, dtype = shape_of(dice, 1, 2, 8), dice.pick(*INTEGERS)
     x, y = tensor(dice, shape, dtype, awkward=True), tensor(dice, shape[dice.int(0, 2) :], dtype, awkward=True)

@@ -31,7 +31,7 @@ def hermitian(x):
     return tf.linalg.adjoint(x)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_products(dice):
     (m, k, n), batch, dtype = shape_of(dice, 3, 3), shape_of(dice, 0, 2), dice.pick(*REALS)
     left, right = dice.flag(), dice.flag()
@@ -56,7 +56,7 @@ def test_einsum(dice):
     return case(dice, lambda *xs: raw("Einsum", equation=equation)(xs), *operands)
 
 
-@sweep(quick=4)
+@sweep(quick=2)
 def test_diagonals(dice):
     x = tensor(dice, shape_of(dice, 0, 2, 2) + dice.ints(1, 4, 2), (*REALS, "bool"))
     shape, k = x.shape, sorted(dice.ints(1 - x.shape[-2], x.shape[-1] - 1, dice.int(1, 2)))
@@ -84,7 +84,7 @@ def test_tensor_diagonals(dice):
     return case(dice, lambda x: [raw("Diag")(x), raw("DiagPart")(raw("Diag")(x) + 1)], x)
 
 
-@sweep(quick=2, tol=2e-3)
+@sweep(tol=2e-3)
 def test_solvers(dice):
     batch, size, dtype = shape_of(dice, 0, 2, 2), dice.size(5), dice.pick(*FIELDS)
     adjoint, lower = dice.flag(), dice.flag()
@@ -104,7 +104,7 @@ def test_solvers(dice):
     return case(dice, through_pairs(function, dtype), *operands)
 
 
-@sweep(quick=2)
+@sweep()
 def test_lu_and_qr(dice):
     dtype, complete = dice.pick(*FIELDS), dice.flag()
 
@@ -117,7 +117,7 @@ def test_lu_and_qr(dice):
     )
 
 
-@sweep(quick=2)
+@sweep()
 def test_svd(dice):
     """Singular vectors are unique only up to a phase, and those of a repeated value not even so."""
     dtype, complete = dice.pick(*FIELDS), dice.flag()
@@ -132,7 +132,7 @@ def test_svd(dice):
     return case(dice, through_pairs(function, dtype), a)
 
 
-@sweep(quick=2)
+@sweep()
 def test_eigh(dice):
     dtype, size = dice.pick(*FIELDS), dice.int(1, 7)
     a = matrices(dice, [*shape_of(dice, 0, 2, 2), size, size], dtype)
@@ -165,6 +165,15 @@ def test_further_solvers(dice):
         matrices(dice, [2, size, size], dtype),
         matrices(dice, [2, size, 2], dtype),
     )
+
+
+def test_extreme_and_empty_matrices(rng):
+    def function(a):
+        return [tf.linalg.svd(a * scale, compute_uv=False) / scale for scale in (1e200, 1e-200)]
+
+    check(function, rng.normal(size=(4, 3)), shapes=["static"])
+    check(lambda a: [tf.linalg.svd(a), tf.linalg.eigh(a), tf.linalg.inv(a)], np.zeros((2, 0, 0)), shapes=["static"])
+    check(lambda x: tf.einsum("...ab->...b", x), rng.integers(2**60, size=(2, 3, 2)), shapes=["static"])
 
 
 def test_singular_matrices():
@@ -213,7 +222,7 @@ def test_complex_inputs_and_outputs_run_but_do_not_export(rng, tmp_path):
     assert gp.Session(gp.load(tmp_path / "model.gport")).run({"x0:0": z})[graph.outputs[2].name].tolist() == z.tolist()
 
 
-@sweep(quick=4, tol=1e-5)  # TensorFlow scales even a complex128 inverse by a float32
+@sweep(quick=2, tol=1e-5)  # TensorFlow scales even a complex128 inverse by a float32
 def test_fourier_transforms(dice):
     dtype, rank = dice.pick("complex64", "complex128"), dice.int(1, 3)
     shape, end = shape_of(dice, 0, 1) + dice.ints(1, 8, rank), f"FFT{rank}D" if rank > 1 else "FFT"

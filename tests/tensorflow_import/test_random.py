@@ -10,7 +10,7 @@ from tests.tensorflow_import.sweep import sweep
 COUNT = 3000
 
 
-@sweep(quick=3)
+@sweep()
 def test_stateless_values(dice):
     floats, ints = dice.pick("float32", "float64", "float16"), dice.pick("int32", "int64")
     seed = dice.rng.integers(-(2**31), 2**31, 2).astype(dice.pick("int32", "int64"))

@@ -83,6 +83,12 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
     return op.Slice(op.Expand(x, np.maximum(sizes, 1)), empty * 0, empty * 0, empty)
 
 
+@_repair("STFT", lambda node: len(values.shape_of(node.inputs[0]) or ()) == 2)  # type: ignore[arg-type]
+def _stft(signal: Tensor, *settings: Tensor | None, **attributes: Any) -> Tensor:
+    """It takes a signal without its last axis, but only where it cannot see that the axis is missing."""
+    return op.STFT(signal.unsqueeze(-1), *settings, **attributes)
+
+
 @_repair("BatchNormalization", lambda node: bool(attributes_of(node).get("training_mode")))
 def _batch_norm(x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9) -> list[Tensor]:
     """It writes the new statistics over the old, even where those are the caller's arrays."""

@@ -11,6 +11,8 @@ from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.ir import Tensor, cond, constant, full, op
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 
+_MOST_ENTRIES = 64
+
 
 def rank_of(x: Tensor) -> Tensor:
     """The rank as an int64 scalar, which is a constant wherever it is known."""
@@ -36,6 +38,8 @@ def length(x: Tensor) -> int:
     count = x.size().const
     if count is None:
         raise Unsupported(f"the length of {x.name!r} is unknown; --shape gives the inputs' shapes")
+    if count > _MOST_ENTRIES:
+        raise InvalidModel(f"{x.name!r} has {count} elements, which is too many for one to each axis")
     return int(count)
 
 

@@ -8,6 +8,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front, along, index, scalar
 from graphport.importer.tensorflow.rules.rows import inverse_permutation
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where
+from graphport.ir.values import SMALL
 
 
 @tf_rule("Gather")
@@ -121,7 +122,7 @@ def dynamic_stitch(indices: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
     # Of equal indices the last wins. Those that never occur take a row of zeros from the end.
     rows = concat([rows, full([1, rows.dims(1)], b"" if rows.dtype.kind == "O" else 0, rows.dtype)])
     count = vector(places, -1).max() + 1
-    if places.const is not None:  # the shape arithmetic in gradients, which must fold
+    if places.const is not None and count.const <= SMALL:  # the shape arithmetic in gradients, which must fold
         sources = np.full(count.const, -1)
         np.maximum.at(sources, places.const, np.arange(places.const.size))
         return rows[sources]

@@ -8,7 +8,8 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
-from graphport.ir import Tensor, arange, op, where
+from graphport.importer.tensorflow.rules.reductions import reduce_sum
+from graphport.ir import Tensor, arange, op, vector, where
 from graphport.schemas.complex import adjoint
 
 
@@ -28,7 +29,10 @@ def batch_mat_mul(a: Tensor, b: Tensor, *, adj_x: bool, adj_y: bool, Tout: np.dt
 @tf_rule("Einsum")
 def einsum(inputs: Sequence[Tensor], *, equation: str) -> Tensor:
     operands, _, result = equation.replace(" ", "").partition("->")
-    labels = re.findall(r"\.\.\.|.", result)
+    labels = _labels(result)
+    if inputs[0].dtype.kind in "iu":
+        inputs, terms = zip(*(_presummed(x, term, equation) for x, term in zip(inputs, operands.split(","))))
+        operands = ",".join(terms)
     y = op.Einsum(*inputs, equation=f"{operands}->{''.join(dict.fromkeys(labels))}")
     # Unlike ONNX, TensorFlow lets the result repeat a label, which puts the values on a diagonal.
     for i, label in enumerate(labels):
@@ -38,3 +42,16 @@ def einsum(inputs: Sequence[Tensor], *, equation: str) -> Tensor:
             y, at = y.unsqueeze(axis), arange(y.dim(first))
             y = where(at.unsqueeze(range(1, y.rank - first)).eq(at.unsqueeze(range(1, y.rank - axis))), y, 0)
     return y
+
+
+def _labels(term: str) -> list[str]:
+    return re.findall(r"\.\.\.|.", term)
+
+
+def _presummed(x: Tensor, term: str, equation: str) -> tuple[Tensor, str]:
+    """Without the axes that nothing else names, which onnxruntime would sum as doubles."""
+    labels = _labels(term)
+    lone = [i for i, label in enumerate(labels) if label != "..." and equation.count(label) == 1]
+    axes = vector([i - len(labels) * ("..." in labels[:i]) for i in lone])
+    kept = "".join(label for i, label in enumerate(labels) if i not in lone)
+    return reduce_sum(x, axes, keep_dims=False) if lone else x, kept
