@@ -86,6 +86,8 @@ def _ask_onnx(
             operand = operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
         if operand and (found.schema.name, index) == ("Resize", 2) and operand.data and opset >= OPSET:
             operand = operand._replace(data=None)  # ONNX scales in double precision, so that 10 × 0.7 is 6
+        if operand and (found.schema.name, index) == ("STFT", 0) and operand.shape and len(operand.shape) == 2:
+            operand = operand._replace(shape=(*operand.shape, 1))  # PyTorch leaves out a real signal's last axis
         operands.append(operand)
     if (asked := _asked_type(found, given)) in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         replaced["T2"], given = asked, {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}

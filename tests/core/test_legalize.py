@@ -122,3 +122,17 @@ def test_what_cannot_be_rewritten_runs_but_is_not_exported(rng, tmp_path):
     np.testing.assert_allclose(gp.Session(graph).run(arrays)["y"], 2 * h[None], rtol=1e-12)
     with pytest.raises(gp.Unsupported, match="no RNN for float64.*--float32"):
         gp.save(graph, tmp_path / "m.onnx")
+
+
+def test_an_stft_of_a_signal_without_its_last_axis(rng, tmp_path):
+    """As PyTorch exports it, in Kokoro for one."""
+    text = """g (float[2, n] x) => (float[2, frames, 3, 2] y) {
+        step = Constant<value_int = 4>() y = STFT(x, step, window) }"""
+    graph, x = gp.load(model(text, 17, window=np.ones(4, "f"))), rng.normal(size=(2, 12)).astype("f")
+    gp.save(gp.grad(graph, wrt=["x"]), tmp_path / "m.onnx", lower=True)
+    gp.save(graph, tmp_path / "plain.onnx", opset=21)
+    results, spectra = stock(tmp_path / "m.onnx", {"x": x}), np.fft.rfft(x.reshape(2, 3, 4))
+    for y in (results["y"], stock(tmp_path / "plain.onnx", {"x": x})["y"]):
+        np.testing.assert_allclose(y, np.stack([spectra.real, spectra.imag], -1), atol=1e-5)
+    slopes = np.fft.rfft(np.eye(4)).sum(-1)
+    np.testing.assert_allclose(results["x_grad"], np.tile(slopes.real + slopes.imag, (2, 3)), atol=1e-5)

@@ -41,6 +41,7 @@ def dft(
 def stft(
     signal: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1
 ) -> Tensor:
+    signal = signal.unsqueeze(-1) if signal.rank == 2 else signal
     length = vector((signal.dim(1) if window is None else window.dim(0)) if length is None else length)[0]
     starts = arange(0, signal.dim(1) - length + 1, vector(step)[0])
     frames = op.Gather(signal, starts[:, None] + arange(length), axis=1)
