@@ -16,16 +16,7 @@ from graphport.ir.prune import detach, prune
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.tensor import builder_of
 
-_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _MEASURES = ("SequenceLength", "Shape", "Size")
-
-
-def is_random(node: ir.Node) -> bool:
-    """Whether running the node again could give other results."""
-    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
-        training = values.const(node.inputs[2])
-        return training is None or bool(training)
-    return node.op_type in _RANDOM or any(is_random(child) for body in values.subgraphs(node) for child in body)
 
 
 class Tape:
@@ -80,7 +71,7 @@ class Tape:
     def _find_changing(self) -> set[ir.Value]:
         changing = set(self.body.inputs) - self._handed_on.keys()
         for child in self.body:
-            if is_random(child) or not changing.isdisjoint(values.reads(child)):
+            if values.is_random(child) or not changing.isdisjoint(values.reads(child)):
                 changing.update(value for value in child.outputs if value.const_value is None)
         return changing
 
@@ -105,7 +96,7 @@ class Tape:
                 needed.difference_update(node.outputs)
                 needed.update(values.reads(node))
         recorded = [value for value in values.values_in(self.body) if value in needed and value in self._changing]
-        if not all(map(_is_tensor, recorded)) or any(map(is_random, again)):
+        if not all(map(_is_tensor, recorded)) or any(map(values.is_random, again)):
             raise Unsupported("its gradient needs the elements of a sequence as they were in each iteration")
         return again[::-1], recorded
 

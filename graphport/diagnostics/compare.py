@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphport import arrays
 from graphport.diagnostics.difference import Difference, difference
@@ -16,7 +18,7 @@ from graphport.diagnostics.divergence import Divergence, first_divergence, trace
 from graphport.diagnostics.samples import fill_in
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.importer import Source, identify, load
-from graphport.ir import Array, Graph
+from graphport.ir import Array, Graph, values
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.session import Session
 
@@ -50,7 +52,7 @@ def compare(
 
     Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
     """
-    first = model if isinstance(model, Graph) else load(model)
+    first = _seeded(model, seed)
     if isinstance(other, Mapping) and len(feeds or {}) < len(first.inputs):
         raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
     with naming_file(first.source):
@@ -59,9 +61,12 @@ def compare(
         results = Session(first).run(given) if reference is None else reference.run(given, names)
     if isinstance(other, Mapping):
         pairs = _pair(list(other), names, "outputs", partly=True)
-        return Comparison([difference(ours, other[saved], results[ours], rtol, atol) for saved, ours in pairs.items()])
+        saved = Comparison([difference(ours, other[key], results[ours], rtol, atol) for key, ours in pairs.items()])
+        if not saved.ok:
+            _note_noise(first)
+        return saved
 
-    second = other if isinstance(other, Graph) else load(other)
+    second = _seeded(other, seed)
     inputs = _pair([port.name for port in second.inputs], list(given), "inputs", partly=True)
     outputs = _pair(names, [port.name for port in second.outputs], "outputs", partly=False)
     with naming_file(second.source):
@@ -72,6 +77,7 @@ def compare(
     if not failed:
         return Comparison(differences)
 
+    _note_noise(second)
     expected = dict(results)
     with contextlib.suppress(Unsupported):  # TensorFlow cannot lay open every model, such as one with tables
         expected |= traced(first, given, None)[1] if reference is None else reference.trace(given, names)
@@ -97,6 +103,30 @@ def counterpart(path: Path, part: Mapping[str, Any]) -> Graph | dict[str, Array]
     with contextlib.suppress(InvalidInput):  # it may have been converted from that very part, under other names
         return load(path, **{key: part[key] for key in keys})
     return load(path)
+
+
+def _seeded(model: Source | Graph, seed: int) -> Graph:
+    """The model with a seed on each random node that lacks one, by its place, so that two models draw alike."""
+    graph = model if isinstance(model, Graph) else load(model)
+    graph = graph.copy() if _drawing(graph) else graph
+    for place, node in enumerate(_drawing(graph)):
+        number = (seed * 1000 + place) % 2**24  # which a float32 holds
+        attribute = ir.AttrInt64("seed", number) if node.op_type == "Dropout" else ir.AttrFloat32("seed", float(number))
+        node.attributes.setdefault("seed", attribute)
+    return graph
+
+
+def _drawing(graph: Graph) -> list[ir.Node]:
+    return [node for node in graph.nodes() if node.op_type in (*values.RANDOM, "Dropout") and values.is_random(node)]
+
+
+def _note_noise(graph: Graph) -> None:
+    if nodes := _drawing(graph):
+        logging.getLogger("graphport").info(
+            "The model draws random numbers, first at %s node %r, which alone may explain the difference",
+            nodes[0].op_type,
+            nodes[0].name or nodes[0].outputs[0].name,
+        )
 
 
 def _pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: bool) -> dict[str, str]:

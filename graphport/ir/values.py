@@ -17,6 +17,8 @@ Array = NDArray[Any]
 STRING = np.dtype(object)  # elements are bytes
 SMALL = 1024  # elements; beyond this, contents take no part in inference
 
+RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
@@ -138,3 +140,11 @@ def reads(node: ir.Node) -> list[ir.Value]:
         local = set(values_in(subgraph))
         used += [value for value in dict.fromkeys(inner) if value not in local]
     return used
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether running the node again could give other results."""
+    if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        training = const(node.inputs[2])
+        return training is None or bool(training)
+    return node.op_type in RANDOM or any(is_random(child) for body in subgraphs(node) for child in body)

@@ -24,10 +24,6 @@ from graphport.passes.patterns import (
     scalar,
 )
 
-_RANDOM = frozenset(
-    ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-)
-
 redundant = Rules()
 
 
@@ -58,7 +54,7 @@ def _as_output(x: Tensor, node: ir.Node) -> Tensor | None:
 
 def _identity_of(node: ir.Node) -> Hashable | None:
     # Subgraphs and other domains may hide randomness; an Identity is there for its name or for its shape.
-    if node.domain or node.op_type in _RANDOM or node.op_type == "Identity":
+    if node.domain or node.op_type in (*values.RANDOM, "Dropout", "Identity"):
         return None
     given = []
     for name, attribute in node.attributes.items():

@@ -93,3 +93,13 @@ def test_tensorflow_checks_our_own_import_of_a_graphdef(run):
     pytest.importorskip("tensorflow")
     run("convert", saved(perceptron(), "m.onnx"), "m.pb")
     assert "256 values agree" in run("compare", "m.pb", "--reference", "tensorflow").stdout
+
+
+def test_two_models_draw_the_same_random_numbers(run):
+    text = "g (float[50] x) => (float[50] y) {{ {} n = RandomNormalLike(z) y = Add(z, n) }}"
+    saved(model(text.format("z = Abs(x)")), "a.onnx")
+    saved(model(text.format("m = Neg(x) z = Abs(m)")), "b.onnx")
+    assert "50 values agree" in run("compare", "a.onnx", "b.onnx").stdout
+    run("execute", "a.onnx", "--random", "-o", "out.npz")
+    np.save("x.npy", np.zeros(50))
+    assert "RandomNormalLike node 'n'" in run("compare", "a.onnx", "out.npz", "-i", "x.npy", status=1).stderr

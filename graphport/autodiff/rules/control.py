@@ -11,7 +11,7 @@ from graphport.autodiff import paths
 from graphport.autodiff.driver import pullback, sweep, zeros
 from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.autodiff.rules.indexing import scatter_add
-from graphport.autodiff.tape import Tape, is_random
+from graphport.autodiff.tape import Tape
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, cond, loop, op, values, vector
 from graphport.ir.rewrite import replay
@@ -43,7 +43,7 @@ def if_(
 
     start = len(builder_of(()).added)
     results = iter(cond(condition, through(then_branch), through(else_branch)))
-    if any(new.graph is not None and is_random(new) for new in builder_of(()).added[start:]):
+    if any(new.graph is not None and values.is_random(new) for new in builder_of(()).added[start:]):
         raise Unsupported("its gradient needs the random numbers that a branch drew, which are not kept")
     return [next(results) if is_wanted else None for is_wanted in wanted]
 
