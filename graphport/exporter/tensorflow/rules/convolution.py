@@ -34,11 +34,6 @@ def with_height(window: Window) -> Window:
     return Window([1, *window.strides], [0, begin, 0, end], [1, *window.dilations], window.group)
 
 
-def as_result(y: Tensor, like: Tensor) -> Tensor:
-    """Bring a channels-last result to ONNX's layout, in which it has the shape of `like`."""
-    return channels_first(y.assume([like.shape[0], *like.shape[2:], like.shape[1]]))
-
-
 @composite("Conv")
 def conv(outputs: Sequence[Tensor], x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     x.assume(w.known_shape and [None] * w.rank)
@@ -54,7 +49,8 @@ def conv(outputs: Sequence[Tensor], x: Tensor, w: Tensor, b: Tensor | None = Non
         y = _biased(y, b).assume([None, 1, None, None]).squeeze(1)
     else:
         y = _biased(_convolve(channels_last(x), w, window, padding), b)
-    return as_result(y, outputs[0].assume([None] * x.rank))
+    batch, channels, *spatial = outputs[0].assume([None] * x.rank).shape
+    return channels_first(y.assume([batch, *spatial, channels]))
 
 
 def _biased(y: Tensor, b: Tensor | None) -> Tensor:
@@ -74,17 +70,15 @@ def _convolve(x: Tensor, w: Tensor, window: Window, padding: str) -> Tensor:
     if _is_depthwise(w, window):
         filters = filters.reshape(w.dims(2), group, w.dim(0) / group)
         if strides[0] == strides[1] or (x.shape[1] == 1 and w.shape[2] == 1):
-            return tf.DepthwiseConv2dNative(x, filters, strides=[1, *[strides[1]] * 2, 1], padding=padding).assume(
-                unknown
-            )
+            equal = [1, strides[1], strides[1], 1]  # it takes no others
+            return tf.DepthwiseConv2dNative(x, filters, strides=equal, padding=padding).assume(unknown)
         x = x if padding == "VALID" else channels_last(pad_spatial(channels_first(x), window.pads))
         y = tf.DepthwiseConv2dNative(x, filters, strides=[1] * 4, padding="VALID").assume(unknown)
         return _subsampled(y, strides)
-    op_type = "Conv2D" if x.rank == 4 else "Conv3D"
+    op_type = "Conv2D" if x.rank == 4 else "Conv3D"  # their own groups have no gradient on the CPU
     parts = zip(_groups(x, group, -1), _groups(filters, group, -1))
-    return concat(
-        [emit(op_type, *part, strides=[1, *strides, 1], padding=padding).assume(unknown) for part in parts], -1
-    )
+    results = [emit(op_type, *part, strides=[1, *strides, 1], padding=padding) for part in parts]
+    return concat([y.assume(unknown) for y in results], -1)
 
 
 def _groups(x: Tensor, group: int, axis: int) -> Sequence[Tensor]:
@@ -114,12 +108,10 @@ def conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: 
     x, w, window = (x.unsqueeze(2), w.unsqueeze(2), with_height(window)) if is_flat else (x, w, window)
     spans = extents(sizes(w, 2), window.dilations)
     covered = [(size - 1) * stride + span for size, stride, span in zip(sizes(x, 2), window.strides, spans)]
-    target = vector(x.dim(0), covered, w.dim(1))
+    target = vector(x.dim(0), covered, w.dim(1)).astype(np.int32)
     op_type = "Conv2DBackpropInput" if x.rank == 4 else "Conv3DBackpropInputV2"
     filters = w.transpose(*range(2, w.rank), 1, 0)
-    y = emit(
-        op_type, target.astype(np.int32), filters, channels_last(x), strides=[1, *window.strides, 1], padding="VALID"
-    )
+    y = emit(op_type, target, filters, channels_last(x), strides=[1, *window.strides, 1], padding="VALID")
     y = pad_spatial(channels_first(y.assume(target.items)), [-pad for pad in window.pads])
     y = channels_first(_biased(channels_last(y), b))
     return y.squeeze(2) if is_flat else y

@@ -144,9 +144,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
         return binary("Pow", x.astype(np.float64), y.astype(np.float64)).astype(x.dtype)
     # TensorFlow refuses negative exponents; in ONNX the result is truncated.
     base, count = x.astype(np.int64), y.astype(np.int64)
-    whole = binary("Pow", base, abs(count)).assume(
-        dims.broadcast(x.shape, y.shape) if x.known_shape and y.known_shape else None
-    )
+    whole = binary("Pow", base, abs(count))
     return where((count < 0) & (abs(base) > 1), 0, whole).astype(x.dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite
-from graphport.exporter.tensorflow.rules.reductions import widened
+from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.ir import Tensor, channels_first, channels_last, op, where
 from graphport.passes.legalize.rules import RULES
 
@@ -57,9 +57,8 @@ def batch_normalization(
         return _affine(normal, scale, bias, x.dtype), *running
     if x.rank == 4 and x.dtype != np.float64:
         last = channels_last(x)
-        y = tf.FusedBatchNormV3(
-            last, *(p.astype(np.float32) for p in (scale, bias, mean, variance)), epsilon=epsilon, is_training=False
-        )[0]
+        parameters = [parameter.astype(np.float32) for parameter in (scale, bias, mean, variance)]
+        y = tf.FusedBatchNormV3(last, *parameters, epsilon=epsilon, is_training=False)[0]
         return channels_first(y.assume(last.shape))
     wide = widened(x)
     factor = scale.astype(wide.dtype) * _inverse_root(variance.astype(wide.dtype) + epsilon)
@@ -97,9 +96,8 @@ def layer_normalization(
 @composite("RMSNormalization")
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
     wide = widened(x)
-    return (wide * _inverse_root((wide * wide).mean(_from(axis, x), keepdims=True) + epsilon)).astype(
-        scale.dtype
-    ) * scale
+    mean_square = (wide * wide).mean(_from(axis, x), keepdims=True)
+    return (wide * _inverse_root(mean_square + epsilon)).astype(scale.dtype) * scale
 
 
 def _from(axis: int, x: Tensor) -> range:
@@ -120,14 +118,8 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @composite("LRN")
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    channels = x.shape[1]
-    if (
-        x.rank != 4
-        or x.dtype == np.float64
-        or size % 2 == 0
-        or isinstance(channels, str)
-        or channels > _MOST_LRN_CHANNELS
-    ):
+    is_narrow = x.rank == 4 and isinstance(x.shape[1], int) and x.shape[1] <= _MOST_LRN_CHANNELS
+    if not is_narrow or x.dtype == np.float64 or size % 2 == 0:
         return RULES["LRN"](widened(x), size=size, alpha=alpha, beta=beta, bias=bias).astype(x.dtype)
     last = channels_last(x)
     # TensorFlow scales the window's sum by alpha; ONNX scales its mean.

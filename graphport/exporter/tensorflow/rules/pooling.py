@@ -10,9 +10,9 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit
 from graphport.exporter.tensorflow.registry import COMPOSITES, composite, is_used
+from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.exporter.tensorflow.rules.convolution import padding_of, with_height
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
-from graphport.exporter.tensorflow.rules.reductions import widened
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op, values, vector, where
 from graphport.passes.legalize.rules import RULES
 from graphport.schemas.convolution import Window, pad_spatial, patches, sizes, window_of
@@ -110,9 +110,8 @@ def max_unpool(
     if target is None:
         window = window_of(x, kernel_shape, **attributes)
         axes = zip(sizes(x, 2), window.strides, kernel_shape, window.pads, window.pads[len(kernel_shape) :])
-        target = vector(
-            x.dims(0, 2), [(size - 1) * stride + span - begin - end for size, stride, span, begin, end in axes]
-        )
+        spatial = [(size - 1) * stride + span - begin - end for size, stride, span, begin, end in axes]
+        target = vector(x.dims(0, 2), spatial)
     return scatter_rows(full(target.prod(), 0, x.dtype), places.reshape(-1), x.reshape(-1)).reshape(target)
 
 

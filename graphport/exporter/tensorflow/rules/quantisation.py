@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.exporter.tensorflow.registry import composite, setting
-from graphport.exporter.tensorflow.rules.reductions import widened
+from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.ir import Tensor, arange, dims, op, values, where
 
 
@@ -77,9 +77,9 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _by_row(parameter: Tensor) -> Tensor:
     """The left factor's parameters may be a vector with an entry for each row."""
     parameter = setting(parameter)
-    return (
-        parameter.reshape() if parameter.shape == (1,) else parameter.unsqueeze(1) if parameter.rank == 1 else parameter
-    )
+    if parameter.rank != 1:
+        return parameter
+    return parameter.reshape() if parameter.shape == (1,) else parameter.unsqueeze(1)
 
 
 @composite("MatMulInteger")

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, composite, primitive
+from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.exporter.tensorflow.rules.shapes import rank_of
 from graphport.ir import Tensor, arange, op, values, vector, where
 
@@ -54,11 +55,6 @@ def _derived(function: Callable[[Tensor, Tensor, bool], Tensor], needs_floats: b
         return function(wide, _chosen(x, axes, noop_with_empty_axes), bool(keepdims)).astype(x.dtype)
 
     return rule
-
-
-def widened(x: Tensor) -> Tensor:
-    """16-bit floats are too short to hold sums and squares."""
-    return x.astype(np.float32) if values.is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 COMPOSITES.update(

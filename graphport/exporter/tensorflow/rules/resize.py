@@ -45,7 +45,7 @@ class _Stretch:
             start, end = self.region
             spread = start * (old - 1) + cells * (end - start) * (old - 1) / op.Max(new - 1, 1)
             return where(new > 1, spread, (start + end) / 2 * (old - 1))
-        if mode == "tf_half_pixel_for_nn":
+        if mode == "tf_half_pixel_for_nn":  # of opset 11, which ONNX's converter leaves as it is
             return (cells + 0.5) / self.scale
         centres = (cells + 0.5) / self.scale - 0.5
         if mode == "half_pixel_symmetric":
@@ -78,10 +78,8 @@ def _native(
 ) -> tuple[str, dict[str, bool]] | None:
     factors, transformation = [stretch.scale.const for stretch in stretches], coordinate_transformation_mode
     if mode == "nearest":
-        repeats = (transformation, nearest_mode) == ("asymmetric", "floor") and all(
-            f in _EXACT_FACTORS for f in factors
-        )
-        return ("ResizeNearestNeighbor", {}) if repeats else None
+        repeats = (transformation, nearest_mode) == ("asymmetric", "floor")
+        return ("ResizeNearestNeighbor", {}) if repeats and all(f in _EXACT_FACTORS for f in factors) else None
     enlarges = all(factor is not None and factor > 1 and factor % 1 == 0 for factor in factors)
     if transformation == "pytorch_half_pixel" and (enlarges or all((s.new.const or 0) > 1 for s in stretches)):
         transformation = "half_pixel"
@@ -175,9 +173,8 @@ def _interpolated(
     widening = op.Max(1 / stretch.scale, 1) if antialias else constant(1.0)
     radius = op.Ceil(widening * (1 if mode == "linear" else 2))
     below, offsets = op.Floor(positions).unsqueeze(1), arange(1 - radius, radius + 1)
-    distance = abs(offsets.astype(x.dtype) - (positions.unsqueeze(1) - below).astype(x.dtype)) / widening.astype(
-        x.dtype
-    )
+    fractions = (positions.unsqueeze(1) - below).astype(x.dtype)
+    distance = abs(offsets.astype(x.dtype) - fractions) / widening.astype(x.dtype)
     weights = op.Max(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coeff_a)
     wanted = below.astype(np.int64) + offsets
     cells = folded(wanted, stretch.old, "edge")

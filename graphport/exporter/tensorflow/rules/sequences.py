@@ -13,6 +13,7 @@ from graphport.exporter.tensorflow.nodes import element_shape, static_shape
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite, primitive
 from graphport.exporter.tensorflow.rules.indexing import from_the_front
+from graphport.exporter.tensorflow.rules.shapes import swapping
 from graphport.ir import Tensor, arange, cond, constant, loop, op, vector, where
 from graphport.ir.rewrite import replay
 
@@ -89,26 +90,16 @@ def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tens
     """TensorFlow joins a list only along the first axis."""
     dtype = _element_dtype(items)
     rank = op.SequenceAt(items, 0).dims().size() + new_axis
-    order = _swapping(rank, axis)
     if new_axis:
         stacked = tf.TensorListStack(items, _ANY_SHAPE, element_dtype=dtype)
-        others, place = arange(rank), axis % rank
-        return (
-            stacked
-            if axis == 0
-            else tf.Transpose(stacked, where(others.eq(place), 0, where(others < place, others + 1, others)))
-        )
-    if axis != 0:
-        swapped = items
-        items = _listed(op.SequenceLength(items), lambda i: tf.Transpose(op.SequenceAt(swapped, i), order), items.dtype)
-    joined = tf.TensorListConcatV2(items, _ANY_SHAPE, vector(), element_dtype=dtype)[0]
-    return joined if axis == 0 else tf.Transpose(joined, order)
-
-
-def _swapping(rank: Tensor, axis: int) -> Tensor:
-    """The order that trades the first axis for this one."""
-    axes, place = arange(rank), axis % rank
-    return where(axes.eq(0), place, where(axes.eq(place), 0, axes))
+        axes, place = arange(rank), axis % rank
+        moved = where(axes.eq(place), 0, where(axes < place, axes + 1, axes))
+        return stacked if axis == 0 else tf.Transpose(stacked, moved)
+    if axis == 0:
+        return tf.TensorListConcatV2(items, _ANY_SHAPE, vector(), element_dtype=dtype)[0]
+    order = swapping(rank, 0, axis % rank)
+    swapped = _listed(op.SequenceLength(items), lambda i: tf.Transpose(op.SequenceAt(items, i), order), items.dtype)
+    return tf.Transpose(op.ConcatFromSequence(swapped, axis=0), order)
 
 
 @primitive("Optional")

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite, primitive
+from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.ir import (
     Array,
     Tensor,
@@ -30,6 +31,12 @@ _HIGHEST_BROADCAST = 5  # axes that BroadcastTo and MirrorPad take
 
 def rank_of(x: Tensor) -> Tensor:
     return x.dims().size()
+
+
+def swapping(rank: Tensor | int, a: Tensor | int, b: Tensor) -> Tensor:
+    """The order of axes in which two trade places."""
+    axes = arange(rank)
+    return where(axes.eq(a), b, where(axes.eq(b), a, axes))
 
 
 def _scattered(base: Tensor, axes: Tensor, entries: Tensor) -> Tensor:
@@ -57,18 +64,18 @@ def size(x: Tensor) -> Tensor:
 @primitive("Reshape")
 def reshape(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Tensor:
     """In TensorFlow a 0 always means 0."""
-    wanted, own = target.items, x.known_shape
-    if allowzero or own == ():
+    if allowzero or _is_literal(target, x):
         return tf.Reshape(x, target)
-    if wanted is not None and own is not None:
-        harmless = [
-            (isinstance(d, int) and d != 0) or (d,) == own[i : i + 1] or i >= len(own) for i, d in enumerate(wanted)
-        ]
-        if all(harmless):
-            return tf.Reshape(x, target)
     if target.const is not None:
         return tf.Reshape(x, vector([x.dim(i) if dim == 0 else dim for i, dim in enumerate(target.const)]))
     return tf.Reshape(x, where(target.eq(0), vector(x.dims(), target)[: target.size()], target))
+
+
+def _is_literal(target: Tensor, x: Tensor) -> bool:
+    """Whether no size can be a 0 that stands for another size of `x`."""
+    if target.items is None or x.known_shape is None:
+        return False
+    return all(wanted == own or (isinstance(wanted, int) and wanted != 0) for wanted, own in zip(target.items, x.shape))
 
 
 @composite("Flatten")
@@ -177,9 +184,7 @@ def evenly_spaced(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         ahead, behind = op.Max(limit, start), op.Min(limit, start)
         limit = where(delta > 0, ahead, behind) if delta.const is None else ahead if delta.const > 0 else behind
         return tf.Range(start, limit, delta).astype(dtype)
-    start, limit, delta = (
-        x.reshape().astype(np.float32 if dtype.itemsize < 4 else dtype) for x in (start, limit, delta)
-    )
+    start, limit, delta = (widened(x.reshape()) for x in (start, limit, delta))
     count = op.Ceil((limit - start).astype(np.float64) / delta.astype(np.float64))
     return (start + arange(count).astype(start.dtype) * delta).astype(dtype)
 
@@ -248,9 +253,9 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if blocksize == 1:
         return x
     y = channels_first(tf.SpaceToDepth(channels_last(x), block_size=blocksize).assume([None] * 4))
-    return (
-        y[:, arange(x.dim(1) * blocksize**2).reshape(blocksize**2, -1).transpose().reshape(-1)] if mode == "CRD" else y
-    )
+    if mode == "CRD":
+        return y[:, arange(x.dim(1) * blocksize**2).reshape(blocksize**2, -1).transpose().reshape(-1)]
+    return y
 
 
 @composite("EyeLike")

@@ -8,7 +8,8 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite, setting
-from graphport.exporter.tensorflow.rules.reductions import widened
+from graphport.exporter.tensorflow.rules.casts import widened
+from graphport.exporter.tensorflow.rules.shapes import swapping
 from graphport.ir import Tensor, arange, constant, op, stack, vector, where
 
 
@@ -39,9 +40,7 @@ def _transformed(z: Tensor, length: Tensor, inverse: int, onesided: int) -> Tens
 def dft(
     x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
-    axes, last = arange(x.rank), x.rank - 2
-    place = (constant(-2) if axis is None else axis.reshape()) % x.rank
-    order = where(axes.eq(last), place, where(axes.eq(place), last, axes))
+    order = swapping(x.rank, x.rank - 2, (constant(-2) if axis is None else axis.reshape()) % x.rank)
 
     def swapped(y: Tensor) -> Tensor:
         return tf.Transpose(y, order).assume([None] * x.rank) if order.const is None else y.transpose(order.const)
