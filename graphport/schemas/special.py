@@ -59,7 +59,7 @@ def _erfc_polynomial(itemsize: int) -> list[float]:
         return np.array([math.log(math.erfc(x) * math.exp(x * x) / t) for x, t in zip(2 / ts - 2, ts)])
 
     fit: Any = np.polynomial.chebyshev.chebinterpolate(smooth, 22 if itemsize == 8 else 10)
-    return np.polynomial.chebyshev.cheb2poly(fit).tolist()  # type: ignore[no-any-return]
+    return np.polynomial.chebyshev.cheb2poly(fit).tolist()
 
 
 def normal_cdf(x: Tensor) -> Tensor:
@@ -153,6 +153,7 @@ def polygamma(n: Tensor, x: Tensor) -> Tensor:
 def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     """The regularised P(a, x), or Q = 1 - P. A series gives P below a + 1, and a continued fraction Q above."""
     a, x = _broadcast(a, x)
+    a = where((a > 0) & (x >= 0), a, np.nan)  # or neither method need end
     is_low = x < a + 1
     low, high = where(is_low, x, 0), where(is_low, a + 1e9, x)  # each method finishes at once where it is not used
 
@@ -165,7 +166,6 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     part = op.Exp(a * op.Log(x) - x - lgamma(a)) * where(is_low, series, 1 / fraction)
     part = where(op.IsInf(x) | op.IsInf(a), 0, part)
     result = where(is_low, 1 - part, part) if upper else where(is_low, part, 1 - part)
-    result = where((a > 0) & (x >= 0), result, np.nan)
     return result if upper else where(x.eq(0), 0, result)
 
 

@@ -144,7 +144,7 @@ def test_eigh(dice):
     return case(dice, through_pairs(function, dtype), dice.pick(a, a, a * 0, a * 0 + 1, np.sign(a)))
 
 
-@sweep(tol=2e-3)
+@sweep(quick=0, tol=2e-3)
 def test_further_solvers(dice):
     dtype, size, fast, lower = dice.pick(*FIELDS), dice.int(3, 5), dice.flag(), dice.flag()
 
