@@ -164,7 +164,7 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     series = loop(add, [1 / a, 1 / a], trips=_MOST_TERMS)[0]
     fraction = _continued_fraction(high + 1 - a, lambda n: (n * (a - n), high + 1 - a + 2 * n))
     part = op.Exp(a * op.Log(x) - x - lgamma(a)) * where(is_low, series, 1 / fraction)
-    part = where(op.IsInf(x) | op.IsInf(a), 0, part)
+    part = where(op.IsInf(x + a), 0, part)
     result = where(is_low, 1 - part, part) if upper else where(is_low, part, 1 - part)
     return result if upper else where(x.eq(0), 0, result)
 
