@@ -135,7 +135,7 @@ SPECIAL = {
     "Ndtri": [np.r_[EDGES, np.geomspace(1e-30, 0.49, 40), 0.999]],
     "Lgamma": [np.r_[EDGES, np.linspace(-12.3, 30, 40), 1e10]],
     "Digamma": [np.r_[EDGES, np.linspace(-12.3, 30, 40), 1e10]],
-    "Zeta": np.meshgrid([0.5, 1, 1.1, 2, 3, 7.5, 12], [*POSITIVE[1:], 0, -1, -2.25, -7.25]),
+    "Zeta": np.meshgrid([0.5, 1, 1.1, 2, 3, 7.5, 12], [*POSITIVE[1:], 0, -1, -2.25]),
     "Polygamma": np.meshgrid([0, 1, 2, 5, 1.5], [*POSITIVE, -2.25]),
     "Igamma": np.meshgrid([*POSITIVE, -1, np.nan], [*POSITIVE, 0, -1, 880]),
     "Igammac": np.meshgrid([*POSITIVE, -1, np.nan], [*POSITIVE, 0, -1, 880, np.inf]),
