@@ -23,6 +23,7 @@ from graphport.ir.signatures import tensor_types
 CPU = "CPUExecutionProvider"
 
 _OPTIMISED_NODES = 20_000  # beyond this, onnxruntime's own optimiser takes longer than the rest of a conversion
+_OPEN = 2**31 - 1  # where the range of versions ends for a kernel that has no successor
 
 TypeLimits = dict[str, frozenset[ir.DataType]]
 
@@ -44,6 +45,12 @@ def has_op(domain: str, op_type: str) -> bool:
 def kernels(domain: str, op_type: str, version: int) -> list[TypeLimits]:
     """For each CPU kernel of this version of an op, the types that it takes by the schema's type variable."""
     return [limits for first, last, limits in _kernels_of(domain, op_type) if first <= version <= last]
+
+
+def lags_behind(op_type: str, since: int) -> bool:
+    """Whether all of an op's kernels are older than this version. One with an open range serves only its first."""
+    ranges = [(first, last) for first, last, _ in _kernels_of("", op_type)]
+    return bool(ranges) and not any(first == since or first < since <= last < _OPEN for first, last in ranges)
 
 
 def provider_named(name: str | None) -> str:

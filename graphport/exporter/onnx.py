@@ -19,7 +19,7 @@ from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.passes import legalize
 from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import lower, unnamed_in_onnx
-from graphport.passes.opset import set_opset
+from graphport.passes.opset import set_opset, suit_runtime
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
 
@@ -96,6 +96,8 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     if graph.origin != "onnx":
         optimise_for_inference(graph)
     lower(graph)
+    if opset is None:
+        suit_runtime(graph)
     legalize.legalize(graph)
     raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 import onnx
 
-from graphport.errors import InvalidInput
+from graphport import backend
+from graphport.errors import InvalidInput, Unsupported
 from graphport.ir import Graph
-from graphport.ir.signatures import NEWEST_OPSET, OPSET
+from graphport.ir.signatures import NEWEST_OPSET, OPSET, signature
 from graphport.passes.prepare import prepare
 
 OLDEST_OPSET = 13
@@ -26,3 +30,15 @@ def set_opset(graph: Graph, opset: int | None) -> None:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     # Whoever asks for an old opset has an old runtime, which would refuse a newer IR version.
     graph.model.ir_version = needed if opset < OPSET else max(graph.model.ir_version, needed)
+
+
+def suit_runtime(graph: Graph) -> None:
+    """Take a prepared graph back to an opset at which onnxruntime has its ops. Its random ops, for one, end at 21."""
+    op_types = {node.op_type for node in graph.nodes() if not node.domain} if graph.opset > OPSET else set()
+    schemas: list[Any] = [found.schema for name in op_types if (found := signature(name, graph.opset))]
+    primitive = [(s.name, s.since_version) for s in schemas if not (s.has_function or s.has_context_dependent_function)]
+    if late := [since for name, since in primitive if since > OPSET and backend.lags_behind(name, since)]:
+        from graphport.passes.downgrade import move_to_opset
+
+        with contextlib.suppress(Unsupported):  # then onnxruntime's own refusal names the op
+            move_to_opset(graph, min(late) - 1)

@@ -15,6 +15,7 @@ from graphport.passes import legalize
 from graphport.passes.complex import split_complex
 from graphport.passes.lower import backprop_ops, lower
 from graphport.passes.native import for_kernels
+from graphport.passes.opset import suit_runtime
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
 from graphport.runtime.feeds import Feeds
@@ -109,6 +110,7 @@ class Session:
             optimise_for_inference(graph, keep)
         lower(graph, keep)
         split_complex(graph)
+        suit_runtime(graph)
         if native:
             for_kernels(graph)
         legalize.legalize(graph)

@@ -136,3 +136,16 @@ def test_an_stft_of_a_signal_without_its_last_axis(rng, tmp_path):
         np.testing.assert_allclose(y, np.stack([spectra.real, spectra.imag], -1), atol=1e-5)
     slopes = np.fft.rfft(np.eye(4)).sum(-1)
     np.testing.assert_allclose(results["x_grad"], np.tile(slopes.real + slopes.imag, (2, 3)), atol=1e-5)
+
+
+def test_a_random_op_beside_one_of_a_later_opset(tmp_path):
+    """CumProd came with opset 26, and onnxruntime's random ops end at 21."""
+
+    def noisy(x):
+        return op.CumProd(x, 0) + op.RandomUniformLike(x, high=1e-3)
+
+    x = np.float32([2, 3, 4])
+    np.testing.assert_allclose(exported(tmp_path, noisy, x), [2, 6, 24], atol=1e-3)
+    with GraphBuilder() as b:
+        graph = b.build({"y": noisy(b.input("x", "float32", [None]))})
+    np.testing.assert_allclose(gp.Session(graph).run({"x": x})["y"], [2, 6, 24], atol=1e-3)

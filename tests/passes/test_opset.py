@@ -28,6 +28,7 @@ CASES = {
     "shape": lambda x: op.Tanh(x).dims(1, -1),
     "trilu": lambda x: [op.Trilu(x, 1), op.Trilu(x, upper=0)],
     "hard swish": op.HardSwish,
+    "cumprod": lambda x: [op.CumProd(x, 1), op.CumProd(x, -1, exclusive=1, reverse=1), op.CumProd(x[:0], 0)],
     "mish": op.Mish,
     "gelu": lambda x: [op.Gelu(x), op.Gelu(x, approximate="tanh")],
     "layer norm": lambda x: op.LayerNormalization(x + 100, w(4), w(4), outputs=3),

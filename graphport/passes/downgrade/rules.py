@@ -246,6 +246,22 @@ def _grid_sample(x: Tensor, grid: Tensor) -> None:
         raise _needs(20, f"GridSample on a tensor of the shape {dims.show(x.shape)}")
 
 
+@_before(26, "CumProd")
+def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = axis.reshape(()).astype(np.int64) % x.rank
+    outer, count, inner = x.dims()[:axis].prod(), x.dims()[axis], x.dims()[axis + 1 :].prod()
+    rows = (x.astype(np.float32) if x.dtype.kind not in "iu" and x.dtype.itemsize < 4 else x).reshape(
+        outer, count, inner
+    )
+
+    def step(i: Tensor, before: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        after = before * rows[:, count - 1 - i if reverse else i]
+        return None, [after], [before if exclusive else after]
+
+    products = loop(step, [full(vector(outer, inner), 1, rows.dtype)], trips=count)[1].reshape(count, outer, inner)
+    return (products[::-1] if reverse else products).transpose([1, 0, 2]).reshape(x.dims()).astype(x.dtype)
+
+
 @_before(28, "Mod")
 def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
     if fmod or a.dtype.kind in "iu":
