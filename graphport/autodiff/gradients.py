@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
@@ -30,6 +31,10 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
         main = result.model.graph
         of, tensors = _only_float_output(main) if of is None else of, _named(main)
         y = _floats(of, tensors)
+        if not seed and _sums_to_a_constant(y):
+            logging.getLogger("graphport").warning(
+                "%r is a Softmax, whose sum never changes, so the gradients are zero; --seed lets you pick a class", of
+            )
         trainable = parameters(result, [y])
         names = trainable if wrt is None else _listed(wrt)
         if not names:
@@ -61,6 +66,13 @@ def differentiable_copy(graph: Graph) -> Graph:
         for weight in [value for value in body.initializers.values() if values.is_weight(value)]:
             main.register_initializer(body.initializers.pop(str(weight.name)))
     return copy
+
+
+def _sums_to_a_constant(y: Tensor) -> bool:
+    node = y.value.producer()
+    while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Transpose"):
+        node = node.inputs[0].producer()  # type: ignore[union-attr]
+    return node is not None and node.op_type == "Softmax"
 
 
 def _listed(names: str | Iterable[str]) -> list[str]:

@@ -170,3 +170,9 @@ def test_the_list_of_ops():
     listed = set(differentiable_ops())
     assert {"Conv", "LSTM", "Mish", "Floor", "cube"} <= listed
     assert not {"lrn_bp", "DynamicQuantizeLinear"} & listed
+
+
+@pytest.mark.parametrize("seed", [[], ["--seed"]])
+def test_the_sum_of_a_softmax_is_pointed_out(seed, run):
+    gp.save(of_vector(op.Softmax), "m.onnx")
+    assert ("gradients are zero" in run("grad", "m.onnx", "g.gport", "--wrt", "x", *seed).stderr) != bool(seed)
