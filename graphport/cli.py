@@ -250,7 +250,7 @@ def inspect(model: Path, part: dict[str, Any], as_json: bool, html: Path | None)
 @seed_option
 @click.option("--rtol", type=click.FloatRange(min=0), default=1e-3, show_default=True, help="Relative tolerance.")
 @click.option("--atol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="Absolute tolerance.")
-@click.option("--reference", type=click.Choice(["tensorflow"]), help="Run MODEL in TensorFlow. OTHER is then optional.")
+@click.option("--reference", type=click.Choice(["tensorflow"]), help="Run the TensorFlow model in TensorFlow.")
 @json_option
 def compare(
     model: Path,
@@ -267,11 +267,15 @@ def compare(
     """
     from graphport import arrays
     from graphport.diagnostics import text
-    from graphport.diagnostics.compare import counterpart
+    from graphport.diagnostics.compare import counterpart, is_data
     from graphport.diagnostics.reference import TensorFlow
+    from graphport.importer import identify
 
     if other is None and reference is None:
         raise click.UsageError("Give a second model, a .npz file of expected outputs, or --reference tensorflow.")
+    if reference and other and identify(model, part["format"]) not in formats.TENSORFLOW and not is_data(other):
+        model, other, part["format"] = other, model, None
+        say(f"{model} runs in TensorFlow, and so counts as the first model", err=True)
     graph = gp.load(model, **part)
     runner = reference and TensorFlow(model, part["format"], part["signature"], part["tag"])
     second = graph if other is None else counterpart(other, part)

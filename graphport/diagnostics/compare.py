@@ -59,6 +59,7 @@ def compare(
         given = Feeds(first).conform(fill_in(first, feeds or {}, seed))
         names = [port.name for port in first.outputs]
         results = Session(first).run(given) if reference is None else reference.run(given, names)
+        names = list(results)
     if isinstance(other, Mapping):
         pairs = _pair(list(other), names, "outputs", partly=True)
         saved = Comparison([difference(ours, other[key], results[ours], rtol, atol) for key, ours in pairs.items()])
@@ -68,7 +69,8 @@ def compare(
 
     second = _seeded(other, seed)
     inputs = _pair([port.name for port in second.inputs], list(given), "inputs", partly=True)
-    outputs = _pair(names, [port.name for port in second.outputs], "outputs", partly=False)
+    extra = {port.name for port in first.outputs} - set(names)
+    outputs = _pair(names, [port.name for port in second.outputs if port.name not in extra], "outputs", partly=False)
     with naming_file(second.source):
         passed = Feeds(second).conform({theirs: given[ours] for theirs, ours in inputs.items()})
         answers = Session(second).run(passed)
@@ -93,9 +95,13 @@ def compare(
     )
 
 
+def is_data(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy")
+
+
 def counterpart(path: Path, part: Mapping[str, Any]) -> Graph | dict[str, Array]:
     """What to compare against: saved outputs, or a model, cut like the first as far as it has the same names."""
-    if path.suffix.lower() in (".npz", ".npy"):
+    if is_data(path):
         return arrays.loaded(
             arrays.in_file(path) if path.suffix.lower() == ".npz" else {path.stem: arrays.Stored(path)}
         )

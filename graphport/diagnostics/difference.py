@@ -21,18 +21,17 @@ class Difference:
     differing: int = 0
     size: int = 0
     mismatch: str | None = None
+    not_finite: int = 0  # differing values that are NaN or infinite on a side, which `max_abs` leaves out
 
     def __str__(self) -> str:
         if self.mismatch is not None:
             return self.mismatch
-        counted = (
-            f"{self.differing:,} of {self.size:,} values differ" if self.differing else f"{self.size:,} values agree"
-        )
-        return (
-            counted
-            if self.max_abs is None
-            else f"{counted}; max error {self.max_abs:.3g} ({self.max_rel:.3g} relative)"
-        )
+        text = f"{self.differing:,} of {self.size:,} values differ" if self.differing else f"{self.size:,} values agree"
+        if self.not_finite:
+            text += f", {self.not_finite:,} by being NaN or infinite in one"
+        if self.max_abs is not None and self.not_finite < max(self.size, 1):
+            text += f"; max error {self.max_abs:.3g} ({self.max_rel:.3g} relative)"
+        return text
 
 
 def difference(name: str, expected: Any, actual: Any, rtol: float, atol: float) -> Difference:
@@ -52,7 +51,8 @@ def difference(name: str, expected: Any, actual: Any, rtol: float, atol: float) 
         largest = float(np.abs(np.where(finite, expected, 0)).max(initial=0))
     if expected.size and not wrong.any() and np.isnan(expected).all():
         return Difference(name, False, mismatch="both are NaN throughout, which shows nothing; give other inputs")
-    return Difference(name, not wrong.any(), error, error / (largest or 1), int(wrong.sum()), expected.size)
+    differing, not_finite = int(wrong.sum()), int((wrong & ~finite).sum())
+    return Difference(name, not differing, error, error / (largest or 1), differing, expected.size, None, not_finite)
 
 
 def _comparable(data: Any) -> Array:

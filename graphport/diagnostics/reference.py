@@ -23,7 +23,7 @@ class TensorFlow:
     def __init__(self, path: Path, format: str | None, signature: str | None, tag: str | None) -> None:
         format = identify(path, format)
         if format not in formats.TENSORFLOW:
-            raise InvalidInput("--reference tensorflow needs the first model to be a TensorFlow model")
+            raise InvalidInput("--reference tensorflow needs one of the models to be a TensorFlow model")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
             import tensorflow as tf
@@ -50,7 +50,7 @@ class TensorFlow:
             if self._function is None:
                 return dict(zip(outputs, self._session.run(list(outputs), dict(feeds))))
             results = self._function(**{name: self._tf.constant(array) for name, array in feeds.items()})
-            return {name: results[name].numpy() for name in outputs}
+            return {name: results[name].numpy() for name in outputs if name in results}  # ours may add state
 
     def trace(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> Trace:
         """Every numeric tensor on the way to the outputs, outside loops and branches."""

@@ -32,19 +32,24 @@ def fill_in(graph: Graph, given: Mapping[str, Array], seed: int = 0) -> dict[str
 def _shape(port: Port, sizes: dict[object, int]) -> list[int]:
     if port.shape is None or port.dtype is None:
         raise InvalidInput(f"No random data can be made for {port}; give it with -i, or its shape with --shape")
-    shape = []
-    for axis, dim in enumerate(port.shape):
-        usual = 2 if axis == 0 else 32 if len(port.shape) > 3 else 8  # two rows, so that mixing them up shows
-        shape.append(
-            dim
-            if isinstance(dim, int) and dim >= 0
-            else sizes.setdefault(dim, usual)
-            if isinstance(dim, str)
-            else usual
-        )
+    # Two rows, so that mixing them up shows.
+    usual = [2 if axis == 0 else 32 if len(port.shape) > 3 else 8 for axis in range(len(port.shape))]
+    shape = [_size(dim, size, sizes) for dim, size in zip(port.shape, usual)]
     if math.prod(shape) > MOST_ELEMENTS:
         raise InvalidInput(f"The input {port} is too large to fill with random data (over {MOST_ELEMENTS:,} elements)")
     return shape
+
+
+def _size(dim: int | str | None, usual: int, sizes: dict[object, int]) -> int:
+    """A name may be a formula, such as the "past_length + 1" of a model with a key/value cache."""
+    if not isinstance(dim, str):
+        return usual if dim is None or dim < 0 else dim
+    if dim in sizes:
+        return sizes[dim]
+    terms = [[factor.strip() for factor in term.split("*")] for term in dim.split("+")]
+    if not all(factor.isidentifier() or factor.isdecimal() for term in terms for factor in term):
+        return sizes.setdefault(dim, usual)
+    return sum(math.prod(int(f) if f.isdecimal() else sizes.setdefault(f, usual) for f in term) for term in terms)
 
 
 def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int) -> Array:

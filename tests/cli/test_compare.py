@@ -103,3 +103,20 @@ def test_two_models_draw_the_same_random_numbers(run):
     run("execute", "a.onnx", "--random", "-o", "out.npz")
     np.save("x.npy", np.zeros(50))
     assert "RandomNormalLike node 'n'" in run("compare", "a.onnx", "out.npz", "-i", "x.npy", status=1).stderr
+
+
+def test_nan_in_one_model_is_told(run):
+    saved(model("g (float[2] x) => (float[2] y) { y = Sqrt(x) }"), "a.onnx")
+    saved(model("g (float[2] x) => (float[2] y) { y = Abs(x) }"), "b.onnx")
+    printed = run("compare", "a.onnx", "b.onnx", "-i", "x=-1,-2", status=1).stdout
+    assert "2 of 2 values differ, 2 by being NaN or infinite in one\n" in printed
+
+
+def test_the_tensorflow_model_may_come_second_and_have_state(run):
+    tf = pytest.importorskip("tensorflow")
+    module = tf.Module()
+    module.total = tf.Variable(1.0, name="total")
+    serve = tf.function(lambda x: {"y": x * module.total.assign_add(1.0)}, [tf.TensorSpec([3], name="x")])
+    tf.saved_model.save(module, "counter", serve)
+    run("convert", "counter", "m.onnx")
+    assert "3 values agree" in run("compare", "m.onnx", "counter", "--reference", "tensorflow").stdout

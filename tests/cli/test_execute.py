@@ -96,3 +96,10 @@ def test_random_inputs_inner_outputs_and_profile(x, run):
 )
 def test_wrong_usage_has_its_own_status(arguments, x, run):
     assert "Usage:" in run(*arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(("given", "length"), [([], 16), (["-i", "past=[[1,2,3]]"], 11)])
+def test_random_inputs_keep_to_a_sum_of_dimensions(given, length, run):
+    text = """g (float[n, new] x, float[n, "old + new"] mask, float[n, old] past) => (float[n, m] y) {
+        all = Concat<axis = 1>(past, x) y = Mul(all, mask) }"""
+    assert f", {length}]" in run("execute", saved(model(text), "m.onnx"), "--random", *given).stdout
