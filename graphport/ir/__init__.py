@@ -4,6 +4,7 @@ from graphport.ir.builder import GraphBuilder, weight
 from graphport.ir.control import cond, loop
 from graphport.ir.dims import Dim, Shape
 from graphport.ir.functions import (
+    along_channels,
     any_of,
     arange,
     channels_first,
@@ -13,6 +14,7 @@ from graphport.ir.functions import (
     ones_like,
     stack,
     where,
+    widened,
     zeros_like,
 )
 from graphport.ir.graph import Graph, Port
@@ -28,6 +30,7 @@ __all__ = [
     "Port",
     "Shape",
     "Tensor",
+    "along_channels",
     "any_of",
     "arange",
     "channels_first",
@@ -46,5 +49,6 @@ __all__ = [
     "vector",
     "weight",
     "where",
+    "widened",
     "zeros_like",
 ]

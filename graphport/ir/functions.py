@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from graphport.ir import values
 from graphport.ir.tensor import Tensor, constant, op, vector
 
 
@@ -55,3 +56,13 @@ def channels_first(x: Tensor) -> Tensor:
 
 def channels_last(x: Tensor) -> Tensor:
     return x.moveaxis(1, -1)
+
+
+def along_channels(parameter: Tensor, like: Tensor) -> Tensor:
+    """A vector with an entry for each channel, made to broadcast against `like`, whose channels come first."""
+    return parameter.astype(like.dtype).unsqueeze(range(1, like.rank - 1))
+
+
+def widened(x: Tensor) -> Tensor:
+    """Floats in at least 32 bits: shorter ones cannot hold sums and squares."""
+    return x.astype(np.float32) if values.is_float(x.dtype) and x.dtype.itemsize < 4 else x

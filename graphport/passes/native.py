@@ -14,7 +14,7 @@ from graphport.passes.optimise import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
 from graphport.schemas import recurrent
 from graphport.schemas.layers import dot_product_attention, scatter_add
-from graphport.schemas.normalisation import standardised
+from graphport.schemas.normalisation import beside_channels, instance_norm, scaled_by_channel, standardised
 
 _clearing, _before, _after = Rules(), Rules(), Rules()
 
@@ -91,18 +91,15 @@ def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5
     if x.rank < 2 or any(parameter.dtype != np.float32 for parameter in parameters):
         return None
     scale, bias, mean, variance = parameters
-    along = range(1, x.rank - 1)
     if training_mode:
-        normal, _ = standardised(x, [0, *range(2, x.rank)], epsilon)
-        return normal * scale.unsqueeze(along) + bias.unsqueeze(along)
+        return scaled_by_channel(standardised(x, beside_channels(x), epsilon)[0], scale, bias)
     slope = scale / op.Sqrt(variance + epsilon)
-    return x * slope.unsqueeze(along) + (bias - mean * slope).unsqueeze(along)
+    return scaled_by_channel(x, slope, bias - mean * slope)
 
 
 @_after.on("InstanceNormalization")
 def _instance_norm(y: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    along = range(1, x.rank - 1)
-    return standardised(x, range(2, x.rank), epsilon)[0] * scale.unsqueeze(along) + bias.unsqueeze(along)
+    return instance_norm(x, scale, bias, epsilon=epsilon)
 
 
 @_after.on("GlobalAveragePool")

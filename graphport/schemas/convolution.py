@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphport.ir import Tensor, arange, channels_first, channels_last, concat, op, vector
+from graphport.ir import Tensor, along_channels, arange, channels_first, channels_last, concat, op, vector
 
 Size = int | Tensor
 
@@ -143,7 +143,7 @@ def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> 
     depth = w.dims(1).prod()
     y = w.reshape(window.group, w.dim(0) / window.group, depth) @ cells.reshape(batch, window.group, depth, out.prod())
     y = y.reshape(batch, w.dims(0, 1), out)
-    return y if b is None else y + b.unsqueeze(range(1, y.rank - 1))
+    return y if b is None else y + along_channels(b, y)
 
 
 def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window) -> Tensor:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.autodiff.rules.convolution import before_channels_first
 from graphport.autodiff.rules.reductions import split_zeros
-from graphport.ir import Tensor, channels_first, channels_last, op
+from graphport.ir import Tensor, along_channels, channels_first, channels_last, op
 from graphport.schemas import nd4j
 from graphport.schemas.convolution import per_channel
 from graphport.schemas.layers import layer_norm_bp
-from graphport.schemas.normalisation import LocalResponse, standardised, standardised_gradient
+from graphport.schemas.normalisation import (
+    LocalResponse,
+    beside_channels,
+    inverse_rms,
+    standardised,
+    standardised_gradient,
+    trailing_axes,
+    training_batch_norm,
+)
 
 
 @gradient("BatchNormalization")
@@ -27,35 +33,20 @@ def batch_norm(
     epsilon: float = 1e-5,
     training_mode: int = 0,
 ) -> Gradients:
-    factor, dbias = _along_channels(scale, x), per_channel(g)
+    factor, dbias = along_channels(scale, x), per_channel(g)
     if training_mode:
-        normal, reciprocal = standardised(x, _beside_channels(x), epsilon)
-        dx = standardised_gradient(g, normal, reciprocal, _beside_channels(x)) * factor
+        normal, reciprocal = standardised(x, beside_channels(x), epsilon)
+        dx = standardised_gradient(g, normal, reciprocal, beside_channels(x)) * factor
         return dx, per_channel(g * normal).astype(scale.dtype), dbias.astype(bias.dtype)
     reciprocal = (1 / op.Sqrt(variance + epsilon)).astype(x.dtype)
     slope = scale.astype(x.dtype) * reciprocal
-    dscale = per_channel(g * (x - _along_channels(mean, x))) * reciprocal
+    dscale = per_channel(g * (x - along_channels(mean, x))) * reciprocal
     others = (dscale, dbias, -dbias * slope, dscale * slope * reciprocal * -0.5)
-    return g * _along_channels(slope, x), *(d.astype(p.dtype) for d, p in zip(others, (scale, bias, mean, variance)))
+    return g * along_channels(slope, x), *(d.astype(p.dtype) for d, p in zip(others, (scale, bias, mean, variance)))
 
 
-@definition("BatchNormalization")
-def batch_norm_with_statistics(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-) -> tuple[Tensor, ...]:
-    """For gradients that come in through the running statistics of training mode."""
-    axes = _beside_channels(x)
-    y = standardised(x, axes, epsilon)[0] * _along_channels(scale, x) + _along_channels(bias, x)
-    centred = x - x.mean(axes, keepdims=True)
-    pairs = ((mean, x.mean(axes)), (variance, (centred * centred).mean(axes)))
-    return y, *(old * momentum + new.astype(old.dtype) * (1 - momentum) for old, new in pairs)
+# For gradients that come in through the running statistics.
+definition("BatchNormalization")(training_batch_norm)
 
 
 @gradient("LayerNormalization", broadcasts=True)
@@ -79,8 +70,8 @@ def layer_norm(
 
 @gradient("RMSNormalization", broadcasts=True)
 def rms_norm(g: Tensor, out: Tensor, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Gradients:
-    axes, wide = range(axis % x.rank, x.rank), x if x.dtype.itemsize >= 4 else x.astype(np.float32)
-    reciprocal = (1 / op.Sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)).astype(x.dtype)
+    axes = trailing_axes(x, axis)
+    reciprocal = inverse_rms(x, axes, epsilon).astype(x.dtype)
     normal, scaled = x * reciprocal, (g * scale).astype(x.dtype)
     return (scaled - normal * (scaled * normal).mean(axes, keepdims=True)) * reciprocal, g * normal.astype(g.dtype)
 
@@ -90,7 +81,7 @@ def instance_norm(
     g: Tensor, out: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Gradients:
     normal, reciprocal = standardised(x, range(2, x.rank), epsilon)
-    dx = standardised_gradient(g, normal, reciprocal * _along_channels(scale, x), range(2, x.rank))
+    dx = standardised_gradient(g, normal, reciprocal * along_channels(scale, x), range(2, x.rank))
     return dx, per_channel(g * normal), per_channel(g)
 
 
@@ -100,7 +91,7 @@ def group_norm(
 ) -> Gradients:
     grouped = (x.dim(0), num_groups, x.dims(1).prod() / num_groups)
     normal, reciprocal = standardised(x.reshape(grouped), [2], epsilon)
-    dx = standardised_gradient((g * _along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
+    dx = standardised_gradient((g * along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
     return dx.reshape(x.dims()), per_channel(g * normal.reshape(x.dims())), per_channel(g)
 
 
@@ -118,16 +109,8 @@ def lrn(
 ) -> Gradients:
     # ONNX scales the window's mean by alpha, and ND4J its sum. ND4J has no even windows, and only rank 4.
     if size % 2 == 0 or x.rank != 4:
-        return (LocalResponse(1, (size - 1) // 2, size // 2, bias, alpha / size, beta).backward(x, g),)
+        return (LocalResponse.of_onnx(size, alpha, beta, bias).backward(x, g),)
     attributes = {"depth": size // 2, "bias": bias, "alpha": alpha / size, "beta": beta}
     if (source := before_channels_first(x)) is not None:
         return (channels_first(nd4j.lrn_bp(source, channels_last(g), **attributes)),)
     return (nd4j.lrn_bp(x, g, data_format="NCHW", **attributes),)
-
-
-def _along_channels(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter.astype(x.dtype).unsqueeze(range(1, x.rank - 1))
-
-
-def _beside_channels(x: Tensor) -> list[int]:
-    return [0, *range(2, x.rank)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op
+from graphport.schemas.normalisation import rms_norm
 
 # The attributes that each fused activation takes, in the order of its parameters.
 _ACTIVATIONS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Relu": (), "Sigmoid": (), "Tanh": ()}
@@ -15,13 +16,6 @@ _ACTIVATIONS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Relu
 
 def plus(x: Tensor, *others: Tensor | None) -> Tensor:
     return sum((other for other in others if other is not None), x)
-
-
-def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> list[Tensor]:
-    wide = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
-    axes = range(axis, 0 if axis < 0 else x.rank)
-    reciprocal = 1 / op.Sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
-    return [(wide * reciprocal).astype(scale.dtype) * scale, reciprocal]
 
 
 def skip_layer_norm(

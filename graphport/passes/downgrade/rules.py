@@ -15,6 +15,7 @@ from graphport.ir.shapes import REDUCTIONS
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
 from graphport.schemas import elementary
+from graphport.schemas.normalisation import mean_variance_norm
 
 Rule = Callable[..., Any]
 
@@ -281,8 +282,4 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, **given: Any) -> Te
     return None if indices.dtype == np.int64 else op.ScatterND(x, indices.astype(np.int64), updates, **given)
 
 
-@_before(29, "MeanVarianceNormalization")
-def _mean_variance(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    wide = x.astype(np.float64 if x.dtype == np.float64 else np.float32)
-    centred = wide - wide.mean(axes or None, keepdims=True)
-    return (centred / (op.Sqrt((centred * centred).mean(axes or None, keepdims=True)) + epsilon)).astype(x.dtype)
+_before(29, "MeanVarianceNormalization")(mean_variance_norm)

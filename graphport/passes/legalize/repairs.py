@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, op, values
 from graphport.ir.rewrite import attributes_of
+from graphport.schemas.normalisation import training_batch_norm
 
 Repair = Callable[..., Any]
 
@@ -89,20 +90,8 @@ def _stft(signal: Tensor, *settings: Tensor | None, **attributes: Any) -> Tensor
     return op.STFT(signal.unsqueeze(-1), *settings, **attributes)
 
 
-@_repair("BatchNormalization", lambda node: bool(attributes_of(node).get("training_mode")))
-def _batch_norm(x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, momentum: float = 0.9) -> list[Tensor]:
-    """It writes the new statistics over the old, even where those are the caller's arrays."""
-    scale, bias, *running = parameters
-    wide, others = x if x.dtype.itemsize >= 4 else x.astype(np.float32), [0, *range(2, x.rank)]
-    mean = wide.mean(others, keepdims=True)
-    variance = ((wide - mean) * (wide - mean)).mean(others, keepdims=True)
-    scale, bias = (each.astype(wide.dtype).reshape(mean.dims()) for each in (scale, bias))
-    y = (wide - mean) / op.Sqrt(variance + epsilon) * scale + bias
-    pairs = zip(running, (mean, variance))
-    return [
-        y.astype(x.dtype),
-        *(old * momentum + new.reshape(-1).astype(old.dtype) * (1 - momentum) for old, new in pairs),
-    ]
+# It writes the new statistics over the old, even where those are the caller's arrays.
+_repair("BatchNormalization", lambda node: bool(attributes_of(node).get("training_mode")))(training_batch_norm)
 
 
 def _has_nearly(neutral: int) -> Callable[[ir.Node], bool]:

@@ -14,10 +14,9 @@ import onnx_ir as ir
 from graphport.ir import Tensor, arange, full, op, values, where
 from graphport.ir.rewrite import attributes_of
 from graphport.passes.legalize.repairs import repair_of
-from graphport.schemas import convolution, elementary, linalg
+from graphport.schemas import convolution, elementary, linalg, normalisation
 from graphport.schemas.convolution import Window, patches, sizes, window_of
-from graphport.schemas.normalisation import LocalResponse
-from graphport.schemas.pooling import pooling_window
+from graphport.schemas.pooling import lowest, pooling_window
 
 RULES: dict[str, Callable[..., Any]] = {
     "Acos": elementary.acos,
@@ -34,6 +33,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "Tan": elementary.tan,
     "GlobalAveragePool": lambda x: x.mean(range(2, x.rank), keepdims=True),
     "GlobalMaxPool": lambda x: x.max(range(2, x.rank), keepdims=True),
+    "InstanceNormalization": normalisation.instance_norm,
+    "LRN": normalisation.lrn,
     "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
     "Sum": lambda *xs: functools.reduce(operator.add, xs),
     "Relu": lambda x: where(x < 0, 0, x),
@@ -67,11 +68,6 @@ def is_mistreated(node: ir.Node) -> bool:
 
 def _rule(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: RULES.setdefault(op_type, function)
-
-
-@_rule("LRN")
-def _lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    return LocalResponse(1, (size - 1) // 2, size // 2, bias, alpha / size, beta).forward(x)
 
 
 @_rule("Pad")
@@ -120,14 +116,6 @@ def _gemm(
     return y if c is None else y + c * beta
 
 
-@_rule("InstanceNormalization")
-def _instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    spatial = range(2, x.rank)
-    centred = x - x.mean(spatial, keepdims=True)
-    normal = centred / op.Sqrt((centred * centred).mean(spatial, keepdims=True) + epsilon)
-    return normal * _per_channel(scale, x) + _per_channel(bias, x)
-
-
 @_rule("Conv")
 def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     kernel = sizes(w, 2)
@@ -155,8 +143,7 @@ def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes:
 
 @_rule("MaxPool")
 def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Tensor:
-    lowest = -np.inf if values.is_float(x.dtype) else np.iinfo(x.dtype).min
-    cells = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest)
+    cells = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest(x.dtype))
     return cells.max(range(3, cells.rank, 2))
 
 
@@ -178,7 +165,3 @@ def _lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **attributes
 def _window_sums(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     cells = patches(x, kernel, window)
     return cells.sum(range(3, cells.rank, 2))
-
-
-def _per_channel(parameter: Tensor, like: Tensor) -> Tensor:
-    return parameter.unsqueeze(range(1, like.rank - 1))

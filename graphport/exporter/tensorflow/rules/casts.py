@@ -15,11 +15,6 @@ from graphport.exporter.tensorflow.registry import composite, primitive
 from graphport.ir import Tensor, op, values, where
 
 
-def widened(x: Tensor) -> Tensor:
-    """16-bit floats are too short to hold sums and squares."""
-    return x.astype(np.float32) if values.is_float(x.dtype) and x.dtype.itemsize < 4 else x
-
-
 @primitive("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     kind, source = ir.DataType(to), dtype_of(x.value)

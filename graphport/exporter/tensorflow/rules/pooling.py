@@ -10,10 +10,9 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit
 from graphport.exporter.tensorflow.registry import COMPOSITES, composite, is_used
-from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.exporter.tensorflow.rules.convolution import padding_of, with_height
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
-from graphport.ir import Tensor, arange, channels_first, channels_last, full, op, values, vector, where
+from graphport.ir import Tensor, arange, channels_first, channels_last, full, op, values, vector, where, widened
 from graphport.passes.legalize.rules import RULES
 from graphport.schemas.convolution import Window, pad_spatial, patches, sizes, window_of
 from graphport.schemas.pooling import lowest, pooling_window

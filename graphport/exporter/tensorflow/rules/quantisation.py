@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.exporter.tensorflow.registry import composite, setting
-from graphport.exporter.tensorflow.rules.casts import widened
-from graphport.ir import Tensor, arange, dims, op, values, where
+from graphport.ir import Tensor, arange, dims, op, values, where, widened
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

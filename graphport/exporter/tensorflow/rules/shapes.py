@@ -8,7 +8,6 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite, primitive
-from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.ir import (
     Array,
     Tensor,
@@ -22,6 +21,7 @@ from graphport.ir import (
     values,
     vector,
     where,
+    widened,
 )
 from graphport.schemas.convolution import folded
 

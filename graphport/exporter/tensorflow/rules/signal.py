@@ -8,9 +8,8 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite, setting
-from graphport.exporter.tensorflow.rules.casts import widened
 from graphport.exporter.tensorflow.rules.shapes import swapping
-from graphport.ir import Tensor, arange, constant, op, stack, vector, where
+from graphport.ir import Tensor, arange, constant, op, stack, vector, where, widened
 
 
 def _complex(x: Tensor) -> Tensor:
