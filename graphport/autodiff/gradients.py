@@ -11,6 +11,7 @@ from graphport.autodiff.driver import backward
 from graphport.autodiff.weights import parameters
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
+from graphport.ir.graph import require_graph
 from graphport.ir.names import resolve
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
@@ -24,8 +25,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
     weights or inner tensors; by default, the model's parameters. With `seed`, the incoming gradient is the further
     input `<of>_grad`.
     """
-    if not isinstance(graph, Graph):
-        raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+    require_graph(graph)
     with naming_file(graph.source):
         result = differentiable_copy(graph)
         main = result.model.graph

@@ -13,7 +13,7 @@ from graphport.autodiff.registry import DEFINITIONS, FLAT, RULES
 from graphport.ir import values
 from graphport.ir.own import OWN_OPS, own
 from graphport.ir.shapes import ELEMENTWISE
-from graphport.ir.signatures import signature
+from graphport.ir.signatures import has_function, signature
 
 _QUANTISED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
 _SINGULAR = (
@@ -59,8 +59,7 @@ def operands(node: ir.Node) -> list[ir.Value | None]:
     """The node's inputs, then the outer values that its subgraphs use: what a rule gives gradients for."""
     if node.op_type == "CastLike":
         return [node.inputs[0]]
-    captured = values.reads(node)[sum(value is not None for value in node.inputs) :]
-    return [*node.inputs, *dict.fromkeys(captured)]
+    return [*node.inputs, *values.captures(node)]
 
 
 def screened(nodes: Sequence[ir.Node]) -> set[ir.Node]:
@@ -103,7 +102,7 @@ def differentiable_ops() -> list[str]:
 
 
 def _is_function(schema: Any) -> bool:
-    return (schema.has_function or schema.has_context_dependent_function) and "Quantize" not in schema.name
+    return has_function(schema) and "Quantize" not in schema.name
 
 
 def _has_derivative(node: ir.Node, opset: int) -> bool:

@@ -11,6 +11,7 @@ from graphport import formats
 from graphport.errors import InvalidInput, naming_file
 from graphport.exporter import gport, onnx
 from graphport.ir import Graph
+from graphport.ir.graph import require_graph
 from graphport.passes.lower import lower as lower_in_place
 from graphport.passes.opset import set_opset
 
@@ -26,8 +27,7 @@ def save(
 
 def translate(graph: Graph, format: str, lower: bool = False, opset: int | None = None) -> Writer:
     """Do all of `save` but the writing, so that `validate` refuses exactly what `save` does."""
-    if not isinstance(graph, Graph):
-        raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+    require_graph(graph)
     with naming_file(graph.source):
         graph = graph.copy()
         if format == "onnx":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphport.errors import InvalidInput
 from graphport.ir import dims, values
 from graphport.ir.values import Array
 
@@ -55,9 +56,8 @@ class Graph:
 
     def nodes(self) -> Iterator[ir.Node]:
         """Every node, those of subgraphs and functions too."""
-        for root in (self.model.graph, *(function.graph for function in self.model.functions.values())):
-            for graph in values.graphs_in(root):
-                yield from graph
+        for graph in values.graphs_of(self.model):
+            yield from graph
 
     def port(self, value: ir.Value) -> Port:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
@@ -91,6 +91,12 @@ class Graph:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.model.graph)} nodes>"
+
+
+def require_graph(given: object) -> None:
+    """For the library's entries, which are easily given a path instead."""
+    if not isinstance(given, Graph):
+        raise InvalidInput(f"Expected a graph, as `load` returns, not {type(given).__name__}")
 
 
 def _plain(dim: int | ir.SymbolicDim) -> int | str | None:

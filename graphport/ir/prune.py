@@ -11,7 +11,7 @@ def prune(graph: ir.Graph) -> None:
     """Drop the nodes and weights that no output needs, in subgraphs too."""
     dead = []
     for node in reversed(graph):
-        if any(output.uses() or output.is_graph_output() for output in node.outputs):
+        if any(map(values.is_used, node.outputs)):
             for subgraph in values.subgraphs(node):
                 prune(subgraph)
         else:
@@ -19,7 +19,7 @@ def prune(graph: ir.Graph) -> None:
             dead.append(node)
     graph.remove(dead)
     for name, value in list(graph.initializers.items()):
-        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+        if not (values.is_used(value) or value.is_graph_input()):
             del graph.initializers[name]
 
 

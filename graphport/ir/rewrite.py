@@ -77,7 +77,7 @@ def _splice(builder: GraphBuilder, node: ir.Node, results: Sequence[Tensor | Non
             if node_name is not None:
                 new.producer().name, node.name, node_name = node_name, None, None  # type: ignore[union-attr]
         old.replace_all_uses_with(builder.place(new), replace_graph_outputs=True)
-    if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+    if not any(map(values.is_used, node.outputs)):
         detach(node)  # now, so that later rules see who still reads a tensor
 
 

@@ -58,6 +58,11 @@ def first_opset(op_type: str) -> int | None:
     return next((v for v in range(OPSET, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op_type, v)), None)
 
 
+def has_function(schema: Any) -> bool:
+    """Whether ONNX defines the op by others."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
 def tensor_types(spellings: Sequence[str]) -> frozenset[ir.DataType]:
     """The element types among spellings such as "tensor(float)"."""
     return frozenset(ir.DataType[text[7:-1].upper()] for text in spellings if text.startswith("tensor("))

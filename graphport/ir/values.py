@@ -68,6 +68,10 @@ def set_shape(value: ir.Value, shape: Shape | None) -> None:
     value.shape = None if shape is None else ir.Shape(shape)
 
 
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def is_weight(value: ir.Value) -> bool:
     """Initializers are weights, except for the small integer ones that spell shapes and axes."""
     tensor = value.const_value
@@ -124,6 +128,12 @@ def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from graphs_in(subgraph)
 
 
+def graphs_of(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph and the functions' bodies, each followed by those nested in it."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from graphs_in(root)
+
+
 def values_in(graph: ir.Graph) -> Iterator[ir.Value]:
     """The values that this graph itself defines."""
     yield from graph.inputs
@@ -148,3 +158,8 @@ def is_random(node: ir.Node) -> bool:
         training = const(node.inputs[2])
         return training is None or bool(training)
     return node.op_type in RANDOM or any(is_random(child) for body in subgraphs(node) for child in body)
+
+
+def captures(node: ir.Node) -> list[ir.Value]:
+    """The outer values that the node's subgraphs use, each once."""
+    return list(dict.fromkeys(reads(node)[sum(value is not None for value in node.inputs) :]))

@@ -12,6 +12,7 @@ from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, channels_first, channels_last, values
 from graphport.ir.analysis import analyse
 from graphport.ir.emitter import Emitter
+from graphport.ir.graph import require_graph
 from graphport.ir.names import resolve
 from graphport.ir.own import own
 from graphport.passes.layout import cancel_transposes
@@ -30,6 +31,7 @@ def adapt(
     float32: bool = False,
 ) -> Graph:
     """A new graph. Tensors are picked by their old names; a renaming lists every new name in order, or `old=new`."""
+    require_graph(graph)
     graph = graph.copy()
     with naming_file(graph.source):
         inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))

@@ -37,7 +37,7 @@ def extract(
     if fixed:
         raise InvalidInput(f"--shape names {', '.join(repr(value.name) for value in fixed)}, which is not an input")
     prune(main)
-    needed = [value for value in own_inputs if value.uses() or value.is_graph_output()]
+    needed = [value for value in own_inputs if values.is_used(value)]
     missing = [str(value.name) for value in needed if value not in cuts and not value.is_initializer()]
     if inputs is not None and missing:
         raise InvalidInput(f"The outputs also depend on {', '.join(map(repr, missing))}; add that to --inputs")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphport.errors import NoOpNameFound
 from graphport.ir import Graph
+from graphport.ir.graph import require_graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import Results, call, rewrite
 from graphport.passes.prepare import prepare
@@ -16,6 +17,7 @@ from graphport.passes.prepare import prepare
 
 def lowered(graph: Graph) -> Graph:
     """The same function in standard ops only."""
+    require_graph(graph)
     copy = graph.copy()
     lower(copy)
     return copy

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Graph, Tensor, concat, op
+from graphport.ir import Graph, Tensor, concat, op, values
 from graphport.ir.rewrite import Results, Rule, call, rewrite
 from graphport.passes.freeze import Folding
 from graphport.passes.optimise import simplify
@@ -33,7 +33,7 @@ def for_kernels(graph: Graph) -> None:
 
 def _on_float32(graph: Graph, rule: Rule) -> Rule:
     def limited(node: ir.Node) -> Results | None:
-        has_one_result = not any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        has_one_result = not any(map(values.is_used, node.outputs[1:]))
         is_suited = node.graph is graph.model.graph and node.outputs[0].dtype == ir.DataType.FLOAT and has_one_result
         return rule(node) if is_suited else None
 

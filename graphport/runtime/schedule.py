@@ -114,7 +114,7 @@ _LAYERS: dict[str, Callable[..., bool]] = {
 
 
 def _has_kernel(node: ir.Node) -> bool:
-    if node.op_type not in _LAYERS or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if node.op_type not in _LAYERS or any(map(values.is_used, node.outputs[1:])):
         return False
     shapes = [values.shape_of(value) for value in node.inputs if value is not None]
     return node.outputs[0].dtype == ir.DataType.FLOAT and None not in shapes and _LAYERS[node.op_type](node, *shapes)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, dims, values
+from graphport.ir.graph import require_graph
 from graphport.passes import legalize
 from graphport.passes.complex import split_complex
 from graphport.passes.lower import backprop_ops, lower
@@ -34,8 +35,7 @@ class Session:
     def __init__(
         self, graph: Graph, threads: int | None = None, provider: str | None = None, *, profile: str | None = None
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+        require_graph(graph)
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
         self.graph, self.threads, self.provider = graph, threads, backend.provider_named(provider)

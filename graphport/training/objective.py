@@ -137,7 +137,7 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
 
 def drop_unused_inputs(graph: Graph) -> set[str]:
     main = graph.model.graph
-    unused = [value for value in main.inputs if not (value.uses() or value.is_graph_output())]
+    unused = [value for value in main.inputs if not (values.is_used(value))]
     for value in unused:
         main.inputs.remove(value)
     return {str(value.name) for value in unused}

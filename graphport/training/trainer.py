@@ -14,6 +14,7 @@ import onnx_ir as ir
 from graphport.autodiff import differentiable_copy
 from graphport.errors import Diverged, InvalidInput, naming_file
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
+from graphport.ir.graph import require_graph
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.session import Session
 from graphport.training import optimizers
@@ -48,8 +49,7 @@ class Trainer:
         class_axis: int | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise InvalidInput(f"Expected a graph, as `load` returns, not {type(graph).__name__}")
+        require_graph(graph)
         self.loss, self.optimizer = loss, Optimizer.named(optimizer, **settings)
         self.lr = optimizers.non_negative("lr", lr)
         self._model = _detached(graph)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphport.errors import GraphportError, Unsupported
 from graphport.exporter.tensorflow import ops, rules, weights  # noqa: F401  (importing the rules registers them)
 from graphport.exporter.tensorflow.nodes import STRUCTURAL
-from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, Rule, is_function, is_used
+from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, Rule, is_function
 from graphport.ir import Graph, Tensor, constant, dims, values
 from graphport.ir.infer import infer
 from graphport.ir.own import own
@@ -37,7 +37,7 @@ class Driver:
     def _offer(self, node: ir.Node, last: bool) -> Results | None:
         if node.domain == ops.DOMAIN or node.op_type == "Constant" or node in self._stuck:
             return None
-        if not any(map(is_used, outputs_of(node))):
+        if not any(map(values.is_used, node.outputs)):
             return None
         try:
             return self._translate(node, last)

@@ -198,5 +198,4 @@ def _reshaped(scope: Scope, x: Ref, shape: Sequence[int]) -> Ref:
 
 def _captured(node: ir.Node) -> list[ir.Value]:
     """The outer values that the node's subgraphs use, but for small constants: those are better written again."""
-    used = values.reads(node)[sum(value is not None for value in node.inputs) :]
-    return [v for v in dict.fromkeys(used) if (array := values.const(v)) is None or array.size > values.SMALL]
+    return [v for v in values.captures(node) if (array := values.const(v)) is None or array.size > values.SMALL]

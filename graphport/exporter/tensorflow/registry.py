@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import onnx
 
 from graphport.ir import Tensor, constant
+from graphport.ir.signatures import has_function
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -36,14 +37,9 @@ def _register(table: dict[str, Rule], op_types: tuple[str, ...], rule: _Rule) ->
 
 def is_function(op_type: str) -> bool:
     """Whether ONNX defines this standard op by others."""
-    schema = onnx.defs.get_schema(op_type) if onnx.defs.has(op_type) else None
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    return onnx.defs.has(op_type) and has_function(onnx.defs.get_schema(op_type))
 
 
 def setting(x: Tensor) -> Tensor:
     """An input that configures an op, such as a scale or a bound, is no weight even if a file stores it as one."""
     return x if x.known is None else constant(x.known)
-
-
-def is_used(output: Tensor) -> bool:
-    return bool(output.value.uses()) or output.value.is_graph_output()

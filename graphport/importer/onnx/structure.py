@@ -53,20 +53,19 @@ def faults(model: onnx.ModelProto) -> Iterator[GraphportError]:
 
 def sort(model: ir.Model) -> None:
     """Put nodes in order of execution, as some editors do not. A cycle is refused."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in values.graphs_in(root):
-            position = {node: index for index, node in enumerate(graph)}
-            needs = {node: [p for v in values.reads(node) if (p := v.producer()) in position] for node in graph}
-            if all(position[source] < position[node] for node in graph for source in needs[node]):
-                continue
-            try:
-                order = list(graphlib.TopologicalSorter(needs).static_order())
-            except graphlib.CycleError as error:
-                cycle = error.args[1]
-                path = " -> ".join(repr(node.name) for node in cycle[:10]) + " ..." * (len(cycle) > 10)
-                raise InvalidModel(f"the graph has a cycle: {path}", op=cycle[0].op_type, node=cycle[0].name) from None
-            graph.remove(order)
-            graph.extend(order)
+    for graph in values.graphs_of(model):
+        position = {node: index for index, node in enumerate(graph)}
+        needs = {node: [p for v in values.reads(node) if (p := v.producer()) in position] for node in graph}
+        if all(position[source] < position[node] for node in graph for source in needs[node]):
+            continue
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            cycle = error.args[1]
+            path = " -> ".join(repr(node.name) for node in cycle[:10]) + " ..." * (len(cycle) > 10)
+            raise InvalidModel(f"the graph has a cycle: {path}", op=cycle[0].op_type, node=cycle[0].name) from None
+        graph.remove(order)
+        graph.extend(order)
 
 
 def label(node: onnx.NodeProto) -> str:

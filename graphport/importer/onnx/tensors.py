@@ -32,15 +32,14 @@ def faults(model: onnx.ModelProto, data: Data | None) -> Iterator[GraphportError
 
 def attach(model: ir.Model, data: Data) -> None:
     """Put mapped arrays in place of references to files, so that the model outlives a change to those."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in values.graphs_in(root):
-            for value in graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = _mapped(value.const_value, data)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, data))
+    for graph in values.graphs_of(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = _mapped(value.const_value, data)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, data))
 
 
 def densify(model: onnx.ModelProto) -> None:

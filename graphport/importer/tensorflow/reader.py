@@ -199,7 +199,7 @@ class Reader:
         positions = {f"{name}:0": position for position, name in enumerate(self.source.library.nodes)}
         idle = self.selection.outputs is not None and self.selection.inputs is None
         main, found = graph.model.graph, set(found)
-        inputs = [value for value in main.inputs if value.uses() or value.is_graph_output() or not idle]
+        inputs = [value for value in main.inputs if values.is_used(value) or not idle]
         inputs.sort(key=lambda value: positions.get(str(value.name), len(positions)) if value.name in found else -1)
         main.inputs.clear()
         main.inputs.extend(inputs)

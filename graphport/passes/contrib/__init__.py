@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphport.ir import Graph
+from graphport.ir import Graph, values
 from graphport.ir.analysis import analyse
 from graphport.ir.rewrite import Results, as_list, call, inputs_of, repeat, rewrite
 from graphport.passes.contrib import attention, layers
@@ -49,5 +49,5 @@ def _expanded(node: ir.Node) -> Results | None:
         return None
     results = call(EXPANSIONS[node.op_type], node)
     given = [] if results is None else as_list(results)
-    used = [index for index, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()]
+    used = [index for index, value in enumerate(node.outputs) if values.is_used(value)]
     return given if given and all(index < len(given) and given[index] is not None for index in used) else None

@@ -7,7 +7,7 @@ import functools
 import onnx_ir as ir
 
 from graphport import backend
-from graphport.ir.signatures import signature
+from graphport.ir.signatures import has_function, signature
 
 Types = frozenset[tuple[str, ir.DataType]]  # the type that each of the schema's variables has
 
@@ -40,8 +40,7 @@ def accepts(op_type: str, opset: int, types: Types) -> bool:
     if op_type == "Constant":
         return True
     if not kernels:  # onnxruntime expands such an op's function, whose body we trust only for the usual type
-        is_function = found.schema.has_function or found.schema.has_context_dependent_function  # type: ignore[attr-defined]
-        return is_function and all(kind in (ir.DataType.FLOAT, ir.DataType.INT64) for _, kind in types)
+        return has_function(found.schema) and all(kind in (ir.DataType.FLOAT, ir.DataType.INT64) for _, kind in types)
     # onnxruntime itself computes float16 in float32 where it has to.
     widened = {(name, ir.DataType.FLOAT if kind == ir.DataType.FLOAT16 else kind) for name, kind in types}
     return any(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit
-from graphport.exporter.tensorflow.registry import COMPOSITES, composite, is_used
+from graphport.exporter.tensorflow.registry import COMPOSITES, composite
 from graphport.exporter.tensorflow.rules.convolution import padding_of, with_height
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op, values, vector, where, widened
@@ -55,7 +55,7 @@ def max_pool(
         y = _pool("MaxPool", x, kernel_shape, window, padding, lowest(x.dtype))
     else:
         y = _cells(x, kernel_shape, window, lowest(x.dtype)).max(-1)
-    if not any(map(is_used, outputs[1:])):
+    if not any(values.is_used(output.value) for output in outputs[1:]):
         return y
     spatial = x.dims(2)
     numbers = arange(spatial.prod())

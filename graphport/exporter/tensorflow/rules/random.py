@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
-from graphport.exporter.tensorflow.registry import composite, is_used, setting
-from graphport.ir import Tensor, constant, full, op, vector, where
+from graphport.exporter.tensorflow.registry import composite, setting
+from graphport.ir import Tensor, constant, full, op, values, vector, where
 
 
 def _seeds(seed: float | None) -> dict[str, int]:
@@ -64,7 +64,7 @@ def dropout(
     seed: int | None = None,
 ) -> list[Any]:
     if training is None or (training.known is not None and not training.known.any()):
-        return [x, full(x.dims(), True, bool) if any(map(is_used, outputs[1:])) else None]
+        return [x, full(x.dims(), True, bool) if any(values.is_used(output.value) for output in outputs[1:]) else None]
     ratio = where(training, constant(0.5) if ratio is None else setting(ratio).astype(np.float32), 0)
     kept = op.RandomUniformLike(x, dtype=np.float32, seed=seed) >= ratio
     return [where(kept, x / (1 - ratio).astype(x.dtype), 0), kept]
