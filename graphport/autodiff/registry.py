@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from graphport.ir import Tensor
 from graphport.ir.shapes import BROADCASTING
+from graphport.ir.tables import RuleTable, op_set
 
 Update = Callable[[Tensor | None], Tensor]  # adds to an input's gradient so far, where that beats making a whole one
 Gradients = Sequence[Tensor | Update | None]
@@ -33,12 +34,12 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-DEFINITIONS: dict[str, Callable[..., Any]] = {}
+DEFINITIONS = RuleTable()
 
 # Ops whose results do not change with a small change of their inputs. So do all that give no floats.
-FLAT = frozenset(
-    "Bernoulli Ceil ConstantOfShape EyeLike Floor Hardmax MelWeightMatrix RandomNormalLike RandomUniformLike Round "  # noqa: SIM905
-    "Sign stop_gradient".split()
+FLAT = op_set(
+    "Bernoulli Ceil ConstantOfShape EyeLike Floor Hardmax MelWeightMatrix RandomNormalLike RandomUniformLike Round "
+    "Sign stop_gradient"
 )
 
 
@@ -59,9 +60,4 @@ def gradient(*op_types: str, broadcasts: bool = False, several: bool = False) ->
 
 def definition(op_type: str) -> Callable[[_Function], _Function]:
     """Declare an op's forward computation in ops that have rules."""
-
-    def register(function: _Function) -> _Function:
-        DEFINITIONS[op_type] = function
-        return function
-
-    return register
+    return DEFINITIONS.on(op_type)

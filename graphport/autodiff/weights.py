@@ -14,14 +14,12 @@ import onnx_ir as ir
 
 from graphport.autodiff import paths
 from graphport.ir import Array, Graph, Tensor, values
+from graphport.ir.tables import op_set
 
-
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-_REARRANGING = _ops("Cast CastLike Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze")
-_LAYERS = _ops(
+_REARRANGING = op_set(
+    "Cast CastLike Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
+)
+_LAYERS = op_set(
     "BatchNormalization Conv ConvTranspose DeformConv Einsum GRU Gemm GroupNormalization InstanceNormalization LSTM "
     "LayerNormalization MatMul PRelu RMSNormalization RNN"
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import string
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,34 +12,27 @@ import onnx_ir as ir
 
 from graphport.ir import dims, values
 from graphport.ir.dims import Dim, Shape
+from graphport.ir.tables import RuleTable, op_set
 
 Guess = Sequence[Dim | None] | None
 _Input = ir.Value | None
 
-RULES: dict[str, Callable[..., Guess]] = {}
+RULES = RuleTable()
 
 _END = 2**31 - 1  # a slice's bound from here on means "to the end"
 
-BROADCASTING = frozenset(
-    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "  # noqa: SIM905
-    "Mod Mul Or Pow StringConcat Sub Sum Where Xor".split()
+BROADCASTING = op_set(
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "
+    "Mod Mul Or Pow StringConcat Sub Sum Where Xor"
 )
-ELEMENTWISE = BROADCASTING | frozenset(
-    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid "  # noqa: SIM905
+ELEMENTWISE = BROADCASTING | op_set(
+    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid "
     "HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign "
-    "Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu".split()
+    "Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
 )
 REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
-
-
-def _rule(*op_types: str) -> Callable[[Callable[..., Guess]], Callable[..., Guess]]:
-    def register(function: Callable[..., Guess]) -> Callable[..., Guess]:
-        RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
 
 
 def _items(value: _Input) -> list[Any] | None:
@@ -56,24 +49,24 @@ def _unknown(rank: int) -> Guess:
     return [None] * rank
 
 
-@_rule(*BROADCASTING)
+@RULES.on(*BROADCASTING)
 def _broadcast(*inputs: ir.Value, **_: Any) -> Guess:
     shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
     return dims.broadcast(*shapes) if len(shapes) == len(inputs) else None
 
 
-@_rule("GroupNormalization", "MeanVarianceNormalization")
+@RULES.on("GroupNormalization", "MeanVarianceNormalization")
 def _like_input(x: ir.Value, *_: _Input, **__: Any) -> Guess:
     return values.shape_of(x)
 
 
-@_rule("MatMul")
+@RULES.on("MatMul")
 def _matmul(a: ir.Value, b: ir.Value) -> Guess:
     left, right = values.shape_of(a) or (), values.shape_of(b) or ()
     return [*dims.broadcast(left[:-2], right[:-2]), left[-2], right[-1]] if min(len(left), len(right)) > 1 else None
 
 
-@_rule("Reshape")
+@RULES.on("Reshape")
 def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
     source, target = values.shape_of(x), _items(shape)
     if target is None:
@@ -87,24 +80,24 @@ def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
     return [rest if dim in (-1, None) else dim for dim in target]
 
 
-@_rule("Flatten")
+@RULES.on("Flatten")
 def _flatten(x: ir.Value, axis: int = 1) -> Guess:
     shape = values.shape_of(x)
     return None if shape is None else [dims.product(shape[:axis]), dims.product(shape[axis:])]
 
 
-@_rule("ConstantOfShape")
+@RULES.on("ConstantOfShape")
 def _constant_of_shape(shape: ir.Value, **_: Any) -> Guess:
     return _items(shape)
 
 
-@_rule("Expand")
+@RULES.on("Expand")
 def _expand(x: ir.Value, shape: ir.Value) -> Guess:
     source, target = values.shape_of(x), _items(shape)
     return None if source is None or target is None else dims.broadcast(source, dims.named(target))
 
 
-@_rule("Tile")
+@RULES.on("Tile")
 def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
     shape, times = values.shape_of(x), _items(repeats)
     if shape is None or times is None:
@@ -112,12 +105,12 @@ def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
     return [None if count is None else dims.product([dim, count]) for dim, count in zip(shape, times)]
 
 
-@_rule("Range")
+@RULES.on("Range")
 def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: Any) -> Guess:
     return _items(limit) if _items(start) == [0] and _items(delta) == [1] else None
 
 
-@_rule("Slice")
+@RULES.on("Slice")
 def _slice(x: ir.Value, starts: ir.Value, ends: ir.Value, axes: _Input = None, steps: _Input = None) -> Guess:
     shape, first, last = values.shape_of(x), _items(starts), _items(ends)
     if shape is None or first is None or last is None:
@@ -139,7 +132,7 @@ def _sliced(dim: Dim, start: Any, end: Any, step: Any) -> Dim | None:
     return dim if forwards or backwards else None
 
 
-@_rule("Pad")
+@RULES.on("Pad")
 def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None, **_: Any) -> Guess:
     shape, amounts = values.shape_of(x), _items(pads)
     if shape is None:
@@ -151,7 +144,7 @@ def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None,
     return [None if axis in padded else dim for axis, dim in enumerate(shape)]
 
 
-@_rule("Resize")
+@RULES.on("Resize")
 def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Input = None, **attributes: Any) -> Guess:
     shape, wanted = values.shape_of(x), _items(sizes)
     if shape is None:
@@ -169,13 +162,13 @@ def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Inpu
     return result
 
 
-@_rule("Conv")
+@RULES.on("Conv")
 def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: Any) -> Guess:
     shape, kernel = values.shape_of(x), values.shape_of(w)
     return [shape[0], kernel[0], *[None] * (len(shape) - 2)] if shape and kernel else None
 
 
-@_rule("ConvTranspose")
+@RULES.on("ConvTranspose")
 def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: Any) -> Guess:
     shape, kernel = values.shape_of(x), values.shape_of(w)
     return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
@@ -194,7 +187,7 @@ def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     return terms, result.replace("...", spare)
 
 
-@_rule("Einsum")
+@RULES.on("Einsum")
 def _einsum(*inputs: ir.Value, equation: str) -> Guess:
     """ONNX names each axis after the first operand that has it, which is wrong where that one is broadcast."""
     shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
@@ -205,14 +198,14 @@ def _einsum(*inputs: ir.Value, equation: str) -> Guess:
     return [dims.broadcast((1,), *((dim,) for letter, dim in axes if letter == wanted))[0] for wanted in result]
 
 
-@_rule("SequenceAt")
+@RULES.on("SequenceAt")
 def _sequence_at(sequence: ir.Value, position: ir.Value) -> Guess:
     """A name of our own stands for a size in which the elements may differ."""
     shape = values.shape_of(sequence)
     return shape and [dims.fresh() if dims.is_generated(dim) else dim for dim in shape]
 
 
-@_rule("TopK")
+@RULES.on("TopK")
 def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
     shape = values.shape_of(x)
     if not shape:
@@ -220,29 +213,29 @@ def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
     return [(_items(k) or [None])[0] if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
 
 
-@_rule("Split")
+@RULES.on("Split")
 def _split(x: ir.Value, *_: _Input, axis: int = 0, **__: Any) -> Guess:
     shape = values.shape_of(x)
     return shape and [None if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
 
 
-@_rule("Compress")
+@RULES.on("Compress")
 def _compress(x: ir.Value, condition: ir.Value, axis: int | None = None) -> Guess:
     return _unknown(1) if axis is None else _split(x, axis=axis)
 
 
-@_rule("Squeeze")
+@RULES.on("Squeeze")
 def _squeeze(x: ir.Value, axes: _Input = None) -> Guess:
     return _without_axes(values.shape_of(x), axes)
 
 
-@_rule("Unsqueeze")
+@RULES.on("Unsqueeze")
 def _unsqueeze(x: ir.Value, axes: ir.Value) -> Guess:
     shape, added = values.shape_of(x), _items(axes)
     return None if shape is None or added is None else _unknown(len(shape) + len(added))
 
 
-@_rule(*REDUCTIONS)
+@RULES.on(*REDUCTIONS)
 def _reduce(x: ir.Value, axes: _Input = None, keepdims: int = 1, **_: Any) -> Guess:
     shape = values.shape_of(x)
     return (shape and _unknown(len(shape))) if keepdims else _without_axes(shape, axes)

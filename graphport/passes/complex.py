@@ -17,6 +17,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
+from graphport.ir.tables import op_set
 from graphport.passes.prepare import prepare
 from graphport.schemas import linalg
 from graphport.schemas.complex import (
@@ -32,10 +33,10 @@ from graphport.schemas.complex import (
 )
 
 # Ops that do the same to each part.
-_LINEAR = frozenset(
-    "Add Compress Concat CumSum DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Neg Pad "  # noqa: SIM905
+_LINEAR = op_set(
+    "Add Compress Concat CumSum DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Neg Pad "
     "ReduceMean ReduceSum Reshape ReverseSequence ScatterElements ScatterND Slice SpaceToDepth Split Squeeze Sub Sum "
-    "Tile Transpose Trilu Unsqueeze Where".split()
+    "Tile Transpose Trilu Unsqueeze Where"
 )
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _BILINEAR = ("Mul", "MatMul", "Einsum")

@@ -12,27 +12,23 @@ import onnx
 
 from graphport.ir import Tensor, constant
 from graphport.ir.signatures import has_function
+from graphport.ir.tables import RuleTable
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)
 
-COMPOSITES: dict[str, Rule] = {}
-PRIMITIVES: dict[str, Rule] = {}
+COMPOSITES = RuleTable()
+PRIMITIVES = RuleTable()
 
 
 def composite(*op_types: str) -> Callable[[_Rule], _Rule]:
     """A rule for before the layout pass: it gives simpler standard ops, or channels-last ops between Transposes."""
-    return lambda rule: _register(COMPOSITES, op_types, rule)
+    return COMPOSITES.on(*op_types)
 
 
 def primitive(*op_types: str) -> Callable[[_Rule], _Rule]:
     """A rule that runs after the layout pass, which can therefore move the op."""
-    return lambda rule: _register(PRIMITIVES, op_types, rule)
-
-
-def _register(table: dict[str, Rule], op_types: tuple[str, ...], rule: _Rule) -> _Rule:
-    table.update(dict.fromkeys(op_types, rule))
-    return rule
+    return PRIMITIVES.on(*op_types)
 
 
 def is_function(op_type: str) -> bool:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from graphport.ir import Shape, Tensor, constant, dims, shapes, values
 from graphport.ir.rewrite import call, inputs_of, outputs_of
+from graphport.ir.tables import RuleTable
 
 Layout = tuple[int, ...]
 Groups = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the axes of the node's frame that make it up
@@ -59,15 +60,7 @@ def lift(groups: Groups, order: Layout, rank: int) -> Layout:
     return tuple(next(following) if axis in parts else axis for axis in range(rank))
 
 
-_RULES: dict[str, Callable[..., Move | None]] = {}
-
-
-def _rule(*op_types: str) -> Callable[[Callable[..., Move | None]], Callable[..., Move | None]]:
-    def register(function: Callable[..., Move | None]) -> Callable[..., Move | None]:
-        _RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
+_RULES = RuleTable()
 
 
 def _axes(rank: int, without: Collection[int] = ()) -> Groups:
@@ -98,34 +91,34 @@ def _elementwise(inputs: list[Tensor | None], results: list[Tensor]) -> Move | N
     return Move(rank, {i: _axes(rank) for i, x in enumerate(inputs) if x is not None and x.rank}, _axes(rank))
 
 
-@_rule("Concat")
+@_RULES.on("Concat")
 def _concat(y: Tensor, *parts: Tensor, axis: int) -> Move:
     operands = dict.fromkeys(range(len(parts)), _axes(y.rank))
     return Move(y.rank, operands, _axes(y.rank), lambda layout: {"axis": layout.index(axis % y.rank)})
 
 
-@_rule("Split")
+@_RULES.on("Split")
 def _split(y: Tensor, x: Tensor, *_: Tensor | None, axis: int = 0) -> Move:
     return _same_axes(x, lambda layout: {"axis": layout.index(axis % x.rank)})
 
 
-@_rule("Softmax", "LogSoftmax", "Hardmax", "LpNormalization")
+@_RULES.on("Softmax", "LogSoftmax", "Hardmax", "LpNormalization")
 def _softmax(y: Tensor, x: Tensor, *, axis: int = -1) -> Move:
     return _same_axes(x, lambda layout: {"axis": layout.index(axis % x.rank)}, innermost=axis % x.rank)
 
 
-@_rule("QuantizeLinear", "DequantizeLinear")
+@_RULES.on("QuantizeLinear", "DequantizeLinear")
 def _quantize(y: Tensor, x: Tensor, scale: Tensor, *_: Tensor | None, block_size: int = 0) -> Move | None:
     return None if block_size or scale.rank else _same_axes(x, lambda layout: {})
 
 
-@_rule("CumSum", "CumProd")
+@_RULES.on("CumSum", "CumProd")
 def _cumulative(y: Tensor, x: Tensor, axis: Tensor) -> Move | None:
     chosen = _listed(axis, x.rank)
     return _same_axes(x, lambda layout: {1: constant(layout.index(chosen[0]), np.int64)}) if chosen else None
 
 
-@_rule("Slice")
+@_RULES.on("Slice")
 def _slice(y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, *_: Any) -> Move | None:
     chosen = _listed(axes, x.rank)
     if axes is None and isinstance(starts.shape[0], int):
@@ -133,7 +126,7 @@ def _slice(y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | No
     return _same_axes(x, lambda layout: {3: _ints(_moved(chosen, layout), starts.dtype)}) if chosen else None
 
 
-@_rule("Pad")
+@_RULES.on("Pad")
 def _pad(y: Tensor, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None) -> Move | None:
     if axes is None:
         return _same_axes(x, lambda layout: {1: pads[[*layout, *(x.rank + axis for axis in layout)]]})
@@ -141,24 +134,24 @@ def _pad(y: Tensor, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: 
     return _same_axes(x, lambda layout: {3: _ints(_moved(chosen, layout))}) if chosen else None
 
 
-@_rule("Tile")
+@_RULES.on("Tile")
 def _tile(y: Tensor, x: Tensor, repeats: Tensor) -> Move:
     return _same_axes(x, lambda layout: {1: repeats[list(layout)]})
 
 
-@_rule("Expand")
+@_RULES.on("Expand")
 def _expand(y: Tensor, x: Tensor, shape: Tensor) -> Move | None:
     operands = {0: _axes(y.rank)} if x.rank else {}
     move = Move(y.rank, operands, _axes(y.rank), lambda layout: {1: shape[list(layout)]})
     return move if shape.shape == (y.rank,) else None
 
 
-@_rule("ConstantOfShape")
+@_RULES.on("ConstantOfShape")
 def _constant_of_shape(y: Tensor, shape: Tensor) -> Move:
     return Move(y.rank, {}, _axes(y.rank), lambda layout: {0: shape[list(layout)]})
 
 
-@_rule("Gather")
+@_RULES.on("Gather")
 def _gather(y: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0) -> Move | None:
     axis %= x.rank
     if indices.rank > 1 or x.known is not None:  # looking rows up in a table is only fast as it is stored
@@ -167,7 +160,7 @@ def _gather(y: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0) -> Move | N
     return Move(x.rank, {0: _axes(x.rank)}, results, lambda layout: {"axis": layout.index(axis)})
 
 
-@_rule("Resize")
+@_RULES.on("Resize")
 def _resize(
     y: Tensor, x: Tensor, roi: Tensor | None = None, *amounts: Tensor | None, mode: str = "nearest", axes: Any = None
 ) -> Move | None:
@@ -184,7 +177,7 @@ def _resize(
     return _same_axes(x, changes, allows=allows) if roi is None or roi.shape == (0,) else None
 
 
-@_rule(*shapes.REDUCTIONS)
+@_RULES.on(*shapes.REDUCTIONS)
 def _reduce(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Move | None:
     chosen = list(range(x.rank)) if axes is None else _listed(axes, x.rank)
     if not chosen or y.rank != x.rank - (0 if keepdims else len(chosen)):
@@ -196,13 +189,13 @@ def _reduce(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int =
     return Move(x.rank, {0: _axes(x.rank)}, _axes(x.rank, [] if keepdims else chosen), changes)
 
 
-@_rule("ArgMax", "ArgMin")
+@_RULES.on("ArgMax", "ArgMin")
 def _arg_extreme(y: Tensor, x: Tensor, *, axis: int = 0, keepdims: int = 1) -> Move:
     results = _axes(x.rank, [] if keepdims else [axis % x.rank])
     return Move(x.rank, {0: _axes(x.rank)}, results, lambda layout: {"axis": layout.index(axis % x.rank)})
 
 
-@_rule("Squeeze", "Unsqueeze")
+@_RULES.on("Squeeze", "Unsqueeze")
 def _squeeze(y: Tensor, x: Tensor, axes: Tensor | None = None) -> Move | None:
     rank = max(x.rank, y.rank)
     if not (chosen := _listed(axes, rank)):
@@ -211,7 +204,7 @@ def _squeeze(y: Tensor, x: Tensor, axes: Tensor | None = None) -> Move | None:
     return Move(rank, {0: source}, target, lambda layout: {1: _ints(sorted(_moved(chosen, layout)))})
 
 
-@_rule("Reshape")
+@_RULES.on("Reshape")
 def _reshape(y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Move | None:
     """One that only splits axes, or only merges them."""
     narrow, wide = sorted((x.shape, y.shape), key=len)

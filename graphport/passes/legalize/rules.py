@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,32 +13,33 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, full, op, values, where
 from graphport.ir.rewrite import attributes_of
+from graphport.ir.tables import RuleTable
 from graphport.passes.legalize.repairs import repair_of
 from graphport.schemas import convolution, elementary, linalg, normalisation
 from graphport.schemas.convolution import Window, patches, sizes, window_of
 from graphport.schemas.pooling import lowest, pooling_window
 
-RULES: dict[str, Callable[..., Any]] = {
-    "Acos": elementary.acos,
-    "Acosh": elementary.acosh,
-    "Asin": elementary.asin,
-    "Asinh": elementary.asinh,
-    "Atan": elementary.atan,
-    "Atanh": elementary.atanh,
-    "Cosh": elementary.cosh,
-    "Det": linalg.determinant,
-    "Erf": elementary.erf,
-    "Sinh": elementary.sinh,
-    "Softplus": elementary.softplus,
-    "Tan": elementary.tan,
-    "GlobalAveragePool": lambda x: x.mean(range(2, x.rank), keepdims=True),
-    "GlobalMaxPool": lambda x: x.max(range(2, x.rank), keepdims=True),
-    "InstanceNormalization": normalisation.instance_norm,
-    "LRN": normalisation.lrn,
-    "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
-    "Sum": lambda *xs: functools.reduce(operator.add, xs),
-    "Relu": lambda x: where(x < 0, 0, x),
-}
+RULES = RuleTable(
+    Acos=elementary.acos,
+    Acosh=elementary.acosh,
+    Asin=elementary.asin,
+    Asinh=elementary.asinh,
+    Atan=elementary.atan,
+    Atanh=elementary.atanh,
+    Cosh=elementary.cosh,
+    Det=linalg.determinant,
+    Erf=elementary.erf,
+    Sinh=elementary.sinh,
+    Softplus=elementary.softplus,
+    Tan=elementary.tan,
+    GlobalAveragePool=lambda x: x.mean(range(2, x.rank), keepdims=True),
+    GlobalMaxPool=lambda x: x.max(range(2, x.rank), keepdims=True),
+    InstanceNormalization=normalisation.instance_norm,
+    LRN=normalisation.lrn,
+    Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
+    Sum=lambda *xs: functools.reduce(operator.add, xs),
+    Relu=lambda x: where(x < 0, 0, x),
+)
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 
@@ -66,11 +67,7 @@ def is_mistreated(node: ir.Node) -> bool:
     return node.op_type in _POOLS and len(node.outputs) == 1 and (overhangs or len(kernel) > 3)
 
 
-def _rule(op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: RULES.setdefault(op_type, function)
-
-
-@_rule("Pad")
+@RULES.on("Pad")
 def _pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor | None:
@@ -84,14 +81,14 @@ def _pad(
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
 
 
-@_rule("SpaceToDepth")
+@RULES.on("SpaceToDepth")
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, h, w = x.dim(0), x.dim(1), x.dim(2) / blocksize, x.dim(3) / blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.reshape(n, c, h, blocksize, w, blocksize).transpose(order).reshape(n, c * blocksize**2, h, w)
 
 
-@_rule("DepthToSpace")
+@RULES.on("DepthToSpace")
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, c, h, w = x.dim(0), x.dim(1) / blocksize**2, x.dim(2), x.dim(3)
     if mode == "DCR":
@@ -101,7 +98,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return cells.reshape(n, c, h * blocksize, w * blocksize)
 
 
-@_rule("Gemm")
+@RULES.on("Gemm")
 def _gemm(
     a: Tensor,
     b: Tensor,
@@ -116,7 +113,7 @@ def _gemm(
     return y if c is None else y + c * beta
 
 
-@_rule("Conv")
+@RULES.on("Conv")
 def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     kernel = sizes(w, 2)
     window = window_of(x, kernel, **attributes)
@@ -125,7 +122,7 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> T
     return convolution.convolve_patches(x, w, b, window)
 
 
-@_rule("ConvTranspose")
+@RULES.on("ConvTranspose")
 def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     """Spread the input out with zeros, then convolve with the reversed kernel."""
     kernel, rank = sizes(w, 2), x.rank - 2
@@ -141,13 +138,13 @@ def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes:
     return op.Conv(x, convolution.reversed_kernel(w, window.group), b, dilations=window.dilations, group=window.group)
 
 
-@_rule("MaxPool")
+@RULES.on("MaxPool")
 def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Tensor:
     cells = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest(x.dtype))
     return cells.max(range(3, cells.rank, 2))
 
 
-@_rule("AveragePool")
+@RULES.on("AveragePool")
 def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> Tensor:
     window, counted = pooling_window(x, kernel_shape, **attributes), full([1, 1, x.dims(2)], 1, x.dtype)
     total, stated = _window_sums(x, kernel_shape, window), window_of(x, kernel_shape, **attributes).pads
@@ -157,7 +154,7 @@ def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: 
     return total / _window_sums(counted, kernel_shape, window)
 
 
-@_rule("LpPool")
+@RULES.on("LpPool")
 def _lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **attributes: Any) -> Tensor:
     return _window_sums(abs(x) ** p, kernel_shape, pooling_window(x, kernel_shape, **attributes)) ** (1 / p)
 

@@ -10,27 +10,23 @@ import onnx_ir as ir
 from graphport.ir import Tensor, constant, values
 from graphport.ir.rewrite import attributes_of, inputs_of, repeat
 from graphport.ir.signatures import signature
+from graphport.ir.tables import op_set
 from graphport.passes.legalize.support import accepts, types_of
 
-
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
 # Ops that only move or test elements, that also order them, and whose integer results wrap around.
-_MOVING = _ops(
+_MOVING = op_set(
     "CenterCropPad Col2Im Compress Concat DepthToSpace Equal Expand Gather GatherElements GatherND NonZero OneHot Pad "
     "ReverseSequence ScatterElements ScatterND SpaceToDepth Split Tile Trilu Where"
 )
-_ORDERING = _ops(
+_ORDERING = op_set(
     "ArgMax ArgMin Clip Greater GreaterOrEqual Hardmax Less LessOrEqual Max MaxPool Min ReduceMax ReduceMin TopK Unique"
 )
-_WRAPPING = _ops(
+_WRAPPING = op_set(
     "Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Einsum Gemm MatMul Mul Neg ReduceProd ReduceSum "
     "ReduceSumSquare Sub Sum"
 )
-_BY_VALUE = _ops("Abs Ceil Floor IsInf IsNaN Relu Round Sign")  # exact in any type that holds the input
-_DIVIDING = _ops("Div Mod Pow Range")
+_BY_VALUE = op_set("Abs Ceil Floor IsInf IsNaN Relu Round Sign")  # exact in any type that holds the input
+_DIVIDING = op_set("Div Mod Pow Range")
 
 _INTEGERS = [np.dtype(name) for name in ("uint8", "int32", "int64")]
 _FLOATS = [np.dtype(name) for name in ("float32", "float64")]
