@@ -12,7 +12,7 @@ from graphport.ir.rewrite import Results, Rule, call, rewrite
 from graphport.passes.freeze import Folding
 from graphport.passes.optimise import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
-from graphport.schemas import recurrent
+from graphport.schemas import linalg, recurrent
 from graphport.schemas.layers import dot_product_attention, scatter_add
 from graphport.schemas.normalisation import beside_channels, instance_norm, scaled_by_channel, standardised
 
@@ -78,12 +78,8 @@ def _attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
 
 
 @_after.on("Gemm")
-def _gemm(
-    y: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, **flips: int
-) -> Tensor:
-    y = (a.transpose() if flips.get("transA") else a) @ (b.transpose() if flips.get("transB") else b)
-    y = y if alpha == 1 else y * alpha
-    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+def _gemm(y: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
+    return linalg.gemm(*inputs, **attributes)
 
 
 @_after.on("BatchNormalization")

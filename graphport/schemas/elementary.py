@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphport.ir import Array, Tensor, op, where
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """By Horner's rule. The constant term comes first, and there is at least one more."""
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -70,8 +79,7 @@ def atanh(x: Tensor) -> Tensor:
 def erf(x: Tensor) -> Tensor:
     """1 - exp(-|x|·p), where p is smooth enough for a short polynomial. From 6 on, the result rounds to 1."""
     size = where(abs(x) > 6, 6, abs(x))
-    t, (*coefficients, highest) = (2 * size - 3) / (size + 3), _erf_polynomial()
-    p = functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients[::-1], highest)
+    p = polynomial((2 * size - 3) / (size + 3), _erf_polynomial())
     return -op.Sign(x) * expm1(-size * (size + 2) * p)
 
 

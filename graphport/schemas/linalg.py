@@ -1,4 +1,4 @@
-"""Factorisations as loops of standard ops, for real or complex matrices in the last two axes.
+"""Products, and factorisations as loops of standard ops, for real or complex matrices in the last two axes.
 
 Each step updates every matrix of the batch whole, through masks, so that no shape changes from step to step.
 """
@@ -14,6 +14,13 @@ from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, where
 from graphport.schemas.complex import adjoint, conj, imag, modulus, real, squared_modulus
 
 _SWEEPS = 40  # Jacobi's method converges quadratically, and needs about ten
+
+
+def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, **flips: int) -> Tensor:
+    """ONNX's Gemm. As in BLAS, c is not read if beta is 0."""
+    y = (a.transpose() if flips.get("transA") else a) @ (b.transpose() if flips.get("transB") else b)
+    y = y if alpha == 1 else y * alpha
+    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
 
 def eye(rows: Any, columns: Any) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, ones_like, op, stack, vector, where
 from graphport.schemas.convolution import sizes, window_of
+from graphport.schemas.elementary import round_half_away
 
 Taps = tuple[Tensor, Tensor]  # along one axis: the cells that each point reads, and their weights, as [..., tap]
 
@@ -101,8 +102,7 @@ def roi_align(
 
 
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
-    scaled = rois * spatial_scale
-    corners, taps = op.Sign(scaled) * op.Floor(abs(scaled) + 0.5), []  # halves round away from zero
+    corners, taps = round_half_away(rois * spatial_scale), []
     for axis, bins in enumerate(pooled_shape, 2):
         start, end, size = corners[:, 4 - axis, None], corners[:, 6 - axis, None], x.dim(axis)
         edges = arange(bins + 1).astype(x.dtype) * (op.Max(end - start + 1, 1) / bins)

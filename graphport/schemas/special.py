@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
 from graphport.schemas import elementary
+from graphport.schemas.elementary import polynomial
 
 _FAR = 10  # from here on, the asymptotic series reach full precision
 _MOST_TERMS = 100_000
@@ -24,11 +25,6 @@ def in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function(*(x.astype(np.float64) for x in inputs), **options).astype(inputs[0].dtype)
 
     return widened
-
-
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant term comes first."""
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients[-2::-1], coefficients[-1])  # type: ignore[arg-type,return-value]
 
 
 @own_op(tensorflow="Atan2")

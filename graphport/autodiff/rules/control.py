@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
@@ -16,6 +15,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Tensor, cond, loop, op, values, vector
 from graphport.ir.rewrite import replay
 from graphport.ir.tensor import builder_of
+from graphport.schemas.scan import scan
 
 Incoming = Sequence[Tensor | None]
 
@@ -86,21 +86,7 @@ def loop_(
     return [None, None, *map(initial.get, range(count)), *map(totals.get, operands[2 + count :])]  # type: ignore[arg-type]
 
 
-@definition("Scan")
-def scan(*inputs: Tensor, body: ir.Graph, num_scan_inputs: int, **layout: Any) -> list[Tensor]:
-    def arranged(kind: str, tensors: Sequence[Tensor]) -> zip[tuple[Tensor, int, int]]:
-        default = [0] * len(tensors)
-        return zip(tensors, layout.get(f"scan_{kind}_axes", default), layout.get(f"scan_{kind}_directions", default))
-
-    count = len(inputs) - num_scan_inputs
-    scanned = [_flipped(x.moveaxis(axis, 0), back) for x, axis, back in arranged("input", inputs[count:])]
-
-    def step(i: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-        results = replay(body, [*state, *(x[i] for x in scanned)])
-        return None, results[:count], results[count:]
-
-    last = loop(step, inputs[:count], trips=scanned[0].dim(0))
-    return [*last[:count], *(_flipped(y, back).moveaxis(0, axis) for y, axis, back in arranged("output", last[count:]))]
+definition("Scan")(scan)
 
 
 def _active(
@@ -163,7 +149,3 @@ def _as(g: Tensor, value: ir.Value) -> Tensor:
 
 def _or_zeros(gradients: Incoming, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [zeros(x) if g is None else g for g, x in zip(gradients, tensors)]
-
-
-def _flipped(x: Tensor, flip: int) -> Tensor:
-    return x[::-1] if flip else x

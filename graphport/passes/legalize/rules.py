@@ -32,6 +32,7 @@ RULES = RuleTable(
     Sinh=elementary.sinh,
     Softplus=elementary.softplus,
     Tan=elementary.tan,
+    Gemm=linalg.gemm,
     GlobalAveragePool=lambda x: x.mean(range(2, x.rank), keepdims=True),
     GlobalMaxPool=lambda x: x.max(range(2, x.rank), keepdims=True),
     InstanceNormalization=normalisation.instance_norm,
@@ -96,21 +97,6 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     else:
         cells = x.reshape(n, c, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
     return cells.reshape(n, c, h * blocksize, w * blocksize)
-
-
-@RULES.on("Gemm")
-def _gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    y = (a.transpose() if transA else a) @ (b.transpose() if transB else b) * alpha
-    return y if c is None else y + c * beta
 
 
 @RULES.on("Conv")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from graphport.exporter.tensorflow.registry import composite, primitive
 from graphport.exporter.tensorflow.rules.indexing import from_the_front
 from graphport.exporter.tensorflow.rules.shapes import swapping
 from graphport.ir import Tensor, arange, cond, constant, loop, op, vector, where
-from graphport.ir.rewrite import replay
+from graphport.schemas.scan import scan
 
 _ANY_SHAPE = element_shape(None)  # a sequence's elements need not even have one rank
 
@@ -128,29 +129,9 @@ def optional_get_element(outputs: Sequence[Tensor], x: Tensor) -> Tensor:
     return result
 
 
-@composite("Scan")
-def scan(
-    outputs: Sequence[Tensor],
-    *inputs: Tensor,
-    body: ir.Graph,
-    num_scan_inputs: int,
-    scan_input_axes: Sequence[int] = (),
-    scan_input_directions: Sequence[int] = (),
-    scan_output_axes: Sequence[int] = (),
-    scan_output_directions: Sequence[int] = (),
-) -> list[Tensor]:
-    count = len(inputs) - num_scan_inputs
-    zeros = [0] * max(len(inputs), len(outputs))
-    scanned = [
-        (x.moveaxis(axis, 0) if axis else x)[:: -1 if backwards else None]
-        for x, axis, backwards in zip(inputs[count:], scan_input_axes or zeros, scan_input_directions or zeros)
-    ]
+def _row(x: Tensor, i: Tensor) -> Tensor:
+    """An iteration's number is never negative, which a Gather would check for."""
+    return tf.GatherV2(x, i, 0).assume(x.known_shape and x.shape[1:])
 
-    def step(i: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-        results = replay(body, [*state, *(tf.GatherV2(x, i, 0).assume(x.known_shape and x.shape[1:]) for x in scanned)])
-        return None, results[:count], results[count:]
 
-    results = loop(step, inputs[:count], trips=scanned[0].dim(0))
-    stacked = zip(results[count:], scan_output_axes or zeros, scan_output_directions or zeros)
-    ordered = [(y[::-1] if backwards else y, axis) for y, axis, backwards in stacked]
-    return [*results[:count], *(y.moveaxis(0, axis) if axis else y for y, axis in ordered)]
+composite("Scan")(functools.partial(scan, row=_row))
