@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from google.protobuf.internal.encoder import _VarintBytes as varint  # type: ignore[attr-defined]
 
 from graphport import atomic, backend, progress
 from graphport.errors import Unsupported, raise_all
@@ -22,6 +21,7 @@ from graphport.passes.lower import lower, unnamed_in_onnx
 from graphport.passes.opset import set_opset, suit_runtime
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
+from graphport.schemas.tensorflow.varint import encode_varints
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
 
@@ -128,4 +128,4 @@ def _rankless(graph: Graph) -> Iterator[Unsupported]:
 
 def _field(message: onnx.ModelProto | onnx.GraphProto | onnx.TensorProto, name: str, length: int) -> bytes:
     """What precedes a length-delimited field's bytes."""
-    return bytes(varint(message.DESCRIPTOR.fields_by_name[name].number << 3 | 2) + varint(length))
+    return encode_varints(message.DESCRIPTOR.fields_by_name[name].number << 3 | 2, length)

@@ -56,13 +56,8 @@ def loop(body: Body, state: Sequence[Tensor], *, trips: Any = None, condition: T
         for node in graph:
             detach(node)
     with builder:
-        trips = (
-            None
-            if trips is None
-            else trips.astype(np.int64)
-            if isinstance(trips, Tensor)
-            else constant(trips, np.int64)
-        )
+        if trips is not None:
+            trips = trips.astype(np.int64) if isinstance(trips, Tensor) else constant(trips, np.int64)
         going = constant(True) if condition is None else condition
         return list(op.Loop(trips, going, *state, body=graph, outputs=len(graph.outputs) - 1))
 

@@ -17,8 +17,6 @@ from graphport.schemas.tensorflow.messages import Message
 
 log = logging.getLogger("graphport")
 
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-
 
 def open_source(path: Path, format: str, tag: str | None = None) -> Source:
     if format == "savedmodel":
@@ -51,7 +49,9 @@ def saved_model_file(path: Path) -> Path:
 
 
 def _file_in(folder: Path) -> Path | None:
-    files = sorted(file for file in folder.iterdir() if file.name.lower() in _SAVED_MODEL_FILES and file.is_file())
+    files = sorted(
+        file for file in folder.iterdir() if file.name.lower() in formats.SAVED_MODEL_FILES and file.is_file()
+    )
     return files[0] if files else None
 
 

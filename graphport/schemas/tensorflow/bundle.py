@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidModel, Unsupported
+from graphport.formats import LFS_POINTER
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.dtypes import STRING, encode_dtype
 from graphport.schemas.tensorflow.messages import Message
@@ -29,7 +30,6 @@ from graphport.schemas.tensorflow.varint import encode_varints, read_varints
 _CHUNK = 1 << 18  # bytes checksummed at a time; tensors up to this size are read, and larger ones mapped
 _ALIGNMENT = 64
 _SLICE_PREFIX = b"\0"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class Bundle(Mapping[str, np.ndarray]):
@@ -79,7 +79,7 @@ class Bundle(Mapping[str, np.ndarray]):
             raise InvalidModel(f"{entry.size} bytes cannot hold {dtype} values of shape {list(shape)}")
         path = _shard_path(self._prefix, entry.shard_id, self._shards)
         with _regular(path).open("rb") as file:
-            _refuse_pointer(file.read(len(_LFS_POINTER)))
+            _refuse_pointer(file.read(len(LFS_POINTER)))
             end, length = entry.offset + entry.size, path.stat().st_size
             if not 0 <= entry.offset <= end <= length:
                 raise InvalidModel(f"it is at bytes {entry.offset} to {end}, but {path.name} is truncated to {length}")
@@ -173,7 +173,7 @@ def _regular(path: Path) -> Path:
 
 
 def _refuse_pointer(data: bytes) -> None:
-    if data.startswith(_LFS_POINTER):
+    if data.startswith(LFS_POINTER):
         raise InvalidModel("its file is a Git LFS pointer; run `git lfs pull` to fetch the data")
 
 
