@@ -237,7 +237,7 @@ def inspect(model: Path, part: dict[str, Any], as_json: bool, html: Path | None)
     summary = gp.inspect(model, **part)
     if html is not None:
         with atomic.new_file(html) as file:
-            file.write(page.page(model.resolve().name, summary).encode())
+            file.write(page.page(model.absolute().name, summary).encode())
         say(f"Wrote {html}", err=True)
     say(text.summary_json(summary) if as_json else text.summary(summary))
 
