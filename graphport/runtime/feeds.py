@@ -17,6 +17,9 @@ class Feeds:
         self._ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
         self._required = [port.name for port in graph.inputs if port.name not in optional]
         self._names_bind = graph.analysed  # its rewrites rely on equal names meaning equal sizes
+        # onnxruntime aborts the process on these with no samples. Only graphs that we optimise get a guard.
+        unguarded = graph.nodes() if graph.origin == "onnx" else ()
+        self._recurrent = next((node for node in unguarded if node.op_type in ("LSTM", "GRU")), None)
 
     def conform(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays under their inputs' exact names. Every misfit is reported at once."""
@@ -43,6 +46,9 @@ class Feeds:
         return feeds
 
     def _check_shape(self, array: Array, port: Port, sizes: dict[str, tuple[int, str]]) -> None:
+        if self._recurrent is not None and not array.size:
+            message = f"The input {port.name!r} is empty, and onnxruntime cannot run this node on an empty batch"
+            raise InvalidInput(message, op=self._recurrent.op_type, node=self._recurrent.name)
         if port.shape is None or port.shape == array.shape:
             return
         pairs = list(zip(port.shape, array.shape))
