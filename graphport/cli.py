@@ -194,7 +194,8 @@ def execute(
             batches: Any = run_in_batches(session, sources, batch_size)
         else:
             feeds = samples.fill_in(graph, arrays.loaded(sources), seed) if random else arrays.loaded(sources)
-            batches = [session.run(feeds)]
+            with samples.owning_up(sources, feeds):
+                batches = [session.run(feeds)]
     if output is None:
         say(text.outputs(batches[0]))
     else:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from graphport import arrays
 from graphport.diagnostics.difference import Difference, difference
 from graphport.diagnostics.divergence import Divergence, first_divergence, traced
-from graphport.diagnostics.samples import fill_in
+from graphport.diagnostics.samples import fill_in, owning_up
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.importer import Source, identify, load
 from graphport.ir import Array, Graph, values
@@ -52,28 +52,22 @@ def compare(
 
     Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
     """
-    first = _seeded(model, seed)
-    if isinstance(other, Mapping) and len(feeds or {}) < len(first.inputs):
-        raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
-    with naming_file(first.source):
-        given = Feeds(first).conform(fill_in(first, feeds or {}, seed))
-        names = [port.name for port in first.outputs]
-        results = Session(first).run(given) if reference is None else reference.run(given, names)
-        names = list(results)
+    first, feeds = _seeded(model, seed), feeds or {}
     if isinstance(other, Mapping):
-        pairs = _pair(list(other), names, "outputs", partly=True)
-        saved = Comparison([difference(ours, other[key], results[ours], rtol, atol) for key, ours in pairs.items()])
-        if not saved.ok:
-            _note_noise(first)
-        return saved
+        return _against_saved(first, other, feeds, reference, rtol, atol)
 
     second = _seeded(other, seed)
-    inputs = _pair([port.name for port in second.inputs], list(given), "inputs", partly=True)
+    fed = [str(v.name) for v in first.model.graph.inputs if not v.is_initializer() or v.name in feeds]
+    inputs = _pair([port.name for port in second.inputs], fed, "inputs", partly=True)
+    with naming_file(first.source):
+        filled = fill_in(first, feeds, seed, {inputs[port.name]: port for port in second.inputs})
+    with owning_up(feeds, filled):
+        given, results = _run(first, filled, reference)
+    names = list(results)
     extra = {port.name for port in first.outputs} - set(names)
     outputs = _pair(names, [port.name for port in second.outputs if port.name not in extra], "outputs", partly=False)
-    with naming_file(second.source):
-        passed = Feeds(second).conform({theirs: given[ours] for theirs, ours in inputs.items()})
-        answers = Session(second).run(passed)
+    with owning_up(feeds, filled):
+        passed, answers = _run(second, {theirs: given[ours] for theirs, ours in inputs.items()}, None)
     differences = [difference(ours, results[ours], answers[theirs], rtol, atol) for ours, theirs in outputs.items()]
     failed = [found for found in differences if not found.ok]
     if not failed:
@@ -93,6 +87,26 @@ def compare(
     return Comparison(
         differences, first_divergence(expected, graph, actual, [outputs[d.name] for d in failed], tolerance)
     )
+
+
+def _run(graph: Graph, feeds: Mapping[str, Array], reference: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The feeds as the model takes them, and its results."""
+    with naming_file(graph.source):
+        given, names = Feeds(graph).conform(feeds), [port.name for port in graph.outputs]
+        return given, Session(graph).run(given) if reference is None else reference.run(given, names)
+
+
+def _against_saved(
+    graph: Graph, saved: Mapping[str, Array], feeds: Mapping[str, Array], reference: Any, rtol: float, atol: float
+) -> Comparison:
+    if len(feeds) < len(graph.inputs):
+        raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
+    results = _run(graph, feeds, reference)[1]
+    pairs = _pair(list(saved), list(results), "outputs", partly=True)
+    comparison = Comparison([difference(ours, saved[key], results[ours], rtol, atol) for key, ours in pairs.items()])
+    if not comparison.ok:
+        _note_noise(graph)
+    return comparison
 
 
 def is_data(path: Path) -> bool:

@@ -52,7 +52,7 @@ def first_divergence(
     """Walk back from the `failed` outputs of `graph` until tensors agree, and blame the earliest node on the way."""
     pairing, main = _Pairing(expected, actual, tolerance), graph.model.graph
     suspects, upheld = {value for value in main.outputs if value.name in failed}, set[ir.Value]()
-    blamed = None
+    blamed, varying = None, _varying(main)
     for node in reversed(main):
         for value in node.outputs:
             name = str(value.name)
@@ -62,7 +62,9 @@ def first_divergence(
             if value in suspects and not agrees:
                 suspects.update(values.reads(node))
                 # A tensor with no namesake may only be a step that the other model does not spell out.
-                if name in actual and (pairing.has_namesake(name) or (value not in upheld and _varies(node))):
+                if name in actual and (
+                    name in failed or pairing.has_namesake(name) or (value not in upheld and value in varying)
+                ):
                     blamed = (node, name) if name in failed or pairing.nearest(name) else blamed
     if blamed is None:
         return None
@@ -79,8 +81,15 @@ def _is_telling(array: Array) -> bool:
     return array.dtype.kind in "fc" and array.size > 1 and bool((array != array.flat[0]).any())
 
 
-def _varies(node: ir.Node) -> bool:
-    return any(value.const_value is None for value in values.reads(node))
+def _varying(main: ir.Graph) -> set[ir.Value]:
+    """The tensors that depend on the inputs' values. Each converter has its own arithmetic on sizes and constants."""
+    found = set(main.inputs)
+    for node in main:
+        if values.is_random(node) or (
+            node.op_type not in ("Shape", "Size") and not found.isdisjoint(values.reads(node))
+        ):
+            found.update(node.outputs)
+    return found
 
 
 class _Pairing:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ class TensorFlow:
             from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
         except ImportError:
             raise Unsupported("--reference tensorflow needs TensorFlow, which is not installed") from None
+        logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of every input name that holds a dot
         self._tf, self._freeze, self._function = tf, convert_variables_to_constants_v2, None
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with _reporting():
@@ -46,7 +49,7 @@ class TensorFlow:
                 self._import(tf.compat.v1.GraphDef.FromString(path.read_bytes()))
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
-        with _reporting():
+        with _reporting(InvalidInput):
             if self._function is None:
                 return dict(zip(outputs, self._session.run(list(outputs), dict(feeds))))
             results = self._function(**{name: self._tf.constant(array) for name, array in feeds.items()})
@@ -82,10 +85,14 @@ class TensorFlow:
 
 
 @contextlib.contextmanager
-def _reporting() -> Iterator[None]:
+def _reporting(kind: type[GraphportError] = Unsupported) -> Iterator[None]:
     try:
         yield
     except GraphportError:
         raise
     except Exception as error:  # TensorFlow raises all kinds
-        raise Unsupported(f"TensorFlow cannot run the model: {' '.join(str(error).split())[:500]}") from None
+        # A failed op's message has a Python stack between its node and its cause.
+        text = re.sub(
+            r"defined at \(most recent call last\):\n(\s*(File .*|<stack traces unavailable>)?\n)*", "", str(error)
+        )
+        raise kind(f"TensorFlow cannot run the model: {' '.join(text.split())[:500]}") from None

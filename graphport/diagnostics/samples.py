@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import math
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -16,17 +19,44 @@ MOST_ELEMENTS = 1 << 27
 _WORDS = np.array(["the", "quick", "brown fox", "Jumps", "over", "lazy dogs!"], object)
 
 
-def fill_in(graph: Graph, given: Mapping[str, Array], seed: int = 0) -> dict[str, Array]:
-    """`given`, with random data for the inputs that it lacks. Named dimensions keep the sizes that `given` has."""
+def fill_in(
+    graph: Graph, given: Mapping[str, Array], seed: int = 0, twins: Mapping[str, Port] | None = None
+) -> dict[str, Array]:
+    """`given`, with random data for the inputs that it lacks. Named dimensions keep the sizes that `given` has.
+
+    `twins` are another model's inputs, by this one's names, which the data should fit too.
+    """
     rng, feeds, sizes = np.random.default_rng(seed), dict(given), dict[object, int]()
-    for port in graph.inputs:
+    ports = {port.name: _fitting(port, (twins or {}).get(port.name)) for port in graph.inputs}
+    for port in ports.values():
         sizes.update(zip(port.shape or (), np.shape(given.get(port.name, 0))))
     sizes.pop(None, None)
     for value in graph.model.graph.inputs:
         if not (value.is_initializer() or value.name in given or str(value.name).removesuffix(":0") in given):
-            port = graph.port(value)
+            port = ports[str(value.name)]
             feeds[port.name] = _sample(rng, port, _shape(port, sizes), _table_size(value))
     return feeds
+
+
+@contextlib.contextmanager
+def owning_up(given: Collection[str], feeds: Collection[str]) -> Iterator[None]:
+    """If the model turns the feeds down, say that some were made up."""
+    try:
+        yield
+    except InvalidInput:
+        if made := [name for name in feeds if name not in given]:
+            listed = textwrap.shorten(", ".join(made), 200, placeholder=" ...")
+            logging.getLogger("graphport").info("Random data may not suit %s; give real data with -i", listed)
+        raise
+
+
+def _fitting(port: Port, twin: Port | None) -> Port:
+    """The port with what its twin knows besides: a size rather than a name, and a name rather than nothing."""
+    if twin is None or twin.shape is None or (port.shape is not None and len(port.shape) != len(twin.shape)):
+        return port
+    pairs = zip(port.shape or twin.shape, twin.shape)
+    shape = tuple(b if a is None or (isinstance(a, str) and isinstance(b, int)) else a for a, b in pairs)
+    return Port(port.name, port.dtype, shape)
 
 
 def _shape(port: Port, sizes: dict[object, int]) -> list[int]:

@@ -120,3 +120,24 @@ def test_the_tensorflow_model_may_come_second_and_have_state(run):
     tf.saved_model.save(module, "counter", serve)
     run("convert", "counter", "m.onnx")
     assert "3 values agree" in run("compare", "m.onnx", "counter", "--reference", "tensorflow").stdout
+
+
+def test_random_inputs_fit_both_models(run):
+    saved(model("g (float[?, ?] x) => (float[?, ?] y) { y = Abs(x) }"), "a.onnx")
+    saved(model("g (float[1, 5] x) => (float[1, 5] y) { y = Abs(x) }"), "b.onnx")
+    assert "5 values agree" in run("compare", "a.onnx", "b.onnx").stdout
+
+
+def test_arithmetic_on_sizes_is_not_blamed(run):
+    saved(model("g (float[n, 6] x) => (float[n, 6] y) { y = Tanh(x) }", spare=np.int64([0, 0])), "a.onnx")
+    text = "g (float[n, 6] x) => (float[n, 6] y) { s = Shape(x) [fault] r = Sigmoid(x) y = Reshape(r, s) }"
+    assert first_divergence(run, "a.onnx", saved(model(text), "b.onnx"))["node"] == "fault"
+
+
+def test_made_up_inputs_and_tensorflows_cause_are_named(run):
+    pytest.importorskip("tensorflow")
+    text = "g (float[n] x) => (float[1] y) { y = Gather(x, far) }"
+    run("convert", saved(model(text, far=[70]), "m.onnx"), "m", "--to", "savedmodel")
+    printed = run("compare", "m", "--reference", "tensorflow", status=1).stderr
+    assert "Random data may not suit x" in printed
+    assert "70 is not in [0, 2)" in printed
