@@ -21,7 +21,7 @@ from graphport.passes.lower import lower, unnamed_in_onnx
 from graphport.passes.opset import set_opset, suit_runtime
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
-from graphport.schemas.tensorflow.varint import encode_varints
+from graphport.schemas.varint import encode_varints
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
 

@@ -14,7 +14,7 @@ from graphport.schemas.tensorflow.attributes import FunctionRef, decode_attribut
 from graphport.schemas.tensorflow.bundle import Bundle, write_bundle
 from graphport.schemas.tensorflow.opdefs import find_op
 from graphport.schemas.tensorflow.tensors import decode_tensor, encode_shape, encode_tensor
-from graphport.schemas.tensorflow.varint import encode_varints
+from graphport.schemas.varint import encode_varints
 
 NUMERIC = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 ARRAYS = {name: np.arange(6).reshape(2, 3).astype(name) for name in NUMERIC.split()} | {

@@ -25,7 +25,7 @@ from graphport.schemas.tensorflow.tensors import (
     stored_dtype,
     stored_shape,
 )
-from graphport.schemas.tensorflow.varint import encode_varints, read_varints
+from graphport.schemas.varint import encode_varints, read_varints
 
 _CHUNK = 1 << 18  # bytes checksummed at a time; tensors up to this size are read, and larger ones mapped
 _ALIGNMENT = 64

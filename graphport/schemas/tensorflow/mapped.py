@@ -9,7 +9,7 @@ from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.schemas.tensorflow import messages
-from graphport.schemas.tensorflow.varint import encode_varints, read_varint
+from graphport.schemas.varint import encode_varints, read_varint
 
 _LARGE = 1 << 16  # bytes
 _MAX_DEPTH = 12  # of messages, from a SavedModel down to a constant in one of its functions

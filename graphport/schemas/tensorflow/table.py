@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import google_crc32c
 
 from graphport.errors import InvalidModel
-from graphport.schemas.tensorflow.varint import encode_varints, read_varint, read_varints
+from graphport.schemas.varint import encode_varints, read_varint, read_varints
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_SIZE = 48

@@ -11,7 +11,7 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.dtypes import RESOURCE, STRING, VARIANT, decode_dtype, dtype_name, encode_dtype
 from graphport.schemas.tensorflow.messages import Message
-from graphport.schemas.tensorflow.varint import read_varints
+from graphport.schemas.varint import read_varints
 
 Shape = tuple[int | None, ...] | None  # None for an unknown size, or an unknown rank
 
