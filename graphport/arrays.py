@@ -128,7 +128,7 @@ class _Column:
             )
         if array.dtype == object:
             array = array.astype(str)
-        elif array.dtype.isbuiltin == 2:  # such as bfloat16, which NumPy's files cannot name
+        elif values.is_extension(array.dtype):  # which NumPy's files cannot name
             array = array.astype(np.float32 if values.is_float(array.dtype) else np.int8)
         if self._parts and array.shape[1:] != self._parts[0][0][1:]:
             raise InvalidInput(

@@ -90,7 +90,7 @@ class Program:
         self.outputs = [info.name for info in proto.graph.output]
         ports = [*graph.model.graph.inputs, *graph.model.graph.outputs]
         self._beyond_numpy = any(
-            isinstance(v.type, ir.TensorType) and v.type.dtype.numpy().isbuiltin == 2 for v in ports
+            isinstance(v.type, ir.TensorType) and values.is_extension(v.type.dtype.numpy()) for v in ports
         )
 
     def run(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
@@ -161,7 +161,7 @@ def _ort_value(tensor: ir.TensorProtocol) -> Any:
 
 def _array(value: Any) -> Array:
     dtype = ir.DataType(value.element_type())
-    if dtype.numpy().isbuiltin != 2:
+    if not values.is_extension(dtype.numpy()):
         return value.numpy()  # type: ignore[no-any-return]
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     proto = onnx.TensorProto(data_type=dtype, dims=value.shape(), raw_data=data)

@@ -62,4 +62,4 @@ def _comparable(data: Any) -> Array:
     array = np.asarray(data)
     if array.dtype.kind in "OSU":
         return values.as_bytes(array)
-    return array.astype(np.float32) if array.dtype.isbuiltin == 2 or array.dtype == np.float16 else array
+    return array.astype(np.float32) if values.is_extension(array.dtype) or array.dtype == np.float16 else array

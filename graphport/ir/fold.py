@@ -50,9 +50,8 @@ def _evaluate(
     given = [array for array in arrays if array is not None]
     if size > max(_LARGEST, sum(array.size for array in given)):
         return None
-    if op_type not in MOVES and not all(
-        array.dtype.kind in "biuf" for array in [*given, np.empty(0, outputs[0].dtype.numpy())]
-    ):  # type: ignore[union-attr]
+    dtypes = [x.dtype for x in given] + [output.dtype.numpy() for output in outputs if output.dtype]
+    if op_type not in MOVES and not all(map(values.is_plain, dtypes)):
         return None
     return apply(function, arrays, attributes)
 

@@ -36,6 +36,16 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or "float" in dtype.name
 
 
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Whether this is one of the types that `ml_dtypes` adds to NumPy, such as bfloat16 and int4."""
+    return dtype.isbuiltin == 2
+
+
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether this is a bool, an integer or a float of NumPy's own, with which NumPy computes as ONNX does."""
+    return dtype.kind in "biuf" and not is_extension(dtype)  # the kind of float8_e5m2 is "f" too
+
+
 def as_bytes(array: Array) -> Array:
     encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
     return np.array(encoded, STRING).reshape(array.shape)

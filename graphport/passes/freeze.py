@@ -54,7 +54,7 @@ class Folding:
         if any(value.is_graph_output() for value in node.outputs) and node.op_type == "Identity":
             return None
         dtypes = [Tensor(value).dtype for value in (*given, *node.outputs)]
-        if any(dtype.kind not in "biuf" for dtype in dtypes) and node.op_type not in _MOVES:
+        if not all(map(values.is_plain, dtypes)) and node.op_type not in _MOVES:
             return None
         copies = max((self._copies.get(value, 0) for value in given), default=0)
         if copies >= _MOST_COPIES or not self._affords(node, given):

@@ -88,7 +88,7 @@ def _identity(y: Tensor, x: Tensor) -> Tensor | None:
 def _cast(y: Tensor, x: Tensor, like: Tensor | None = None) -> Tensor | None:
     if x.dtype == y.dtype:
         return x
-    if not {x.dtype.kind, y.dtype.kind} <= set("biuf"):
+    if not (values.is_plain(x.dtype) and values.is_plain(y.dtype)):
         return None
     for source in made_by(x, "Cast"):
         if source.dtype.kind in ("b", x.dtype.kind) and np.can_cast(source.dtype, x.dtype):

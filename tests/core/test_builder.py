@@ -1,5 +1,6 @@
 """What the builder infers and folds, against NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -128,3 +129,13 @@ def test_a_rewrite_keeps_names_and_reports_every_refusal():
     rewrite(graph, lambda node: -gp.ir.Tensor(node.inputs[0]))
     assert [(node.op_type, node.name) for node in graph.nodes()] == [("Neg", "Sin"), ("Neg", "Sin_1")]
     assert gp.Session(graph).run({"x": [3]}) == {"y": [3]}
+
+
+@pytest.mark.parametrize(("saturate", "expected"), [(1, 57344), (0, np.inf)])
+def test_a_cast_to_float8_keeps_its_saturation_whether_run_folded_or_merged(saturate, expected):
+    def narrowed(x):
+        return op.Cast(x.astype(np.float64), to=ml_dtypes.float8_e5m2, saturate=saturate).astype(np.float32)
+
+    large, zero = np.float32([1e6]), np.float32([0])
+    assert evaluate(narrowed, large, dynamic=False) == expected
+    assert evaluate(lambda x: x + narrowed(constant(large)), zero, dynamic=False) == expected
