@@ -30,9 +30,7 @@ def is_generated(dim: Dim | None) -> bool:
 
 def named(dims: Iterable[Dim | None]) -> Shape:
     """Give every unknown dimension a name of its own."""
-    return tuple(
-        fresh() if dim is None or dim in _MEANS_UNKNOWN or (isinstance(dim, int) and dim < 0) else dim for dim in dims
-    )
+    return tuple(fresh() if dim is None or _says_nothing(dim) else dim for dim in dims)
 
 
 def is_static(shape: Sequence[Dim | None] | None) -> bool:
@@ -91,6 +89,11 @@ def show(shape: Sequence[Dim | None] | None) -> str:
     if shape is None:
         return "[...]"
     return "[" + ", ".join("?" if dim is None or is_generated(dim) else str(dim) for dim in shape) + "]"
+
+
+def _says_nothing(dim: Dim) -> bool:
+    """A name such as "2" promises no size, and within a product it would pass for one."""
+    return dim in _MEANS_UNKNOWN or dim.isdecimal() if isinstance(dim, str) else dim < 0
 
 
 def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:

@@ -139,3 +139,9 @@ def test_a_cast_to_float8_keeps_its_saturation_whether_run_folded_or_merged(satu
     large, zero = np.float32([1e6]), np.float32([0])
     assert evaluate(narrowed, large, dynamic=False) == expected
     assert evaluate(lambda x: x + narrowed(constant(large)), zero, dynamic=False) == expected
+
+
+def test_a_dimension_named_with_digits_is_not_that_size():
+    with GraphBuilder() as b:
+        size = b.input("x", np.float32, ["2", 3]).size()
+    assert gp.Session(b.build({"size": size})).run({"x": np.zeros((5, 3), np.float32)})["size"] == 15
