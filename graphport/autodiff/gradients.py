@@ -12,7 +12,7 @@ from graphport.autodiff.weights import parameters
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.graph import require_graph
-from graphport.ir.names import resolve
+from graphport.ir.names import listed, resolve
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
 from graphport.passes.optimise import optimise
@@ -36,7 +36,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
                 "%r is a Softmax, whose sum never changes, so the gradients are zero; --seed lets you pick a class", of
             )
         trainable = parameters(result, [y])
-        names = trainable if wrt is None else _listed(wrt)
+        names = trainable if wrt is None else listed(wrt)
         if not names:
             reason = f"{of!r} depends on no trainable weights" if wrt is None else "wrt is empty"
             raise InvalidInput(f"There is nothing to differentiate for: {reason}. Name an input or a tensor in wrt")
@@ -73,10 +73,6 @@ def _sums_to_a_constant(y: Tensor) -> bool:
     while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Transpose"):
         node = node.inputs[0].producer()  # type: ignore[union-attr]
     return node is not None and node.op_type == "Softmax"
-
-
-def _listed(names: str | Iterable[str]) -> list[str]:
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def _named(main: ir.Graph) -> dict[str, ir.Value]:

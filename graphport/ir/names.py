@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from graphport.errors import InvalidInput
 
 _SHOWN = 8
+
+
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name stands for a list of it."""
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def resolve(typed: str, names: Collection[str], what: str = "tensor") -> str:

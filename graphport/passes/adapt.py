@@ -13,7 +13,7 @@ from graphport.ir import Graph, GraphBuilder, Tensor, channels_first, channels_l
 from graphport.ir.analysis import analyse
 from graphport.ir.emitter import Emitter
 from graphport.ir.graph import require_graph
-from graphport.ir.names import resolve
+from graphport.ir.names import listed, resolve
 from graphport.ir.own import own
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.lower import lower
@@ -35,14 +35,17 @@ def adapt(
     graph = graph.copy()
     with naming_file(graph.source):
         inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
-        renamed = _renamings(rename_inputs, inputs, "input"), _renamings(rename_outputs, outputs, "output")
+        renamed = (
+            _renamings(listed(rename_inputs), inputs, "input"),
+            _renamings(listed(rename_outputs), outputs, "output"),
+        )
         if float32:
             _narrow(graph)
         if inputs_as_nchw or outputs_as_nchw:
             _put_channels_first(
                 graph,
-                {resolve(name, inputs, "input") for name in inputs_as_nchw},
-                {resolve(name, outputs, "output") for name in outputs_as_nchw},
+                {resolve(name, inputs, "input") for name in listed(inputs_as_nchw)},
+                {resolve(name, outputs, "output") for name in listed(outputs_as_nchw)},
             )
         if any(renamed):
             _rename(graph, *renamed)

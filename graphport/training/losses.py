@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphport.errors import InvalidInput
-from graphport.ir import Array, GraphBuilder, Port, Tensor, arange, dims, op, values, where
+from graphport.ir import Array, GraphBuilder, Port, Tensor, arange, dims, op, values, where, widened
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.runtime.feeds import cast
 from graphport.schemas.convolution import sizes
@@ -24,9 +24,7 @@ class Loss:
     """The mean of an output, for a model that computes its own loss."""
 
     def __init__(self, output: Tensor, class_axis: int | None) -> None:
-        self.output_name, self.prediction = output.name, self._prediction(output)
-        if self.prediction.dtype.itemsize < 4:
-            self.prediction = self.prediction.astype(np.float32)
+        self.output_name, self.prediction = output.name, widened(self._prediction(output))
         self.target: Tensor | None = None
 
     def build(self, builder: GraphBuilder) -> Tensor:

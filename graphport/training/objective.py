@@ -13,7 +13,7 @@ from graphport.autodiff import backward, differentiable_copy, parameters
 from graphport.autodiff.weights import influential
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, values
-from graphport.ir.names import resolve
+from graphport.ir.names import listed, resolve
 from graphport.passes.lower import lower
 from graphport.passes.native import for_training
 from graphport.passes.optimise import optimise
@@ -119,7 +119,7 @@ def _choose(graph: Graph, patterns: Iterable[str] | None) -> list[str]:
             raise InvalidInput(f"There is nothing to train: the loss depends on no parameters{others}")
         return usual
     chosen = set[str]()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in listed(patterns):
         spellings = glob.escape(str(pattern)), str(pattern), f"{pattern}:0"
         matches = (_matching(names, spelling) for spelling in spellings for names in (usual, possible))
         if (found := next(filter(None, matches), None)) is None:
@@ -137,7 +137,7 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
 
 def drop_unused_inputs(graph: Graph) -> set[str]:
     main = graph.model.graph
-    unused = [value for value in main.inputs if not (values.is_used(value))]
+    unused = [value for value in main.inputs if not values.is_used(value)]
     for value in unused:
         main.inputs.remove(value)
     return {str(value.name) for value in unused}

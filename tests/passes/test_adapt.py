@@ -99,3 +99,12 @@ def test_float32_narrows_everything(tmp_path):
 
 def test_float32_leaves_a_file_without_float64_alone(file):
     assert adapt(file, float32=True).opset == 13
+
+
+def test_one_name_stands_for_a_list():
+    with gp.GraphBuilder() as b:
+        graph = b.build({"y": -b.input("image", np.float32, [1, 4, 4, 3])})
+    adapted = gp.adapt(graph, inputs_as_nchw="image", rename_outputs="out")
+    assert (adapted.inputs[0].shape, adapted.outputs[0].name) == ((1, 3, 4, 4), "out")
+    with pytest.raises(gp.InvalidInput, match="Expected a graph"):
+        gp.adapt("model.onnx")
