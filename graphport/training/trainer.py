@@ -15,6 +15,7 @@ from graphport.autodiff import differentiable_copy
 from graphport.errors import Diverged, InvalidInput, naming_file
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
 from graphport.ir.graph import require_graph
+from graphport.runtime.kernels import memory
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.session import Session
 from graphport.training import optimizers
@@ -213,12 +214,22 @@ def _detached(graph: Graph) -> Graph:
     copy = graph.copy()
     for value in (v for body in values.graphs_in(copy.model.graph) for v in values.values_in(body)):
         if isinstance(value.const_value, ir.serde.TensorProtoTensor):
-            value.const_value = values.stored(values.contents(value.const_value))
+            value.const_value = _pooled(value.const_value)
     for node in copy.nodes():
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.serde.TensorProtoTensor):
-                node.attributes[name] = ir.AttrTensor(name, values.stored(values.contents(attribute.value)))
+                node.attributes[name] = ir.AttrTensor(name, _pooled(attribute.value))
     return copy
+
+
+def _pooled(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A copy in the kernels' pool, so that later weights can take over a first weight's memory."""
+    array = values.contents(tensor)
+    if array.dtype.kind != "f":
+        return values.stored(array)
+    copy = memory.empty(array.shape, array.dtype)
+    np.copyto(copy, array)
+    return values.stored(copy)
 
 
 def _taken(graph: Graph, name: str) -> Array:
