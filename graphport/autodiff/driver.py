@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphport.autodiff import paths
 from graphport.autodiff.registry import DEFINITIONS, RULES, Gradients, Update
 from graphport.errors import GraphportError, NotDifferentiable
-from graphport.ir import Tensor, arange, dims, full, loop, op, values, vector, where, zeros_like
+from graphport.ir import Tensor, arange, dims, full, loop, op, rank_of, values, vector, where, zeros_like
 from graphport.ir.own import OWN_OPS, own
 from graphport.ir.rewrite import Results, as_list, call, expand, outputs_of
 from graphport.ir.tensor import builder_of
@@ -107,8 +107,8 @@ def unbroadcast(g: Tensor, x: Tensor) -> Tensor:
     """`g.sum_like(x)`, for unknown ranks too."""
     if g.known_shape is not None and x.known_shape is not None:
         return g.sum_like(x)
-    rank = g.dims().size()
-    padded = vector(full(rank - x.dims().size(), 1, np.int64), x.dims())
+    rank = rank_of(g)
+    padded = vector(full(rank - rank_of(x), 1, np.int64), x.dims())
     return g.sum(op.Compress(arange(rank), padded.eq(1), axis=0), keepdims=True).reshape(x.dims())
 
 

@@ -12,9 +12,12 @@ from graphport.ir.functions import (
     concat,
     full,
     ones_like,
+    rank_of,
     stack,
     where,
     widened,
+    zero,
+    zeros,
     zeros_like,
 )
 from graphport.ir.graph import Graph, Port
@@ -45,10 +48,13 @@ __all__ = [
     "op",
     "opaque",
     "own_op",
+    "rank_of",
     "stack",
     "vector",
     "weight",
     "where",
     "widened",
+    "zero",
+    "zeros",
     "zeros_like",
 ]

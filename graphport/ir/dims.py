@@ -37,6 +37,15 @@ def is_static(shape: Sequence[Dim | None] | None) -> bool:
     return shape is not None and all(isinstance(dim, int) for dim in shape)
 
 
+def may_equal(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> bool:
+    """Whether one tensor could have both shapes."""
+    return len(a) == len(b) and all(x == y or not is_static([x, y]) for x, y in zip(a, b))
+
+
+def may_broadcast(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> bool:
+    return all(x == y or 1 in (x, y) or not is_static([x, y]) for x, y in zip(reversed(a), reversed(b)))
+
+
 def static_size(shape: Shape | None) -> int | None:
     size = None if shape is None else product(shape)
     return size if isinstance(size, int) else None

@@ -19,12 +19,27 @@ def full(sizes: Any, value: Any, dtype: DTypeLike) -> Tensor:
     return op.ConstantOfShape(vector(sizes), value=np.array([value]).astype(dtype))
 
 
+def zero(dtype: DTypeLike) -> Tensor:
+    """A scalar 0, or an empty string."""
+    return constant(b"" if np.dtype(dtype).kind == "O" else 0, dtype)
+
+
+def zeros(sizes: Any, dtype: DTypeLike) -> Tensor:
+    """Zeros, or empty strings."""
+    return full(sizes, b"" if np.dtype(dtype).kind == "O" else 0, dtype)
+
+
 def zeros_like(x: Tensor) -> Tensor:
-    return full(x.dims(), b"" if x.dtype.kind == "O" else 0, x.dtype)
+    return zeros(x.dims(), x.dtype)
 
 
 def ones_like(x: Tensor) -> Tensor:
     return full(x.dims(), 1, x.dtype)
+
+
+def rank_of(x: Tensor) -> Tensor:
+    """The rank as an int64 scalar, which is a constant wherever it is known."""
+    return x.dims().size()
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1) -> Tensor:

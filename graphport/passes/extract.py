@@ -65,7 +65,7 @@ def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
 def fix_shape(value: ir.Value, shape: Sizes) -> None:
     old = values.shape_of(value)
     if old is not None:
-        if len(old) != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(old, shape)):
+        if not dims.may_equal(old, shape):
             raise InvalidInput(f"{value.name!r} has the shape {dims.show(old)}, which {dims.show(shape)} does not fit")
         # A "?" leaves a name alone; on a fixed size it would be a promise that the model's constants may not keep.
         shape = [a if b is None or isinstance(a, int) else b for a, b in zip(old, shape)]

@@ -199,12 +199,12 @@ def require_floats(**tensors: Tensor) -> None:
 
 
 def require_shape(name: str, tensor: Tensor, shape: Shape) -> None:
-    if tensor.rank != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(tensor.shape, shape)):
+    if not dims.may_equal(tensor.shape, shape):
         raise InvalidInput(f"{name} must have the shape {dims.show(shape)}, not {dims.show(tensor.shape)}")
 
 
 def _broadcast(x: Tensor, y: Tensor) -> Shape:
-    if any(dims.is_static([a, b]) and 1 != a != b != 1 for a, b in zip(x.shape[::-1], y.shape[::-1])):
+    if not dims.may_broadcast(x.shape, y.shape):
         raise InvalidInput(f"the shapes {dims.show(x.shape)} and {dims.show(y.shape)} do not broadcast")
     return dims.broadcast(x.shape, y.shape)
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.program import IFS, Function, Node
 from graphport.importer.tensorflow.values import Composite, Resource, Value, resolved
-from graphport.ir import Tensor, op, where
+from graphport.ir import Tensor, op, rank_of, where
 from graphport.ir.prune import prune
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def import_branches(
 def truth(x: Tensor) -> Tensor:
     """TensorFlow's idea of a true tensor: a scalar that is not zero or "", or anything else that is not empty."""
     if x.known_shape is None:
-        return where(x.dims().size() > 0, x.size() > 0, x.astype(np.bool_).max())
+        return where(rank_of(x) > 0, x.size() > 0, x.astype(np.bool_).max())
     if x.rank:
         return x.size() > 0
     return ~x.eq(b"") if x.dtype.kind == "O" else x.astype(np.bool_)

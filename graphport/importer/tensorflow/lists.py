@@ -10,7 +10,7 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.values import Composite, Deferred, Value
-from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector
+from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector, zeros
 from graphport.schemas.tensorflow.tensors import Shape
 
 _WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
@@ -226,10 +226,6 @@ class TensorList(Composite):
         return replace(
             whole, stacked=op.ScatterND(padded(self.stacked, widest), places, padded(items, widest)), sizes=sizes
         )
-
-
-def zeros(sizes: Any, dtype: np.dtype[Any]) -> Tensor:
-    return full(sizes, b"" if dtype.kind == "O" else 0, dtype)
 
 
 def padded(x: Tensor, sizes: dict[int, Tensor], fill: int = 0) -> Tensor:

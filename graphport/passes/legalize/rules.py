@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, arange, full, op, values, where
+from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rewrite import attributes_of
 from graphport.ir.tables import RuleTable
 from graphport.passes.legalize.repairs import repair_of
@@ -77,7 +77,7 @@ def _pad(
         return op.Concat(x.reshape(x.size()), full(1, b"" if value is None else value, x.dtype), axis=0)[positions]
     if axes is None:
         return None
-    rank = x.dims().size()
+    rank = rank_of(x)
     chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
 

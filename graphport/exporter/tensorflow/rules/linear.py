@@ -6,8 +6,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import primitive
-from graphport.exporter.tensorflow.rules.shapes import rank_of
-from graphport.ir import Tensor, full, op, stack, values
+from graphport.ir import Tensor, full, op, rank_of, stack, values
 
 _DOTS = "…"  # an ellipsis as one character
 

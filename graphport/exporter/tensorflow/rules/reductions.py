@@ -10,8 +10,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, composite, primitive
-from graphport.exporter.tensorflow.rules.shapes import rank_of
-from graphport.ir import Tensor, arange, op, values, vector, where, widened
+from graphport.ir import Tensor, arange, op, rank_of, values, vector, where, widened
 
 _ON_BOOLS = {"Max": "Any", "Min": "All"}
 

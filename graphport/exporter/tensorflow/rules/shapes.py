@@ -18,19 +18,17 @@ from graphport.ir import (
     dims,
     full,
     op,
+    rank_of,
     values,
     vector,
     where,
     widened,
+    zero,
 )
 from graphport.schemas.convolution import folded
 
 _END = 2**31 - 1  # a bound from here on is taken to mean "to the end", as exporters mean it
 _HIGHEST_BROADCAST = 5  # axes that BroadcastTo and MirrorPad take
-
-
-def rank_of(x: Tensor) -> Tensor:
-    return x.dims().size()
 
 
 def swapping(rank: Tensor | int, a: Tensor | int, b: Tensor) -> Tensor:
@@ -200,7 +198,7 @@ def pad(
     if x.known_shape == ():
         return x
     if mode == "constant":  # cropping comes last, since it may reach into the other side's padding
-        fill = constant(b"" if x.dtype == values.STRING else 0, x.dtype) if value is None else value.reshape()
+        fill = zero(x.dtype) if value is None else value.reshape()
         return _cropped(_filled(x, op.Max(before, 0), op.Max(after, 0), fill), before, after)
     x, before, after = _cropped(x, before, after), op.Max(before, 0), op.Max(after, 0)
     amounts = _pairs(before, after).const
@@ -267,7 +265,7 @@ def eye_like(outputs: Sequence[Tensor], x: Tensor, *, k: int = 0) -> Tensor:
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     offset = 0 if k is None else k.reshape()
     kept = _diagonals(x) >= offset if upper else _diagonals(x) <= offset
-    return where(kept, x, b"" if x.dtype == values.STRING else 0)
+    return where(kept, x, zero(x.dtype))
 
 
 def _diagonals(x: Tensor) -> Tensor:

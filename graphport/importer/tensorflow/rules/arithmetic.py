@@ -138,8 +138,7 @@ def clip_by_value(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 @tf_rule("Equal", "NotEqual")
 def equal(x: Tensor, y: Tensor, *, op_name: str, incompatible_shape_error: bool) -> Tensor:
-    pairs = zip((x.known_shape or ())[::-1], (y.known_shape or ())[::-1])
-    clash = any(dims.is_static([a, b]) and 1 != a != b != 1 for a, b in pairs)
+    clash = not dims.may_broadcast(x.known_shape or (), y.known_shape or ())
     same = constant(False) if clash and not incompatible_shape_error else x.eq(y)
     return same if op_name == "Equal" else ~same
 

@@ -8,15 +8,10 @@ from typing import Any
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.ir import Tensor, cond, constant, full, op
+from graphport.ir import Tensor, cond, constant, full, op, rank_of
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 
 _MOST_ENTRIES = 64
-
-
-def rank_of(x: Tensor) -> Tensor:
-    """The rank as an int64 scalar, which is a constant wherever it is known."""
-    return x.dims().size()
 
 
 def ranked(x: Tensor, rank: int) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front, along, index, scalar
 from graphport.importer.tensorflow.rules.rows import inverse_permutation
-from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where
+from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where, zero, zeros
 from graphport.ir.values import SMALL
 
 
@@ -39,7 +39,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str) -> Tensor:
         return op.GatherND(x, indices)
     valid = _in_range(indices, x)
     y = op.GatherND(x, where(valid.unsqueeze(-1), indices, 0))
-    return where(align_front(valid, y), y, b"" if x.dtype.kind == "O" else 0)
+    return where(align_front(valid, y), y, zero(x.dtype))
 
 
 def _in_range(indices: Tensor, x: Tensor) -> Tensor:
@@ -64,8 +64,7 @@ def tensor_scatter(x: Tensor, indices: Tensor, updates: Tensor, *, op_name: str,
 
 @tf_rule("ScatterNd")
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_policy: str) -> Tensor:
-    zeros = full(shape, b"" if updates.dtype.kind == "O" else 0, updates.dtype)
-    return scatter_nd_add(zeros, indices, updates, bad_indices_policy=bad_indices_policy)
+    return scatter_nd_add(zeros(shape, updates.dtype), indices, updates, bad_indices_policy=bad_indices_policy)
 
 
 @tf_rule("ScatterNdNonAliasingAdd")
@@ -120,7 +119,7 @@ def dynamic_partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> 
 def dynamic_stitch(indices: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
     places, rows = vector(indices), concat([flatten_front(x, i) for x, i in zip(data, indices)])
     # Of equal indices the last wins. Those that never occur take a row of zeros from the end.
-    rows = concat([rows, full([1, rows.dims(1)], b"" if rows.dtype.kind == "O" else 0, rows.dtype)])
+    rows = concat([rows, zeros([1, rows.dims(1)], rows.dtype)])
     count = vector(places, -1).max() + 1
     if places.const is not None and count.const <= SMALL:  # the shape arithmetic in gradients, which must fold
         sources = np.full(count.const, -1)

@@ -7,8 +7,8 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.arithmetic import never_negative
-from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, rank_of, scalar
-from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, vector, where
+from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, scalar
+from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, rank_of, vector, where
 from graphport.ir.values import is_float
 from graphport.schemas import elementary
 from graphport.schemas.complex import squared_modulus

@@ -7,9 +7,24 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import along, entries, from_front, length, rank_of, ranked, scalar
+from graphport.importer.tensorflow.rules.axes import along, entries, from_front, length, ranked, scalar
 from graphport.importer.tensorflow.rules.rows import positions
-from graphport.ir import Tensor, arange, concat, constant, dims, full, ones_like, op, stack, vector, where, zeros_like
+from graphport.ir import (
+    Tensor,
+    arange,
+    concat,
+    constant,
+    dims,
+    full,
+    ones_like,
+    op,
+    rank_of,
+    stack,
+    vector,
+    where,
+    zeros,
+    zeros_like,
+)
 from graphport.ir.values import is_float
 
 DType = np.dtype[Any]
@@ -185,7 +200,7 @@ def fill(shape: Tensor, value: Tensor) -> Tensor:
 
 @tf_rule("Empty")
 def empty(shape: Tensor, *, dtype: DType) -> Tensor:
-    return full(shape, b"" if dtype.kind == "O" else 0, dtype)
+    return zeros(shape, dtype)
 
 
 @tf_rule("ZerosLike", "OnesLike")

@@ -12,12 +12,11 @@ from graphport.importer.tensorflow.rules.axes import (
     index,
     is_known,
     length,
-    rank_of,
     ranked,
     scalar,
 )
 from graphport.importer.tensorflow.rules.rows import positions
-from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, vector, where
+from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, rank_of, vector, where
 from graphport.ir.own import OwnOp
 from graphport.schemas.blocks import batch_to_space, space_to_batch
 

@@ -9,11 +9,10 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import truth
 from graphport.importer.tensorflow.driver import Importer
-from graphport.importer.tensorflow.lists import zeros
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Composite, Value, resolved
 from graphport.importer.tensorflow.variables import add_weight
-from graphport.ir import Array, Tensor, constant, dims, op
+from graphport.ir import Array, Tensor, constant, dims, op, zeros
 from graphport.ir.values import is_float
 from graphport.schemas.nd4j import stop_gradient
 from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape, decode_tensor
@@ -80,7 +79,7 @@ def ensure_shape(x: Value, *, shape: Shape) -> Value:
         return x
     known = x.known_shape
     if known is not None:
-        if len(known) != len(shape) or any(a != b and dims.is_static([a, b]) for a, b in zip(known, shape)):
+        if not dims.may_equal(known, shape):
             raise InvalidModel(f"its input has the shape {dims.show(known)}, not {dims.show(shape)}")
         if all(size in (None, dim) for size, dim in zip(shape, known)):
             return x
