@@ -5,7 +5,7 @@ arguments, so a graph cannot be read without this table.
 """
 
 import zlib
-from collections.abc import KeysView, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -86,10 +86,6 @@ class OpDef:
 def find_op(name: str) -> OpDef | None:
     """The signature of a built-in op, or None if TensorFlow has no op of this name."""
     return OpDef.decode(_table()[name]) if name in _table() else None
-
-
-def op_names() -> KeysView[str]:
-    return _table().keys()
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What the rules share for naming axes, which TensorFlow passes as tensors."""
+"""What the rules share for reading axes, sizes and other settings, which TensorFlow passes as tensors."""
 
 from __future__ import annotations
 
@@ -101,3 +101,8 @@ def align_front(small: Tensor, large: Tensor) -> Tensor:
 def index(value: Any) -> Tensor:
     """An int or an integer tensor, as an int64 tensor."""
     return value.astype(np.int64) if isinstance(value, Tensor) else constant(value, np.int64)
+
+
+def single(x: Tensor) -> Tensor:
+    """In single precision, in which TensorFlow's image ops work whatever they are given."""
+    return x.astype(np.float32)

@@ -8,8 +8,8 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
-from graphport.ir import Tensor, arange, concat, constant, full, loop, op, stack, vector, where
+from graphport.importer.tensorflow.rules.axes import ranked, single
+from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16
@@ -50,7 +50,7 @@ def suppress_softly(
     *,
     pad_to_max_output_size: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    boxes, scores = _float(ranked(boxes, 2)), ranked(scores, 1)
+    boxes, scores = single(ranked(boxes, 2)), ranked(scores, 1)
     if sigma.const is not None and sigma.const == 0:
         kept = suppress(boxes, scores, limit, overlap, floor)[0]
         final = scores[kept]
@@ -61,10 +61,10 @@ def suppress_softly(
         def effect(best: Tensor) -> tuple[Tensor, Tensor]:
             common = op.Max(op.Min(high, high[best]) - op.Max(low, low[best]), 0).prod(1)
             ratio = where(common > 0, common / (areas + areas[best] - common), 0)
-            weights = op.Exp(where(is_soft, -0.5 / _float(sigma), 0) * ratio * ratio)
-            return weights, is_soft | (ratio <= _float(overlap))
+            weights = op.Exp(where(is_soft, -0.5 / single(sigma), 0) * ratio * ratio)
+            return weights, is_soft | (ratio <= single(overlap))
 
-        kept, final = _select_greedily(_float(scores), limit, _float(floor), effect)
+        kept, final = _select_greedily(single(scores), limit, single(floor), effect)
     pad = pad_to_max_output_size
     return _padded(kept, limit, pad), _padded(final.astype(scores.dtype), limit, pad), kept.dim(0).astype(np.int32)
 
@@ -105,12 +105,12 @@ def suppress_combined(
     boxes = concat([boxes, full([boxes.dims(0, 2), 1, 4], 0, np.float32)], 2)
     chosen = op.GatherND(boxes, stack([labels / sharing, rows], 2), batch_dims=1)
     chosen = op.Clip(chosen, 0, 1) if clip_boxes else chosen
-    return chosen, where(valid, best, 0), _float(labels), valid.astype(np.int32).sum(1)
+    return chosen, where(valid, best, 0), single(labels), valid.astype(np.int32).sum(1)
 
 
 def _suppress(boxes: Tensor, scores: Tensor, limit: Tensor, overlap: Tensor, floor: Tensor) -> Tensor:
-    thresholds = (_float(threshold).reshape(1) for threshold in (overlap, floor))
-    return op.NonMaxSuppression(_float(boxes), _float(scores), vector(limit), *thresholds)
+    thresholds = (single(threshold).reshape(1) for threshold in (overlap, floor))
+    return op.NonMaxSuppression(single(boxes), single(scores), vector(limit), *thresholds)
 
 
 def _select_greedily(
@@ -125,10 +125,10 @@ def _select_greedily(
         alive &= ~arange(scores.dim(0)).eq(best)
         current = where(alive, current * factors, current).assume(scores.shape)
         alive = (alive & stay & (current > floor)).assume(scores.shape)
-        return _any(alive), [current, alive, concat([kept, best[None]])], []
+        return any_of(alive), [current, alive, concat([kept, best[None]])], []
 
     alive = scores > floor
-    final, _, kept = loop(choose, [scores, alive, constant([], np.int64)], trips=limit, condition=_any(alive))
+    final, _, kept = loop(choose, [scores, alive, constant([], np.int64)], trips=limit, condition=any_of(alive))
     return kept.astype(np.int32), final[kept]
 
 
@@ -193,7 +193,7 @@ def sample(
         draws = importer.apply("RandomUniform", shape, dtype=dtype)
     else:
         draws = importer.apply("StatelessRandomUniform", shape, key, dtype=dtype)
-    image = _float(size[:2])
+    image = single(size[:2])
     aspect = draws[0] * (aspect_ratio_range[1] - aspect_ratio_range[0]) + aspect_ratio_range[0]
     extent, fits = _crop_sizes(image, aspect, area_range, draws[1])
     begin = op.Floor(draws[2:].transpose() * (image - extent))
@@ -203,7 +203,7 @@ def sample(
     low, high = objects[:, :2], objects[:, 2:]
     areas = (high - low).prod(1)
     common = op.Max(op.Min((begin + extent)[:, None], high) - op.Max(begin[:, None], low), 0).prod(2)
-    succeeds = fits & _any((areas >= 1) & (common / areas >= cover), 1)
+    succeeds = fits & any_of((areas >= 1) & (common / areas >= cover), 1)
     first = op.ArgMax(concat([succeeds.astype(np.int32), constant([1], np.int32)]), keepdims=0)
     begin, extent = concat([begin, constant([[0.0, 0.0]])])[first], concat([extent, image[None]])[first]
     box = (concat([begin, begin + extent]) / concat([image, image])).reshape(1, 1, 4)
@@ -218,19 +218,11 @@ def _crop_sizes(image: Tensor, aspect: Tensor, area_range: Sequence[float], draw
         return op.Round(height * aspect)
 
     widest = op.Floor((image[1] + 0.5) / aspect)
-    widest -= _float(width(widest) > image[1])
+    widest -= single(width(widest) > image[1])
     tallest = op.Min(op.Round(op.Sqrt(most / aspect)), widest, image[0])
     shortest = op.Min(op.Round(op.Sqrt(least / aspect)), tallest)
     height = shortest + op.Floor(draws * (tallest - shortest + 1))
-    height += _float(height * width(height) < least)
-    height -= _float(height * width(height) > most)
+    height += single(height * width(height) < least)
+    height -= single(height * width(height) > most)
     extent = stack([height, width(height)], 1)
-    return extent, (extent.prod(1) >= least) & (extent.prod(1) <= most) & ~_any((extent > image) | (extent < 1), 1)
-
-
-def _any(mask: Tensor, axis: int | None = None) -> Tensor:
-    return mask.astype(np.int32).sum(axis) > 0
-
-
-def _float(x: Tensor) -> Tensor:
-    return x.astype(np.float32)
+    return extent, (extent.prod(1) >= least) & (extent.prod(1) <= most) & ~any_of((extent > image) | (extent < 1), 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
+from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, dims, full, op, stack, vector, where
 from graphport.schemas.elementary import round_half_away
 
@@ -47,10 +47,10 @@ class Axis:
     @property
     def scale(self) -> Tensor:
         ends = (self.new > 1).astype(np.int64) if self.align_corners else 0
-        return _float(self.old - ends) / _float(self.new - ends)
+        return single(self.old - ends) / single(self.new - ends)
 
     def points(self, centre: bool = True) -> Tensor:
-        steps = _float(arange(self.new))
+        steps = single(arange(self.new))
         if not self.half_pixel_centers:
             return steps * self.scale
         return (steps + 0.5) * self.scale - 0.5 if centre else (steps + 0.5) * self.scale
@@ -72,12 +72,12 @@ class Axis:
         cells, weights = self.clamp(below + offsets), _keys_cubic(distances, a)
         if not self.half_pixel_centers:
             return Taps(cells, weights)
-        return Taps(cells, _normalised(where(_float(cells).eq(below + offsets), weights, 0)))
+        return Taps(cells, _normalised(where(single(cells).eq(below + offsets), weights, 0)))
 
     def area(self) -> Taps:
-        steps = _float(arange(self.new))[:, None]
+        steps = single(arange(self.new))[:, None]
         start, end = steps * self.scale, (steps + 1) * self.scale
-        cells = op.Floor(start) + _float(arange(op.Max((op.Ceil(end) - op.Floor(start)).max(), 1)))
+        cells = op.Floor(start) + single(arange(op.Max((op.Ceil(end) - op.Floor(start)).max(), 1)))
         overlap = op.Max(op.Min(cells + 1, end) - op.Max(cells, start), 0)
         weights = where(self.scale > 0, overlap / self.scale, 1)  # aligned corners on a single cell cover no area
         return Taps(self.clamp(op.Min(cells, op.Ceil(end) - 1)), weights)
@@ -95,7 +95,7 @@ def _axes(old: Tensor, new: Tensor, align_corners: bool, half_pixel_centers: boo
 @tf_rule("ResizeBilinear")
 def bilinear(x: Tensor, size: Tensor, *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
     mode = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    return _resize(_float(ranked(x, 4)), size, mode="linear", coordinate_transformation_mode=mode)
+    return _resize(single(ranked(x, 4)), size, mode="linear", coordinate_transformation_mode=mode)
 
 
 @tf_rule("ResizeNearestNeighbor")
@@ -135,7 +135,7 @@ def _resize(x: Tensor, size: Tensor, **attributes: str) -> Tensor:
 
 @tf_rule("ResizeBicubic", "ResizeArea")
 def by_taps(x: Tensor, size: Tensor, *, align_corners: bool, half_pixel_centers: bool = False, op_name: str) -> Tensor:
-    y = _float(ranked(x, 4))
+    y = single(ranked(x, 4))
     for axis, along in _axes(y.dims(1, 3), size, align_corners, half_pixel_centers).items():
         y = (along.area() if op_name == "ResizeArea" else along.cubic()).forward(y, axis)
     return y
@@ -167,7 +167,7 @@ def _add_at(x: Tensor, cells: Tensor, axis: int, size: Tensor) -> Tensor:
 def scale_and_translate(
     x: Tensor, size: Tensor, scale: Tensor, shift: Tensor, *, kernel_type: str, antialias: bool
 ) -> Tensor:
-    y = _float(ranked(x, 4))
+    y = single(ranked(x, 4))
     for axis, along in _axes(y.dims(1, 3), size, False).items():
         y = _filter_taps(along, scale[axis - 1], shift[axis - 1], kernel_type, antialias).forward(y, axis)
     return y
@@ -188,12 +188,12 @@ def _filter_taps(along: Axis, scale: Tensor, shift: Tensor, kernel_type: str, an
         raise Unsupported(f"its kernel_type is {kernel_type!r}, not one of {', '.join(_FILTERS)}")
     (radius, profile), step = _FILTERS[kernel_type.lower()], 1 / scale
     stretch = op.Max(step, 1) if antialias else constant(1.0)
-    points = ((_float(arange(along.new)) + 0.5) * step - step * shift)[:, None]
+    points = ((single(arange(along.new)) + 0.5) * step - step * shift)[:, None]
     first = along.clamp(op.Ceil(points - radius * stretch - 0.5))
     last = along.clamp(op.Floor(points + radius * stretch - 0.5))
     cells = first + arange((last - first).max() + 1)
-    distances = abs((_float(cells) + 0.5 - points) * (1 / stretch))
-    counts = (cells <= last) & (distances < radius) & (points >= 0) & (points <= _float(along.old))
+    distances = abs((single(cells) + 0.5 - points) * (1 / stretch))
+    counts = (cells <= last) & (distances < radius) & (points >= 0) & (points <= single(along.old))
     return Taps(op.Min(cells, last), _normalised(where(counts, profile(distances), 0)))
 
 
@@ -229,7 +229,3 @@ _FILTERS: dict[str, tuple[float, Callable[[Tensor], Tensor]]] = {
     "keyscubic": (2, _keys_cubic),
     "mitchellcubic": (2, _mitchell_cubic),
 }
-
-
-def _float(x: Tensor) -> Tensor:
-    return x.astype(np.float32)

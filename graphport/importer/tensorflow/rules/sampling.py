@@ -7,7 +7,7 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
+from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, arange, constant, full, op, stack, vector, where
 from graphport.schemas.elementary import round_half_away
 
@@ -33,7 +33,7 @@ class Points:
                 yield self.at(row, column), row_weight, column_weight
 
     def inside(self) -> Tensor:
-        last_row, last_column = _float(self.shape[1] - 1), _float(self.shape[2] - 1)
+        last_row, last_column = single(self.shape[1] - 1), single(self.shape[2] - 1)
         return ((self.rows >= 0) & (self.rows <= last_row)) & ((self.columns >= 0) & (self.columns <= last_column))
 
     def pixels(self) -> Tensor:
@@ -52,8 +52,8 @@ class Points:
 def _crop_points(shape: Tensor, boxes: Tensor, images: Tensor, size: Tensor) -> Points:
     def spaced(axis: int) -> Tensor:
         start, end = boxes[:, axis : axis + 1], boxes[:, axis + 2 : axis + 3]
-        last, count = _float(shape[axis + 1] - 1), size[axis]
-        evenly = start * last + _float(arange(count)) * ((end - start) * last / _float(count - 1))
+        last, count = single(shape[axis + 1] - 1), size[axis]
+        evenly = start * last + single(arange(count)) * ((end - start) * last / single(count - 1))
         return where(count > 1, evenly, 0.5 * (start + end) * last)
 
     boxes = boxes.reshape(-1, 4)
@@ -64,7 +64,7 @@ def _crop_points(shape: Tensor, boxes: Tensor, images: Tensor, size: Tensor) -> 
 def crop_and_resize(
     x: Tensor, boxes: Tensor, images: Tensor, size: Tensor, *, method: str, extrapolation_value: float
 ) -> Tensor:
-    x = _float(ranked(x, 4))
+    x = single(ranked(x, 4))
     points = _crop_points(x.dims(), boxes, images, size)
     if method == "nearest":
         return points.keep(points.rounded().read(x), extrapolation_value)
@@ -88,7 +88,7 @@ def crop_grad_image(
 
 @tf_rule("CropAndResizeGradBoxes")
 def crop_grad_boxes(g: Tensor, x: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-    g, x = ranked(g, 4), _float(ranked(x, 4))
+    g, x = ranked(g, 4), single(ranked(x, 4))
     points = _crop_points(x.dims(), boxes, images, g.dims(1, 3))
     corners, g = list(points.corners()), points.keep(g, 0)
     (_, up, left), *_, (_, down, right) = corners
@@ -96,8 +96,8 @@ def crop_grad_boxes(g: Tensor, x: Tensor, boxes: Tensor, images: Tensor) -> Tens
     slopes = (((c - a) * left + (d - b) * right) * g).sum([2, 3]), (((b - a) * up + (d - c) * down) * g).sum([1, 3])
     starts, ends = [], []
     for axis, slope in enumerate(slopes, 1):
-        count, slope = g.dim(axis), slope * _float(x.dim(axis) - 1)
-        share = where(count > 1, _float(arange(count)) / _float(count - 1), 0.5)
+        count, slope = g.dim(axis), slope * single(x.dim(axis) - 1)
+        share = where(count > 1, single(arange(count)) / single(count - 1), 0.5)
         starts.append((slope * (1 - share)).sum(1))
         ends.append((slope * share).sum(1))
     return stack(starts + ends, 1)
@@ -111,11 +111,11 @@ def projective_transform(
         raise Unsupported(f"its interpolation is {interpolation!r} and its fill_mode {fill_mode!r}")
     x = ranked(x, 4)
     blank = constant(0, x.dtype) if fill is None else fill.astype(x.dtype)
-    down, across = _float(arange(size[0]))[:, None], _float(arange(size[1]))
+    down, across = single(arange(size[0]))[:, None], single(arange(size[1]))
     t = op.Split(transforms.reshape(-1, 8, 1), axis=1, num_outputs=8, outputs=8)
     depth = t[6] * across + t[7] * down + 1
-    rows = _fold((t[3] * across + t[4] * down + t[5]) / depth, _float(x.dim(1)), fill_mode)
-    columns = _fold((t[0] * across + t[1] * down + t[2]) / depth, _float(x.dim(2)), fill_mode)
+    rows = _fold((t[3] * across + t[4] * down + t[5]) / depth, single(x.dim(1)), fill_mode)
+    columns = _fold((t[0] * across + t[1] * down + t[2]) / depth, single(x.dim(2)), fill_mode)
     points = Points(x.dims(), arange(x.dim(0))[:, None, None], rows, columns)
 
     def read(pixels: Points) -> Tensor:
@@ -126,7 +126,7 @@ def projective_transform(
     else:
         # Row by row, as in TensorFlow: an integer image shows any other rounding.
         (a, up, left), (b, _, right), (c, lower, _), (d, _, _) = points.corners()
-        top, bottom = (left * _float(read(p)) + right * _float(read(q)) for p, q in ((a, b), (c, d)))
+        top, bottom = (left * single(read(p)) + right * single(read(q)) for p, q in ((a, b), (c, d)))
         y = (up * top + lower * bottom).astype(x.dtype)
     return where(depth.eq(0)[..., None], blank, y)
 
@@ -143,7 +143,3 @@ def _fold(x: Tensor, size: Tensor, mode: str) -> Tensor:
         turns = op.Floor(abs(x) / op.Max(size - 1, 1))
         x = where(x < 0, x + size * (turns + 1), where(x > size - 1, x - size * turns, x))
     return op.Clip(x, 0, size - 1)
-
-
-def _float(x: Tensor) -> Tensor:
-    return x.astype(np.float32)

@@ -19,6 +19,7 @@ from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, rank_of, vector, where
 from graphport.ir.own import OwnOp
 from graphport.schemas.blocks import batch_to_space, space_to_batch
+from graphport.schemas.convolution import folded
 
 _END = np.iinfo(np.int64).max
 
@@ -145,8 +146,7 @@ def _padded_axes(paddings: Tensor) -> list[tuple[int, Any, Any]]:
 
 def _mirrored(size: Tensor, before: Any, after: Any, mode: str) -> Tensor:
     """The position that each element of a padded axis copies."""
-    at, repeats_edge = arange(-before, size + after), int(mode == "SYMMETRIC")
-    return op.Min(op.Max(at, -at - repeats_edge), 2 * size - 2 + repeats_edge - at)
+    return folded(arange(-before, size + after), size, mode.lower())
 
 
 # Reversal and rotation
