@@ -17,7 +17,7 @@ def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(blocks, MANUAL), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, run):
     """In order, in one folder. A command whose comment says "status 1" is one that must fail."""
     shutil.copytree(ROOT / "examples", "examples")

@@ -60,7 +60,7 @@ def typed_cases():
                 yield pytest.param(case, dtype, id=f"{case}-{dtype}", marks=marks)
 
 
-@pytest.mark.parametrize(("case", "dtype"), typed_cases())
+@pytest.mark.parametrize(("case", "dtype"), list(typed_cases()))
 def test_every_dtype_that_onnx_allows(case, dtype, rng, tmp_path):
     inputs = [np.asarray(rng.integers(1, 4, x)).astype(dtype) if isinstance(x, tuple) else x for x in case.inputs]
     proto, feeds = model_of(replace(case, inputs=inputs), rng, dynamic=True)

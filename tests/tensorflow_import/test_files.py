@@ -61,6 +61,7 @@ NEGATE = X + node("y", "Neg", "x")
         ("backwards.pbtxt", (node("y", "Neg", "x:0") + X).encode()),
         ("calls.pbtxt", chain_of_calls(30, 1).encode()),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_ordinary_files_load(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
