@@ -5,6 +5,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, op, where
+from graphport.schemas.complex import conj
 from graphport.schemas.elementary import expm1
 
 _SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554804934193349852946, 1.7580993408473768599402175208123
@@ -94,7 +95,7 @@ def selu_grad(g: Tensor, y: Tensor) -> Tensor:
     return g * where(y < 0, y + _SELU_SCALED_ALPHA, _SELU_SCALE)
 
 
-# These take the result, then the gradient.
+# These take the result, then the gradient. Of a complex result, the last three take the conjugate.
 
 
 @tf_rule("TanhGrad")
@@ -109,14 +110,15 @@ def sigmoid_grad(y: Tensor, g: Tensor) -> Tensor:
 
 @tf_rule("SqrtGrad")
 def sqrt_grad(y: Tensor, g: Tensor) -> Tensor:
-    return 0.5 * g / y
+    return 0.5 * g / conj(y)
 
 
 @tf_rule("RsqrtGrad")
 def rsqrt_grad(y: Tensor, g: Tensor) -> Tensor:
+    y = conj(y)
     return -0.5 * (g * y) * (y * y)
 
 
 @tf_rule("ReciprocalGrad", "InvGrad")
 def reciprocal_grad(y: Tensor, g: Tensor) -> Tensor:
-    return -(g * (y * y))
+    return -(g * conj(y * y))

@@ -17,6 +17,7 @@ from graphport.importer.tensorflow.rules.rows import (
     totals,
 )
 from graphport.ir import Tensor, arange, concat, full, op, vector, where
+from graphport.schemas.complex import adjoint, conj
 
 Sparse = tuple[Tensor, Tensor, Tensor]
 
@@ -35,8 +36,8 @@ def dense_add(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor) -> Tens
 
 @tf_rule("SparseTensorDenseMatMul")
 def dense_matmul(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor, *, adjoint_a: bool, adjoint_b: bool) -> Any:
-    x, (row, inner) = ranked(x, 2).transpose() if adjoint_b else ranked(x, 2), (1, 0) if adjoint_a else (0, 1)
-    products = values[:, None] * x[indices[:, inner]]
+    x, (row, inner) = adjoint(ranked(x, 2)) if adjoint_b else ranked(x, 2), (1, 0) if adjoint_a else (0, 1)
+    products = (conj(values) if adjoint_a else values)[:, None] * x[indices[:, inner]]
     rows = indices[:, row, None].expand(products.dims())
     return op.ScatterElements(full([shape[row], x.dim(1)], 0, x.dtype), rows, products, reduction="add")
 
