@@ -39,7 +39,7 @@ class Stored:
     def load(self) -> Array:
         """A `.npy` file is mapped, so it may be larger than memory."""
         with self._opened() as (file, shape, fortran, dtype):
-            if self.member is None and math.prod(shape):
+            if self.member is None and 0 not in shape:
                 return np.asarray(np.load(self.path, mmap_mode="r"))
             return _read(file, shape[::-1], dtype).T if fortran else _read(file, shape, dtype)
 

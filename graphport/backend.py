@@ -34,7 +34,7 @@ def runtime() -> ModuleType:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()  # in case the program had already loaded it
-    return onnxruntime  # type: ignore[no-any-return]
+    return onnxruntime
 
 
 def has_op(domain: str, op_type: str) -> bool:
@@ -98,7 +98,7 @@ class Program:
             if self._beyond_numpy:
                 wrapped = {name: _ort_value(ir.Tensor(array)) for name, array in feeds.items()}
                 return [_array(value) for value in self.session.run_with_ort_values(self.outputs, wrapped)]
-            return self.session.run(self.outputs, feeds)  # type: ignore[no-any-return]
+            return self.session.run(self.outputs, feeds)
         except Exception as error:  # onnxruntime's exception classes have no base of their own
             where = re.search(r"while running (\w+) node\. Name:'(.*?)' Status Message", str(error))
             op_type, node = where.groups() if where else (None, None)
@@ -152,7 +152,7 @@ def _cause(error: Exception) -> str:
 
 def _ort_value(tensor: ir.TensorProtocol) -> Any:
     if tensor.dtype.bitwidth >= 8:
-        array = np.require(tensor.numpy(), requirements="CA")
+        array = np.require(tensor.numpy(), requirements=["C", "A"])
     else:  # onnxruntime takes the shape from the array, and reads the packed elements from its start
         array = np.zeros(tensor.shape.numpy(), np.uint8)
         array.reshape(-1)[: tensor.nbytes] = np.frombuffer(tensor.tobytes(), np.uint8)
@@ -162,7 +162,7 @@ def _ort_value(tensor: ir.TensorProtocol) -> Any:
 def _array(value: Any) -> Array:
     dtype = ir.DataType(value.element_type())
     if not values.is_extension(dtype.numpy()):
-        return value.numpy()  # type: ignore[no-any-return]
+        return value.numpy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     proto = onnx.TensorProto(data_type=dtype, dims=value.shape(), raw_data=data)
     return values.contents(ir.serde.deserialize_tensor(proto)).copy()
@@ -177,8 +177,9 @@ def _op_names() -> frozenset[tuple[str, str]]:
 @functools.cache
 def _kernels_of(domain: str, op_type: str) -> list[tuple[int, int, TypeLimits]]:
     return [
-        (*kernel.version_range, {name: tensor_types(types) for name, types in kernel.type_constraints.items()})
+        (first, last, {name: tensor_types(types) for name, types in kernel.type_constraints.items()})
         for kernel in _cpu_kernels().get((domain, op_type), ())
+        for first, last in [kernel.version_range]
     ]
 
 

@@ -43,7 +43,8 @@ class _Analysis:
     def sweep(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
-                value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape.copy()
+                value.type = ir.TensorType(value.const_value.dtype)
+                value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
             self.faults.pop(node, None)
             try:

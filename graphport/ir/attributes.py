@@ -46,7 +46,7 @@ def _decoded(attribute: ir.Attr) -> Any:
 
 def _suggested(value: Any) -> ir.AttributeType:
     if isinstance(value, list | tuple):
-        return _Type[_suggested(value[0]).name + "S"] if value else _Type.INTS
+        return ir.AttributeType[_suggested(value[0]).name + "S"] if value else _Type.INTS
     if isinstance(value, np.ndarray):
         return _Type.TENSOR
     if isinstance(value, str | bytes):

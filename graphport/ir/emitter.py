@@ -129,7 +129,7 @@ class Emitter:
         if tensor is None or value.is_initializer() or (producer is not None and producer.op_type == "Constant"):
             return value
         small = tensor.size <= values.SMALL and tensor.dtype != ir.DataType.STRING
-        key = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
+        key: Hashable = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
         constants = self._scopes[-1].constants
         if key not in constants:
             constants[key] = placed = values.holding(tensor)

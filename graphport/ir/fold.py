@@ -67,7 +67,7 @@ def _evaluate_partly(
     if function is None or values.items(output) is None:
         return None
     data = len(inputs) if op_type in ("Concat", "Mul", "Div") else 1
-    arrays = [value and values.items(value) for value in inputs[:data]] + arrays[data:]
+    arrays = [None if value is None else values.items(value) for value in inputs[:data]] + arrays[data:]
     if any(array is None and value is not None for array, value in zip(arrays, inputs)):
         return None
     results = apply(function, arrays, attributes)
@@ -106,7 +106,7 @@ def _divide(a: Array, b: Array) -> Array | None:
 
 
 def _range(start: Array, limit: Array, delta: Array, **_: Any) -> Array | None:
-    return np.arange(start, limit, delta) if start.dtype.kind == "i" else None
+    return np.arange(start.item(), limit.item(), delta.item()) if start.dtype.kind == "i" else None
 
 
 def _reduction(function: np.ufunc) -> Callable[..., Array]:
@@ -128,7 +128,7 @@ def _on_sizes(function: Callable[[Any, Any], Any]) -> np.ufunc:
 
 _times = _on_sizes(lambda a, b: dims.product([a, b]))
 
-_OF_SHAPES: dict[str, Callable[..., Array]] = {
+_OF_SHAPES: dict[str, Callable[..., Any]] = {
     "Shape": lambda shape, start=0, end=None: np.array(shape[start:end], object),
     "Size": lambda shape: np.array(dims.product(shape), object),
 }

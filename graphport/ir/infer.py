@@ -77,7 +77,7 @@ def _ask_onnx(
     replaced: dict[str, Type] = {}
     operands: list[_Operand | None] = []
     for index, value in enumerate(inputs):
-        operand = value and _operand(value)
+        operand = None if value is None else _operand(value)
         variable = found.input_variable(index) if found.inputs else ""
         stand_in = operand and _stand_in(operand.type, found.allowed.get(variable, frozenset()))
         if operand and stand_in and replaced.setdefault(variable, operand.type) == operand.type:
@@ -131,7 +131,7 @@ def _operand(value: ir.Value) -> _Operand:
 
 def _hashable(attribute: ir.Attr) -> Hashable:
     if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
-        return attribute.value  # type: ignore[no-any-return]
+        return attribute.value
     if attribute.type == ir.AttributeType.INTS:
         return tuple(attribute.value)
     return (ir.serde.serialize_attribute(attribute).SerializeToString(),)
@@ -198,7 +198,7 @@ def _if(inputs: Inputs, outputs: list[ir.Value], then_branch: ir.Graph, else_bra
 
 
 def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
-    trips = inputs[0] and values.items(inputs[0])
+    trips = None if inputs[0] is None else values.items(inputs[0])
     counted = trips is not None and trips.size == 1 and never_stops(inputs[1], body)
     length = trips.item() if trips is not None and counted else None
     _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())

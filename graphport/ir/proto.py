@@ -33,7 +33,9 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     }
     try:
         for name, tensor in large.items():
-            hollow = ir.ExternalTensor("weights", None, None, tensor.dtype, shape=tensor.shape, name=name)
+            hollow = ir.ExternalTensor(
+                "weights", None, None, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+            )
             hollow.doc_string = tensor.doc_string
             hollow.metadata_props.update(tensor.metadata_props)
             main.initializers[name].const_value = hollow
@@ -96,6 +98,10 @@ def without_weights(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto
         if name not in inputs:
             graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype, tensor.shape.numpy()))
     return copy
+
+
+def bodies_of(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
+    return [model.graph, *model.functions]
 
 
 def graph_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:

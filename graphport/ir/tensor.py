@@ -268,7 +268,7 @@ def vector(*parts: Any) -> Tensor:
             part = part.astype(np.int64)
             pieces.append(part if part.known_shape is not None and part.rank == 1 else op.Reshape(part, [-1]))
             continue
-        numbers = np.ravel(part.const if isinstance(part, Tensor) else part).astype(np.int64)
+        numbers = np.asarray(part.const if isinstance(part, Tensor) else part).ravel().astype(np.int64)
         if pieces and isinstance(pieces[-1], np.ndarray):
             pieces[-1] = np.concatenate([pieces[-1], numbers])
         elif numbers.size:

@@ -63,7 +63,9 @@ def contents(tensor: ir.TensorProtocol) -> Array:
 
 
 def holding(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
-    return ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy())
+    return ir.Value(
+        name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
+    )
 
 
 def shape_of(value: ir.Value) -> Shape | None:
@@ -116,9 +118,9 @@ def items(value: ir.Value) -> Array | None:
 
 
 def describe(value: ir.Value | None) -> str:
-    if value is None or value.type is None:
+    if value is None or value.dtype is None:
         return "nothing" if value is None else "unknown"
-    kind = dtype_name(value.type.dtype.numpy()) + dims.show(shape_of(value))
+    kind = dtype_name(value.dtype.numpy()) + dims.show(shape_of(value))
     return kind if isinstance(value.type, ir.TensorType) else f"{type(value.type).__name__[:-4].lower()} of {kind}"
 
 

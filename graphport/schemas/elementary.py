@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from graphport.ir import Array, Tensor, op, where
+from graphport.ir import Tensor, op, where
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -85,11 +86,11 @@ def erf(x: Tensor) -> Tensor:
 
 @functools.cache
 def _erf_polynomial() -> list[float]:
-    def smooth(t: Array) -> Array:
+    def smooth(t: Any) -> Any:
         sizes = 3 * (t + 1) / (2 - t)
         return np.array([-(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x / (x + 2) for x in sizes])
 
-    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 20)).tolist()  # type: ignore[no-any-return]
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 20)).tolist()
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from graphport import backend
 from graphport.errors import GraphportError, InvalidModel, NoOpNameFound
 from graphport.ir import values
 from graphport.ir.own import DOMAIN, OWN_OPS
-from graphport.ir.proto import graph_protos
+from graphport.ir.proto import bodies_of, graph_protos
 
 DEEPEST_CALL = 64
 MOST_NODES = 2_000_000  # once functions are expanded
@@ -46,7 +46,7 @@ def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
 def faults(model: onnx.ModelProto) -> Iterator[GraphportError]:
     if not model.opset_import:
         yield InvalidModel("The model names no opset; it may be truncated")
-    for body in (model.graph, *model.functions):
+    for body in bodies_of(model):
         yield from _wiring(body, ChainMap())
     yield from _calls(model)
 
@@ -77,12 +77,13 @@ def _domain(domain: str) -> str:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return (node for root in (model.graph, *model.functions) for graph in graph_protos(root) for node in graph.node)
+    return (node for root in bodies_of(model) for graph in graph_protos(root) for node in graph.node)
 
 
 def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]:
     if isinstance(body, onnx.GraphProto):
-        given = [*(v.name for v in (*body.input, *body.initializer)), *(s.values.name for s in body.sparse_initializer)]
+        stored = [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
+        given = [info.name for info in body.input] + [tensor.name for tensor in stored]
         results = [info.name for info in body.output]
     else:
         given, results = list(body.input), list(body.output)

@@ -46,7 +46,7 @@ def _port(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
     shape = tuple(d.dim_value if d.HasField("dim_value") else str(d.dim_param) or None for d in tensor.shape.dim)
     kind = _TYPES.get(tensor.elem_type)
-    return Port(str(info.name), kind and kind.numpy(), shape if tensor.HasField("shape") else None)
+    return Port(str(info.name), None if kind is None else kind.numpy(), shape if tensor.HasField("shape") else None)
 
 
 def _nodes(
@@ -59,7 +59,7 @@ def _nodes(
         taken.add(name)
         first = infos.get(next(iter(node.output), ""))
         inputs = [sources[tensor] for tensor in node.input if tensor in sources]
-        yield NodeSummary(name, str(node.op_type), inputs, first and _port(first).shape, parent)
+        yield NodeSummary(name, str(node.op_type), inputs, None if first is None else _port(first).shape, parent)
         for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
             yield from _nodes(body, sources.new_child({info.name: name for info in body.input}), taken, name)
         sources.update(dict.fromkeys(filter(None, node.output), name))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphport.errors import GraphportError, InvalidModel
 from graphport.importer.onnx.files import Data
 from graphport.ir import values
-from graphport.ir.proto import graph_protos
+from graphport.ir.proto import bodies_of, graph_protos
 
 MOST_DENSIFIED = 1 << 27  # elements, for all of a model's sparse tensors together
 
@@ -102,7 +102,7 @@ def _densified(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 
 def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    return (graph for root in (model.graph, *model.functions) for graph in graph_protos(root))
+    return (graph for root in bodies_of(model) for graph in graph_protos(root))
 
 
 def _dense(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

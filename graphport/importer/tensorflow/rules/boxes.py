@@ -13,9 +13,17 @@ from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, o
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16
-_COLOURS: list[list[float]] = [  # yellow, blue, red, lime, purple, olive, maroon, navy, aqua, fuchsia
-    *([1, 1, 0], [0, 0, 1], [1, 0, 0], [0, 1, 0], [0.5, 0, 0.5]),
-    *([0.5, 0.5, 0], [0.5, 0, 0], [0, 0, 0.5], [0, 1, 1], [1, 0, 1]),
+_COLOURS: list[list[float]] = [
+    [1, 1, 0],  # yellow
+    [0, 0, 1],  # blue
+    [1, 0, 0],  # red
+    [0, 1, 0],  # lime
+    [0.5, 0, 0.5],  # purple
+    [0.5, 0.5, 0],  # olive
+    [0.5, 0, 0],  # maroon
+    [0, 0, 0.5],  # navy
+    [0, 1, 1],  # aqua
+    [1, 0, 1],  # fuchsia
 ]
 
 
