@@ -57,7 +57,7 @@ def first_divergence(
         for value in node.outputs:
             name = str(value.name)
             agrees = name in actual and name not in failed and pairing.agrees(name)
-            if value in upheld or (agrees and _is_telling(actual[name])):
+            if value in varying and (value in upheld or (agrees and _is_telling(actual[name]))):
                 upheld.update(values.reads(node))
             if value in suspects and not agrees:
                 suspects.update(values.reads(node))

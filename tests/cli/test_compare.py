@@ -141,3 +141,10 @@ def test_made_up_inputs_and_tensorflows_cause_are_named(run):
     printed = run("compare", "m", "--reference", "tensorflow", status=1).stderr
     assert "Random data may not suit x" in printed
     assert "70 is not in [0, 2)" in printed
+
+
+def test_a_tensor_made_from_sizes_vouches_for_nothing(run):
+    text = """g (float[n] x) => (float[n] y) {{ [fault] h = {}(x) n = Size(h) steps = Range(zero, n, one)
+        ramp = Cast<to = 1>(steps) y = Add(h, ramp) }}"""
+    a, b = (model(text.format(name), zero=0, one=1) for name in ("Tanh", "Sigmoid"))
+    assert first_divergence(run, saved(a, "a.onnx"), saved(anonymous(b), "b.onnx"))["node"] == "fault"
