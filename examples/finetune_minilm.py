@@ -11,7 +11,6 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import graphport as gp
-from graphport.autodiff import differentiable_copy
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 EXAMPLES = {
@@ -31,7 +30,7 @@ def encode(texts: list[str]) -> dict[str, np.ndarray]:
 
 def with_head(encoder: gp.Graph, classes: int) -> gp.Graph:
     """Adds a dense layer on the first token's state."""
-    with gp.GraphBuilder(differentiable_copy(encoder)) as builder:
+    with gp.extend(encoder) as builder:
         first = builder.tensor("last_hidden_state")[:, 0]
         w = builder.weight("head.weight", np.random.default_rng(0).normal(0, 0.02, (384, classes)).astype("float32"))
         return builder.build({"logits": first @ w + builder.weight("head.bias", np.zeros(classes, "float32"))})

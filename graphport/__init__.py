@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
     from graphport.training import Trainer, fit
+    from graphport.training.heads import extend
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ _HOMES = {
     "Trainer": "training:Trainer",
     "adapt": "passes.adapt:adapt",
     "compare": "diagnostics.compare:compare",
+    "extend": "training.heads:extend",
     "fit": "training:fit",
     "grad": "autodiff:grad",
     "inspect": "importer:inspect",
@@ -68,6 +70,7 @@ __all__ = [
     "WriteFailed",
     "adapt",
     "compare",
+    "extend",
     "fit",
     "grad",
     "inspect",

@@ -30,7 +30,8 @@ class GraphBuilder(Emitter):
         if graph is None:
             main = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
             graph = Graph(ir.Model(main, ir_version=_IR_VERSION, producer_name="graphport"), analysed=True)
-        assert graph.analysed, "prepare the graph first"
+        if not graph.analysed:
+            raise InvalidInput("To build on a loaded model, use graphport.extend(graph)")
         self.graph = graph
         super().__init__(graph.model)
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import graphport as gp
-from tests.models import model, saved, stock
+from tests.models import model, perceptron, saved, stock
 from tests.training.helper import assert_same_weights, dense, samples
 
 DATA = samples()
@@ -234,3 +234,13 @@ def test_tensorflow_models_train_alike_on_both_engines(shared, monkeypatch, case
         histories.append([trainer.step(feeds, target) for _ in range(4)])
     assert histories[0] == pytest.approx(histories[1], rel=1e-4)
     assert histories[0][-1] < histories[0][0]
+
+
+def test_a_head_is_added_to_a_copy(rng):
+    encoder, x = gp.load(perceptron(4)), rng.normal(size=(3, 4)).astype("f")
+    with pytest.raises(gp.InvalidInput, match="extend"):
+        gp.GraphBuilder(encoder)
+    with gp.extend(encoder) as builder:
+        headed = builder.build({"z": builder.tensor("y") @ builder.weight("head", np.ones((4, 1), "f"))})
+    expected = gp.Session(encoder).run({"x": x})["y"].sum(1, keepdims=True)
+    assert gp.Trainer(headed, loss="mse").step({"x": x}, expected + 2) == pytest.approx(4, abs=1e-5)
