@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from graphport.passes.adapt import adapt
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
-    from graphport.training import Trainer, fit
+    from graphport.training.fit import fit
     from graphport.training.heads import extend
+    from graphport.training.trainer import Trainer
 
 __version__ = "0.1.0"
 

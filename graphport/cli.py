@@ -372,4 +372,6 @@ def ops(as_json: bool) -> None:
 
 def _announce(path: Path, graph: gp.Graph) -> None:
     ports = [*(f"in   {port}" for port in graph.inputs), *(f"out  {port}" for port in graph.outputs)]
-    say("\n  ".join([f"Wrote {path}", *ports[:20], *[f"and {len(ports) - 20} more"] * (len(ports) > 20)]))
+    if len(ports) > 20:
+        ports[20:] = [f"and {len(ports) - 20} more"]
+    say("\n  ".join([f"Wrote {path}", *ports]))

@@ -14,23 +14,10 @@ from graphport.ir import values
 from graphport.ir.own import OWN_OPS, own
 from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.signatures import has_function, signature
+from graphport.ir.tables import op_set
 
 _QUANTISED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
-_SINGULAR = (
-    "Acos",
-    "Acosh",
-    "Asin",
-    "Atanh",
-    "Cosh",
-    "Div",
-    "Exp",
-    "Log",
-    "Pow",
-    "Reciprocal",
-    "Sinh",
-    "Softmax",
-    "Sqrt",
-)
+_SINGULAR = op_set("Acos Acosh Asin Atanh Cosh Div Exp Log Pow Reciprocal Sinh Softmax Sqrt")
 _PASSING = ("Add", "Cast", "Identity", "Neg", "Sub", "Sum", "Where")  # their gradients do not depend on their inputs
 
 

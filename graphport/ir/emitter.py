@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import onnx_ir as ir
 
@@ -129,7 +129,7 @@ class Emitter:
         if tensor is None or value.is_initializer() or (producer is not None and producer.op_type == "Constant"):
             return value
         small = tensor.size <= values.SMALL and tensor.dtype != ir.DataType.STRING
-        key: Hashable = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
+        key: Any = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
         constants = self._scopes[-1].constants
         if key not in constants:
             constants[key] = placed = values.holding(tensor)

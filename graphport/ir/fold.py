@@ -82,6 +82,10 @@ def apply(function: Callable[..., Any], arrays: Sequence[Array | None], attribut
         return None
 
 
+def _shape(shape: dims.Shape, start: int = 0, end: int | None = None) -> Array:
+    return np.array(shape[start:end], object)
+
+
 def _slice(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
     index = [slice(None)] * x.ndim
     for i, axis in enumerate(range(len(starts)) if axes is None else axes):
@@ -129,7 +133,7 @@ def _on_sizes(function: Callable[[Any, Any], Any]) -> np.ufunc:
 _times = _on_sizes(lambda a, b: dims.product([a, b]))
 
 _OF_SHAPES: dict[str, Callable[..., Any]] = {
-    "Shape": lambda shape, start=0, end=None: np.array(shape[start:end], object),
+    "Shape": _shape,
     "Size": lambda shape: np.array(dims.product(shape), object),
 }
 

@@ -75,7 +75,7 @@ def _ask_onnx(
 ) -> None:
     # The IR lets any op take any numeric type, and `legalize` widens it later. Until then, a stand-in takes its place.
     replaced: dict[str, Type] = {}
-    operands: list[_Operand | None] = []
+    operands: list[Any] = []  # each an _Operand, or None
     for index, value in enumerate(inputs):
         operand = None if value is None else _operand(value)
         variable = found.input_variable(index) if found.inputs else ""

@@ -166,12 +166,13 @@ def expand(node: ir.Node) -> list[Any] | None:
     found = None if node.domain else signature(node.op_type, opset)
     if found is None:
         return None
-    schema, proto = found.schema, ir.serde.serialize_node(node)
-    if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
+    schema: Any = found.schema
+    proto = ir.serde.serialize_node(node)
+    if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
         types = [(ir.serde.serialize_value(v).type if v else onnx.TypeProto()).SerializeToString() for v in node.inputs]
-        text = schema.get_context_dependent_function_with_opset_version(max(versions), proto.SerializeToString(), types)  # type: ignore[attr-defined]
-    elif versions := [v for v in schema.function_opset_versions if v <= opset]:  # type: ignore[attr-defined]
-        text = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
+        text = schema.get_context_dependent_function_with_opset_version(max(versions), proto.SerializeToString(), types)
+    elif versions := [v for v in schema.function_opset_versions if v <= opset]:
+        text = schema.get_function_with_opset_version(max(versions))
     if not versions or not text:
         return None
     function = onnx.FunctionProto.FromString(text)

@@ -38,7 +38,7 @@ class Signature:
 def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
     if not onnx.defs.has(op_type, opset, domain):
         return None
-    schema = onnx.defs.get_schema(op_type, opset, domain)
+    schema: Any = onnx.defs.get_schema(op_type, opset, domain)  # ONNX's stubs lack much of it
     parameters = [*schema.inputs, *schema.outputs]
     defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
     return Signature(
@@ -46,7 +46,7 @@ def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
         inputs=tuple(parameter.type_str for parameter in schema.inputs),
         outputs=tuple(parameter.type_str for parameter in schema.outputs),
         allowed={parameter.type_str: tensor_types(list(parameter.types)) for parameter in parameters},
-        attributes={name: ir.AttributeType[a.type.name] for name, a in schema.attributes.items()},
+        attributes={name: ir.AttributeType(int(a.type)) for name, a in schema.attributes.items()},
         defaults=attributes.decode({name: ir.serde.deserialize_attribute(a) for name, a in defaults.items()}),
         required_attributes=tuple(name for name, a in schema.attributes.items() if a.required),
         required_outputs=max(schema.min_output, 1),

@@ -225,7 +225,8 @@ class Tensor:
         def method(self: Tensor, other: Any) -> Tensor:
             bitwise = op_type in ("And", "Or", "Xor") and self.dtype != np.bool_
             other = other if isinstance(other, Tensor) else constant(other, self.dtype)
-            return emit("Bitwise" * bitwise + op_type, *((other, self) if reflected else (self, other)))
+            operands = (other, self) if reflected else (self, other)
+            return emit(f"Bitwise{op_type}" if bitwise else op_type, *operands)
 
         return method
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Sequence
 
 import onnx
 import onnx.version_converter
@@ -72,16 +73,17 @@ def convert_opset(graph: Graph, opset: int) -> None:
 
 def _name_uniquely(main: ir.Graph) -> None:
     """Sibling subgraphs may reuse names, which would collide once a pass moves nodes between them."""
-    things = [
-        [value for graph in values.graphs_in(main) for value in values.values_in(graph)],
-        [node for graph in values.graphs_in(main) for node in graph],
-    ]
-    for group in things:
-        taken, seen = {thing.name for thing in group}, set()  # type: ignore[attr-defined]
-        for index, thing in enumerate(group):  # type: ignore[var-annotated,arg-type]
-            if thing.name in seen:
-                name = f"{thing.name}_{index}"
-                while name in taken:
-                    name += "_"
-                thing.name = name
-            seen.update([thing.name] if thing.name else [])
+    _rename_repeats([value for graph in values.graphs_in(main) for value in values.values_in(graph)])
+    _rename_repeats([node for graph in values.graphs_in(main) for node in graph])
+
+
+def _rename_repeats(things: Sequence[ir.Value | ir.Node]) -> None:
+    taken, seen = {thing.name for thing in things}, set[str]()
+    for index, thing in enumerate(things):
+        if thing.name in seen:
+            name = f"{thing.name}_{index}"
+            while name in taken:
+                name += "_"
+            thing.name = name
+        if thing.name:
+            seen.add(thing.name)

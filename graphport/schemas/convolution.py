@@ -45,12 +45,8 @@ def same_pads(
     """TensorFlow's SAME: the output has ceil(size / stride) cells, and an odd pad cell goes at the end."""
     begins, ends = list[Size](), list[Size]()
     for size, extent, stride in zip(spatial, extents(kernel, dilations), strides):
-        total = (
-            extent - 1
-            if stride == 1 or (isinstance(extent, int) and extent == 1)
-            else extent - 1 - (size + stride - 1) % stride
-        )
-        begin, end = _halves(total)
+        is_fixed = stride == 1 or (isinstance(extent, int) and extent == 1)  # whatever the size
+        begin, end = _halves(extent - 1 if is_fixed else extent - 1 - (size + stride - 1) % stride)
         begins.append(begin)
         ends.append(end)
     return begins + ends
@@ -86,10 +82,8 @@ def transposed_window_of(
     **attributes: Any,
 ) -> Window:
     """The window of the convolution that an ONNX ConvTranspose is the gradient of. Its pads may be negative."""
-    window, rank = (
-        window_of(x, kernel, auto_pad="VALID" if auto_pad == "VALID" else "NOTSET", **attributes),
-        len(kernel),
-    )
+    rank = len(kernel)
+    window = window_of(x, kernel, auto_pad="VALID" if auto_pad == "VALID" else "NOTSET", **attributes)
     extra, pads = output_padding or [0] * rank, list(window.pads)
     if output_shape or auto_pad.startswith("SAME"):
         spans = extents(kernel, window.dilations)
@@ -201,7 +195,7 @@ def _by_convolution(x: Tensor, g: Tensor, kernel: Sequence[Size], window: Window
     return dw[(slice(None), slice(None), *(slice(None if ok else size) for ok, size in zip(exact, kernel)))]
 
 
-def per_channel(g: Tensor) -> Tensor:
+def channel_sums(g: Tensor) -> Tensor:
     return g.sum(range(2, g.rank)).sum(0)  # onnxruntime is quick only where the summed axes are adjacent
 
 

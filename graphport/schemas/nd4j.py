@@ -157,7 +157,7 @@ def convolution_gradients(
     dx = convolution.input_gradient(g, w, convolution.sizes(x, 2), window).assume(x.shape)
     dw = convolution.weight_gradient(x, g, convolution.sizes(w, 2), window).assume(w.shape)
     gradients = (channels_last(dx) if last else dx, dw.transpose(*range(2, w.rank), 1, 0))
-    return gradients if b is None else (*gradients, convolution.per_channel(g).reshape(b.dims()))
+    return gradients if b is None else (*gradients, convolution.channel_sums(g).reshape(b.dims()))
 
 
 def window_over(

@@ -43,9 +43,8 @@ def average_pool(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
 
 def max_positions(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     """Where each window's first maximum lies, as an index into the flattened spatial axes."""
-    if (
-        x.dtype.kind in "iu" and x.dtype.itemsize == 8
-    ):  # no type that MaxPool takes holds these, but one holds their ranks
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+        # no type that MaxPool takes holds these, but one holds their ranks
         x = op.Unique(x, outputs=3)[2].astype(np.float64).reshape(x.dims())
     spatial, padded = sizes(x, 2), pad_spatial(x, window.pads, lowest(x.dtype))
     largest, flat = op.MaxPool(padded, outputs=2, **_attributes(kernel, window, pads=False))

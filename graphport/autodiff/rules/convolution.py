@@ -9,11 +9,11 @@ from graphport.ir import Tensor, channels_first, channels_last, op
 from graphport.ir.rewrite import attributes_of, inputs_of
 from graphport.schemas.convolution import (
     Window,
+    channel_sums,
     convolve,
     input_gradient,
     pad_spatial,
     patches,
-    per_channel,
     sizes,
     transposed_window_of,
     weight_gradient,
@@ -37,7 +37,7 @@ def conv(g: Tensor, out: Tensor, x: Tensor, w: Tensor, b: Tensor | None = None, 
     window = window_of(x, kernel, **attributes)
     if _has_op(window) and (window.is_static or attributes["auto_pad"] == "SAME_UPPER"):
         return _fused(g, x, w, b, window)
-    return input_gradient(g, w, sizes(x, 2), window), weight_gradient(x, g, kernel, window), per_channel(g)
+    return input_gradient(g, w, sizes(x, 2), window), weight_gradient(x, g, kernel, window), channel_sums(g)
 
 
 @gradient("ConvTranspose")
@@ -51,7 +51,7 @@ def conv_transpose(
         padded = pad_spatial(g, window.pads)
         window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
     dw = _fused(x, padded, w, None, window)[1] if _has_op(window) else weight_gradient(padded, x, kernel, window)
-    return convolve(padded, w, None, window), dw, per_channel(g)
+    return convolve(padded, w, None, window), dw, channel_sums(g)
 
 
 @gradient("Col2Im")

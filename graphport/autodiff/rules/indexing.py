@@ -34,11 +34,8 @@ def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0)
     if indices.const is not None and indices.rank == 0:
         at, size = int(indices.const), x.dim(axis)
         around = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)
-        return (
-            op.Pad(
-                g.unsqueeze(axis), vector([[n if a == axis % x.rank else 0 for a in range(x.rank)] for n in around])
-            ),
-        )
+        pads = vector([[n if a == axis % x.rank else 0 for a in range(x.rank)] for n in around])
+        return (op.Pad(g.unsqueeze(axis), pads),)
     return (scatter_add(g, indices, axis, x.dim(axis)),)
 
 
@@ -134,9 +131,8 @@ def _scattered(
     if reduction == "mul":
         (x_is_zero, x), (update_is_zero, updates) = split_zeros(x), split_zeros(updates)
         zeros, scaled = put(x_is_zero, update_is_zero, "add"), g * put(x, updates, "mul")
-        return where(zeros.eq(x_is_zero), scaled / x, 0), where(
-            take(zeros).eq(update_is_zero), take(scaled) / updates, 0
-        )
+        dx = where(zeros.eq(x_is_zero), scaled / x, 0)
+        return dx, where(take(zeros).eq(update_is_zero), take(scaled) / updates, 0)
     # Those that count towards a mean, or that tie for a maximum or minimum, share its gradient.
     if reduction == "mean":
         x_counts, update_counts = ones_like(x), ones_like(updates)

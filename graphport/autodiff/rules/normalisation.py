@@ -7,7 +7,7 @@ from graphport.autodiff.rules.convolution import before_channels_first
 from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, along_channels, channels_first, channels_last, op
 from graphport.schemas import nd4j
-from graphport.schemas.convolution import per_channel
+from graphport.schemas.convolution import channel_sums
 from graphport.schemas.layers import layer_norm_bp
 from graphport.schemas.normalisation import (
     LocalResponse,
@@ -33,14 +33,14 @@ def batch_norm(
     epsilon: float = 1e-5,
     training_mode: int = 0,
 ) -> Gradients:
-    factor, dbias = along_channels(scale, x), per_channel(g)
+    factor, dbias = along_channels(scale, x), channel_sums(g)
     if training_mode:
         normal, reciprocal = standardised(x, beside_channels(x), epsilon)
         dx = standardised_gradient(g, normal, reciprocal, beside_channels(x)) * factor
-        return dx, per_channel(g * normal).astype(scale.dtype), dbias.astype(bias.dtype)
+        return dx, channel_sums(g * normal).astype(scale.dtype), dbias.astype(bias.dtype)
     reciprocal = (1 / op.Sqrt(variance + epsilon)).astype(x.dtype)
     slope = scale.astype(x.dtype) * reciprocal
-    dscale = per_channel(g * (x - along_channels(mean, x))) * reciprocal
+    dscale = channel_sums(g * (x - along_channels(mean, x))) * reciprocal
     others = (dscale, dbias, -dbias * slope, dscale * slope * reciprocal * -0.5)
     return g * along_channels(slope, x), *(d.astype(p.dtype) for d, p in zip(others, (scale, bias, mean, variance)))
 
@@ -82,7 +82,7 @@ def instance_norm(
 ) -> Gradients:
     normal, reciprocal = standardised(x, range(2, x.rank), epsilon)
     dx = standardised_gradient(g, normal, reciprocal * along_channels(scale, x), range(2, x.rank))
-    return dx, per_channel(g * normal), per_channel(g)
+    return dx, channel_sums(g * normal), channel_sums(g)
 
 
 @gradient("GroupNormalization")
@@ -92,7 +92,7 @@ def group_norm(
     grouped = (x.dim(0), num_groups, x.dims(1).prod() / num_groups)
     normal, reciprocal = standardised(x.reshape(grouped), [2], epsilon)
     dx = standardised_gradient((g * along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
-    return dx.reshape(x.dims()), per_channel(g * normal.reshape(x.dims())), per_channel(g)
+    return dx.reshape(x.dims()), channel_sums(g * normal.reshape(x.dims())), channel_sums(g)
 
 
 @gradient("LpNormalization")

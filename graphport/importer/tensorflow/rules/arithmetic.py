@@ -10,6 +10,7 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import align_front
 from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
+from graphport.ir.tables import op_set
 from graphport.ir.values import is_float
 from graphport.schemas import elementary, special
 from graphport.schemas.complex import conj, is_complex, modulus
@@ -25,10 +26,9 @@ def _log1p(x: Tensor) -> Tensor:
     return op.Log(1 + x) if is_complex(x) else elementary.log1p(x)
 
 
-_SAME_NAME = (
-    *("Neg", "Sign", "Floor", "Ceil", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Sigmoid", "IsInf"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
-    *("Abs", "Sub", "Mul", "Div", "Less", "Greater", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+_SAME_NAME = op_set(
+    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Erf Exp Floor Greater "
+    "IsInf Less Log Mul Neg Reciprocal Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh"
 )
 _ONE_TO_ONE = {name: name for name in _SAME_NAME} | {
     "AddV2": "Add",
