@@ -32,7 +32,8 @@ class TensorFlow:
             from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
         except ImportError:
             raise Unsupported("--reference tensorflow needs TensorFlow, which is not installed") from None
-        logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of every input name that holds a dot
+        for name in ("absl", "tensorflow"):  # they warn of names that hold a dot, and of what freezing leaves out
+            logging.getLogger(name).setLevel(logging.ERROR)
         self._tf, self._freeze, self._function = tf, convert_variables_to_constants_v2, None
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with _reporting():

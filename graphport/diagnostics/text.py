@@ -81,7 +81,10 @@ def report(found: Report, subject: str) -> str:
 
 def comparison(found: Comparison) -> str:
     lines = [table(("ok" if output.ok else "DIFFERS", output.name, str(output)) for output in found.outputs)]
-    if first := found.first_divergence:
+    first = found.first_divergence
+    if first and first.difference is not None and first.difference.ok:
+        lines.append("\nNo node stands out: the errors are as small as rounding leaves. A larger --atol accepts them.")
+    elif first:
         lines.append(
             f"\nFirst divergence: node {first.node!r} ({first.op}) of the second model, output {first.tensor!r}"
         )

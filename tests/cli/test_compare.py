@@ -148,3 +148,10 @@ def test_a_tensor_made_from_sizes_vouches_for_nothing(run):
         ramp = Cast<to = 1>(steps) y = Add(h, ramp) }}"""
     a, b = (model(text.format(name), zero=0, one=1) for name in ("Tanh", "Sigmoid"))
     assert first_divergence(run, saved(a, "a.onnx"), saved(anonymous(b), "b.onnx"))["node"] == "fault"
+
+
+def test_rounding_is_laid_at_no_node(run):
+    text = "g (float[2] x) => (float[2] y) { y = Add(x, b) }"
+    for name, bias in (("a.onnx", 0), ("b.onnx", 3e-4)):
+        saved(model(text, b=np.float32([1, bias])), name)
+    assert "No node stands out" in run("compare", "a.onnx", "b.onnx", "-i", "x=100,0", status=1).stdout
