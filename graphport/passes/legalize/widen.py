@@ -21,10 +21,7 @@ _MOVING = op_set(
 _ORDERING = op_set(
     "ArgMax ArgMin Clip Greater GreaterOrEqual Hardmax Less LessOrEqual Max MaxPool Min ReduceMax ReduceMin TopK Unique"
 )
-_WRAPPING = op_set(
-    "Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Einsum Gemm MatMul Mul Neg ReduceProd ReduceSum "
-    "ReduceSumSquare Sub Sum"
-)
+_WRAPPING = op_set("Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumProd CumSum Einsum Gemm MatMul Mul Neg Sub Sum")
 _BY_VALUE = op_set("Abs Ceil Floor IsInf IsNaN Relu Round Sign")  # exact in any type that holds the input
 _DIVIDING = op_set("Div Mod Pow Range")
 

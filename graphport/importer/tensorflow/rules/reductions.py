@@ -8,9 +8,9 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.arithmetic import never_negative
 from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, scalar
-from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, rank_of, vector, where
+from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
 from graphport.ir.values import is_float
-from graphport.schemas import elementary
+from graphport.schemas import elementary, wrapping
 from graphport.schemas.complex import squared_modulus
 
 
@@ -19,13 +19,7 @@ def reduce_sum(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     axes = _axes(x, axes)
     if x.dtype.kind not in "iu" or x.const is not None or is_known(x):
         return x.sum(axes, keep_dims)
-    # onnxruntime adds integers as doubles and saturates; TensorFlow is exact and wraps around.
-    wide = x.astype(np.int64)
-    if x.dtype.itemsize < 8:
-        return wide.sum(axes, keep_dims).astype(x.dtype)
-    low = wide % 2**32 - 2**31
-    high = (wide - low) / 2**31
-    return (high.sum(axes, keep_dims) * 2**31 + low.sum(axes, keep_dims)).astype(x.dtype)
+    return wrapping.total(x, axes, keep_dims)
 
 
 @tf_rule("Mean")
@@ -44,16 +38,9 @@ def reduce_mean(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
 @tf_rule("Prod")
 def reduce_prod(x: Tensor, axes: Tensor, *, keep_dims: bool) -> Tensor:
     axes = _axes(x, axes)
-    rough = x.prod(axes, keep_dims)
     if x.dtype.kind not in "iu" or x.const is not None or is_known(x):
-        return rough
-    # onnxruntime reduces integers as doubles, but scatters them as they are.
-    kept = x.prod(axes, keepdims=True).dims()
-    groups = arange(kept.prod()).reshape(kept).expand(x.dims())
-    ones = full(kept.prod(), 1, x.dtype)
-    return op.ScatterElements(ones, groups.reshape(x.size()), x.reshape(x.size()), reduction="mul").reshape(
-        rough.dims()
-    )
+        return x.prod(axes, keep_dims)
+    return wrapping.product(x, axes, keep_dims)
 
 
 @tf_rule("Max", "Min")
