@@ -40,6 +40,8 @@ WIDENED = {
     "argmax": (lambda a, b: op.ArgMax(a, keepdims=0), lambda a, b: a.argmax(0)),
     "reduce_min": (lambda a, b: a.min(0), lambda a, b: a.min(0)),
     "cumsum": (lambda a, b: op.CumSum(a, 0), lambda a, b: a.cumsum(0, a.dtype)),
+    "sum": (lambda a, b: a.sum(0), lambda a, b: a.sum(0, a.dtype)),
+    "product": (lambda a, b: (a | 1).prod(0), lambda a, b: (a | 1).prod(0, a.dtype)),
     "matmul": (op.MatMul, np.matmul),
     "pad": (lambda a, b: op.Pad(a, [1, 1, 1, 1]), lambda a, b: np.pad(a, 1)),
     "neg": (lambda a, b: -a, lambda a, b: -a),

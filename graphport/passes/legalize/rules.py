@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rewrite import attributes_of
 from graphport.ir.tables import RuleTable
 from graphport.passes.legalize.repairs import repair_of
-from graphport.schemas import convolution, elementary, linalg, normalisation
+from graphport.schemas import convolution, elementary, linalg, normalisation, wrapping
 from graphport.schemas.convolution import Window, patches, sizes, window_of
 from graphport.schemas.pooling import lowest, pooling_window
 
@@ -80,6 +80,25 @@ def _pad(
     rank = rank_of(x)
     chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
+
+
+def _integer_reduction(
+    exact: Callable[..., Tensor],
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor | None:
+    if x.dtype.kind not in "biu":
+        return None
+    if axes is None or axes.known_shape == (0,):
+        return x if noop_with_empty_axes else exact(x, None, bool(keepdims))
+    return exact(x, axes, bool(keepdims))
+
+
+RULES["ReduceSum"] = functools.partial(_integer_reduction, wrapping.total)
+RULES["ReduceProd"] = functools.partial(_integer_reduction, wrapping.product)
 
 
 @RULES.on("SpaceToDepth")
