@@ -149,6 +149,8 @@ def with_torch(case: Case, arrays: list[np.ndarray]) -> Contenders:
 
     torch._functorch.config.donated_buffer = False  # so that a compiled backward pass can run more than once
     torch._inductor.config.cpp.dynamic_threads = True  # so that it is compiled once for every thread count
+    # Its C++ may be reused, but not its graphs, as the layout of a convolution's result varies with the thread count.
+    torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
     torch.compiler.reset()
 
     def differences(x: Any, y: Any, g: Any) -> Any:
@@ -285,9 +287,12 @@ def main() -> None:
         worker("reference", cores)
         for threads in options.threads or sorted({1, cores}):
             print(f"\n{threads} thread{'s' * (threads > 1)}\n", flush=True)
-            right &= report(
-                cases, [result for library in ["graphport", *options.against] for result in worker(library, threads)]
-            )
+            results = []
+            for library in "graphport", *options.against:
+                results += (found := worker(library, threads))
+                if {result["case"] for result in found} != set(cases):
+                    raise SystemExit(f"{library} did not finish")
+            right &= report(cases, results)
     raise SystemExit(not right)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import Variable, compiled, either, loop, primitive, when
+from graphport.runtime.kernels.compiler import VECTOR_BYTES, Variable, compiled, either, loop, primitive, when
 from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import offsets
@@ -63,12 +63,23 @@ def _thrice_square(x: np.ndarray, factor: np.ndarray | None, out: np.ndarray | N
 @compiled
 def _multiply_square(mailbox: Any, x: Any, factor: Any, out: Any, bypass: bool) -> None:
     offer(mailbox)
-    for i in range(0, len(x), lanes(x)):
-        count = len(x) - i
-        value = load(x, i, count)
-        value *= 3 * value
-        stream(out, i, value * load(factor, i, count) if len(factor) else value, count, bypass)
+    # A caller's array may start anywhere. After a short first vector, no store straddles two cache lines.
+    head = minimum(-np.intp(out.ctypes.data) % VECTOR_BYTES // out.itemsize, len(x))
+    tail = head + ((len(x) - head) & -lanes(x))
+    _multiply_vector(x, factor, out, 0, head, bypass)
+    for i in range(head, tail, lanes(x)):
+        _multiply_vector(x, factor, out, i, lanes(x), bypass)
+    _multiply_vector(x, factor, out, tail, len(x) - tail, bypass)
     fence(out)
+
+
+@primitive()
+def _multiply_vector(x: Any, factor: Any, out: Any, i: Any, count: Any, bypass: Any) -> None:
+    value = Variable(load(x, i, count))
+    value.value *= 3 * value.value
+    with when(factor.size > 0):
+        value.value *= load(factor, i, count)
+    stream(out, i, value.value, count, bypass)
 
 
 def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
