@@ -151,3 +151,14 @@ def test_a_random_op_beside_one_of_a_later_opset(tmp_path):
     with GraphBuilder() as b:
         graph = b.build({"y": noisy(b.input("x", "float32", [None]))})
     np.testing.assert_allclose(gp.Session(graph).run({"x": x})["y"], [2, 6, 24], atol=1e-3)
+
+
+@pytest.mark.parametrize("opset", [20, 21])
+def test_a_transposed_int8_embedding(opset, rng, tmp_path):
+    text = """g (int64[n] i) => (float[4, n] y) {
+        rows = Gather(table, i) real = DequantizeLinear(rows, scale, zero) t = Transpose(real) y = Abs(t) }"""
+    table, feeds = rng.integers(-128, 128, (5, 4), "int8"), {"i": np.array([3, 0])}
+    graph = gp.load(model(text, opset, table=table, scale=np.float32(0.1), zero=np.int8(-7)))
+    gp.save(graph, tmp_path / "m.onnx", opset=22)
+    for results in (gp.Session(graph).run(feeds), stock(tmp_path / "m.onnx", feeds)):
+        np.testing.assert_array_equal(results["y"], np.abs((table[[3, 0]].T + np.float32(7)) * np.float32(0.1)))

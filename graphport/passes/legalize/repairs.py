@@ -84,10 +84,22 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
     return op.Slice(op.Expand(x, np.maximum(sizes, 1)), empty * 0, empty * 0, empty)
 
 
-@_repair("STFT", lambda node: len(values.shape_of(node.inputs[0]) or ()) == 2)  # type: ignore[arg-type]
-def _stft(signal: Tensor, *settings: Tensor | None, **attributes: Any) -> Tensor:
-    """It takes a signal without its last axis, but only where it cannot see that the axis is missing."""
-    return op.STFT(signal.unsqueeze(-1), *settings, **attributes)
+def _spreads_int8(node: ir.Node) -> bool:
+    x: Any = node.inputs[0]
+    if x.dtype != ir.DataType.INT8 or x.const_value is not None or _known(node.inputs[1], 1) is None:
+        return False
+    movers = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+    moved = [user.outputs[0] for user in node.outputs[0].consumers() if user.op_type in movers]
+    is_bare = any({user.op_type for user in value.consumers()} != {"QuantizeLinear"} for value in moved)
+    return is_bare and node.graph is not None and node.graph.opset_imports.get("", 21) >= 21
+
+
+@_repair("DequantizeLinear", _spreads_int8)
+def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_dtype: int = 0) -> Tensor:
+    """Its optimiser quantises again after a Transpose or the like, and from opset 21 on gives that node two types."""
+    steps = x.astype(np.float32) if zero is None else x.astype(np.float32) - zero.astype(np.float32).reshape(())
+    dtype = ir.DataType(output_dtype).numpy() if output_dtype else scale.dtype
+    return (steps * scale.astype(np.float32).reshape(())).astype(dtype)
 
 
 # It writes the new statistics over the old, even where those are the caller's arrays.
