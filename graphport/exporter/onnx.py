@@ -18,7 +18,7 @@ from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.passes import legalize
 from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import lower, unnamed_in_onnx
-from graphport.passes.opset import set_opset, suit_runtime
+from graphport.passes.opset import set_opset, stranded, suit_runtime
 from graphport.passes.optimise import optimise_for_inference
 from graphport.passes.prepare import prepare
 from graphport.schemas.varint import encode_varints
@@ -101,6 +101,7 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     legalize.legalize(graph)
     raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)
+    raise_all(stranded(graph))
     model = _checked(graph)
     if graph.origin != "onnx":  # which may hold onnxruntime's extensions, unknown to ONNX's checker
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -34,11 +35,21 @@ def set_opset(graph: Graph, opset: int | None) -> None:
 
 def suit_runtime(graph: Graph) -> None:
     """Take a prepared graph back to an opset at which onnxruntime has its ops. Its random ops, for one, end at 21."""
-    op_types = {node.op_type for node in graph.nodes() if not node.domain} if graph.opset > OPSET else set()
-    schemas: list[Any] = [found.schema for name in op_types if (found := signature(name, graph.opset))]
-    primitive = [(s.name, s.since_version) for s in schemas if not (s.has_function or s.has_context_dependent_function)]
-    if late := [since for name, since in primitive if since > OPSET and backend.lags_behind(name, since)]:
+    if last := _last_opsets(graph):
         from graphport.passes.downgrade import move_to_opset
 
         with contextlib.suppress(Unsupported):  # then onnxruntime's own refusal names the op
-            move_to_opset(graph, min(late) - 1)
+            move_to_opset(graph, min(last.values()))
+
+
+def stranded(graph: Graph) -> Iterator[Unsupported]:
+    """An error for each op that onnxruntime has only at earlier opsets than the graph's."""
+    for op_type, last in _last_opsets(graph).items():
+        yield Unsupported(f"onnxruntime has no {op_type} after opset {last}; choose an earlier --opset")
+
+
+def _last_opsets(graph: Graph) -> dict[str, int]:
+    op_types = sorted({node.op_type for node in graph.nodes() if not node.domain}) if graph.opset > OPSET else []
+    schemas: list[Any] = [found.schema for name in op_types if (found := signature(name, graph.opset))]
+    primitive = [(s.name, s.since_version) for s in schemas if not (s.has_function or s.has_context_dependent_function)]
+    return {name: since - 1 for name, since in primitive if since > OPSET and backend.lags_behind(name, since)}

@@ -151,6 +151,8 @@ def test_a_random_op_beside_one_of_a_later_opset(tmp_path):
     with GraphBuilder() as b:
         graph = b.build({"y": noisy(b.input("x", "float32", [None]))})
     np.testing.assert_allclose(gp.Session(graph).run({"x": x})["y"], [2, 6, 24], atol=1e-3)
+    with pytest.raises(gp.Unsupported, match="no RandomUniformLike after opset 21"):
+        gp.save(graph, tmp_path / "late.onnx", opset=26)
 
 
 @pytest.mark.parametrize("opset", [20, 21])
