@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphport.errors import InvalidInput
-from graphport.ir import Array, GraphBuilder, Tensor
-from graphport.ir.own import OWN_OPS, OwnOp, check_call
+from graphport.ir import Array, Graph, GraphBuilder, Tensor
+from graphport.ir.own import OWN_OPS, OwnOp, check_call, own
 from graphport.ir.rewrite import as_list
 from graphport.ir.tensor import builder_of, constant
 from graphport.runtime import kernels
+from graphport.runtime.schedule import has_own_kernel
 from graphport.runtime.session import Session
 from graphport.schemas import nd4j
 
@@ -23,30 +24,47 @@ _Spec = tuple[np.dtype[Any], tuple[int, ...]] | None
 def _eager(symbolic: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(symbolic, updated=())
     def call(*inputs: Any, **attributes: Any) -> Any:
-        check_call(symbolic, inputs, attributes)
-        if any(isinstance(x, Tensor) for x in inputs):
+        if Tensor in map(type, inputs):
+            check_call(symbolic, inputs, attributes)
             with builder_of(inputs):
-                return symbolic(
-                    *(x if x is None or isinstance(x, Tensor) else constant(x) for x in inputs), **attributes
-                )
+                tensors = (x if x is None or isinstance(x, Tensor) else constant(x) for x in inputs)
+                return symbolic(*tensors, **attributes)
         arrays = [None if x is None else np.asarray(x) for x in inputs]
         specs = tuple(None if x is None else (x.dtype, x.shape) for x in arrays)
-        session, single = _session(symbolic, specs, tuple((k, _hashable(v)) for k, v in attributes.items()))
-        results = session.run({f"input {i}": x for i, x in enumerate(arrays) if x is not None}).values()
-        return next(iter(results)) if single else tuple(results)
+        return _checked(symbolic, specs, tuple((k, _hashable(v)) for k, v in attributes.items()))(*arrays)
 
     return call
 
 
 @functools.lru_cache(maxsize=32)
-def _session(
+def _checked(
     symbolic: Callable[..., Any], specs: tuple[_Spec, ...], attributes: tuple[tuple[str, Any], ...]
-) -> tuple[Session, bool]:
+) -> Callable[..., Any]:
+    """The function that computes an op on arrays of these types, once its checks have passed on them."""
+    check_call(symbolic, specs, dict(attributes))
     with GraphBuilder() as builder:
         inputs = [spec and builder.input(f"input {i}", *spec) for i, spec in enumerate(specs)]
         results = symbolic(*inputs, **dict(attributes))
     graph = builder.build({f"output {i}": tensor for i, tensor in enumerate(as_list(results))})
-    return Session(graph), isinstance(results, Tensor)
+    if direct := _direct_kernel(graph):
+        return direct
+    session = Session(graph)
+
+    def run(*arrays: Array | None) -> Any:
+        outputs = session.run({f"input {i}": x for i, x in enumerate(arrays) if x is not None}).values()
+        return next(iter(outputs)) if isinstance(results, Tensor) else tuple(outputs)
+
+    return run
+
+
+def _direct_kernel(graph: Graph) -> Callable[..., Any] | None:
+    """A one-pass kernel can be quicker than a `Session`'s bookkeeping, so it is called without one."""
+    node = graph.model.graph[0]
+    declared, kernel = own(node), kernels.find(node.op_type)
+    if declared is None or kernel is None or not (kernel.standalone and has_own_kernel(node)):
+        return None
+    attributes, shapes = declared.attributes(node), [port.shape for port in graph.inputs]
+    return functools.partial(kernel.run, **attributes) if kernel.worthwhile(*shapes, **attributes) else None
 
 
 def _hashable(value: Any) -> Any:

@@ -126,7 +126,7 @@ def catalogue(found: Mapping[str, Any]) -> str:
 
 
 def on_export(op: Mapping[str, Any]) -> str:
-    return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "NoOpNameFound for ONNX"
+    return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "no ONNX form of its own"
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:

@@ -36,11 +36,13 @@ def complex_of(re: Tensor, im: Tensor) -> Tensor:
 
 @native_op(lambda z: z.real.copy(), tensorflow="Real")
 def real_part(z: Tensor) -> Tensor:
+    """The real part. For ONNX, complex tensors inside a model become pairs of real ones."""
     return opaque(part_type(z.dtype), z.known_shape)
 
 
 @native_op(lambda z: z.imag.copy(), tensorflow="Imag")
 def imaginary_part(z: Tensor) -> Tensor:
+    """The imaginary part."""
     return opaque(part_type(z.dtype), z.known_shape)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 from collections.abc import Callable
@@ -16,10 +17,12 @@ class Kernel:
     home: str  # module.function
     worthwhile: Callable[..., bool] = lambda *shapes, **attributes: True
     selective: bool = False  # whether `run` takes `wanted`, a flag for each output, and leaves the others out
+    standalone: bool = False  # whether its results are fresh arrays in C order, fit to hand to a caller
 
-    def run(self, *arrays: Any, **attributes: Any) -> Any:
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
         module, _, function = self.home.rpartition(".")
-        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*arrays, **attributes)
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)  # type: ignore[no-any-return]
 
 
 def _from(elements: int) -> Callable[..., bool]:
@@ -38,18 +41,18 @@ _KERNELS = {
     "conv1d_bp": Kernel("layers.convolution_bp", _from_products(1 << 22), selective=True),
     "conv2d_bp": Kernel("layers.convolution_bp", _from_products(1 << 22), selective=True),
     "conv3dnew_bp": Kernel("layers.convolution_bp", _from_products(1 << 20), selective=True),
-    "cube_bp": Kernel("elementwise.cube_bp", _from(1 << 18)),
-    "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18)),
+    "cube_bp": Kernel("elementwise.cube_bp", _from(1 << 18), standalone=True),
+    "cubederivative": Kernel("elementwise.cubederivative", _from(1 << 18), standalone=True),
     "dot_product_attention": Kernel("attention.dot_product_attention", _from(1 << 16)),
     "dot_product_attention_bp": Kernel("attention.dot_product_attention_bp", _from(1 << 16)),
     "layer_norm_bp": Kernel("rows.layer_norm_bp", _from(1 << 17)),
-    "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14)),
+    "lrn_bp": Kernel("lrn.lrn_bp", _from(1 << 14), standalone=True),
     "lstm_cells": Kernel("lstm.lstm_cells", _from(1 << 17)),
     "lstm_cells_bp": Kernel("lstm.lstm_cells_bp", _from(1 << 17)),
     "maxpool2d_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
     "maxpool3dnew_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
     "scatter_add": Kernel("rows.scatter_add"),
-    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17)),
+    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17), standalone=True),
 }
 
 
