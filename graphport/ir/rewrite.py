@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from graphport import progress
 from graphport.errors import GraphportError, raise_all
 from graphport.ir import attributes, dims, values
 from graphport.ir.builder import GraphBuilder, weight
@@ -54,7 +55,8 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
 
     def sweep(body: ir.Graph) -> None:
         with builder.within(body):
-            for node in list(body):
+            nodes = list(body)
+            for node in progress.track(nodes, "Rewriting") if body is graph.model.graph else nodes:
                 offer(node)
 
     sweep(graph.model.graph)

@@ -114,6 +114,16 @@ def test_validate_and_convert_agree(format, options, run):
     assert message.startswith("NoOpNameFound: No ") == bool(status) != Path("out").exists()
 
 
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_slow_job_shows_progress_only_on_a_terminal(terminal, tmp_path):
+    program = "import graphport.cli, graphport.progress; graphport.progress._PATIENCE = 0; graphport.cli.main()"
+    source, (reader, writer) = saved(perceptron(), tmp_path / "m.onnx"), os.openpty() if terminal else os.pipe()
+    command = [sys.executable, "-c", program, "convert", source, tmp_path / "m.pb"]
+    subprocess.run(command, stderr=writer, check=True)
+    os.write(writer, b".")
+    assert (b"Rewriting  [" in os.read(reader, 4096)) == terminal
+
+
 def test_the_opset_that_onnx_writes_by_default_just_works(run):
     import onnx
 
