@@ -1,4 +1,4 @@
-"""What graphport costs on top of onnxruntime: `Session.run` on MiniLM, and every command on a tiny and a large model."""
+"""What graphport adds to onnxruntime: `Session.run` on MiniLM, and each command on a tiny and a large model."""
 
 import contextlib
 import os

@@ -156,7 +156,8 @@ def test_terabytes_computed_from_a_few_bytes_end_in_a_message_under_a_memory_cap
 def test_no_damage_to_an_onnx_file_makes_validate_raise(seed, tmp_path):
     rng, verdicts = np.random.default_rng(seed), set()
     branch = "t () => (float[2] p) { p = Mul(r, w) }"
-    body = f"c = Constant <value = bool {{1}}> () r = Reshape(x, s) y = If (c) <then_branch = {branch}, else_branch = {branch}>"
+    body = "c = Constant <value = bool {1}> () r = Reshape(x, s) "
+    body += f"y = If (c) <then_branch = {branch}, else_branch = {branch}>"
     original = graph(body, opset=13 + 4 * (seed % 3), s=np.int64([-1]), w=np.float32([1, 2]))
     for _ in range(150):
         data = bytearray(original)

@@ -103,7 +103,8 @@ def test_import_from_onnx_finds_them_in_subgraphs_and_functions(domain):
     text = f"""
     g (float[1] x, bool c) => (float[1] y) {{
         [first] a = {domain}lrn_bp(x, x)
-        y = If (c) <then_branch = t () => (p) {{ [second] p = {domain}lrn_bp(a, a) }}, else_branch = e () => (q) {{ q = local.f(a) }}>
+        y = If (c) <then_branch = t () => (p) {{ [second] p = {domain}lrn_bp(a, a) }},
+                    else_branch = e () => (q) {{ q = local.f(a) }}>
     }}
     <domain: "local", opset_import: ["" : 21]> f (v) => (w) {{ [third] w = {domain}cubederivative(v) }}"""
     with pytest.raises(gp.NoOpNameFound) as caught:

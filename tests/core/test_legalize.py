@@ -82,7 +82,7 @@ def test_float64_windows_match_onnxs_reference(op_type, shapes, attributes, dyna
 @pytest.mark.parametrize(
     ("node", "x", "expected"),
     [
-        ("LRN <size=3, alpha=3.0, beta=0.5> (x)", [[[[1e4]], [[1]], [[1]], [[1]], [[1]]]], [1, 1e-4, 0.5, 0.5, 3**-0.5]),
+        ("LRN <size=3, alpha=3.0, beta=0.5> (x)", [[[[1e4]], *[[[1]]] * 4]], [1, 1e-4, 0.5, 0.5, 3**-0.5]),
         ("LRN <size=2, alpha=2.0, beta=1.0> (x)", [[[[1]], [[2]]]], [1 / 6, 2 / 5]),
         ('Conv <auto_pad="SAME_UPPER", strides=[4]> (x, w)', [[list(range(8))]], [0, 4]),
         ('MaxPool <auto_pad="SAME_UPPER", kernel_shape=[2], dilations=[2]> (x)', [[[1, 5, 2, 4]]], [5, 2, 5, 2]),
@@ -122,7 +122,7 @@ def test_what_cannot_be_rewritten_runs_but_is_not_exported(rng, tmp_path):
     for row in arrays["x"]:
         h = np.tanh(row @ arrays["w"][0].T + h @ arrays["r"][0].T)
     np.testing.assert_allclose(gp.Session(graph).run(arrays)["y"], 2 * h[None], rtol=1e-12)
-    with pytest.raises(gp.Unsupported, match="no RNN for float64.*--float32"):
+    with pytest.raises(gp.Unsupported, match=r"no RNN for float64.*--float32"):
         gp.save(graph, tmp_path / "m.onnx")
 
 

@@ -75,7 +75,8 @@ def test_types_beyond_numpys_go_in_and_out(dtype, rng, tmp_path):
     w, kind = rng.integers(-8, 8, 40_001).astype(dtype), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     name = TensorProto.DataType.Name(kind).lower()
     proto = model(
-        f"g ({name}[3] x) => (float[40001] y, {name}[3] z) {{ y = Cast <to = 1> (w) f = Cast <to = 1> (x) z = Cast <to = {kind}> (f) }}",
+        f"g ({name}[3] x) => (float[40001] y, {name}[3] z) {{ y = Cast <to = 1> (w)"
+        f" f = Cast <to = 1> (x) z = Cast <to = {kind}> (f) }}",
         w=w,
     )
     gp.save(gp.load(proto), tmp_path / "m.gport")

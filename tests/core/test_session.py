@@ -73,7 +73,7 @@ def test_an_input_with_a_default_may_be_fed():
 
 
 def test_a_missing_provider_is_an_error():
-    with pytest.raises(gp.Unsupported, match="'Imaginary' is not available.*CPUExecutionProvider"):
+    with pytest.raises(gp.Unsupported, match=r"'Imaginary' is not available.*CPUExecutionProvider"):
         gp.Session(gp.load(perceptron()), provider="Imaginary")
 
 
