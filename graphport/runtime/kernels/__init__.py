@@ -22,7 +22,7 @@ class Kernel:
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
         module, _, function = self.home.rpartition(".")
-        return getattr(importlib.import_module(f"{__name__}.{module}"), function)  # type: ignore[no-any-return]
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)
 
 
 def _from(elements: int) -> Callable[..., bool]:
