@@ -24,6 +24,8 @@ def prepare(graph: Graph) -> None:
     graph.model.opset_imports.setdefault("", OPSET)
     if graph.opset < OPSET:
         convert_opset(graph, OPSET)
+    for node in graph.nodes():  # so that a refusal can always say which
+        node.name = node.name or next((output.name for output in node.outputs if output.name), node.op_type)
     _name_uniquely(graph.model.graph)
     analyse(graph)
     if graph.opset > NEWEST_OPSET:

@@ -110,6 +110,11 @@ def test_batch_norm_in_training_leaves_the_callers_statistics_alone(rng):
         np.testing.assert_allclose(result, expected, atol=1e-6)
 
 
+def test_a_node_without_a_name_is_called_after_its_output():
+    proto = model("g (double[1, 1, 1] x) => (double[1, 1, 1, 1] states) { states = RNN <hidden_size = 1> (x, x, x) }")
+    assert [(problem.op, problem.node) for problem in gp.validate(proto, "onnx").problems] == [("RNN", "states")]
+
+
 def test_what_cannot_be_rewritten_runs_but_is_not_exported(rng, tmp_path):
     arrays = {"x": rng.normal(size=(3, 2, 4)), "w": rng.normal(size=(1, 5, 4)), "r": rng.normal(size=(1, 5, 5))}
     with GraphBuilder() as b:
