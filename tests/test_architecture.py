@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "graphport"
 LAYERS = [
     {"errors", "progress", "startup"},
     {"ir", "formats", "atomic"},
+    {"maths"},
     {"schemas", "backend", "arrays"},
     {"passes"},
     {"autodiff", "importer"},

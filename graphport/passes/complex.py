@@ -18,9 +18,8 @@ from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, 
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.ir.tables import op_set
-from graphport.passes.prepare import prepare
-from graphport.schemas import linalg
-from graphport.schemas.complex import (
+from graphport.maths import linalg
+from graphport.maths.complex import (
     angle,
     complex_of,
     imag,
@@ -31,6 +30,7 @@ from graphport.schemas.complex import (
     real,
     real_part,
 )
+from graphport.passes.prepare import prepare
 
 # Ops that do the same to each part.
 _LINEAR = op_set(

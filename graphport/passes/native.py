@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, concat, op, values
 from graphport.ir.rewrite import Results, Rule, call, rewrite
+from graphport.maths import linalg, recurrent
+from graphport.maths.normalisation import beside_channels, instance_norm, scaled_by_channel, standardised
 from graphport.passes.freeze import Folding
 from graphport.passes.optimise import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
-from graphport.schemas import linalg, recurrent
 from graphport.schemas.layers import dot_product_attention, scatter_add
-from graphport.schemas.normalisation import beside_channels, instance_norm, scaled_by_channel, standardised
 
 _clearing, _before, _after = Rules(), Rules(), Rules()
 

@@ -1,5 +1,6 @@
-"""What ops mean: graphport's own, each declared once, and TensorFlow's. Importing this registers the own ops."""
+"""Declarations: graphport's own ops, and the schemas of file formats. Importing this registers the own ops."""
 
-from graphport.schemas import blocks, complex, formatting, layers, lstm, nd4j, special
+from graphport.maths import complex, lstm, special
+from graphport.schemas import blocks, formatting, layers, nd4j
 
 __all__ = ["blocks", "complex", "formatting", "layers", "lstm", "nd4j", "special"]

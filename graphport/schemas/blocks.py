@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphport.ir import Tensor, own_op, vector
-from graphport.schemas.convolution import Size
+from graphport.maths.convolution import Size
 
 
 @own_op()

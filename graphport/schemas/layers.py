@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from graphport.errors import InvalidInput
 from graphport.ir import Tensor, channels_first, channels_last, full, op, own_op
 from graphport.ir.own import OwnOp
-from graphport.schemas import nd4j, pooling
-from graphport.schemas.convolution import Window, sizes
-from graphport.schemas.nd4j import LAYOUTS, Padding, require_floats, require_shape
-from graphport.schemas.normalisation import standardised, standardised_gradient
+from graphport.maths import pooling
+from graphport.maths.convolution import Window, sizes
+from graphport.maths.normalisation import standardised, standardised_gradient
+from graphport.maths.operands import require_floats, require_shape
+from graphport.schemas import nd4j
+from graphport.schemas.nd4j import LAYOUTS, Padding
 
 
 def _convolution_bp(name: str, rank: int) -> OwnOp:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from graphport.errors import InvalidInput
-from graphport.ir import Shape, Tensor, channels_first, channels_last, constant, dims, op, own_op, values
-from graphport.schemas import convolution
-from graphport.schemas.convolution import Window
-from graphport.schemas.normalisation import LocalResponse
+from graphport.ir import Shape, Tensor, channels_first, channels_last, constant, dims, op, own_op
+from graphport.maths import convolution
+from graphport.maths.convolution import Window
+from graphport.maths.normalisation import LocalResponse
+from graphport.maths.operands import require_floats, require_one_dtype, require_shape
 
 Padding = str | Sequence[int]
 
@@ -183,24 +184,6 @@ def explicit_pads(
     if padding not in ("SAME", "VALID"):
         raise InvalidInput(f"padding must be 'SAME', 'VALID', or {rank} or {2 * rank} ints, not {padding!r}")
     return convolution.same_pads(spatial, kernel, strides, dilations) if padding == "SAME" else [0] * 2 * rank
-
-
-def require_one_dtype(**tensors: Tensor) -> None:
-    if len({tensor.dtype for tensor in tensors.values()}) > 1:
-        found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
-        raise InvalidInput(f"the inputs must share a dtype, but {found}")
-
-
-def require_floats(**tensors: Tensor) -> None:
-    require_one_dtype(**tensors)
-    for name, tensor in tensors.items():
-        if not values.is_float(tensor.dtype):
-            raise InvalidInput(f"{name} must hold floats, not {values.dtype_name(tensor.dtype)}")
-
-
-def require_shape(name: str, tensor: Tensor, shape: Shape) -> None:
-    if not dims.may_equal(tensor.shape, shape):
-        raise InvalidInput(f"{name} must have the shape {dims.show(shape)}, not {dims.show(tensor.shape)}")
 
 
 def _broadcast(x: Tensor, y: Tensor) -> Shape:

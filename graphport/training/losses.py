@@ -10,8 +10,8 @@ import numpy as np
 from graphport.errors import InvalidInput
 from graphport.ir import Array, GraphBuilder, Port, Tensor, arange, dims, op, values, where, widened
 from graphport.ir.rewrite import inputs_of, repeat
+from graphport.maths.convolution import sizes
 from graphport.runtime.feeds import cast
-from graphport.schemas.convolution import sizes
 
 IGNORED = -100  # the label that counts for nothing, as in PyTorch
 

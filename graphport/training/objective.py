@@ -14,11 +14,11 @@ from graphport.autodiff.weights import influential
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, values
 from graphport.ir.names import listed, resolve
+from graphport.maths.updaters import UPDATERS
 from graphport.passes.lower import lower
 from graphport.passes.native import for_training
 from graphport.passes.optimise import optimise
 from graphport.runtime.feeds import Feeds
-from graphport.schemas.updaters import UPDATERS
 from graphport.training.losses import LOSSES, Loss
 from graphport.training.optimizers import Optimizer
 

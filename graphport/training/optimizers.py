@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array
-from graphport.schemas.updaters import UPDATERS
+from graphport.maths.updaters import UPDATERS
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -3,8 +3,9 @@
 import numpy as np
 
 from graphport.ir import op
-from graphport.schemas import layers, nd4j, special
-from graphport.schemas.recurrent import fused_lstm
+from graphport.maths import special
+from graphport.maths.recurrent import fused_lstm
+from graphport.schemas import layers, nd4j
 from tests.autodiff.helper import Fed, between, exactly, program, row
 
 SINGLE = np.float32  # for the ops that onnxruntime computes in no more, whatever their type

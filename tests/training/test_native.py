@@ -6,9 +6,10 @@ import pytest
 import graphport as gp
 from graphport.ir import GraphBuilder, concat, op, where
 from graphport.ir.rewrite import as_list
+from graphport.maths import lstm
 from graphport.runtime import fusion
 from graphport.runtime.kernels import forking, threads
-from graphport.schemas import layers, lstm, nd4j
+from graphport.schemas import layers, nd4j
 from tests.kernels.helper import assert_close
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from graphport.autodiff.driver import pullback
 from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.ir import Tensor, zeros_like
-from graphport.schemas import layers, recurrent, sampling
-from graphport.schemas.lstm import lstm_cells_bp
+from graphport.maths import recurrent, sampling
+from graphport.maths.lstm import lstm_cells_bp
+from graphport.schemas import layers
 
 definition("RNN")(recurrent.rnn)
 definition("GRU")(recurrent.gru)

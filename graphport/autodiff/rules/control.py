@@ -15,7 +15,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Tensor, cond, loop, op, values, vector
 from graphport.ir.rewrite import replay
 from graphport.ir.tensor import builder_of
-from graphport.schemas.scan import scan
+from graphport.maths.scan import scan
 
 Incoming = Sequence[Tensor | None]
 

@@ -7,7 +7,7 @@ from typing import Any
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, channels_first, channels_last, op
 from graphport.ir.rewrite import attributes_of, inputs_of
-from graphport.schemas.convolution import (
+from graphport.maths.convolution import (
     Window,
     channel_sums,
     convolve,

@@ -6,10 +6,8 @@ from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.autodiff.rules.convolution import before_channels_first
 from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, along_channels, channels_first, channels_last, op
-from graphport.schemas import nd4j
-from graphport.schemas.convolution import channel_sums
-from graphport.schemas.layers import layer_norm_bp
-from graphport.schemas.normalisation import (
+from graphport.maths.convolution import channel_sums
+from graphport.maths.normalisation import (
     LocalResponse,
     beside_channels,
     inverse_rms,
@@ -18,6 +16,8 @@ from graphport.schemas.normalisation import (
     trailing_axes,
     training_batch_norm,
 )
+from graphport.schemas import nd4j
+from graphport.schemas.layers import layer_norm_bp
 
 
 @gradient("BatchNormalization")

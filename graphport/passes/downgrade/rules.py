@@ -12,10 +12,10 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, arange, concat, constant, dims, full, loop, op, stack, vector, where, zeros_like
 from graphport.ir.shapes import REDUCTIONS
+from graphport.maths import elementary
+from graphport.maths.normalisation import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
-from graphport.schemas import elementary
-from graphport.schemas.normalisation import mean_variance_norm
 
 Rule = Callable[..., Any]
 

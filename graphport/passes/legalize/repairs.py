@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, op, values
 from graphport.ir.rewrite import attributes_of
-from graphport.schemas.normalisation import training_batch_norm
+from graphport.maths.normalisation import training_batch_norm
 
 Repair = Callable[..., Any]
 

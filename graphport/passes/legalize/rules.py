@@ -14,10 +14,10 @@ import onnx_ir as ir
 from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rewrite import attributes_of
 from graphport.ir.tables import RuleTable
+from graphport.maths import convolution, elementary, linalg, normalisation, wrapping
+from graphport.maths.convolution import Window, patches, sizes, window_of
+from graphport.maths.pooling import lowest, pooling_window
 from graphport.passes.legalize.repairs import repair_of
-from graphport.schemas import convolution, elementary, linalg, normalisation, wrapping
-from graphport.schemas.convolution import Window, patches, sizes, window_of
-from graphport.schemas.pooling import lowest, pooling_window
 
 RULES = RuleTable(
     Acos=elementary.acos,

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from graphport.maths.convolution import Window, extents, transposed_window_of, window_of
+from graphport.maths.pooling import pooling_window
 from graphport.runtime.kernels import conv, pooling, rows
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.strided import contiguous, reshaped
-from graphport.schemas.convolution import Window, extents, transposed_window_of, window_of
 from graphport.schemas.nd4j import Padding, explicit_pads
-from graphport.schemas.pooling import pooling_window
 
 
 def MatMul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu: bool = False) -> np.ndarray:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from graphport.maths.updaters import COEFFICIENTS, UPDATERS
 from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import Variable, compiled, loop, primitive, when
 from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.runtime.kernels.vector import lanes, load, part, splat, sqrt, store, total, where, within
-from graphport.schemas.updaters import COEFFICIENTS, UPDATERS
 
 
 def update(

@@ -11,9 +11,9 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import composite
 from graphport.ir import Tensor, channels_first, channels_last, concat, op, vector
+from graphport.maths import convolution
+from graphport.maths.convolution import Size, Window, extents, pad_spatial, same_pads, sizes, window_of
 from graphport.passes.legalize.rules import RULES
-from graphport.schemas import convolution
-from graphport.schemas.convolution import Size, Window, extents, pad_spatial, same_pads, sizes, window_of
 
 _MOST_GROUPS = 64  # beyond this, one product over all groups' patches does better than a convolution for each
 

@@ -1,7 +1,7 @@
 """Layers that `schemas` spells in simpler standard ops."""
 
 from graphport.exporter.tensorflow.registry import COMPOSITES
-from graphport.schemas import recurrent, sampling
+from graphport.maths import recurrent, sampling
 
 COMPOSITES.update(
     AffineGrid=sampling.affine_grid,

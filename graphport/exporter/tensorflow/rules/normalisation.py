@@ -10,8 +10,8 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite
 from graphport.ir import Tensor, along_channels, channels_first, channels_last, op, where, widened
-from graphport.schemas import normalisation
-from graphport.schemas.normalisation import moments, scaled_by_channel, trailing_axes
+from graphport.maths import normalisation
+from graphport.maths.normalisation import moments, scaled_by_channel, trailing_axes
 
 _MOST_LRN_CHANNELS = 384  # beyond this, TensorFlow may keep a sliding sum, which one large value ruins
 

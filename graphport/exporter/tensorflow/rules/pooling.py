@@ -13,9 +13,9 @@ from graphport.exporter.tensorflow.registry import COMPOSITES, composite
 from graphport.exporter.tensorflow.rules.convolution import padding_of, with_height
 from graphport.exporter.tensorflow.rules.indexing import scatter_rows
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op, values, vector, where, widened
+from graphport.maths.convolution import Window, pad_spatial, patches, sizes, window_of
+from graphport.maths.pooling import lowest, pooling_window
 from graphport.passes.legalize.rules import RULES
-from graphport.schemas.convolution import Window, pad_spatial, patches, sizes, window_of
-from graphport.schemas.pooling import lowest, pooling_window
 
 COMPOSITES.update({name: RULES[name] for name in ("GlobalAveragePool", "GlobalMaxPool")})
 

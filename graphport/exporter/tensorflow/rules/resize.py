@@ -11,7 +11,7 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import emit
 from graphport.exporter.tensorflow.registry import composite, setting
 from graphport.ir import Tensor, arange, constant, op, values, vector, where
-from graphport.schemas.convolution import folded
+from graphport.maths.convolution import folded
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda positions: op.Ceil(positions - 0.5),

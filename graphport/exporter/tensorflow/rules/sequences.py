@@ -16,7 +16,7 @@ from graphport.exporter.tensorflow.registry import composite, primitive
 from graphport.exporter.tensorflow.rules.indexing import from_the_front
 from graphport.exporter.tensorflow.rules.shapes import swapping
 from graphport.ir import Tensor, arange, cond, constant, loop, op, vector, where
-from graphport.schemas.scan import scan
+from graphport.maths.scan import scan
 
 _ANY_SHAPE = element_shape(None)  # a sequence's elements need not even have one rank
 

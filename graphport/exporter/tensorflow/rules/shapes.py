@@ -25,7 +25,7 @@ from graphport.ir import (
     widened,
     zero,
 )
-from graphport.schemas.convolution import folded
+from graphport.maths.convolution import folded
 
 _END = 2**31 - 1  # a bound from here on is taken to mean "to the end", as exporters mean it
 _HIGHEST_BROADCAST = 5  # axes that BroadcastTo and MirrorPad take

@@ -5,8 +5,8 @@ import numpy as np
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, op, where
-from graphport.schemas.complex import conj
-from graphport.schemas.elementary import expm1
+from graphport.maths.complex import conj
+from graphport.maths.elementary import expm1
 
 _SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554804934193349852946, 1.7580993408473768599402175208123
 

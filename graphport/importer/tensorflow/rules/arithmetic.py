@@ -12,8 +12,8 @@ from graphport.importer.tensorflow.rules.axes import align_front
 from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
 from graphport.ir.tables import op_set
 from graphport.ir.values import is_float
-from graphport.schemas import elementary, special
-from graphport.schemas.complex import conj, is_complex, modulus
+from graphport.maths import elementary, special
+from graphport.maths.complex import conj, is_complex, modulus
 from graphport.schemas.nd4j import squaredsubtract
 
 

@@ -9,7 +9,7 @@ from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.ir import Tensor, constant, dims, op, stack, vector, where
 from graphport.ir.values import is_float
-from graphport.schemas.complex import complex_of, imag, is_complex, part_type, real
+from graphport.maths.complex import complex_of, imag, is_complex, part_type, real
 
 
 @tf_rule("Cast")

@@ -9,7 +9,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, full
-from graphport.schemas.convolution import Size, convolve, input_gradient, sizes, weight_gradient
+from graphport.maths.convolution import Size, convolve, input_gradient, sizes, weight_gradient
 
 Ints = Sequence[int]
 

@@ -7,7 +7,7 @@ from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.rules.axes import index, scalar
 from graphport.ir import Tensor, arange, op, vector, where
-from graphport.schemas import linalg
+from graphport.maths import linalg
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.windows import Layout
 from graphport.ir import Tensor, constant, dims, full, op
+from graphport.maths.normalisation import LocalResponse, batch_norm_gradient
 from graphport.schemas import nd4j
-from graphport.schemas.normalisation import LocalResponse, batch_norm_gradient
 
 
 @tf_rule("BiasAdd", "BiasAddV1")

@@ -10,7 +10,7 @@ from graphport.importer.tensorflow.rules.strings import string_length
 from graphport.importer.tensorflow.rules.text import join_columns, joined, literal
 from graphport.ir import Tensor, concat, constant, full, loop, op, where
 from graphport.ir.values import is_float
-from graphport.schemas.elementary import has_sign_bit
+from graphport.maths.elementary import has_sign_bit
 from graphport.schemas.formatting import format_floats
 
 _WIDEST = 1 << 10  # characters that a number may be padded to

@@ -10,8 +10,8 @@ from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, arange, channels_last, full, op, where, zeros_like
-from graphport.schemas import pooling
-from graphport.schemas.convolution import Window, patches, sizes
+from graphport.maths import pooling
+from graphport.maths.convolution import Window, patches, sizes
 
 Ints = Sequence[int]
 

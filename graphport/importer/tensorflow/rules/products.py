@@ -10,7 +10,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.reductions import reduce_sum
 from graphport.ir import Tensor, arange, op, vector, where
-from graphport.schemas.complex import adjoint
+from graphport.maths.complex import adjoint
 
 
 @tf_rule("MatMul", "SparseMatMul")

@@ -9,7 +9,7 @@ import numpy as np
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, constant, op, where, zeros_like
-from graphport.schemas.elementary import round_half_away
+from graphport.maths.elementary import round_half_away
 
 
 @dataclass(frozen=True)

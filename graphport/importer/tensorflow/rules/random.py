@@ -20,7 +20,7 @@ from graphport.importer.tensorflow.rules.axes import index, ranked, scalar
 from graphport.importer.tensorflow.rules.sorting import search
 from graphport.importer.tensorflow.variables import Variable
 from graphport.ir import Tensor, any_of, concat, constant, full, loop, op, stack, vector, where
-from graphport.schemas import philox, special
+from graphport.maths import philox, special
 
 DType = np.dtype[Any]
 

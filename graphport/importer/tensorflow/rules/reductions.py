@@ -10,8 +10,8 @@ from graphport.importer.tensorflow.rules.arithmetic import never_negative
 from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, scalar
 from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
 from graphport.ir.values import is_float
-from graphport.schemas import elementary, wrapping
-from graphport.schemas.complex import squared_modulus
+from graphport.maths import elementary, wrapping
+from graphport.maths.complex import squared_modulus
 
 
 @tf_rule("Sum")

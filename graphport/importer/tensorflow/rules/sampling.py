@@ -9,7 +9,7 @@ from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, arange, constant, full, op, stack, vector, where
-from graphport.schemas.elementary import round_half_away
+from graphport.maths.elementary import round_half_away
 
 
 class Points:

@@ -18,8 +18,8 @@ from graphport.importer.tensorflow.rules.axes import (
 from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, rank_of, vector, where
 from graphport.ir.own import OwnOp
+from graphport.maths.convolution import folded
 from graphport.schemas.blocks import batch_to_space, space_to_batch
-from graphport.schemas.convolution import folded
 
 _END = np.iinfo(np.int64).max
 

@@ -17,7 +17,7 @@ from graphport.importer.tensorflow.rules.rows import (
     totals,
 )
 from graphport.ir import Tensor, arange, concat, full, op, vector, where
-from graphport.schemas.complex import adjoint, conj
+from graphport.maths.complex import adjoint, conj
 
 Sparse = tuple[Tensor, Tensor, Tensor]
 

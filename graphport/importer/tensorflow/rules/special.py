@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.ir import Tensor
-from graphport.schemas import special
+from graphport.maths import special
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Erfc": special.erfc,

@@ -9,7 +9,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.shapes import transpose
 from graphport.ir import Tensor, arange, op, stack, where
-from graphport.schemas.complex import angle, complex_of, conj, imag, modulus, real
+from graphport.maths.complex import angle, complex_of, conj, imag, modulus, real
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Complex": complex_of,

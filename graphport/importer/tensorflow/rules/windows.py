@@ -8,7 +8,7 @@ from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import length, ranked
 from graphport.ir import Tensor, channels_first, channels_last, constant
-from graphport.schemas.convolution import Size, Window, extents, same_pads
+from graphport.maths.convolution import Size, Window, extents, same_pads
 
 T = TypeVar("T")
 

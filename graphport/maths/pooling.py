@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, arange, constant, full, op, values, vector, where, zeros_like
-from graphport.schemas.convolution import Size, Window, extents, input_gradient, pad_spatial, sizes, window_of
+from graphport.maths.convolution import Size, Window, extents, input_gradient, pad_spatial, sizes, window_of
 
 
 def lowest(dtype: np.dtype[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, full, loop, op, stack, where
-from graphport.schemas.lstm import lstm_cells
+from graphport.maths.lstm import lstm_cells
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]  # (the input's share of the gates, *state) -> state

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, where
-from graphport.schemas.complex import adjoint, conj, imag, modulus, real, squared_modulus
+from graphport.maths.complex import adjoint, conj, imag, modulus, real, squared_modulus
 
 _SWEEPS = 40  # Jacobi's method converges quadratically, and needs about ten
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, ones_like, op, stack, vector, where
-from graphport.schemas.convolution import sizes, window_of
-from graphport.schemas.elementary import round_half_away
+from graphport.maths.convolution import sizes, window_of
+from graphport.maths.elementary import round_half_away
 
 Taps = tuple[Tensor, Tensor]  # along one axis: the cells that each point reads, and their weights, as [..., tap]
 

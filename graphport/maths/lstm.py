@@ -6,7 +6,7 @@ Gates are in ONNX's order: input, output, forget, candidate. Where `valid` is fa
 from __future__ import annotations
 
 from graphport.ir import Tensor, concat, loop, op, own_op, where
-from graphport.schemas.nd4j import require_floats, require_shape
+from graphport.maths.operands import require_floats, require_shape
 
 
 @own_op()

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Tensor, native_op, op, opaque, where, zeros_like
-from graphport.schemas import elementary
+from graphport.maths import elementary
 
 
 def is_complex(x: Tensor) -> bool:

@@ -1,0 +1,24 @@
+"""What an own op demands of its operands."""
+
+from __future__ import annotations
+
+from graphport.errors import InvalidInput
+from graphport.ir import Shape, Tensor, dims, values
+
+
+def require_one_dtype(**tensors: Tensor) -> None:
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:
+        found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
+        raise InvalidInput(f"the inputs must share a dtype, but {found}")
+
+
+def require_floats(**tensors: Tensor) -> None:
+    require_one_dtype(**tensors)
+    for name, tensor in tensors.items():
+        if not values.is_float(tensor.dtype):
+            raise InvalidInput(f"{name} must hold floats, not {values.dtype_name(tensor.dtype)}")
+
+
+def require_shape(name: str, tensor: Tensor, shape: Shape) -> None:
+    if not dims.may_equal(tensor.shape, shape):
+        raise InvalidInput(f"{name} must have the shape {dims.show(shape)}, not {dims.show(tensor.shape)}")
