@@ -59,7 +59,7 @@ def cnn(rank: int, channels: int, stages: tuple[tuple[int, ...], ...], features:
 
 
 def resnet18() -> tuple[Any, Any]:
-    """Batch normalisation uses its stored statistics, as in an exported model; its scales and offsets train."""
+    """Batch normalization uses its stored statistics, as in an exported model; its scales and offsets train."""
     blocks = [(64, 64, 1), (64, 64, 1)]
     blocks += [block for width in (128, 256, 512) for block in ((width // 2, width, 2), (width, width, 1))]
 

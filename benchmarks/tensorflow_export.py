@@ -46,7 +46,7 @@ def onnx_models(scratch: Path) -> Iterator[tuple[str, Path, Callable[[int], Feed
     import torch
     from huggingface_hub import hf_hub_download
 
-    for label, name in (("MiniLM", "model"), ("MiniLM, quantised", "model_quantized")):
+    for label, name in (("MiniLM", "model"), ("MiniLM, quantized", "model_quantized")):
         yield label, Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")), sentences
     torch.manual_seed(0)
     network, file = resnet18()[0]().eval(), scratch / "resnet18.onnx"

@@ -22,7 +22,7 @@ from graphport.ir.signatures import tensor_types
 
 CPU = "CPUExecutionProvider"
 
-_OPTIMISED_NODES = 20_000  # beyond this, onnxruntime's own optimiser takes longer than the rest of a conversion
+_OPTIMIZED_NODES = 20_000  # beyond this, onnxruntime's own optimizer takes longer than the rest of a conversion
 _OPEN = 2**31 - 1  # where the range of versions ends for a kernel that has no successor
 
 TypeLimits = dict[str, frozenset[ir.DataType]]
@@ -125,7 +125,7 @@ def loads(proto: onnx.ModelProto, weights: Weights) -> bool:
 def _options(proto: onnx.ModelProto) -> Any:
     options = runtime().SessionOptions()
     options.log_severity_level = 4
-    if len(proto.graph.node) > _OPTIMISED_NODES:
+    if len(proto.graph.node) > _OPTIMIZED_NODES:
         options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
 

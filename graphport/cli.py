@@ -365,9 +365,9 @@ def train(
 def ops(as_json: bool) -> None:
     """List the ops that graphport knows."""
     from graphport.diagnostics import text
-    from graphport.diagnostics.catalogue import catalogue
+    from graphport.diagnostics.catalog import catalog
 
-    say(text.as_json(catalogue()) if as_json else text.catalogue(catalogue()))
+    say(text.as_json(catalog()) if as_json else text.catalog(catalog()))
 
 
 def _announce(path: Path, graph: gp.Graph) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "graphport"
 
-# A module may import from its own package and from earlier layers, but not from a neighbour in its layer.
+# A module may import from its own package and from earlier layers, but not from a neighbor in its layer.
 LAYERS = [
     {"errors", "progress", "startup"},
     {"ir", "formats", "atomic"},

@@ -8,7 +8,7 @@ import click
 
 from graphport.cli import cli
 from graphport.diagnostics import text
-from graphport.diagnostics.catalogue import catalogue
+from graphport.diagnostics.catalog import catalog
 
 NOTICE = "<!-- Written by tools/make_docs.py. -->"
 
@@ -75,7 +75,7 @@ def commands_page() -> str:
 
 
 def ops_page() -> str:
-    found, parts = catalogue(), [OPS]
+    found, parts = catalog(), [OPS]
     for op in found["own"]:
         cells = escaped((f"`{op['name']}`", op["summary"], op["tensorflow"] or "", text.on_export(op)))
         parts.append(f"| {' | '.join(cells)} |")

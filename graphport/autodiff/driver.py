@@ -31,7 +31,7 @@ def backward(seeds: Mapping[Tensor, Tensor | None], wrt: Sequence[Tensor]) -> li
     with builder:
         nodes = list(builder.model.graph)
         _require_derivatives(nodes, seeds, wrt)  # before anything asks for the types that an unknown op hides
-        with builder.labelled("gradient"):
+        with builder.labeled("gradient"):
             started = [(y, _start(y, g)) for y, g in seeds.items()]
         return [zeros(x) if g is None else g for x, g in zip(wrt, sweep(nodes, started, wrt))]
 
@@ -58,7 +58,7 @@ def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list
             continue
         sources = [Tensor(value) if value in wanted else None for value in paths.operands(node)]
         try:
-            with builder.labelled(f"{node.name or node.outputs[0].name}/gradient"):
+            with builder.labeled(f"{node.name or node.outputs[0].name}/gradient"):
                 for x, contribution in zip(sources, _differentiate(node, incoming, sources, node in screened)):
                     if x is not None and contribution is not None:
                         accumulate(x, contribution)

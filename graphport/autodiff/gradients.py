@@ -15,7 +15,7 @@ from graphport.ir.graph import require_graph
 from graphport.ir.names import listed, resolve
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
-from graphport.passes.optimise import optimise
+from graphport.passes.optimize import optimize
 
 
 def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = None, seed: bool = False) -> Graph:
@@ -43,7 +43,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
         sources = {f"{name}_grad": _floats(name, tensors) for name in names}
         # Fused layers have leaner gradients, but fusing may swallow an inner tensor or a constant.
         if y.value.is_graph_output() and all(x.value.is_graph_input() or x.name in trainable for x in sources.values()):
-            optimise(result)
+            optimize(result)
             tensors = _named(main)
             y, sources = _floats(of, tensors), {f"{name}_grad": _floats(name, tensors) for name in names}
         outputs = {str(value.name): Tensor(value) for value in main.outputs}

@@ -16,7 +16,7 @@ from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.signatures import has_function, signature
 from graphport.ir.tables import op_set
 
-_QUANTISED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
+_QUANTIZED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
 _SINGULAR = op_set("Acos Acosh Asin Atanh Cosh Div Exp Log Pow Reciprocal Sinh Softmax Sqrt")
 _PASSING = ("Add", "Cast", "Identity", "Neg", "Sub", "Sum", "Where")  # their gradients do not depend on their inputs
 
@@ -119,9 +119,9 @@ def _is_flat(node: ir.Node, opset: int) -> bool:
 
 
 def _carries(node: ir.Node, value: ir.Value) -> bool:
-    """Quantised integers count, so that a quantised model is refused rather than given a gradient of zero."""
+    """Quantized integers count, so that a quantized model is refused rather than given a gradient of zero."""
     if value.dtype is None or value.dtype.is_floating_point() or value.dtype.numpy().kind == "c":
         return True
-    if value.dtype not in _QUANTISED or node.op_type in ("Cast", "CastLike", "If", "Loop", "Scan"):
+    if value.dtype not in _QUANTIZED or node.op_type in ("Cast", "CastLike", "If", "Loop", "Scan"):
         return False
     return own(node) is None

@@ -116,7 +116,7 @@ def timings(found: Sequence[Timing]) -> str:
     return f"Time by op\n{ops}\n\nSlowest nodes\n{nodes}"
 
 
-def catalogue(found: Mapping[str, Any]) -> str:
+def catalog(found: Mapping[str, Any]) -> str:
     rows = [("op", "ONNX name", "TensorFlow name", "on export")]
     rows += [(op["name"], op["onnx"] or "-", op["tensorflow"] or "-", on_export(op)) for op in found["own"]]
     sections = [_section("graphport's own ops", table(rows).splitlines())]

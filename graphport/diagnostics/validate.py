@@ -51,5 +51,5 @@ def validate(
 
 
 def _check_runs(graph: Graph) -> None:
-    if graph.analysed or not backend.loads(*to_proto(graph.copy())):  # which spares reading the weights
+    if graph.analyzed or not backend.loads(*to_proto(graph.copy())):  # which spares reading the weights
         Session(graph, threads=1)

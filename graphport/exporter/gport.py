@@ -14,8 +14,8 @@ from graphport.schemas import gport
 def write(graph: Graph, path: Path) -> None:
     proto, large = to_proto(graph)
     proto.metadata_props.add(key=gport.ORIGIN, value=graph.origin)
-    if graph.analysed:
-        proto.metadata_props.add(key=gport.ANALYSED, value="true")
+    if graph.analyzed:
+        proto.metadata_props.add(key=gport.ANALYZED, value="true")
     with atomic.new_file(path) as file:
         file.seek(gport.HEADER.size)
         out = weights.Checksummed(file)

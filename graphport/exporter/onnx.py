@@ -19,7 +19,7 @@ from graphport.passes import legalize
 from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import lower, unnamed_in_onnx
 from graphport.passes.opset import set_opset, stranded, suit_runtime
-from graphport.passes.optimise import optimise_for_inference
+from graphport.passes.optimize import optimize_for_inference
 from graphport.passes.prepare import prepare
 from graphport.schemas.varint import encode_varints
 
@@ -87,14 +87,14 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     """Turn a graph, which is changed, into a model that loads; or raise everything that is in the way."""
     split_complex(graph)
     unnamed = unnamed_in_onnx(graph, lowering)
-    if not graph.analysed and unnamed is None and opset in (None, graph.opset):
+    if not graph.analyzed and unnamed is None and opset in (None, graph.opset):
         try:  # an ONNX file that onnxruntime takes is left exactly as it is
             return _checked(graph)
         except Unsupported:
             pass
     prepare(graph)
     if graph.origin != "onnx":
-        optimise_for_inference(graph)
+        optimize_for_inference(graph)
     lower(graph)
     if opset is None:
         suit_runtime(graph)

@@ -16,20 +16,20 @@ from graphport.ir.own import own
 from graphport.ir.signatures import signature
 
 
-def analyse(graph: Graph, *, trust: bool = False) -> None:
+def analyze(graph: Graph, *, trust: bool = False) -> None:
     """Type the graph in place, from its inputs on.
 
     Files often keep inner shapes that an edit made stale, so unless told to `trust` them we take only their ranks.
     """
     main = graph.model.graph
-    if not graph.analysed:
+    if not graph.analyzed:
         graph.declared = {str(value.name): value.shape for value in main.outputs if value.shape is not None}
     for value in main.inputs:
         values.set_shape(value, values.shape_of(value))
-    analysis = _Analysis(graph.model.opset_imports, trust, strict=not (trust or graph.analysed))
+    analysis = _Analysis(graph.model.opset_imports, trust, strict=not (trust or graph.analyzed))
     analysis.sweep(main)
     raise_all(analysis.faults.values())
-    graph.analysed = True
+    graph.analyzed = True
 
 
 class _Analysis:

@@ -24,13 +24,13 @@ _IR_VERSION = 10  # the one that came with OPSET
 
 
 class GraphBuilder(Emitter):
-    """Starts an empty graph, or goes on with an analysed one, which it changes in place."""
+    """Starts an empty graph, or goes on with an analyzed one, which it changes in place."""
 
     def __init__(self, graph: Graph | None = None) -> None:
         if graph is None:
             main = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
-            graph = Graph(ir.Model(main, ir_version=_IR_VERSION, producer_name="graphport"), analysed=True)
-        if not graph.analysed:
+            graph = Graph(ir.Model(main, ir_version=_IR_VERSION, producer_name="graphport"), analyzed=True)
+        if not graph.analyzed:
             raise InvalidInput("To build on a loaded model, use graphport.extend(graph)")
         self.graph = graph
         super().__init__(graph.model)

@@ -75,7 +75,7 @@ class Emitter:
         return self._scopes[-1].graph
 
     @contextlib.contextmanager
-    def labelled(self, label: str | None) -> Iterator[None]:
+    def labeled(self, label: str | None) -> Iterator[None]:
         """Name new nodes and values after `label`, such as the source node that they come from."""
         outer, self._label = self._label, f"{label}/" if label else ""
         try:

@@ -33,7 +33,7 @@ class Graph:
     model: ir.Model
     source: str | None = None  # the file that it was read from
     origin: str = "builder"  # the format that it was read from
-    analysed: bool = False  # whether every value carries inferred types, with a name for each unknown dimension
+    analyzed: bool = False  # whether every value carries inferred types, with a name for each unknown dimension
     declared: dict[str, ir.Shape] = field(default_factory=dict)  # outputs' shapes as their author named them
 
     @property
@@ -82,11 +82,11 @@ class Graph:
                 if value.producer() is not None:
                     value.const_value = None
                     value.meta.pop("items", None)
-        self.analysed = False
+        self.analyzed = False
 
     def copy(self) -> Graph:
         """A graph that can be edited freely. It shares the weights' memory."""
-        return Graph(self.model.clone(), self.source, self.origin, self.analysed, dict(self.declared))
+        return Graph(self.model.clone(), self.source, self.origin, self.analyzed, dict(self.declared))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))

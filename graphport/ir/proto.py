@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphport.errors import InvalidModel
 from graphport.ir import dims
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.graph import Graph
 from graphport.ir.values import Array
 
@@ -45,12 +45,12 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
         for name, tensor in large.items():
             main.initializers[name].const_value = tensor
     for value, info in zip(main.outputs, proto.graph.output):
-        if graph.analysed and isinstance(value.type, ir.TensorType):
+        if graph.analyzed and isinstance(value.type, ir.TensorType):
             info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.dtype, graph.public_shape(value)))
     for info in _value_infos(proto.graph):
         if info.type.opaque_type.domain == _CARRIER:
             info.type.ParseFromString(bytes.fromhex(info.type.opaque_type.name))
-        for dim in _dims(info.type) if graph.analysed else ():
+        for dim in _dims(info.type) if graph.analyzed else ():
             if dims.is_generated(dim.dim_param):
                 dim.ClearField("dim_param")
     return proto, large
@@ -73,14 +73,14 @@ def _pickle(graph: Graph) -> tuple[Any, ...]:
     """As a ModelProto and arrays: the linked nodes would exceed the recursion limit."""
     proto, weights = to_proto(graph.copy())
     arrays = {name: tensor.numpy() for name, tensor in weights.items()}
-    return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analysed)
+    return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analyzed)
 
 
-def _unpickle(model: bytes, arrays: dict[str, Array], source: str | None, origin: str, analysed: bool) -> Graph:
+def _unpickle(model: bytes, arrays: dict[str, Array], source: str | None, origin: str, analyzed: bool) -> Graph:
     weights: Weights = {name: ir.Tensor(array) for name, array in arrays.items()}
     graph = Graph(from_proto(onnx.ModelProto.FromString(model), weights), source, origin)
-    if analysed:
-        analyse(graph, trust=True)
+    if analyzed:
+        analyze(graph, trust=True)
     return graph
 
 

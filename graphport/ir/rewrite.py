@@ -41,7 +41,7 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
         builder.unnamed.clear()
         builder.added.clear()
         try:
-            with builder.labelled(node.name or node.outputs[0].name):
+            with builder.labeled(node.name or node.outputs[0].name):
                 results = rule(node)
                 if results is not None:
                     _splice(builder, node, as_list(results))

@@ -106,7 +106,7 @@ def patches(x: Tensor, kernel: Sequence[Size], window: Window, fill: float | Non
 
 
 def folded(positions: Tensor, length: Tensor, mode: str) -> Tensor:
-    """Bring positions into an axis. "reflect" mirrors at the outer cells' centres, and "symmetric" at their edges."""
+    """Bring positions into an axis. "reflect" mirrors at the outer cells' centers, and "symmetric" at their edges."""
     if mode == "edge":
         return op.Max(op.Min(positions, length - 1), 0)
     if mode == "wrap":

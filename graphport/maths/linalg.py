@@ -1,4 +1,4 @@
-"""Products, and factorisations as loops of standard ops, for real or complex matrices in the last two axes.
+"""Products, and factorizations as loops of standard ops, for real or complex matrices in the last two axes.
 
 Each step updates every matrix of the batch whole, through masks, so that no shape changes from step to step.
 """

@@ -22,9 +22,9 @@ def grid_sample(
 ) -> Tensor:
     taps = []
     for axis in range(2, x.rank):
-        size, normalised = x.dim(axis), grid[..., x.rank - 1 - axis].astype(x.dtype)
+        size, normalized = x.dim(axis), grid[..., x.rank - 1 - axis].astype(x.dtype)
         length = size.astype(x.dtype)
-        position = (normalised + 1) * ((length - 1) / 2) if align_corners else ((normalised + 1) * length - 1) / 2
+        position = (normalized + 1) * ((length - 1) / 2) if align_corners else ((normalized + 1) * length - 1) / 2
         taps.append(_padded(_taps(position, mode), size, padding_mode, align_corners))
     images = arange(x.dim(0)).unsqueeze(range(1, grid.rank - 1))
     return channels_first(_weighted(x, images, taps).sum(-2))
@@ -82,11 +82,11 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     """Points are laid out as [roi, bin row, bin column, sample row, sample column], as many as any roi needs."""
-    is_centred = coordinate_transformation_mode == "half_pixel"
-    corners, taps = (rois * spatial_scale - 0.5 * is_centred).unsqueeze(1, 2), []
+    is_centered = coordinate_transformation_mode == "half_pixel"
+    corners, taps = (rois * spatial_scale - 0.5 * is_centered).unsqueeze(1, 2), []
     for axis, bins in ((2, output_height), (3, output_width)):
         start, end, size = corners[..., 3 - axis], corners[..., 5 - axis], x.dim(axis)
-        width = (end - start if is_centred else op.Max(end - start, 1)) / bins
+        width = (end - start if is_centered else op.Max(end - start, 1)) / bins
         count = constant([sampling_ratio], x.dtype) if sampling_ratio > 0 else op.Max(op.Ceil(width), 1)
         # A roi with fewer samples repeats its last, which changes no maximum and has no weight in a mean.
         samples = arange(vector(count.reshape(-1), 1).max()).astype(x.dtype)

@@ -147,7 +147,7 @@ def polygamma(n: Tensor, x: Tensor) -> Tensor:
 
 @in_double
 def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
-    """The regularised P(a, x), or Q = 1 - P. A series gives P below a + 1, and a continued fraction Q above."""
+    """The regularized P(a, x), or Q = 1 - P. A series gives P below a + 1, and a continued fraction Q above."""
     a, x = _broadcast(a, x)
     a = where((a > 0) & (x >= 0), a, np.nan)  # or neither method need end
     is_low = x < a + 1
@@ -167,7 +167,7 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
 
 @in_double
 def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """The regularised Iₓ(a, b). Its continued fraction is quick below the mean; above, it is 1 - I₁₋ₓ(b, a)."""
+    """The regularized Iₓ(a, b). Its continued fraction is quick below the mean; above, it is 1 - I₁₋ₓ(b, a)."""
     a, b, x = _broadcast(a, b, x)
     front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b))
     is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, channels_first, channels_last, values
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.emitter import Emitter
 from graphport.ir.graph import require_graph
 from graphport.ir.names import listed, resolve
@@ -108,7 +108,7 @@ def _put_channels_first(graph: Graph, inputs: set[str], outputs: set[str]) -> No
             if declared := graph.declared.get(name):
                 graph.declared[name] = ir.Shape(_channels_second(declared))
         builder.set_outputs(results)
-    if graph.origin == "onnx":  # others are optimised as a whole when they are written or run
+    if graph.origin == "onnx":  # others are optimized as a whole when they are written or run
         cancel_transposes(graph)
 
 
@@ -126,7 +126,7 @@ def _channels_second(shape: ir.Shape) -> list[int | ir.SymbolicDim]:
 
 
 def _narrow(graph: Graph) -> None:
-    if not graph.analysed:
+    if not graph.analyzed:
         typed = graph.copy()
         prepare(typed)
         if not any(map(_is_wide, _all_values(typed))):
@@ -148,7 +148,7 @@ def _narrow(graph: Graph) -> None:
         value.type = _narrowed_type(value.type)  # type: ignore[arg-type]
         if value.is_initializer():
             value.const_value = _narrowed(value.const_value)  # type: ignore[arg-type]
-    analyse(graph, trust=True)
+    analyze(graph, trust=True)
 
 
 def _all_values(graph: Graph) -> list[ir.Value]:

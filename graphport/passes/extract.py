@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphport.errors import InvalidInput
 from graphport.ir import Graph, dims, values
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.passes.prepare import inline_functions
@@ -21,13 +21,13 @@ def extract(
 ) -> None:
     """None keeps the graph's own inputs or outputs. The opset stays as it is."""
     inline_functions(graph)
-    main, was_analysed = graph.model.graph, graph.analysed
+    main, was_analyzed = graph.model.graph, graph.analyzed
     tensors = {str(value.name): value for value in values.values_in(main)}
     fixed = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
     for value in main.inputs:
         if value in fixed:
             fix_shape(value, fixed.pop(value))
-    analyse(graph, trust=was_analysed)
+    analyze(graph, trust=was_analyzed)
     if outputs is not None:
         main.outputs.clear()
         main.outputs.extend(dict.fromkeys(tensors[resolve(name, tensors)] for name in outputs))
@@ -46,8 +46,8 @@ def extract(
         main.inputs.extend(dict.fromkeys([*cuts.values(), *needed]))
         prune(main)
     if cuts:
-        analyse(graph)
-    if not was_analysed:
+        analyze(graph)
+    if not was_analyzed:
         graph.forget_analysis()
 
 

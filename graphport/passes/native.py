@@ -10,9 +10,9 @@ import onnx_ir as ir
 from graphport.ir import Graph, Tensor, concat, op, values
 from graphport.ir.rewrite import Results, Rule, call, rewrite
 from graphport.maths import linalg, recurrent
-from graphport.maths.normalisation import beside_channels, instance_norm, scaled_by_channel, standardised
+from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
 from graphport.passes.freeze import Folding
-from graphport.passes.optimise import simplify
+from graphport.passes.optimize import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
 from graphport.schemas.layers import dot_product_attention, scatter_add
 
@@ -26,7 +26,7 @@ def for_training(graph: Graph) -> None:
 
 
 def for_kernels(graph: Graph) -> None:
-    """Layers that are elementwise at heart become elementwise ops, which fuse with their neighbours."""
+    """Layers that are elementwise at heart become elementwise ops, which fuse with their neighbors."""
     rewrite(graph, _on_float32(graph, _after))
     simplify(graph, Folding())
 
@@ -88,7 +88,7 @@ def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5
         return None
     scale, bias, mean, variance = parameters
     if training_mode:
-        return scaled_by_channel(standardised(x, beside_channels(x), epsilon)[0], scale, bias)
+        return scaled_by_channel(standardized(x, beside_channels(x), epsilon)[0], scale, bias)
     slope = scale / op.Sqrt(variance + epsilon)
     return scaled_by_channel(x, slope, bias - mean * slope)
 
@@ -129,7 +129,7 @@ def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int 
 
 @_after.on("Add")
 def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
-    """The gradients of neighbouring slices are each padded with zeros and then added. They may simply be joined."""
+    """The gradients of neighboring slices are each padded with zeros and then added. They may simply be joined."""
     for a, b in either_way(y, "Add"):
         first, second = _padded(a), _padded(b)
         if first and second and a.shape == b.shape and first[1] == second[1]:

@@ -1,4 +1,4 @@
-"""What the optimising rules share: looking at how a tensor was made, and tables of rules by op."""
+"""What the optimizing rules share: looking at how a tensor was made, and tables of rules by op."""
 
 from __future__ import annotations
 

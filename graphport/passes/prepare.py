@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from graphport.errors import Unsupported
 from graphport.ir import Graph, values
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.proto import from_proto, to_proto, without_weights
 from graphport.ir.signatures import NEWEST_OPSET, OPSET
 
 
 def prepare(graph: Graph) -> None:
-    if graph.analysed and graph.opset >= OPSET:
+    if graph.analyzed and graph.opset >= OPSET:
         return
     inline_functions(graph)
     graph.model.opset_imports.setdefault("", OPSET)
@@ -27,7 +27,7 @@ def prepare(graph: Graph) -> None:
     for node in graph.nodes():  # so that a refusal can always say which
         node.name = node.name or next((output.name for output in node.outputs if output.name), node.op_type)
     _name_uniquely(graph.model.graph)
-    analyse(graph)
+    analyze(graph)
     if graph.opset > NEWEST_OPSET:
         from graphport.passes.downgrade import move_to_opset
 
@@ -70,7 +70,7 @@ def convert_opset(graph: Graph, opset: int) -> None:
     for name, value in old.graph.initializers.items():
         if name in graph.model.graph.initializers:
             graph.model.graph.initializers[name].metadata_props.update(value.metadata_props)
-    graph.analysed = False
+    graph.analyzed = False
 
 
 def _name_uniquely(main: ir.Graph) -> None:

@@ -16,8 +16,8 @@ class Feeds:
     def __init__(self, graph: Graph, optional: Collection[str] = ()) -> None:
         self._ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
         self._required = [port.name for port in graph.inputs if port.name not in optional]
-        self._names_bind = graph.analysed  # its rewrites rely on equal names meaning equal sizes
-        # onnxruntime aborts the process on these with no samples. Only graphs that we optimise get a guard.
+        self._names_bind = graph.analyzed  # its rewrites rely on equal names meaning equal sizes
+        # onnxruntime aborts the process on these with no samples. Only graphs that we optimize get a guard.
         unguarded = graph.nodes() if graph.origin == "onnx" else ()
         self._recurrent = next((node for node in unguarded if node.op_type in ("LSTM", "GRU")), None)
 

@@ -92,7 +92,7 @@ def _kind(node: ir.Node, opset: int, native: bool) -> Kind:
     return Kind.DIRECT if is_direct else Kind.SEGMENT
 
 
-def _normalises_like_its_gain(node: ir.Node, x: Any, *parameters: Any) -> bool:
+def _normalizes_like_its_gain(node: ir.Node, x: Any, *parameters: Any) -> bool:
     return all(shape == x[node.attributes.get_int("axis", -1) :] for shape in parameters)
 
 
@@ -105,7 +105,7 @@ _LAYERS: dict[str, Callable[..., bool]] = {
     "AveragePool": _counts_no_overhang,
     "Conv": lambda node, x, *_: len(x) <= 5,
     "ConvTranspose": lambda node, x, *_: len(x) <= 5,
-    "LayerNormalization": _normalises_like_its_gain,
+    "LayerNormalization": _normalizes_like_its_gain,
     "LogSoftmax": lambda node, x: True,
     "MatMul": lambda node, a, b: len(a) > 1 and len(b) > 1,
     "MaxPool": lambda node, x: len(x) <= 5,

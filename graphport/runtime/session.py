@@ -17,7 +17,7 @@ from graphport.passes.complex import split_complex
 from graphport.passes.lower import backprop_ops, lower
 from graphport.passes.native import for_kernels
 from graphport.passes.opset import suit_runtime
-from graphport.passes.optimise import optimise_for_inference
+from graphport.passes.optimize import optimize_for_inference
 from graphport.passes.prepare import prepare
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.kernels import threads as kernel_threads
@@ -85,7 +85,7 @@ class Session:
 
     def _as_it_is(self, graph: Graph) -> backend.Program | None:
         """An ONNX model that onnxruntime runs rightly is handed over untouched."""
-        if graph.analysed or any(map(legalize.is_mistreated, graph.nodes())):
+        if graph.analyzed or any(map(legalize.is_mistreated, graph.nodes())):
             return None
         try:
             return self._open(graph, alone=True)
@@ -107,7 +107,7 @@ class Session:
             return native and node.graph is main and has_own_kernel(node)
 
         if graph.origin != "onnx":
-            optimise_for_inference(graph, keep)
+            optimize_for_inference(graph, keep)
         lower(graph, keep)
         split_complex(graph)
         suit_runtime(graph)

@@ -10,7 +10,7 @@ VERSION = 1
 
 LOCATION = "."  # what external data calls the file itself
 ORIGIN = "graphport.origin"  # keys in the model's metadata
-ANALYSED = "graphport.analysed"
+ANALYZED = "graphport.analysed"  # as version 1 spells it
 
 
 class Header(NamedTuple):

@@ -9,7 +9,7 @@ from graphport.ir import Tensor, channels_first, channels_last, full, op, own_op
 from graphport.ir.own import OwnOp
 from graphport.maths import pooling
 from graphport.maths.convolution import Window, sizes
-from graphport.maths.normalisation import standardised, standardised_gradient
+from graphport.maths.normalization import standardized, standardized_gradient
 from graphport.maths.operands import require_floats, require_shape
 from graphport.schemas import nd4j
 from graphport.schemas.nd4j import LAYOUTS, Padding
@@ -85,7 +85,7 @@ AVERAGE_POOL_BP = {2: _average_pool_bp("avgpool2d_bp", 2), 3: _average_pool_bp("
 def layer_norm_bp(
     x: Tensor, gain: Tensor, b_or_g: Tensor, g: Tensor | None = None, *, epsilon: float = 1e-5
 ) -> tuple[Tensor, ...]:
-    """The gradients of normalising over the last axes, those of `gain`: (dx, dgain), and db too if b is given."""
+    """The gradients of normalizing over the last axes, those of `gain`: (dx, dgain), and db too if b is given."""
     b, g = (None, b_or_g) if g is None else (b_or_g, g)
     require_floats(x=x, gain=gain, g=g, **({} if b is None else {"b": b}))
     if not 0 < gain.rank <= x.rank:
@@ -98,8 +98,8 @@ def layer_norm_bp(
         ones = full(x.dims(axes[0]), 1, x.dtype)
         normal, _, reciprocal = op.LayerNormalization(x, ones, axis=axes[0], epsilon=epsilon, outputs=3)
     else:
-        normal, reciprocal = standardised(x, axes, epsilon)
-    gradients = standardised_gradient(g * gain, normal, reciprocal, axes).assume(x.shape), (g * normal).sum(outer)
+        normal, reciprocal = standardized(x, axes, epsilon)
+    gradients = standardized_gradient(g * gain, normal, reciprocal, axes).assume(x.shape), (g * normal).sum(outer)
     return gradients if b is None else (*gradients, g.sum(outer))
 
 

@@ -13,7 +13,7 @@ from graphport.errors import InvalidInput
 from graphport.ir import Shape, Tensor, channels_first, channels_last, constant, dims, op, own_op
 from graphport.maths import convolution
 from graphport.maths.convolution import Window
-from graphport.maths.normalisation import LocalResponse
+from graphport.maths.normalization import LocalResponse
 from graphport.maths.operands import require_floats, require_one_dtype, require_shape
 
 Padding = str | Sequence[int]

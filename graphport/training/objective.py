@@ -17,7 +17,7 @@ from graphport.ir.names import listed, resolve
 from graphport.maths.updaters import UPDATERS
 from graphport.passes.lower import lower
 from graphport.passes.native import for_training
-from graphport.passes.optimise import optimise
+from graphport.passes.optimize import optimize
 from graphport.runtime.feeds import Feeds
 from graphport.training.losses import LOSSES, Loss
 from graphport.training.optimizers import Optimizer
@@ -39,7 +39,7 @@ class Objective:
         self._unused = drop_unused_inputs(graph)  # such as the labels of a loss that the model has, and we do not use
         self.inputs = [port for port in model.inputs if port.name not in self._unused]
         self._feeds = Feeds(model, optional=self._unused)
-        optimise(graph)
+        optimize(graph)
         chosen = _choose(graph, trainable)
         for_training(graph)
         main = graph.model.graph

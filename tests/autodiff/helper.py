@@ -90,7 +90,7 @@ def check_differences(graph, feeds, wrt, rng, of="y", step=1e-6, tolerance=1e-5)
     session = gp.Session(gp.grad(graph, of=of, wrt=wrt, seed=True), threads=1)
     forward = gp.Session(graph, threads=1)
 
-    def copies(changes):  # onnxruntime updates the statistics of a batch normalisation in place
+    def copies(changes):  # onnxruntime updates the statistics of a batch normalization in place
         return {name: array.copy() for name, array in (feeds | changes).items()}
 
     results = forward.run(copies({}))
@@ -113,7 +113,7 @@ def check_gradients(graph, of, feeds, seed, expected, folder):
     feeds = feeds | {f"{of}_grad": seed}
     gp.save(backward, path, lower=True)
     onnx.checker.check_model(path, full_check=True)
-    # Some gradients are zero but for rounding, such as that of a bias ahead of a normalisation.
+    # Some gradients are zero but for rounding, such as that of a bias ahead of a normalization.
     noise = 1e-6 * max(np.abs(gradient).max() for gradient in expected.values())
     for found in (gp.Session(backward, threads=1).run(feeds), stock(path, feeds)):
         for name, gradient in expected.items():

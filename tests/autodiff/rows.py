@@ -116,7 +116,7 @@ POOLING = [
 
 _STATISTICS = ((3,), (3,), (3,), between(0.5, 2, 3))
 
-NORMALISATION = [
+NORMALIZATION = [
     row("BatchNormalization", (2, 3, 4, 2), *_STATISTICS, epsilon=0.125),
     row("BatchNormalization", (4, 3), *_STATISTICS),
     row("BatchNormalization", (2, 3, 4), *_STATISTICS, training_mode=1, outputs=3),
@@ -334,7 +334,7 @@ ROWS = [
     *LINEAR,
     *CONVOLUTION,
     *POOLING,
-    *NORMALISATION,
+    *NORMALIZATION,
     *REDUCTIONS,
     *MOVEMENT,
     *INDEXING,

@@ -90,7 +90,7 @@ def test_ops_without_a_rule_are_listed_at_once():
     assert caught.value.ops == {"Binarizer": ["first", "second"], "Normalizer": ["inner"], "Inverse": ["custom"]}
 
 
-def test_quantised_activations_are_refused():
+def test_quantized_activations_are_refused():
     graph = of_vector(lambda x: op.DequantizeLinear(op.QuantizeLinear(x, 0.1)[::-1], np.float32(0.1)))
     with pytest.raises(gp.NotDifferentiable, match="QuantizeLinear"):
         gp.grad(graph, wrt="x")

@@ -75,7 +75,7 @@ CASES = {
     "declared.onnx": (graph("y = Shape(x)"), "declared as float32[2]"),
     "shapes.onnx": (graph("y = Add(x, w)", w=np.ones(3, "f")), "(float32[2], float32[3])"),
     "arity.onnx": (graph("y = Add(x)"), "Add"),
-    "attribute.onnx": (graph("y = Neg <colour = 3> (x)"), "colour"),
+    "attribute.onnx": (graph("y = Neg <color = 3> (x)"), "color"),
     "future.onnx": (graph("y = Neg(x)", opset=999), "999"),
     "short.onnx": (with_tensor(raw_data=bytes(4)), "takes 8 bytes, but its data has 4"),
     "few.onnx": (with_tensor(float_data=[1]), "takes 2 values"),

@@ -13,7 +13,7 @@ RICH = """
 g (float[n, 128] x, bool c) => (float[n, 128] y) {
     [call] a = local.scaled <factor = 2.0> (x)
     [contrib] b = com.microsoft.Gelu(a)
-    [quantised] d = DequantizeLinear(q, step)
+    [quantized] d = DequantizeLinear(q, step)
     [branch] y = If (c) <then_branch = t () => (float[n, 128] p) { p = MatMul(b, d) },
                          else_branch = e () => (float[n, 128] r) { r = Neg(b) }>
 }
@@ -26,7 +26,7 @@ def rich(rng):
     q = rng.integers(-128, 127, (128, 128), "int8")
     proto = model(RICH, 17, ["local", "com.microsoft"], q=q, step=np.float32(0.01))
     proto.doc_string, proto.model_version, proto.graph.node[0].doc_string = "About", 7, "A call"
-    proto.graph.initializer[0].doc_string = "Quantised"
+    proto.graph.initializer[0].doc_string = "Quantized"
     helper.set_model_props(proto, {"author": "the tests"})
     return proto
 
@@ -40,7 +40,7 @@ def test_everything_comes_back(via, external, rng, tmp_path):
     before, after = rich(np.random.default_rng(1)), onnx.load(tmp_path / "back.onnx")
     del after.graph.value_info[:]  # the weights' types, spelled out
     assert onnx.printer.to_text(after) == onnx.printer.to_text(before)
-    assert (after.graph.node[0].doc_string, after.graph.initializer[0].doc_string) == ("A call", "Quantised")
+    assert (after.graph.node[0].doc_string, after.graph.initializer[0].doc_string) == ("A call", "Quantized")
     feeds = {"x": rng.normal(size=(2, 128)).astype("f"), "c": np.array(True)}
     np.testing.assert_array_equal(gp.Session(gp.load(tmp_path / via)).run(feeds)["y"], stock(before, feeds)["y"])
 

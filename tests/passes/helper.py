@@ -37,7 +37,7 @@ def feeds_for(graph, sizes=SIZES):
 
 
 def run(graph, feeds):
-    """In onnxruntime, with none of its own optimisations, after ONNX's full check."""
+    """In onnxruntime, with none of its own optimizations, after ONNX's full check."""
     proto, large = to_proto(lowered(graph))
     for tensor in proto.graph.initializer:
         if tensor.name in large:

@@ -5,7 +5,7 @@ import pytest
 import graphport as gp
 from graphport.ir import channels_first, channels_last, cond, full, op
 from graphport.passes.adapt import adapt
-from graphport.passes.optimise import optimise_for_inference
+from graphport.passes.optimize import optimize_for_inference
 from tests.passes.helper import build, feeds_for, ops, random, run, w
 
 FILE = """<ir_version: 7, opset_import: ["": 13], doc_string: "kept">
@@ -65,7 +65,7 @@ def test_refusals(file, options, message):
 def test_channels_first_leaves_no_transpose():
     graph = build(lambda x: op.Relu(channels_last(op.Conv(channels_first(x * 2), w(4, 3, 2, 2)))), ("n", 5, 6, 3))
     adapted = adapt(graph, ["x0"], ["y0"], ["image"], ["features"])
-    optimise_for_inference(adapted)
+    optimize_for_inference(adapted)
     assert [str(port) for port in (*adapted.inputs, *adapted.outputs)] == [
         "image: float32[n, 3, 5, 6]",
         "features: float32[n, 4, 4, 5]",

@@ -5,7 +5,7 @@ import pytest
 
 from graphport.ir import channels_first, channels_last, concat, cond, full, loop, op, where
 from graphport.passes.opset import set_opset
-from graphport.passes.optimise import optimise, optimise_for_inference
+from graphport.passes.optimize import optimize, optimize_for_inference
 from tests.passes.helper import SIZES, build, check, feeds_for, w
 
 
@@ -18,9 +18,9 @@ def padded(x):
     return conv(op.Pad(x, [0, 2, 1, 0, 0, 0, 1, 0]), 3)
 
 
-def normalised(x):
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / op.Sqrt((centred * centred).mean(-1, keepdims=True) + 0.1)
+def normalized(x):
+    centered = x - x.mean(-1, keepdims=True)
+    return centered / op.Sqrt((centered * centered).mean(-1, keepdims=True) + 0.1)
 
 
 def sizes(x):
@@ -42,7 +42,7 @@ STEPS = [
     lambda a, b: op.Identity(a * 1),
     lambda a, b: a * op.Clip(a + 3, 0.0, 6.0) / 6,
     lambda a, b: 0.5 * a * (1 + op.Erf(a * 0.70710678)),
-    lambda a, b: normalised(a),
+    lambda a, b: normalized(a),
     lambda a, b: a * op.Sigmoid(conv(b.mean([1, 2], keepdims=True))),
     lambda a, b: (a.reshape(-1, 4) @ w(4, 4)).reshape(sizes(b)),
     lambda a, b: op.Einsum(a, w(4, 2, 2), equation="nhwc,cde->nhwde").reshape(sizes(a)),
@@ -71,5 +71,5 @@ def test_results_do_not_change(seed):
     shape = [(2, 6, 7, 4), ("n", 6, 7, 4), ("n", "h", "w", 4)][seed % 3]
     graph = build(model, shape, shape)
     feeds = [feeds_for(graph), feeds_for(graph, SIZES | {"n": 1, "h": 1, "w": 3})]
-    for transform in optimise, lambda graph: (optimise_for_inference(graph), set_opset(graph, [13, 21][seed % 2])):
+    for transform in optimize, lambda graph: (optimize_for_inference(graph), set_opset(graph, [13, 21][seed % 2])):
         check(transform, graph, feeds, tolerance=5e-4)

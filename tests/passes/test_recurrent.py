@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphport.ir import concat, full, loop, op, where, zeros_like
-from graphport.passes.optimise import optimise, optimise_for_inference
+from graphport.passes.optimize import optimize, optimize_for_inference
 from tests.passes.helper import SIZES, build, check, feeds_for, ops, run, w
 
 INPUTS, UNITS = 3, 4
@@ -96,12 +96,12 @@ def test_cells(name, mask):
     feeds = feeds_for(graph, SIZES | {"n": 6})
     feeds["x0"][:, 0, 0] = -1  # a sample with no live step
     nothing_live = feeds | {"x0": -abs(feeds["x0"])}
-    for transform in (optimise, optimise_for_inference):
+    for transform in (optimize, optimize_for_inference):
         assert ops(check(transform, graph, [feeds, nothing_live])).keys() & {"LSTM", "GRU", "RNN", "Loop"} == {fused}
 
 
 def test_backwards_needs_no_reversal():
-    graph = check(optimise, graph_of(layer(lstm, 2, backwards=True, zeros=True)))
+    graph = check(optimize, graph_of(layer(lstm, 2, backwards=True, zeros=True)))
     (node,) = (node for node in graph.nodes() if node.op_type == "LSTM")
     assert node.attributes.get_string("direction") == "reverse" and node.inputs[0].is_graph_input()
     assert graph.model.graph.outputs[-1].producer().op_type == "Squeeze"
@@ -109,20 +109,20 @@ def test_backwards_needs_no_reversal():
 
 @pytest.mark.parametrize("options", [{"stack": 1}, {"early": 1}, {"mask": "other"}], ids=str)
 def test_what_the_op_cannot_give_stays_a_loop(options):
-    assert "Loop" in ops(check(optimise_for_inference, graph_of(layer(lstm, 2, **options))))
+    assert "Loop" in ops(check(optimize_for_inference, graph_of(layer(lstm, 2, **options))))
 
 
 def test_a_state_of_one_sample_is_broadcast():
     graph = graph_of(layer(gru, 1), batch="m")
     feeds = [feeds_for(graph, SIZES | sizes) for sizes in ({"m": 1}, {"m": 2}, {"m": 3, "n": 1})]
-    assert "GRU" in ops(check(optimise_for_inference, graph, feeds))
+    assert "GRU" in ops(check(optimize_for_inference, graph, feeds))
 
 
 @pytest.mark.parametrize("mask", [None, "repeat"])
 @pytest.mark.parametrize("name", ["lstm", "gru", "simple"])
 def test_empty_batches_and_sequences(name, mask):
     graph = graph_of(layer(*CELLS[name][:2], mask))
-    optimise_for_inference(graph)
+    optimize_for_inference(graph)
     for steps, samples in [(0, 2), (3, 0), (0, 0)]:
         feeds = feeds_for(graph, {"t": steps, "n": samples})
         _, h, *_, outputs = run(graph, feeds)

@@ -6,7 +6,7 @@ tf = pytest.importorskip("tensorflow")
 
 import graphport as gp  # noqa: E402
 from graphport.passes.adapt import adapt  # noqa: E402
-from graphport.passes.optimise import optimise_for_inference  # noqa: E402
+from graphport.passes.optimize import optimize_for_inference  # noqa: E402
 from tests.passes.helper import ops, random  # noqa: E402
 from tests.tensorflow_import.oracle import check, load  # noqa: E402
 
@@ -37,16 +37,16 @@ CASES = {
 }
 
 
-def optimised(function):
+def optimized(function):
     graph = check(function, random(2, 5, 4), shapes=[[(None, None, 4)]])
-    optimise_for_inference(graph)
+    optimize_for_inference(graph)
     return graph
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_op_is_left(name):
     function, left = CASES[name]
-    assert ops(optimised(function)).keys() == left
+    assert ops(optimized(function)).keys() == left
 
 
 def test_digits_are_not_computed_in_float32():
@@ -55,5 +55,5 @@ def test_digits_are_not_computed_in_float32():
 
 
 def test_a_dilated_convolution_of_unknown_length():
-    (node,) = (node for node in optimised(dilated).nodes() if node.op_type == "Conv")
+    (node,) = (node for node in optimized(dilated).nodes() if node.op_type == "Conv")
     assert list(node.attributes.get_ints("dilations")) == [1, 2]

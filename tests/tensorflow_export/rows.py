@@ -199,7 +199,7 @@ MOVEMENT = [
 
 _SCALE = np.float32(0.3)
 
-QUANTISED = [
+QUANTIZED = [
     row("QuantizeLinear", (np.arange(-40, 40) + 0.5).astype(np.float32) * _SCALE, _SCALE, np.int8(3)),
     row("QuantizeLinear", (3, 5), floats(0.1, 0.2, 0.01), np.uint8([0, 9, 200]), axis=0),
     row("QuantizeLinear", (2, 5), floats([0.1, 0.2], [0.3, 0.01]), np.int16([[0, 1], [2, 3]]), block_size=3),
@@ -249,4 +249,4 @@ TEXT = [
     ),
 ]
 
-ROWS = [*LAYERS, *RESIZING, *ARITHMETIC, *MOVEMENT, *QUANTISED, *TEXT]
+ROWS = [*LAYERS, *RESIZING, *ARITHMETIC, *MOVEMENT, *QUANTIZED, *TEXT]

@@ -32,21 +32,21 @@ def test_floats_at_their_edges(dtype):
 
 
 def test_float64_keeps_its_precision(rng):
-    """onnxruntime's optimiser likes to round constants to float32."""
+    """onnxruntime's optimizer likes to round constants to float32."""
     x, nearly_one = rng.normal(size=(4, 4)), 1 + 1e-9
 
     def function(x):
         tiny = x * 1e-50
         nearly_neutral = [(tiny + 1e-50) * 1e50, (tiny - 1e-50) * 1e50, x * nearly_one, x / nearly_one]
-        centred = x - tf.reduce_mean(x, -1, True)
-        normalised = centred / tf.sqrt(tf.reduce_mean(centred**2, -1, True) + 0.1) * x[0] + x[1]
+        centered = x - tf.reduce_mean(x, -1, True)
+        normalized = centered / tf.sqrt(tf.reduce_mean(centered**2, -1, True) + 0.1) * x[0] + x[1]
         scaled = [
             (x @ x) * 0.1,
             (x / 0.3) @ tf.transpose(x),
             x * tf.sigmoid(1.702 * x),
             x @ np.eye(4) + np.full(4, 0.1),
         ]
-        return [y + 1 for y in (*nearly_neutral, normalised, *scaled, tf.nn.gelu(x), tf.clip_by_value(x, 0.1, 0.7))]
+        return [y + 1 for y in (*nearly_neutral, normalized, *scaled, tf.nn.gelu(x), tf.clip_by_value(x, 0.1, 0.7))]
 
     check(function, x, tol=1e-13)
 

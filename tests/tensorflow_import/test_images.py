@@ -1,4 +1,4 @@
-"""Resizing, sampling, colours and boxes, against TensorFlow."""
+"""Resizing, sampling, colors and boxes, against TensorFlow."""
 
 import numpy as np
 import pytest
@@ -111,7 +111,7 @@ def test_projective_transform(dice):
 
 
 @sweep()
-def test_colour_spaces(dice):
+def test_color_spaces(dice):
     x = dice.uniform(dice.pick(0, -1), 1, dice.size(3), 6, 3, dtype=dice.pick("float32", "float64"))
     return lambda x: [raw.RGBToHSV(images=x), raw.HSVToRGB(images=x)], dice.pick(x, np.round(x * 2) / 2)
 
@@ -176,9 +176,9 @@ def test_combined_suppression(dice):
 def test_drawing(dice):
     x = dice.normal(2, *dice.ints(1, 9, 2), dice.pick(1, 3, 4), dtype=dice.pick("float32", "float16"))
     return (
-        lambda x, boxes, colours: [
+        lambda x, boxes, colors: [
             raw.DrawBoundingBoxes(images=x, boxes=boxes),
-            raw.DrawBoundingBoxesV2(images=x, boxes=boxes, colors=colours),
+            raw.DrawBoundingBoxesV2(images=x, boxes=boxes, colors=colors),
         ],
         x,
         boxes(dice, 2, dice.size(12)) * 1.4 - 0.2,

@@ -1,4 +1,4 @@
-"""Convolutions, pools, normalisations, activations, recurrent cells and quantisation, against TensorFlow."""
+"""Convolutions, pools, normalizations, activations, recurrent cells and quantization, against TensorFlow."""
 
 import numpy as np
 import pytest
@@ -237,11 +237,11 @@ def test_batch_norm(dice):
     given = {"is_training": dice.flag(), "exponential_avg_factor": dice.pick(1.0, 0.3), "epsilon": dice.pick(1e-3, 0.1)}
     x = dice.normal(*layout.of(dice.ints(1, 3, rank), 2, 3), dtype=dice.pick("float32", "float32", "float16"))
 
-    def normalise(x, scale, offset, mean, variance):
+    def normalize(x, scale, offset, mean, variance):
         statistics = {"mean": mean, "variance": variance, "data_format": layout.name}
         return getattr(raw, f"FusedBatchNorm{version}")(x=x, scale=scale, offset=offset, **statistics, **given)[:3]
 
-    return with_gradients(normalise), x, *dice.normal(3, 3), dice.uniform(0.5, 2, 3)
+    return with_gradients(normalize), x, *dice.normal(3, 3), dice.uniform(0.5, 2, 3)
 
 
 def test_batch_norm_of_early_graphs():
@@ -365,7 +365,7 @@ def test_greedy_decoder(dice):
 
 
 @sweep(2, tol=1e-6)
-def test_fake_quantisation(dice):
+def test_fake_quantization(dice):
     given = {"num_bits": dice.pick(2, 4, 8, 16), "narrow_range": dice.flag()}
     x = np.concatenate([dice.normal(20, 3) * 3, np.arange(-30, 30, dtype=np.float32).reshape(20, 3) / 8])
     low, shape = dice.pick(-6, -1, -0.3, 0, 0.5), dice.pick((), (3,))
@@ -373,30 +373,30 @@ def test_fake_quantisation(dice):
     most = np.asarray(least + dice.uniform(1, 4, *shape) * least.any(), np.float32)
     by_vars = raw.FakeQuantWithMinMaxVarsPerChannel if shape else raw.FakeQuantWithMinMaxVars
 
-    def quantise(x, least, most):
+    def quantize(x, least, most):
         fixed = raw.FakeQuantWithMinMaxArgs(inputs=x, min=low, max=low + 2, **given)
         varying = by_vars(inputs=x, min=least, max=most, **given)
         return fixed + varying, fixed, varying
 
-    return with_gradients(quantise), x, least, most
+    return with_gradients(quantize), x, least, most
 
 
 @sweep(2)
-def test_quantise_and_dequantise(dice):
+def test_quantize_and_dequantize(dice):
     axis, dtype = dice.pick(-1, 0, 1), dice.pick("float32", "float64")
     given = {"signed_input": dice.flag(), "range_given": dice.flag(), "narrow_range": dice.flag(), "axis": axis}
     given |= {"num_bits": dice.pick(3, 8), **dice.pick({}, {"round_mode": "HALF_UP"})}
     name, shape = dice.pick("V2", "V3", "V4"), () if axis < 0 else (4,)
     bounds = dice.uniform(-2, 0, *shape, dtype=dtype), dice.uniform(0, 2, *shape, dtype=dtype)
 
-    def quantise(x, least, most):
+    def quantize(x, least, most):
         return getattr(raw, f"QuantizeAndDequantize{name}")(input=x, input_min=least, input_max=most, **given)
 
-    return with_gradients(quantise) if name == "V4" else quantise, dice.normal(4, 4, 3, dtype=dtype), *bounds
+    return with_gradients(quantize) if name == "V4" else quantize, dice.normal(4, 4, 3, dtype=dtype), *bounds
 
 
 @sweep(2)
-def test_real_quantisation(dice):
+def test_real_quantization(dice):
     axis, kind = dice.pick(-1, -1, 1), dice.pick(tf.qint8, tf.quint8, tf.qint16, tf.quint16)
     given = {"mode": dice.pick("MIN_COMBINED", "MIN_FIRST", "SCALED"), "narrow_range": dice.flag(), "axis": axis}
     shape, rounding = () if axis < 0 else (4,), dice.pick("HALF_AWAY_FROM_ZERO", "HALF_TO_EVEN")

@@ -1,4 +1,4 @@
-"""Products, diagonals, factorisations, complex numbers and Fourier transforms, against TensorFlow."""
+"""Products, diagonals, factorizations, complex numbers and Fourier transforms, against TensorFlow."""
 
 import numpy as np
 import pytest

@@ -8,7 +8,7 @@ from graphport.autodiff.rules import (  # noqa: F401
     indexing,
     linear,
     movement,
-    normalisation,
+    normalization,
     pooling,
     reductions,
     resize,

@@ -78,12 +78,12 @@ def _densely(g: Tensor, axis: int, size: Tensor, respond: Response) -> Tensor:
 
 
 def _sparsely(g: Tensor, axis: int, size: Tensor, respond: Response, antialias: bool) -> Tensor:
-    """A result reads at most `reach` neighbouring cells, so each of as many combs shows the weight of one of them."""
+    """A result reads at most `reach` neighboring cells, so each of as many combs shows the weight of one of them."""
     reach = 4 * (size / op.Max(g.dim(axis), 1) + 2) if antialias else constant(6)
     teeth = arange(reach)[:, None]
     weights = respond((arange(size) % reach).eq(teeth).astype(np.float32)).astype(g.dtype)
-    centres = respond(arange(size).astype(np.float32)[None], mode="nearest", antialias=0).astype(np.int64)
-    first = centres - reach / 2
+    centers = respond(arange(size).astype(np.float32)[None], mode="nearest", antialias=0).astype(np.int64)
+    first = centers - reach / 2
     cells = op.Clip(first + (teeth - first) % reach, 0, size - 1)
     return scatter_add(g.unsqueeze(axis) * weights.unsqueeze(range(2, g.rank - axis + 1)), cells, axis, size)
 

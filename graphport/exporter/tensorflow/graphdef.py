@@ -9,7 +9,7 @@ from graphport import atomic, progress
 from graphport.errors import Unsupported
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
-from graphport.exporter.tensorflow.model import assemble, serialise
+from graphport.exporter.tensorflow.model import assemble, serialize
 from graphport.exporter.tensorflow.nodes import array_of
 from graphport.exporter.tensorflow.scope import Ref, holding
 from graphport.ir import Graph
@@ -45,8 +45,8 @@ def build(graph: Graph) -> Callable[[Path], None]:
             for name, value in progress.track(model.stored.items(), "Writing weights"):
                 part = messages.GraphDef()
                 holding(part.node.add(name=name), array_of(value))
-                file.write(serialise(part, as_text))
-            file.write(serialise(model.proto, as_text))
+                file.write(serialize(part, as_text))
+            file.write(serialize(model.proto, as_text))
         names.report(model.slots, model.tensor_name)
 
     return write

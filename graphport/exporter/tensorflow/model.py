@@ -80,7 +80,7 @@ def _expose(scope: Scope, tensors: Mapping[Slot, tuple[Ref, ir.Value]]) -> None:
         node.attr["_output_shapes"].list.shape.extend(encode_shape(static_shape(value)) for value in held)
 
 
-def serialise(message: Message, as_text: bool) -> bytes:
+def serialize(message: Message, as_text: bool) -> bytes:
     if as_text:
         from google.protobuf import text_format
 

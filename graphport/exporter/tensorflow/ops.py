@@ -34,7 +34,7 @@ def signature(op_type: str) -> OpDef:
 
 
 def encode(op: OpDef, attributes: Mapping[str, Any]) -> dict[str, bytes]:
-    """Serialised `AttrValue`s, after a check against the op's signature."""
+    """Serialized `AttrValue`s, after a check against the op's signature."""
     missing = [name for name, attr in op.attrs.items() if attr.default is None and name not in attributes]
     assert not missing, f"{op.name} needs {missing}"
     return {

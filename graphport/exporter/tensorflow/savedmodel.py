@@ -16,7 +16,7 @@ from graphport import atomic, progress
 from graphport.errors import WriteFailed
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
-from graphport.exporter.tensorflow.model import Model, assemble, serialise
+from graphport.exporter.tensorflow.model import Model, assemble, serialize
 from graphport.exporter.tensorflow.nodes import array_of, static_shape
 from graphport.exporter.tensorflow.scope import Ref, Scope
 from graphport.formats import SAVED_MODEL_FILES
@@ -110,7 +110,7 @@ def _write(saved: Message, model: Model, path: Path) -> None:
         if model.stored:
             tensors = progress.track(model.stored.items(), "Writing weights")
             write_bundle(draft / "variables" / "variables", ((key, array_of(value)) for key, value in tensors))
-        (draft / SAVED_MODEL_FILES[as_text]).write_bytes(serialise(saved, as_text))
+        (draft / SAVED_MODEL_FILES[as_text]).write_bytes(serialize(saved, as_text))
         if folder.exists():
             _link_others(folder, draft)
 

@@ -15,7 +15,7 @@ from graphport.importer.onnx import files, nodes, structure, summary, tensors
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
 from graphport.ir import Graph, values
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.proto import from_proto, to_proto
 from graphport.passes.extract import extract
 from graphport.schemas import gport
@@ -56,8 +56,8 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
     if not faults:
         if own_ops:
             graph.origin = graph.model.metadata_props.pop(gport.ORIGIN, format)
-            if graph.model.metadata_props.pop(gport.ANALYSED, None):
-                analyse(graph, trust=True)
+            if graph.model.metadata_props.pop(gport.ANALYZED, None):
+                analyze(graph, trust=True)
         if selection != Selection():
             extract(graph, selection.inputs, selection.outputs, selection.shapes)
             unknown = unknown and structure.unknown_ops(to_proto(graph)[0], own_ops)
@@ -82,7 +82,7 @@ def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
 
 def _type_clashes(graph: Graph, reported: set[str | None]) -> list[GraphportError]:
     try:
-        analyse(graph)
+        analyze(graph)
     except GraphportError as error:
         return [InvalidModel(p.message, op=p.op, node=p.node) for p in error.problems if p.node not in reported]
     return []

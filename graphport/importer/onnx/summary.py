@@ -1,4 +1,4 @@
-"""Summarises a ModelProto without checking it."""
+"""Summarizes a ModelProto without checking it."""
 
 from __future__ import annotations
 

@@ -110,7 +110,7 @@ class Importer:
         return Failed(self.errors.setdefault(str(error), error))
 
     def finish_loading(self) -> None:
-        """End the restoring and initialising. An error in that comes back only if a resource that it spoilt is read."""
+        """End the restoring and initializing. An error in that comes back only if a resource that it spoilt is read."""
         self.is_loaded = True
         self.errors.clear()
 
@@ -130,7 +130,7 @@ class Importer:
         inputs = {k: values.get(node.inputs[k]) for k in step.inputs}
         outer, self.node = self.node, node
         try:
-            with self.builder.labelled(node.name.partition(":")[0]):
+            with self.builder.labeled(node.name.partition(":")[0]):
                 outputs = self._outputs(step, inputs)
         except GraphportError as error:
             failure = self.fail(error.at(node.op, node.name.partition(":")[0]))

@@ -151,7 +151,7 @@ class Source:
         else:
             collections = map(self._collection, ("saved_model_main_op", "legacy_init_op", "table_initializer"))
             init = next((list(found.node_list.value) for found in collections if found.node_list.value), [])
-        if self._prefix is None:  # a GraphDef does not say, but freezing can keep the tables' initialisers
+        if self._prefix is None:  # a GraphDef does not say, but freezing can keep the tables' initializers
             init = [n.name for n in self.graph.node if n.op.startswith("InitializeTable") or self._fills_table(n)]
         return [[parse_ref(name)[0] for name in names if name] for names in (restore, init)]
 

@@ -1,11 +1,11 @@
-"""Spells the fused ops that onnxruntime's optimiser leaves in published models in standard ops."""
+"""Spells the fused ops that onnxruntime's optimizer leaves in published models in standard ops."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from graphport.ir import Graph, values
-from graphport.ir.analysis import analyse
+from graphport.ir.analysis import analyze
 from graphport.ir.rewrite import Results, as_list, call, inputs_of, repeat, rewrite
 from graphport.passes.contrib import attention, layers
 from graphport.passes.prepare import prepare
@@ -35,7 +35,7 @@ def expand_contrib(graph: Graph) -> None:
         return repeat(node, inputs_of(node)) if is_stale and not node.domain and node.inputs else None
 
     rewrite(graph, rule)
-    analyse(graph)
+    analyze(graph)
     if all(node.domain != _DOMAIN for node in graph.nodes()):
         graph.model.opset_imports.pop(_DOMAIN, None)
 

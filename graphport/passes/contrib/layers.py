@@ -1,4 +1,4 @@
-"""Fused activations, products and normalisations. Each function has its op's signature."""
+"""Fused activations, products and normalizations. Each function has its op's signature."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op
-from graphport.maths.normalisation import rms_norm
+from graphport.maths.normalization import rms_norm
 
 # The attributes that each fused activation takes, in the order of its parameters.
 _ACTIVATIONS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Relu": (), "Sigmoid": (), "Tanh": ()}

@@ -13,7 +13,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Tensor, arange, concat, constant, dims, full, loop, op, stack, vector, where, zeros_like
 from graphport.ir.shapes import REDUCTIONS
 from graphport.maths import elementary
-from graphport.maths.normalisation import mean_variance_norm
+from graphport.maths.normalization import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
 
@@ -122,9 +122,9 @@ def _layer_normalization(
     """In the form that onnxruntime fuses again. ONNX's own function takes E[x²] - E[x]², which cancels."""
     axes, wide = range(axis - x.rank if axis >= 0 else axis, 0), x.astype(np.promote_types(x.dtype, np.float32))
     mean = wide.mean(axes, keepdims=True)
-    centred = wide - mean
-    deviation = op.Sqrt((centred**2).mean(axes, keepdims=True) + epsilon)
-    y = (centred / deviation).astype(x.dtype) * scale
+    centered = wide - mean
+    deviation = op.Sqrt((centered**2).mean(axes, keepdims=True) + epsilon)
+    y = (centered / deviation).astype(x.dtype) * scale
     return [y if bias is None else y + bias, mean.astype(np.float32), (1 / deviation).astype(np.float32)]
 
 

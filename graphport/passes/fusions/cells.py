@@ -1,4 +1,4 @@
-"""Recognises the body of a Loop as one step of an LSTM, a GRU or a simple recurrent cell."""
+"""Recognizes the body of a Loop as one step of an LSTM, a GRU or a simple recurrent cell."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Einsums of two tensors as MatMul, whose weights onnxruntime packs in advance and whose neighbours it fuses."""
+"""Einsums of two tensors as MatMul, whose weights onnxruntime packs in advance and whose neighbors it fuses."""
 
 from __future__ import annotations
 

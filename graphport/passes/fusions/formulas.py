@@ -1,4 +1,4 @@
-"""Finds GELU, hard sigmoid, hard swish and layer normalisation, however their arithmetic is spelled.
+"""Finds GELU, hard sigmoid, hard swish and layer normalization, however their arithmetic is spelled.
 
 Each has a telltale op, such as Erf. The arithmetic that follows one is multiplied out, and compared with the formula.
 """
@@ -177,7 +177,7 @@ def _layer_normalization(deviation: Tensor, argument: Tensor) -> Formula | None:
             mean = next(iter(made_by(mean, "stop_gradient")), mean)  # the variance's slope along the mean is 0 anyway
             source, axis = _mean_of(mean)
             if source == x and variance.shape == mean.shape:
-                return functools.partial(_normalised, x, mean, deviation, axis, scalar(epsilon))
+                return functools.partial(_normalized, x, mean, deviation, axis, scalar(epsilon))
     return None
 
 
@@ -211,7 +211,7 @@ def _mean_of(y: Tensor) -> tuple[Tensor | None, int]:
     return (x, axis) if is_last and all(isinstance(dim, int) and dim for dim in x.shape[axis:]) else (None, 0)
 
 
-def _normalised(x: Tensor, mean: Tensor, deviation: Tensor, axis: int, epsilon: Any, y: Tensor) -> Tensor | None:
+def _normalized(x: Tensor, mean: Tensor, deviation: Tensor, axis: int, epsilon: Any, y: Tensor) -> Tensor | None:
     """If `y` is (x - mean) / deviation · scale + bias, with or without the last two."""
     atoms, sizes = [x, mean, deviation], x.shape[axis:]
     found = _expanded(y, atoms)

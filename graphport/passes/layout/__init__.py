@@ -1,6 +1,6 @@
 """Cancels Transposes across the whole graph, by running the ops between them in another layout.
 
-It favours no layout. Ops that cannot move (a Conv, an exporter's channels-last op, the graph's inputs and outputs) fix
+It favors no layout. Ops that cannot move (a Conv, an exporter's channels-last op, the graph's inputs and outputs) fix
 theirs, and the rest go wherever the fewest elements are transposed: a backward sweep finds what each tensor's readers
 wish for, and a forward sweep weighs that against the layouts in which each node's inputs are to be had.
 """

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, op, values
 from graphport.ir.rewrite import attributes_of
-from graphport.maths.normalisation import training_batch_norm
+from graphport.maths.normalization import training_batch_norm
 
 Repair = Callable[..., Any]
 
@@ -78,7 +78,7 @@ def _expands_to_nothing(node: ir.Node) -> bool:
 
 @_repair("Expand", _expands_to_nothing)
 def _expand(x: Tensor, shape: Tensor) -> Tensor:
-    """Its optimiser takes going from one element to none for no change."""
+    """Its optimizer takes going from one element to none for no change."""
     sizes: Any = shape.known
     empty = np.flatnonzero(sizes == 0) - sizes.size
     return op.Slice(op.Expand(x, np.maximum(sizes, 1)), empty * 0, empty * 0, empty)
@@ -96,7 +96,7 @@ def _spreads_int8(node: ir.Node) -> bool:
 
 @_repair("DequantizeLinear", _spreads_int8)
 def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_dtype: int = 0) -> Tensor:
-    """Its optimiser quantises again after a Transpose or the like, and from opset 21 on gives that node two types."""
+    """Its optimizer quantizes again after a Transpose or the like, and from opset 21 on gives that node two types."""
     steps = x.astype(np.float32) if zero is None else x.astype(np.float32) - zero.astype(np.float32).reshape(())
     dtype = ir.DataType(output_dtype).numpy() if output_dtype else scale.dtype
     return (steps * scale.astype(np.float32).reshape(())).astype(dtype)
@@ -107,7 +107,7 @@ _repair("BatchNormalization", lambda node: bool(attributes_of(node).get("trainin
 
 
 def _has_nearly(neutral: int) -> Callable[[ir.Node], bool]:
-    """Its optimiser drops an operand that is neutral once rounded to float32: x + 1e-50, or x · (1 + 1e-10)."""
+    """Its optimizer drops an operand that is neutral once rounded to float32: x + 1e-50, or x · (1 + 1e-10)."""
 
     def is_nearly_neutral(value: ir.Value | None) -> bool:
         number = _known(value, 1) if value is not None and value.dtype == ir.DataType.DOUBLE else None

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rewrite import attributes_of
 from graphport.ir.tables import RuleTable
-from graphport.maths import convolution, elementary, linalg, normalisation, wrapping
+from graphport.maths import convolution, elementary, linalg, normalization, wrapping
 from graphport.maths.convolution import Window, patches, sizes, window_of
 from graphport.maths.pooling import lowest, pooling_window
 from graphport.passes.legalize.repairs import repair_of
@@ -35,8 +35,8 @@ RULES = RuleTable(
     Gemm=linalg.gemm,
     GlobalAveragePool=lambda x: x.mean(range(2, x.rank), keepdims=True),
     GlobalMaxPool=lambda x: x.max(range(2, x.rank), keepdims=True),
-    InstanceNormalization=normalisation.instance_norm,
-    LRN=normalisation.lrn,
+    InstanceNormalization=normalization.instance_norm,
+    LRN=normalization.lrn,
     Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
     Sum=lambda *xs: functools.reduce(operator.add, xs),
     Relu=lambda x: where(x < 0, 0, x),
@@ -53,7 +53,7 @@ def is_mistreated(node: ir.Node) -> bool:
         return False
     if node.op_type == "LRN":  # its sliding sum gives NaN after one large value
         return True
-    if node.op_type == "Pad":  # its optimiser moves transposes across it without regard to `axes`
+    if node.op_type == "Pad":  # its optimizer moves transposes across it without regard to `axes`
         return len(node.inputs) > 3 and node.inputs[3] is not None
     given = {name: value for name, value in attributes_of(node).items() if value is not None}
     strides, kernel = given.get("strides", ()), given.get("kernel_shape", ())

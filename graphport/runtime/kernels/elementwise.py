@@ -93,7 +93,7 @@ def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.
         return np.zeros_like(x), np.zeros_like(y)
     rows, width = math.prod(shape[:-1]), shape[-1]
     if (x_steps, y_steps) == ((width, 1), (0, 1)) and width < SHORT_ROW and (copies := math.gcd(rows, SHORT_ROW)) > 1:
-        # Pixels less a colour, say. Several short rows taken as one fill the vectors.
+        # Pixels less a color, say. Several short rows taken as one fill the vectors.
         wide = (-1, copies * width)
         dx, dy = squaredsubtract_bp(x.reshape(wide), np.tile(y.ravel(), copies), g.reshape(wide))
         return dx.reshape(x.shape), dy.reshape(copies, width).sum(0).reshape(y.shape)
@@ -119,7 +119,7 @@ def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.
 
 @lru_cache(maxsize=256)
 def _merged_axes(x: tuple[int, ...], y: tuple[int, ...], shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    """The shape with neighbours that broadcast alike merged, and each input's steps along those axes."""
+    """The shape with neighbors that broadcast alike merged, and each input's steps along those axes."""
     if np.broadcast_shapes(x, y) != shape:
         raise ValueError(f"a gradient of shape {shape} does not fit inputs of shapes {x} and {y}")
     axes: list[tuple[int, bool, bool]] = []

@@ -216,7 +216,7 @@ def _dense(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _merged(shape: Sequence[int], steps: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The shape with those neighbours merged that every array steps through evenly, and the steps that go with it."""
+    """The shape with those neighbors merged that every array steps through evenly, and the steps that go with it."""
     axes: list[tuple[int, tuple[int, ...]]] = []
     for size, column in zip(shape, zip(*steps)):
         if size != 1:

@@ -1,4 +1,4 @@
-"""The gradient of local response normalisation.
+"""The gradient of local response normalization.
 
 With s = bias + alpha·Σx² over a window of channels, y = x·s^-beta. Then dx = direct - 2·alpha·beta·x·Σshare over the
 same window, where direct = g·s^-beta and share = direct·x/s. Every window is summed afresh, because a sliding sum loses
@@ -87,13 +87,13 @@ def _channels_last(
             _prefetch_wide(x, base + block + i)
             _prefetch_wide(g, base + block + i)
             _prefetch_wide(dx, base + i)
-            s = bias + alpha * _neighbours(squares, margin + i, load_wide(below, i), load_wide(above, i), depth)
+            s = bias + alpha * _neighbors(squares, margin + i, load_wide(below, i), load_wide(above, i), depth)
             reciprocal = 1 / s
             value = load_wide(g, base + i, count - i) * _inverse_power(s, reciprocal, beta)
             store(direct, i, value)
             store(shares, margin + i, value * load_wide(x, base + i, count - i) * reciprocal)
         for i in range(0, count, size):
-            pull = 2 * alpha * beta * _neighbours(shares, margin + i, load_wide(below, i), load_wide(above, i), depth)
+            pull = 2 * alpha * beta * _neighbors(shares, margin + i, load_wide(below, i), load_wide(above, i), depth)
             store(dx, base + i, load_wide(direct, i) - pull * load_wide(x, base + i, count - i), count - i)
 
 
@@ -136,12 +136,12 @@ def _channels_first(
 
 
 @primitive(lambda terms, index, below, *_: below)
-def _neighbours(terms: Any, index: Any, below: Any, above: Any, depth: Any) -> Any:
+def _neighbors(terms: Any, index: Any, below: Any, above: Any, depth: Any) -> Any:
     """Each lane's term, plus as many before and after it as `below` and `above` say."""
     sums = Variable(load_wide(terms, index))
     with loop(depth) as step:
-        for reach, neighbour in (below, index - step - 1), (above, index + step + 1):
-            sums.value = where(reach > step, sums.value + load_wide(terms, neighbour), sums.value)
+        for reach, neighbor in (below, index - step - 1), (above, index + step + 1):
+            sums.value = where(reach > step, sums.value + load_wide(terms, neighbor), sums.value)
     return sums.value
 
 

@@ -37,10 +37,10 @@ def softmax(x: np.ndarray, *, logarithm: bool) -> np.ndarray:
 
 
 def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsilon: float) -> np.ndarray:
-    """Normalises over the last axes, those of the gain."""
+    """Normalizes over the last axes, those of the gain."""
     y, gains = memory.empty(x.shape, x.dtype), _parameter(gain, x)
     biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
-    _for_rows(_normalise, gain.size, [x, y], lambda: (gains, biases, epsilon))
+    _for_rows(_normalize, gain.size, [x, y], lambda: (gains, biases, epsilon))
     return y
 
 
@@ -53,7 +53,7 @@ def layer_norm_bp(
         parts.append(np.zeros(2 * gain.size))
         return gains, epsilon, np.zeros(2 * gain.size, x.dtype), parts[-1]
 
-    _for_rows(_normalise_backward, gain.size, [x, b_or_g if g is None else g, dx], others)
+    _for_rows(_normalize_backward, gain.size, [x, b_or_g if g is None else g, dx], others)
     return dx, *np.sum(parts, axis=0).astype(x.dtype).reshape(2, *gain.shape)[: 1 if g is None else 2]
 
 
@@ -127,13 +127,13 @@ def _moments(row: Any, epsilon: float) -> Any:
         sums += load(row, j, width - j)
     mean = splat(row, total(sums)) / width
     for j in range(0, width, lanes(row)):
-        centred = where(within(mean, width - j), load(row, j, width - j) - mean, 0)
-        squares += centred * centred
+        centered = where(within(mean, width - j), load(row, j, width - j) - mean, 0)
+        squares += centered * centered
     return mean, 1 / sqrt(splat(row, total(squares)) / width + epsilon)
 
 
 @compiled
-def _normalise(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: float) -> None:
+def _normalize(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: float) -> None:
     offer(mailbox)
     width = len(gain)
     for start in range(0, len(x), maximum(width, 1)):
@@ -145,7 +145,7 @@ def _normalise(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: floa
 
 
 @compiled
-def _normalise_backward(
+def _normalize_backward(
     mailbox: Any, x: Any, g: Any, dx: Any, gain: Any, epsilon: float, recent: Any, sums: Any
 ) -> None:
     """`sums` gets the gradients of the gain and then of the bias; `recent` holds those of the last few rows."""

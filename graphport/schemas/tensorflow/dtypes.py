@@ -37,10 +37,10 @@ _PLAIN: dict[int, DTypeLike] = {
     26: ml_dtypes.float8_e4m3fnuz,
     28: ml_dtypes.float8_e5m2fnuz,
 }
-# A quantised tensor holds plain integers; its range travels in other tensors.
-_QUANTISED: dict[int, DTypeLike] = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
+# A quantized tensor holds plain integers; its range travels in other tensors.
+_QUANTIZED: dict[int, DTypeLike] = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
 
-NUMPY_DTYPES = {number: np.dtype(dtype) for number, dtype in (_PLAIN | _QUANTISED).items()}
+NUMPY_DTYPES = {number: np.dtype(dtype) for number, dtype in (_PLAIN | _QUANTIZED).items()}
 _NUMBERS = {np.dtype(dtype): number for number, dtype in _PLAIN.items()}
 
 

@@ -18,7 +18,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def without_large_tensors(data: mmap.mmap, descriptor: Any) -> bytes:
-    """The serialised message in `data`, with a span in place of each large `tensor_content`."""
+    """The serialized message in `data`, with a span in place of each large `tensor_content`."""
     return _strip(data, 0, len(data), descriptor, _MAX_DEPTH)
 
 

@@ -67,10 +67,10 @@ def wavenet(keras, layers, x):
 @keras_model(3, words=(SENTENCES[:, None], (1,)))
 def tf_idf(keras, layers, words):
     vocabulary = ["the", "cat", "a cat", "the cat", "bird"]
-    vectorise = layers.TextVectorization(
+    vectorize = layers.TextVectorization(
         output_mode="tf_idf", ngrams=2, vocabulary=vocabulary, idf_weights=[1.0, 2, 3, 4, 5]
     )
-    return layers.Dense(2)(vectorise(words))
+    return layers.Dense(2)(vectorize(words))
 
 
 @keras_model(2, city=(text("Oslo", "Lima", "?")[:, None], (1,)), age=(ids(90, 3, 1, dtype=np.int64), (1,)))
@@ -235,7 +235,7 @@ def rotary_decoder(keras, layers, x):
 
 
 @keras_model(3, x=(normal(3, 4), (4,)))
-def quantised(keras, layers, x):
+def quantized(keras, layers, x):
     dense, adapted = layers.Dense(5), layers.Dense(3, lora_rank=2)
     dense.build((None, 4))
     dense.quantize("int8")

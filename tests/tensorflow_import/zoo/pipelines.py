@@ -140,13 +140,13 @@ def ranking_metrics(root):
 @module(points=(normal(9, 2), (None, 2)))
 def k_means(root):
     def serve(points):
-        centres, moved, nearest = points[:3], tf.constant(1.0), tf.zeros(tf.shape(points)[:1], tf.int32)
+        centers, moved, nearest = points[:3], tf.constant(1.0), tf.zeros(tf.shape(points)[:1], tf.int32)
         while moved > 1e-3:
-            tf.autograph.experimental.set_loop_options(shape_invariants=[(centres, tf.TensorShape([None, 2]))])
-            nearest = tf.argmin(tf.norm(points[:, None] - centres, axis=2), 1, tf.int32)
+            tf.autograph.experimental.set_loop_options(shape_invariants=[(centers, tf.TensorShape([None, 2]))])
+            nearest = tf.argmin(tf.norm(points[:, None] - centers, axis=2), 1, tf.int32)
             means = tf.stack([tf.reduce_mean(part, 0) for part in tf.dynamic_partition(points, nearest, 3)])
-            centres, moved = means, tf.reduce_max(tf.abs(means - centres))
-        return {"centres": centres, "members": tf.repeat(tf.range(3), tf.math.bincount(nearest, minlength=3))}
+            centers, moved = means, tf.reduce_max(tf.abs(means - centers))
+        return {"centers": centers, "members": tf.repeat(tf.range(3), tf.math.bincount(nearest, minlength=3))}
 
     return serve
 

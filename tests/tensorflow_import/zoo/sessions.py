@@ -64,11 +64,11 @@ def raw_rnn(x):
     return {"outputs": outputs.stack(), "state": state}
 
 
-@session_model(colour=(text("red", "blue", "mauve"), (None,)), size=(normal(3, 1), (None, 1)))
-def feature_columns(colour, size):
+@session_model(color=(text("red", "blue", "mauve"), (None,)), size=(normal(3, 1), (None, 1)))
+def feature_columns(color, size):
     columns = v1.feature_column
-    known = columns.categorical_column_with_vocabulary_list("colour", ["red", "blue"], num_oov_buckets=1)
+    known = columns.categorical_column_with_vocabulary_list("color", ["red", "blue"], num_oov_buckets=1)
     buckets = columns.bucketized_column(columns.numeric_column("size"), [-0.5, 0.5])
     crossed = columns.embedding_column(columns.crossed_column([known, buckets], 9), 2)
-    features = {"colour": colour, "size": size}
+    features = {"color": color, "size": size}
     return {"y": columns.input_layer(features, [columns.indicator_column(known), buckets, crossed])}

@@ -23,8 +23,8 @@ def non_max_suppression(
 ) -> Tensor:
     """TensorFlow's takes one image and one class at a time."""
     if center_point_box:
-        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
-        boxes = concat([centres - halves, centres + halves], -1)
+        centers, halves = boxes[..., :2], boxes[..., 2:] / 2
+        boxes = concat([centers - halves, centers + halves], -1)
     given = zip((most, overlap, least), (0, 0.0, -np.inf))
     most, overlap, least = (constant(default) if x is None else setting(x).reshape() for x, default in given)
     most, classes = op.Clip(most, 0, boxes.dim(1)), scores.dim(1)

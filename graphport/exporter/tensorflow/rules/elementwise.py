@@ -38,7 +38,7 @@ _BINARY = {
     "Xor": "NotEqual",
 }
 
-_MOST_RUNS = 5  # of neighbouring axes that broadcast alike; TensorFlow's kernels take no more
+_MOST_RUNS = 5  # of neighboring axes that broadcast alike; TensorFlow's kernels take no more
 _STEPS = ("Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round")
 _PASSING = ("Add", "Clip", "Identity", "Max", "Min", "Mul", "Neg", "Reshape", "Sub", "Transpose", "Unsqueeze", "Where")
 
@@ -107,7 +107,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 def divide(outputs: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.kind in "iu":
         return binary("TruncateDiv", x, y)
-    # TensorFlow's optimiser turns RealDiv by a constant into a product. That last bit matters if it is then rounded.
+    # TensorFlow's optimizer turns RealDiv by a constant into a product. That last bit matters if it is then rounded.
     exact = y.known is not None and y.known.all() and _meets_a_step(outputs[0].value, depth=4)
     return binary("DivNoNan" if exact else "RealDiv", x, y)
 

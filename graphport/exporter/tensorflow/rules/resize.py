@@ -47,10 +47,10 @@ class _Stretch:
             return where(new > 1, spread, (start + end) / 2 * (old - 1))
         if mode == "tf_half_pixel_for_nn":  # of opset 11, which ONNX's converter leaves as it is
             return (cells + 0.5) / self.scale
-        centres = (cells + 0.5) / self.scale - 0.5
+        centers = (cells + 0.5) / self.scale - 0.5
         if mode == "half_pixel_symmetric":
-            return old / 2 * (1 - new / (self.scale * old)) + centres
-        return where(new > 1, centres, 0) if mode == "pytorch_half_pixel" else centres
+            return old / 2 * (1 - new / (self.scale * old)) + centers
+        return where(new > 1, centers, 0) if mode == "pytorch_half_pixel" else centers
 
 
 @composite("Resize")

@@ -67,7 +67,7 @@ def mel_weight_matrix(outputs: Sequence[Tensor], *inputs: Tensor) -> Tensor:
     low, high = op.Log(1 + low / 700), op.Log(1 + high / 700)  # on the mel scale, but for a factor
     hertz = 700 * (op.Exp(arange(bands + 2).astype(np.float64) * ((high - low) / (bands + 2)) + low) - 1)
     edges = op.Floor((length + 1) * hertz / rate)
-    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    left, center, right = edges[:-2], edges[1:-1], edges[2:]
     bins = arange(op.Floor(length / 2) + 1).astype(np.float64)[:, None]
-    rising, falling = (bins - left) / op.Max(centre - left, 1), (right - bins) / op.Max(right - centre, 1)
-    return op.Max(where(bins.eq(centre), 1, where(bins < centre, rising, falling)), 0).astype(outputs[0].dtype)
+    rising, falling = (bins - left) / op.Max(center - left, 1), (right - bins) / op.Max(right - center, 1)
+    return op.Max(where(bins.eq(center), 1, where(bins < center, rising, falling)), 0).astype(outputs[0].dtype)

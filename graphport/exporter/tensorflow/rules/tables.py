@@ -19,7 +19,7 @@ _DEFAULTS = {"O": b"_Unused", "i": -1, "f": -0.0}
 def look_up(x: Tensor, keys: Array, entries: Array, default: Any) -> Tensor:
     """The entry for each element of `x`. Of equal keys, the last counts.
 
-    A hash table would need an initialiser, which a GraphDef cannot name. Unique needs none, and numbers what it meets
+    A hash table would need an initializer, which a GraphDef cannot name. Unique needs none, and numbers what it meets
     in order: with the keys ahead of `x`, a key's number is its place, and anything else gets a higher one.
     """
     table = dict(zip(keys.tolist(), entries.tolist()))

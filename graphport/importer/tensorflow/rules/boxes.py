@@ -145,14 +145,14 @@ def _padded(x: Tensor, size: Tensor, wanted: bool) -> Tensor:
 
 
 @tf_rule("DrawBoundingBoxes", "DrawBoundingBoxesV2")
-def draw(images: Tensor, boxes: Tensor, colours: Tensor | None = None) -> Tensor:
+def draw(images: Tensor, boxes: Tensor, colors: Tensor | None = None) -> Tensor:
     images, boxes = ranked(images, 4), ranked(boxes, 3)
-    depth, palette = images.dim(3), constant([[*colour, 1.0] for colour in _COLOURS])
+    depth, palette = images.dim(3), constant([[*color, 1.0] for color in _COLOURS])
     palette = where(depth.eq(1), 1, palette)[:, :depth]
     period = constant(len(_COLOURS))
-    if colours is not None and 0 not in ranked(colours, 2).shape:
-        period = where(colours.dim(0) > 0, colours.dim(0), period)
-        palette = concat([colours[:, :depth].reshape(colours.dim(0), depth), palette])
+    if colors is not None and 0 not in ranked(colors, 2).shape:
+        period = where(colors.dim(0) > 0, colors.dim(0), period)
+        palette = concat([colors[:, :depth].reshape(colors.dim(0), depth), palette])
     rows, columns = arange(images.dim(1))[:, None, None], arange(images.dim(2))[:, None]
     last = (images.dims()[[1, 2, 1, 2]] - 1).astype(np.float32)
     corners = (boxes * last).astype(np.int64)

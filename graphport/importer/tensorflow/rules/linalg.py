@@ -1,4 +1,4 @@
-"""Solvers and factorisations. They work in double precision, so that their own error is not added to the result's.
+"""Solvers and factorizations. They work in double precision, so that their own error is not added to the result's.
 
 Where TensorFlow stops with an error, at a singular matrix, these give infinities and NaNs.
 """
@@ -54,7 +54,7 @@ def tridiagonal_mat_mul(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -
 
 @tf_rule("MatrixSolveLs")
 def matrix_solve_ls(a: Tensor, b: Tensor, l2: Tensor, *, fast: bool) -> Tensor:
-    """The solution of least norm. Only the fast method regularises, and only the other copes with a low rank."""
+    """The solution of least norm. Only the fast method regularizes, and only the other copes with a low rank."""
     s, u, v = linalg.svd(_wide(a), complete=False)
     if fast:
         factors = s / (s * s + l2)

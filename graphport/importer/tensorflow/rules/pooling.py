@@ -141,7 +141,7 @@ def extract_patches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str, rat
     layout = Layout("NHWC" if len(ksizes) == 4 else "NDHWC")
     x, kernel = layout.enter(x), layout.steps("ksizes", ksizes)
     window = layout.window(sizes(x, 2), kernel, strides, padding, dilations=rates)
-    if len(kernel) == 3 and padding == "SAME":  # here alone, windows that leave cells over are centred
+    if len(kernel) == 3 and padding == "SAME":  # here alone, windows that leave cells over are centered
         spare = op.Max((x.dims(2) + window.strides - 1) % window.strides + 1 - kernel, 0)
         x = op.Slice(x, spare / 2, x.dims(2), [2, 3, 4])
     cells = patches(x, kernel, window)

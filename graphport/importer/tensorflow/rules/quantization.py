@@ -1,4 +1,4 @@
-"""Quantisation, real and simulated. The arithmetic is in TensorFlow's order, since it decides which way ties fall."""
+"""Quantization, real and simulated. The arithmetic is in TensorFlow's order, since it decides which way ties fall."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -13,7 +13,7 @@ from graphport.ir import Tensor, arange, channels_first, channels_last, constant
 from graphport.maths.elementary import round_half_away
 
 _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table
-_NEGLIGIBLE = 1000 * float(np.finfo(np.float32).tiny)  # weights that sum to less are not normalised
+_NEGLIGIBLE = 1000 * float(np.finfo(np.float32).tiny)  # weights that sum to less are not normalized
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ class Axis:
         ends = (self.new > 1).astype(np.int64) if self.align_corners else 0
         return single(self.old - ends) / single(self.new - ends)
 
-    def points(self, centre: bool = True) -> Tensor:
+    def points(self, center: bool = True) -> Tensor:
         steps = single(arange(self.new))
         if not self.half_pixel_centers:
             return steps * self.scale
-        return (steps + 0.5) * self.scale - 0.5 if centre else (steps + 0.5) * self.scale
+        return (steps + 0.5) * self.scale - 0.5 if center else (steps + 0.5) * self.scale
 
     def nearest(self) -> Tensor:
-        points = self.points(centre=False)
+        points = self.points(center=False)
         return self.clamp(round_half_away(points) if self.align_corners else op.Floor(points))
 
     def linear(self) -> Taps:
@@ -72,7 +72,7 @@ class Axis:
         cells, weights = self.clamp(below + offsets), _keys_cubic(distances, a)
         if not self.half_pixel_centers:
             return Taps(cells, weights)
-        return Taps(cells, _normalised(where(single(cells).eq(below + offsets), weights, 0)))
+        return Taps(cells, _normalized(where(single(cells).eq(below + offsets), weights, 0)))
 
     def area(self) -> Taps:
         steps = single(arange(self.new))[:, None]
@@ -194,10 +194,10 @@ def _filter_taps(along: Axis, scale: Tensor, shift: Tensor, kernel_type: str, an
     cells = first + arange((last - first).max() + 1)
     distances = abs((single(cells) + 0.5 - points) * (1 / stretch))
     counts = (cells <= last) & (distances < radius) & (points >= 0) & (points <= single(along.old))
-    return Taps(op.Min(cells, last), _normalised(where(counts, profile(distances), 0)))
+    return Taps(op.Min(cells, last), _normalized(where(counts, profile(distances), 0)))
 
 
-def _normalised(weights: Tensor) -> Tensor:
+def _normalized(weights: Tensor) -> Tensor:
     total = weights.sum(1, keepdims=True)
     return where(abs(total) >= _NEGLIGIBLE, weights / total, 0)
 

@@ -65,7 +65,7 @@ def sparse_segment(x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None
 @tf_rule(*(f"SparseSegment{how}Grad{end}" for how in ("Sum", "Mean", "SqrtN") for end in ("", "V2")))
 def sparse_segment_grad(g: Tensor, indices: Tensor, ids: Tensor, count: Tensor, *, op_name: str) -> list[Tensor]:
     how = op_name.removeprefix("SparseSegment").partition("Grad")[0]
-    shares = _normalised(how, g, _sizes(ids, g.dim(0)))[ids]
+    shares = _normalized(how, g, _sizes(ids, g.dim(0)))[ids]
     if not op_name.endswith("V2"):
         return [_combine_rows("Sum", shares, indices, scalar(count), 0)]
     used, _, ranks = op.Unique(index(indices), outputs=3)
@@ -77,10 +77,10 @@ def _reduce_sorted(how: str, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
         y = _combine_rows(how, x, ids, count, _neutral(how, x.dtype, finite=False))
         return where(align_front(_sizes(ids, count) > 0, y), y, 0)
     y = _combine_rows("Prod" if how == "Prod" else "Sum", x, ids, count, int(how == "Prod"))
-    return _normalised(how, y, _sizes(ids, count))
+    return _normalized(how, y, _sizes(ids, count))
 
 
-def _normalised(how: str, sums: Tensor, sizes: Tensor) -> Tensor:
+def _normalized(how: str, sums: Tensor, sizes: Tensor) -> Tensor:
     if how not in ("Mean", "SqrtN"):
         return sums
     divisor = align_front(op.Max(sizes, 1), sums).astype(sums.dtype)

@@ -63,7 +63,7 @@ def table(
     def make() -> Table:
         made = Table(importer.store, name, key_dtype, value_dtype, [key.item() for key in reserved])
         contents: Value = Failed(
-            Unsupported(f"the table {name!r} is never filled: its initialiser is not in the model")
+            Unsupported(f"the table {name!r} is never filled: its initializer is not in the model")
         )
         if op_name.startswith("Mutable"):
             contents = Entries(np.empty(0, key_dtype), np.empty((0, *(n or 0 for n in value_shape or ())), value_dtype))

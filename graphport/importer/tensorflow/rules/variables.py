@@ -22,7 +22,7 @@ def variable(*, dtype: np.dtype[Any], shape: Shape, shared_name: str, op_name: s
 
     def make() -> Variable:
         made = Variable(importer.store, name, dtype, shape)
-        advice = "nothing restores or initialises it" if importer.source.meta.HasField("graph_def") else _FREEZE
+        advice = "nothing restores or initializes it" if importer.source.meta.HasField("graph_def") else _FREEZE
         importer.store.contents.maps[-1][made] = Failed(Unsupported(f"the variable {name!r} has no value: {advice}"))
         if importer.source.restores_by_name:
             importer.store.contents.maps[-1][made] = Saved(importer, name, "", dtype, made)
@@ -58,7 +58,7 @@ def variable_shape(variable: Variable, *, out_type: np.dtype[Any]) -> Tensor:
 
 
 @tf_rule("VarIsInitializedOp", "IsVariableInitialized")
-def is_initialised(variable: Variable) -> Tensor:
+def is_initialized(variable: Variable) -> Tensor:
     return constant(not isinstance(variable.store.contents[variable], Failed))
 
 

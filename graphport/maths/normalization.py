@@ -1,4 +1,4 @@
-"""Normalisations and their gradients in standard ops, for any axes."""
+"""Normalizations and their gradients in standard ops, for any axes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class LocalResponse:
 
     @classmethod
     def of_onnx(cls, size: int, alpha: float, beta: float, bias: float) -> LocalResponse:
-        """ONNX scales the window's mean by alpha, and puts the larger half of an even window after its centre."""
+        """ONNX scales the window's mean by alpha, and puts the larger half of an even window after its center."""
         return cls(1, (size - 1) // 2, size // 2, bias, alpha / size, beta)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,15 +66,15 @@ def moments(x: Tensor, axes: Sequence[int] | None) -> tuple[Tensor, Tensor, Tens
     """The mean, x less the mean, and the variance, in at least 32 bits. E[x²] - E[x]² would lose digits."""
     wide = widened(x)
     mean = wide.mean(axes, keepdims=True)
-    centred = wide - mean
-    return mean, centred, (centred * centred).mean(axes, keepdims=True)
+    centered = wide - mean
+    return mean, centered, (centered * centered).mean(axes, keepdims=True)
 
 
-def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
     """x with a mean of 0 and a variance of 1 over `axes`, and the reciprocal of the deviation that it had."""
-    _, centred, variance = moments(x, axes)
+    _, centered, variance = moments(x, axes)
     reciprocal = 1 / op.Sqrt(variance + epsilon)
-    return (centred * reciprocal).astype(x.dtype), reciprocal.astype(x.dtype)
+    return (centered * reciprocal).astype(x.dtype), reciprocal.astype(x.dtype)
 
 
 def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
@@ -87,19 +87,19 @@ def scaled_by_channel(normal: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return normal * along_channels(scale, normal) + along_channels(bias, normal)
 
 
-def standardised_gradient(g: Tensor, normal: Tensor, reciprocal: Tensor, axes: Sequence[int]) -> Tensor:
-    """The gradient of `standardised`, from its results."""
+def standardized_gradient(g: Tensor, normal: Tensor, reciprocal: Tensor, axes: Sequence[int]) -> Tensor:
+    """The gradient of `standardized`, from its results."""
     return (g - g.mean(axes, keepdims=True) - normal * (g * normal).mean(axes, keepdims=True)) * reciprocal
 
 
 def batch_norm_gradient(
-    g: Tensor, centred: Tensor, scale: Tensor, reciprocal: Tensor, axes: Sequence[int], training: bool
+    g: Tensor, centered: Tensor, scale: Tensor, reciprocal: Tensor, axes: Sequence[int], training: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For x, scale and offset in y = centred · reciprocal · scale + offset, where all broadcast against x.
+    """For x, scale and offset in y = centered · reciprocal · scale + offset, where all broadcast against x.
 
     In training, the mean and the reciprocal deviation are those of x over `axes`, and so depend on it.
     """
-    normal = centred * reciprocal
+    normal = centered * reciprocal
     projected = g * normal
     through = g - g.mean(axes, keepdims=True) - normal * projected.mean(axes, keepdims=True) if training else g
     return through * (scale * reciprocal), projected.sum(axes), g.sum(axes)
@@ -112,15 +112,15 @@ def training_batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *running: Tensor, epsilon: float = 1e-5, momentum: float = 0.9
 ) -> list[Tensor]:
     """The result, then the new running mean and variance."""
-    mean, centred, variance = moments(x, beside_channels(x))
-    y = scaled_by_channel(centred / op.Sqrt(variance + epsilon), scale, bias)
+    mean, centered, variance = moments(x, beside_channels(x))
+    y = scaled_by_channel(centered / op.Sqrt(variance + epsilon), scale, bias)
     pairs = zip(running, (mean, variance))
     updated = [old * momentum + new.reshape(-1).astype(old.dtype) * (1 - momentum) for old, new in pairs]
     return [y.astype(x.dtype), *updated]
 
 
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    normal, _ = standardised(widened(x), range(2, x.rank), epsilon)
+    normal, _ = standardized(widened(x), range(2, x.rank), epsilon)
     return scaled_by_channel(normal, scale, bias).astype(x.dtype)
 
 
@@ -132,8 +132,8 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5)
 
 
 def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    _, centred, variance = moments(x, axes or None)
-    return (centred / (op.Sqrt(variance) + epsilon)).astype(x.dtype)
+    _, centered, variance = moments(x, axes or None)
+    return (centered / (op.Sqrt(variance) + epsilon)).astype(x.dtype)
 
 
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:

@@ -7,7 +7,7 @@ import pytest
 
 import graphport as gp
 from graphport.ir import arange, channels_first, channels_last, concat, cond, full, loop, op, vector, weight, where
-from graphport.passes.optimise import optimise, optimise_for_inference
+from graphport.passes.optimize import optimize, optimize_for_inference
 from graphport.schemas import nd4j
 from graphport.schemas.blocks import batch_to_space, space_to_batch
 from tests.passes.helper import build, check, ops, random, w
@@ -41,15 +41,15 @@ def keras_2_layer_norm(x):
 
 
 def keras_3_layer_norm(x):
-    centred = x - x.mean(-1, keepdims=True)
-    drift = centred.mean(-1, keepdims=True)
-    variance = op.Max((centred * centred).mean(-1, keepdims=True) - drift * drift, 0.0)
-    return centred * (op.Reciprocal(op.Sqrt(variance + 1e-3)) * w(4)) + w(4)
+    centered = x - x.mean(-1, keepdims=True)
+    drift = centered.mean(-1, keepdims=True)
+    variance = op.Max((centered * centered).mean(-1, keepdims=True) - drift * drift, 0.0)
+    return centered * (op.Reciprocal(op.Sqrt(variance + 1e-3)) * w(4)) + w(4)
 
 
 def plain_norm(x, axes=-1):
-    centred = x - x.mean(axes, keepdims=True)
-    return centred / op.Sqrt((centred**2).mean(axes, keepdims=True) + 1e-5)
+    centered = x - x.mean(axes, keepdims=True)
+    return centered / op.Sqrt((centered**2).mean(axes, keepdims=True) + 1e-5)
 
 
 def dilated(x, blocks, **given):
@@ -142,26 +142,26 @@ FOR_INFERENCE = {
 
 
 @pytest.mark.parametrize("name", KEEPING_WEIGHTS)
-def test_optimise(name):
+def test_optimize(name):
     model, shape, left = KEEPING_WEIGHTS[name]
     graph = build(model, shape)
-    result = check(optimise, graph)
+    result = check(optimize, graph)
     assert sorted(ops(result).elements()) == sorted(left.split())
     assert all(array is graph.weights[name] for name, array in result.weights.items())
 
 
 @pytest.mark.parametrize("name", KEEPING_WEIGHTS | FOR_INFERENCE)
-def test_optimise_for_inference(name):
+def test_optimize_for_inference(name):
     model, shape, left = (KEEPING_WEIGHTS | FOR_INFERENCE)[name]
     graph = build(model, shape)
-    result = check(optimise_for_inference, graph)
+    result = check(optimize_for_inference, graph)
     assert sum(x.nbytes for x in result.weights.values()) <= sum(x.nbytes for x in graph.weights.values()) + 200
     if name in FOR_INFERENCE and left:
         assert sorted(ops(result).elements()) == sorted(left.split())
 
 
 def test_a_padded_convolution_between_blocks_is_no_dilation():
-    graph = check(optimise_for_inference, build(lambda x: dilated(x, (2, 1), pads=[1] * 4), IMAGES))
+    graph = check(optimize_for_inference, build(lambda x: dilated(x, (2, 1), pads=[1] * 4), IMAGES))
     assert "Reshape" in ops(graph)
 
 
@@ -172,7 +172,7 @@ def test_strides_move_up_a_residual_block(shape):
         y = op.Relu(x + inner * w(4, 1, 1))
         return [op.Conv(y, w(size, 4, 1, 1), strides=[2, 3]) for size in (2, 3)]
 
-    graph = check(optimise_for_inference, build(model, shape))
+    graph = check(optimize_for_inference, build(model, shape))
     strides = [
         (node.op_type, node.attributes.get_ints("strides")) for node in graph.nodes() if "strides" in node.attributes
     ]
@@ -182,7 +182,7 @@ def test_strides_move_up_a_residual_block(shape):
 @pytest.mark.parametrize("other", [lambda y: y, op.Tanh, lambda y: op.Conv(y, w(2, 4, 1, 1), strides=[3, 3])])
 def test_strides_stay_where_another_reader_needs_more(other):
     graph = build(lambda x: [op.Conv(y := op.Relu(conv(x)), w(2, 4, 1, 1), strides=[2, 2]), other(y)], IMAGES)
-    assert "strides" not in next(check(optimise_for_inference, graph).nodes()).attributes
+    assert "strides" not in next(check(optimize_for_inference, graph).nodes()).attributes
 
 
 @pytest.mark.parametrize(("counted", "order"), [(0, ["AveragePool", "Conv"]), (1, ["Conv", "AveragePool"])])
@@ -191,7 +191,7 @@ def test_a_pool_goes_ahead_of_a_pointwise_convolution(counted, order):
         y = op.Conv(x, w(2, 4, 1, 1), w(2))
         return op.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, count_include_pad=counted)
 
-    assert list(ops(check(optimise_for_inference, build(model, IMAGES)))) == order
+    assert list(ops(check(optimize_for_inference, build(model, IMAGES)))) == order
 
 
 EINSUMS = [
@@ -215,22 +215,22 @@ def test_einsum(equation, dynamic):
     sizes = {"a": "n", "b": "t"} if dynamic else {}
     terms = equation.replace("...", "g").split("->")[0].split(",")
     shapes = [[sizes.get(letter, 2 + "abcdefg".index(letter) % 3) for letter in term] for term in terms]
-    graph = check(optimise, build(lambda a, b: op.Einsum(a, b, equation=equation), *shapes))
+    graph = check(optimize, build(lambda a, b: op.Einsum(a, b, equation=equation), *shapes))
     assert "Einsum" not in ops(graph)
 
 
 def test_random_ops_are_neither_merged_nor_folded():
     graph = build(lambda x: op.RandomNormalLike(k := w(4)) - op.RandomNormalLike(k) + x, (4,))
-    optimise_for_inference(graph)
+    optimize_for_inference(graph)
     assert ops(graph)["RandomNormalLike"] == 2
 
 
-def test_quantised_weights_stay_small():
+def test_quantized_weights_stay_small():
     def model(x):
         stored = weight("q", np.ones((100, 100), np.int8))
         return x @ op.DequantizeLinear(stored, np.float32(0.5)), x @ weight("c", stored.known).astype("float32")
 
-    weights = check(optimise_for_inference, build(model, ("n", 100))).weights
+    weights = check(optimize_for_inference, build(model, ("n", 100))).weights
     assert weights["q"].dtype == weights["c"].dtype == np.int8
 
 
@@ -242,7 +242,7 @@ def test_weights_keep_their_names_flags_and_memory():
         return y * weight("a", np.ones(4, "float32")) * weight("b", np.ones(4, "float32"))
 
     graph = build(model, (1, 4, 6, 6))
-    result = check(optimise_for_inference, graph)
+    result = check(optimize_for_inference, graph)
     assert sorted(result.weights) == ["a", "b", "bias", "kernel"]
     assert result.model.graph.initializers["kernel"].metadata_props == {"trainable": "false"}
     assert np.shares_memory(result.weights["kernel"], graph.weights["kernel"])
@@ -253,7 +253,7 @@ def test_a_folded_node_gives_up_its_name():
         builder.name(product := conv(builder.input("x", "float32", IMAGES)), "conv:0")
         builder.name(biased := product + w(4, 1, 1), "bias:0")
         graph = builder.build({"y": op.Relu(biased)})
-    assert [node.outputs[0].name for node in check(optimise_for_inference, graph).nodes()] == ["bias:0", "y"]
+    assert [node.outputs[0].name for node in check(optimize_for_inference, graph).nodes()] == ["bias:0", "y"]
 
 
 def test_the_same_model_gives_the_same_bytes(tmp_path):

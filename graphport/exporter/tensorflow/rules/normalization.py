@@ -1,4 +1,4 @@
-"""Normalisations. ONNX's definitions take the variance as E[x²] - E[x]², which loses digits; these centre first."""
+"""Normalizations. ONNX's definitions take the variance as E[x²] - E[x]², which loses digits; these center first."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import composite
 from graphport.ir import Tensor, along_channels, channels_first, channels_last, op, where, widened
-from graphport.maths import normalisation
-from graphport.maths.normalisation import moments, scaled_by_channel, trailing_axes
+from graphport.maths import normalization
+from graphport.maths.normalization import moments, scaled_by_channel, trailing_axes
 
 _MOST_LRN_CHANNELS = 384  # beyond this, TensorFlow may keep a sliding sum, which one large value ruins
 
 
-def _standardised(x: Tensor, axes: Any, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, axes: Any, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The standard scores, the mean and the variance, in at least 32 bits."""
-    mean, centred, variance = moments(x, axes)
-    return centred * _inverse_root(variance + epsilon), mean, variance
+    mean, centered, variance = moments(x, axes)
+    return centered * _inverse_root(variance + epsilon), mean, variance
 
 
 def _inverse_root(x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> Any:
     if training_mode:
-        return normalisation.training_batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
+        return normalization.training_batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
     if x.rank == 4 and x.dtype != np.float64:
         last = channels_last(x)
         parameters = [parameter.astype(np.float32) for parameter in (scale, bias, mean, variance)]
@@ -53,7 +53,7 @@ def batch_normalization(
 @composite("GroupNormalization")
 def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
     grouped = x.reshape(x.dim(0), num_groups, x.dim(1) / num_groups, x.dims(2))
-    normal = _standardised(grouped, range(2, grouped.rank), epsilon)[0]
+    normal = _standardized(grouped, range(2, grouped.rank), epsilon)[0]
     return scaled_by_channel(normal.reshape(x.dims()), scale, bias).astype(x.dtype)
 
 
@@ -67,7 +67,7 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> list[Tensor]:
-    normal, mean, variance = _standardised(x, trailing_axes(x, axis), epsilon)
+    normal, mean, variance = _standardized(x, trailing_axes(x, axis), epsilon)
     y = normal.astype(x.dtype) * scale
     results = [y if bias is None else y + bias, mean, _inverse_root(variance + epsilon)]
     return [result.astype(output.dtype) for result, output in zip(results, outputs)]
@@ -75,11 +75,11 @@ def layer_normalization(
 
 @composite("RMSNormalization")
 def rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
-    return normalisation.rms_norm(x, scale, axis=axis, epsilon=epsilon)[0]
+    return normalization.rms_norm(x, scale, axis=axis, epsilon=epsilon)[0]
 
 
-composite("InstanceNormalization")(normalisation.instance_norm)
-composite("MeanVarianceNormalization")(normalisation.mean_variance_norm)
+composite("InstanceNormalization")(normalization.instance_norm)
+composite("MeanVarianceNormalization")(normalization.mean_variance_norm)
 
 
 @composite("LpNormalization")
@@ -92,7 +92,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     is_narrow = x.rank == 4 and isinstance(x.shape[1], int) and x.shape[1] <= _MOST_LRN_CHANNELS
     if not is_narrow or x.dtype == np.float64 or size % 2 == 0:
-        return normalisation.lrn(widened(x), size=size, alpha=alpha, beta=beta, bias=bias).astype(x.dtype)
+        return normalization.lrn(widened(x), size=size, alpha=alpha, beta=beta, bias=bias).astype(x.dtype)
     last = channels_last(x)
     # TensorFlow scales the window's sum by alpha; ONNX scales its mean.
     y = tf.LRN(last, depth_radius=size // 2, alpha=alpha / size, beta=beta, bias=bias)

@@ -1,4 +1,4 @@
-"""Quantisation in plain integer and float arithmetic. TensorFlow's own quantised ops round and range differently."""
+"""Quantization in plain integer and float arithmetic. TensorFlow's own quantized ops round and range differently."""
 
 from __future__ import annotations
 
@@ -106,10 +106,10 @@ def conv_integer(
     """In floats that hold every sum exactly: a product takes 16 bits, which leaves float32 room for 256 of them."""
     terms = dims.static_size(w.shape[1:])
     dtype = np.float32 if terms is not None and terms <= 256 else np.float64
-    centred = [
+    centered = [
         y.astype(dtype) - (0 if z is None else _spread(z, y, 0).astype(dtype)) for y, z in ((x, x_zero), (w, w_zero))
     ]
-    return op.Conv(*centred, **attributes).astype(np.int32)
+    return op.Conv(*centered, **attributes).astype(np.int32)
 
 
 @composite("QLinearConv")

@@ -20,18 +20,18 @@ from graphport.passes.simplify import redundant, sharing
 _CELL_BY_CELL = ("cube", "erfc", "squaredsubtract", "stop_gradient")
 
 
-def optimise(graph: Graph) -> None:
+def optimize(graph: Graph) -> None:
     """For a prepared graph. Every weight stays as it is, so the result can be differentiated and trained."""
     simplify(graph)
-    recognise(graph)
+    recognize(graph)
     cancel_transposes(graph, _CELL_BY_CELL)
     simplify(graph, windows.rules)
 
 
-def optimise_for_inference(graph: Graph, keep: Callable[[ir.Node], bool] = lambda node: False) -> None:
+def optimize_for_inference(graph: Graph, keep: Callable[[ir.Node], bool] = lambda node: False) -> None:
     """For a prepared graph whose weights will not change again. It lowers the own ops, but for those to `keep`."""
     simplify(graph, Folding())
-    recognise(graph)
+    recognize(graph)
     lower(graph, keep)
     cancel_transposes(graph, _CELL_BY_CELL)
     simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
@@ -45,6 +45,6 @@ def simplify(graph: Graph, *more: Rule) -> None:
     rewrite(graph, sharing(first_of(redundant, *more, Sizes(), merged_reshapes)))
 
 
-def recognise(graph: Graph) -> None:
+def recognize(graph: Graph) -> None:
     """In a simplified graph, find the spelled-out forms of GELU, layer norm, LSTM and the like."""
     rewrite(graph, first_of(Formulas(), einsum.rules, windows.dilations, recurrent.fuse_loop))

@@ -12,7 +12,7 @@ from graphport.ir.own import OWN_OPS, OwnOp
 from graphport.ir.signatures import NEWEST_OPSET, first_opset
 
 
-def catalogue() -> dict[str, Any]:
+def catalog() -> dict[str, Any]:
     return {
         "own": [_entry(declared) for _, declared in sorted(OWN_OPS.items())],
         "tensorflow_import": tensorflow_importer.supported_ops(),

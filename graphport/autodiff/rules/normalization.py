@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalization layers."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from graphport.autodiff.rules.convolution import before_channels_first
 from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, along_channels, channels_first, channels_last, op
 from graphport.maths.convolution import channel_sums
-from graphport.maths.normalisation import (
+from graphport.maths.normalization import (
     LocalResponse,
     beside_channels,
     inverse_rms,
-    standardised,
-    standardised_gradient,
+    standardized,
+    standardized_gradient,
     trailing_axes,
     training_batch_norm,
 )
@@ -35,8 +35,8 @@ def batch_norm(
 ) -> Gradients:
     factor, dbias = along_channels(scale, x), channel_sums(g)
     if training_mode:
-        normal, reciprocal = standardised(x, beside_channels(x), epsilon)
-        dx = standardised_gradient(g, normal, reciprocal, beside_channels(x)) * factor
+        normal, reciprocal = standardized(x, beside_channels(x), epsilon)
+        dx = standardized_gradient(g, normal, reciprocal, beside_channels(x)) * factor
         return dx, channel_sums(g * normal).astype(scale.dtype), dbias.astype(bias.dtype)
     reciprocal = (1 / op.Sqrt(variance + epsilon)).astype(x.dtype)
     slope = scale.astype(x.dtype) * reciprocal
@@ -64,8 +64,8 @@ def layer_norm(
     parameters = [scale] if bias is None else [scale, bias]
     if all(parameter.known_shape == x.shape[axes[0] :] for parameter in parameters):
         return layer_norm_bp(x, *parameters, g, epsilon=epsilon)
-    normal, reciprocal = standardised(x, axes, epsilon)
-    return standardised_gradient(g * scale, normal, reciprocal, axes), g * normal, g
+    normal, reciprocal = standardized(x, axes, epsilon)
+    return standardized_gradient(g * scale, normal, reciprocal, axes), g * normal, g
 
 
 @gradient("RMSNormalization", broadcasts=True)
@@ -80,8 +80,8 @@ def rms_norm(g: Tensor, out: Tensor, x: Tensor, scale: Tensor, *, axis: int = -1
 def instance_norm(
     g: Tensor, out: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Gradients:
-    normal, reciprocal = standardised(x, range(2, x.rank), epsilon)
-    dx = standardised_gradient(g, normal, reciprocal * along_channels(scale, x), range(2, x.rank))
+    normal, reciprocal = standardized(x, range(2, x.rank), epsilon)
+    dx = standardized_gradient(g, normal, reciprocal * along_channels(scale, x), range(2, x.rank))
     return dx, channel_sums(g * normal), channel_sums(g)
 
 
@@ -90,8 +90,8 @@ def group_norm(
     g: Tensor, out: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Gradients:
     grouped = (x.dim(0), num_groups, x.dims(1).prod() / num_groups)
-    normal, reciprocal = standardised(x.reshape(grouped), [2], epsilon)
-    dx = standardised_gradient((g * along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
+    normal, reciprocal = standardized(x.reshape(grouped), [2], epsilon)
+    dx = standardized_gradient((g * along_channels(scale, x)).reshape(grouped), normal, reciprocal, [2])
     return dx.reshape(x.dims()), channel_sums(g * normal.reshape(x.dims())), channel_sums(g)
 
 

@@ -1,4 +1,4 @@
-"""Colour spaces and adjustments. The channels are on the last axis."""
+"""Color spaces and adjustments. The channels are on the last axis."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Biases, batch normalisation and local response normalisation, with their gradients."""
+"""Biases, batch normalization and local response normalization, with their gradients."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.windows import Layout
 from graphport.ir import Tensor, constant, dims, full, op
-from graphport.maths.normalisation import LocalResponse, batch_norm_gradient
+from graphport.maths.normalization import LocalResponse, batch_norm_gradient
 from graphport.schemas import nd4j
 
 
@@ -43,13 +43,13 @@ def batch_norm(
     axes = _other_axes(wide, axis)
     count = wide.dims()[axes].prod().astype(scale.dtype)
     batch_mean = wide.sum(axes) / count  # NaN for no samples, where a mean would give 0
-    centred = wide - _per_channel(batch_mean, wide, axis)
-    batch_variance = (centred * centred).sum(axes) / count
+    centered = wide - _per_channel(batch_mean, wide, axis)
+    batch_variance = (centered * centered).sum(axes) / count
     cells = wide.shape[2:]
     if axis == 1 and wide.shape[0] == 1 and dims.static_size(cells):  # how Keras 2 spells a layer norm
         normal, factor = op.LayerNormalization(wide, full(cells, 1, wide.dtype), axis=2, epsilon=epsilon), scale
     else:
-        normal, factor = centred, scale / op.Sqrt(batch_variance + epsilon)
+        normal, factor = centered, scale / op.Sqrt(batch_variance + epsilon)
     y = normal * _per_channel(factor, wide, axis) + _per_channel(offset, wide, axis)
 
     def running(old: Tensor, new: Tensor) -> Tensor:
