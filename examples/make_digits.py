@@ -10,7 +10,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 keras.utils.set_random_seed(0)
-digits, folder = load_digits(), Path(__file__).parent
+digits = load_digits()
+folder = Path(__file__).parent
 images = digits.images[..., None].astype("float32") / 16
 
 layers = [keras.Input((8, 8, 1), name="image")]

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 import graphport as gp
 from graphport.ir import Tensor, op
 
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN = np.float32([0.485, 0.456, 0.406])
+DEVIATION = np.float32([0.229, 0.224, 0.225])
 
 
 def resnet18() -> gp.Graph:
@@ -41,7 +42,8 @@ def resnet18() -> gp.Graph:
 
 def main(source: str, destination: str) -> None:
     pixels = np.asarray(Image.open(source).convert("RGB").resize((224, 224)), np.float32) / 255
-    image, model = ((pixels - MEAN) / DEVIATION).transpose(2, 0, 1)[None], resnet18()
+    image = ((pixels - MEAN) / DEVIATION).transpose(2, 0, 1)[None]
+    model = resnet18()
     logits = gp.Session(model).run({"image": image})["logits"]
     chosen = np.float32(logits == logits.max())  # as the incoming gradient, this picks out one class
     backward = gp.Session(gp.grad(model, wrt=["image"], seed=True))

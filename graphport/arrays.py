@@ -77,7 +77,8 @@ def in_file(path: Path) -> dict[str, Stored]:
 def gather(specs: Iterable[str], graph: Graph) -> dict[str, Stored | Array]:
     """What `-i` options say: `FILE.npz`, `NAME=FILE.npy`, `NAME=LITERAL`, or `FILE.npy` for a sole input."""
     by_name = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
-    ports, found = graph.inputs, dict[str, Stored | Array]()
+    ports = graph.inputs
+    found = dict[str, Stored | Array]()
     for spec in specs:
         name, equals, text = spec.partition("=")
         path = Path(spec).expanduser()
@@ -118,7 +119,8 @@ class _Column:
     """The batches of one output, kept on disk until their number, which the header needs, is known."""
 
     def __init__(self, name: str, spool: IO[bytes]) -> None:
-        self.name, self._spool = name, spool
+        self.name = name
+        self._spool = spool
         self._parts: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
 
     def append(self, array: Any) -> None:

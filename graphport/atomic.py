@@ -13,7 +13,8 @@ from typing import BinaryIO
 
 from graphport.errors import WriteFailed
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextlib.contextmanager

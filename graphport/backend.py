@@ -82,7 +82,8 @@ class Program:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             options.enable_cpu_mem_arena = False  # or each segment would keep all the memory that it ever needed
         if profile is not None:
-            options.enable_profiling, options.profile_file_prefix = True, profile
+            options.enable_profiling = True
+            options.profile_file_prefix = profile
         self._weights = [_ort_value(tensor) for tensor in weights.values()]
         if weights:
             options.add_external_initializers(list(weights), self._weights)

@@ -58,7 +58,8 @@ def cli() -> None:
     A model is a .onnx, .onnxtxt, .pb, .pbtxt, .meta or .gport file, or a SavedModel folder.
     """
     log = logging.getLogger("graphport")
-    log.handlers, log.propagate = [_Notes()], False
+    log.handlers = [_Notes()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
@@ -188,7 +189,8 @@ def execute(
     if batch_size and (output is None or random or profile):
         raise click.UsageError("--batch-size needs -o, and does not go with --random or --profile.")
     graph = gp.load(model, **part)
-    session, sources = gp.Session(graph, threads, provider), arrays.gather(data, graph)
+    session = gp.Session(graph, threads, provider)
+    sources = arrays.gather(data, graph)
     with gp.errors.naming_file(model):
         if batch_size:
             batches: Any = run_in_batches(session, sources, batch_size)

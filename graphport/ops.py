@@ -60,10 +60,12 @@ def _checked(
 def _direct_kernel(graph: Graph) -> Callable[..., Any] | None:
     """A one-pass kernel can be quicker than a `Session`'s bookkeeping, so it is called without one."""
     node = graph.model.graph[0]
-    declared, kernel = own(node), kernels.find(node.op_type)
+    declared = own(node)
+    kernel = kernels.find(node.op_type)
     if declared is None or kernel is None or not (kernel.standalone and has_own_kernel(node)):
         return None
-    attributes, shapes = declared.attributes(node), [port.shape for port in graph.inputs]
+    attributes = declared.attributes(node)
+    shapes = [port.shape for port in graph.inputs]
     return functools.partial(kernel.run, **attributes) if kernel.worthwhile(*shapes, **attributes) else None
 
 
@@ -72,10 +74,14 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
-lrn, lrn_bp = _eager(nd4j.lrn), _eager(nd4j.lrn_bp)
-conv3dnew, conv3dnew_bp = _eager(nd4j.conv3dnew), _eager(nd4j.conv3dnew_bp)
-squaredsubtract, squaredsubtract_bp = _eager(nd4j.squaredsubtract), _eager(nd4j.squaredsubtract_bp)
-cube, cube_bp = _eager(nd4j.cube), _eager(nd4j.cube_bp)
+lrn = _eager(nd4j.lrn)
+lrn_bp = _eager(nd4j.lrn_bp)
+conv3dnew = _eager(nd4j.conv3dnew)
+conv3dnew_bp = _eager(nd4j.conv3dnew_bp)
+squaredsubtract = _eager(nd4j.squaredsubtract)
+squaredsubtract_bp = _eager(nd4j.squaredsubtract_bp)
+cube = _eager(nd4j.cube)
+cube_bp = _eager(nd4j.cube_bp)
 gradientbackwards = _eager(nd4j.gradientbackwards)
 _cubederivative = _eager(nd4j.cubederivative)
 

@@ -23,7 +23,8 @@ def track(items: Collection[_Item], label: str) -> Iterator[_Item]:
 def _tracked(remaining: Iterator[_Item], length: int, label: str) -> Iterator[_Item]:
     import click
 
-    deadline, done = time.monotonic() + _PATIENCE, itertools.count(1)
+    deadline = time.monotonic() + _PATIENCE
+    done = itertools.count(1)
     for item in remaining:
         yield item
         if (count := next(done)) < length and time.monotonic() > deadline:

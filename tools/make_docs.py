@@ -75,7 +75,8 @@ def commands_page() -> str:
 
 
 def ops_page() -> str:
-    found, parts = catalog(), [OPS]
+    found = catalog()
+    parts = [OPS]
     for op in found["own"]:
         cells = escaped((f"`{op['name']}`", op["summary"], op["tensorflow"] or "", text.on_export(op)))
         parts.append(f"| {' | '.join(cells)} |")

@@ -38,9 +38,11 @@ def backward(seeds: Mapping[Tensor, Tensor | None], wrt: Sequence[Tensor]) -> li
 
 def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list[Tensor | None]:
     """Carry `seeds` back through `nodes`, adding to the current scope. None stands for zero."""
-    builder, given = builder_of(()), [(y, g) for y, g in seeds if g is not None]
+    builder = builder_of(())
+    given = [(y, g) for y, g in seeds if g is not None]
     path, wanted = _require_derivatives(nodes, [y for y, _ in given], wrt)
-    totals, screened = dict[ir.Value, Tensor](), paths.screened(nodes)
+    totals = dict[ir.Value, Tensor]()
+    screened = paths.screened(nodes)
 
     def accumulate(x: Tensor, g: Tensor | Update) -> None:
         total = totals.get(x.value)

@@ -29,7 +29,8 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
     with naming_file(graph.source):
         result = differentiable_copy(graph)
         main = result.model.graph
-        of, tensors = _only_float_output(main) if of is None else of, _named(main)
+        of = _only_float_output(main) if of is None else of
+        tensors = _named(main)
         y = _floats(of, tensors)
         if not seed and _sums_to_a_constant(y):
             logging.getLogger("graphport").warning(
@@ -45,7 +46,8 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
         if y.value.is_graph_output() and all(x.value.is_graph_input() or x.name in trainable for x in sources.values()):
             optimize(result)
             tensors = _named(main)
-            y, sources = _floats(of, tensors), {f"{name}_grad": _floats(name, tensors) for name in names}
+            y = _floats(of, tensors)
+            sources = {f"{name}_grad": _floats(name, tensors) for name in names}
         outputs = {str(value.name): Tensor(value) for value in main.outputs}
         with GraphBuilder(result) as builder:
             incoming = builder.input(f"{of}_grad", y.dtype, y.known_shape) if seed else None

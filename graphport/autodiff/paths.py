@@ -34,7 +34,8 @@ def leading_to(
     nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], varied: Collection[ir.Value]
 ) -> tuple[list[ir.Node], set[ir.Value]]:
     """The nodes and the varied values that a gradient passes on its way back from `outputs`, last node first."""
-    path, reached = [], {value for value in outputs if value in varied}
+    path = []
+    reached = {value for value in outputs if value in varied}
     for node in reversed(nodes):
         if not reached.isdisjoint(node.outputs) and (sources := [v for v in operands(node) if v and v in varied]):
             path.append(node)
@@ -55,7 +56,9 @@ def screened(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     Their gradient in those cells is zero, but would come out as 0 · NaN.
     """
     cellwise = [node for node in nodes if node.op_type in ELEMENTWISE or node.op_type in _SINGULAR]
-    suspect, dropped, found = set[ir.Value | None](), set[ir.Value | None](), set[ir.Node]()
+    suspect = set[ir.Value | None]()
+    dropped = set[ir.Value | None]()
+    found = set[ir.Node]()
     for node in cellwise:
         if _is_singular(node) or not suspect.isdisjoint(node.inputs):
             suspect.update(node.outputs)

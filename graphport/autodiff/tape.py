@@ -23,7 +23,8 @@ class Tape:
     """Adds recordings to a Loop node, in place."""
 
     def __init__(self, node: ir.Node) -> None:
-        self.node, self.builder = node, builder_of(())
+        self.node = node
+        self.builder = builder_of(())
         self.body: ir.Graph = node.attributes["body"].value
         # States that are only handed on, with the outer tensors that they equal.
         self._handed_on = {
@@ -89,7 +90,8 @@ class Tape:
 
     def _plan(self, used: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
         """The nodes to run again, and the values to record. A tape cannot hold sequences."""
-        needed, again = set(used), list[ir.Node]()
+        needed = set(used)
+        again = list[ir.Node]()
         for node in reversed(self.body):
             if any(v in needed and (v not in self._changing or not _is_tensor(v)) for v in node.outputs):
                 again.append(node)
@@ -130,7 +132,9 @@ class Tape:
         """A node's outputs cannot be inserted, so a new node takes over the old one's, which others hold."""
         output = ir.Value(name=self.builder.new_name("tape"), type=kind)
         values.set_shape(output, shape)
-        old, graph, outputs = self.node, self.node.graph, list(self.node.outputs)
+        old = self.node
+        graph = self.node.graph
+        outputs = list(self.node.outputs)
         assert graph is not None
         uses = [(user, slot, value) for value in outputs for user, slot in value.uses()]
         for user, slot, _ in uses:

@@ -65,7 +65,8 @@ def _data(main: ir.Graph) -> set[ir.Value]:
 
 def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
     assert weight.const_value is not None
-    stated, name = weight.metadata_props.get("trainable"), str(weight.name)
+    stated = weight.metadata_props.get("trainable")
+    name = str(weight.name)
     is_statistic = any(node.op_type == "BatchNormalization" and slot > 2 for node, slot in weight.uses())
     if stated == "false" or is_statistic or _BUFFER_NAMES.search(name) or not weight.const_value.size:
         return False
@@ -83,7 +84,8 @@ def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
 def _roles(weight: ir.Value, data: set[ir.Value], is_per_channel: bool) -> Iterator[ir.Node]:
     """The nodes at which a weight meets data, or leaves the graph, as a parameter would."""
     # With each value go the kinds of arithmetic that led to it.
-    pending, seen = [(weight, frozenset[str]())], set[tuple[ir.Value, frozenset[str]]]()
+    pending = [(weight, frozenset[str]())]
+    seen = set[tuple[ir.Value, frozenset[str]]]()
     while pending:
         value, history = pending.pop()
         for node, slot in value.uses():
@@ -124,7 +126,9 @@ def _is_bias_of_one(node: ir.Node) -> bool:
 
 def _is_table(array: Array, roles: Sequence[ir.Node]) -> bool:
     """Masks, which hold two values, and tables of sines and cosines, whose first position holds zeros and ones."""
-    low, high, rows = array.min(), array.max(), array.squeeze()
+    low = array.min()
+    high = array.max()
+    rows = array.squeeze()
     if low <= -_MASKED or low == high:
         return bool(low <= -_MASKED)
     if rows.ndim > 1 and np.isin(rows[0], (0, 1)).all() and rows[0].any():

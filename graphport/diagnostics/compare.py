@@ -22,7 +22,8 @@ from graphport.ir import Array, Graph, values
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.session import Session
 
-RTOL, ATOL = 1e-3, 1e-4
+RTOL = 1e-3
+ATOL = 1e-4
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def compare(
 
     Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
     """
-    first, feeds = _seeded(model, seed), feeds or {}
+    first = _seeded(model, seed)
+    feeds = feeds or {}
     if isinstance(other, Mapping):
         return _against_saved(first, other, feeds, reference, rtol, atol)
 
@@ -92,7 +94,8 @@ def compare(
 def _run(graph: Graph, feeds: Mapping[str, Array], reference: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The feeds as the model takes them, and its results."""
     with naming_file(graph.source):
-        given, names = Feeds(graph).conform(feeds), [port.name for port in graph.outputs]
+        given = Feeds(graph).conform(feeds)
+        names = [port.name for port in graph.outputs]
         return given, Session(graph).run(given) if reference is None else reference.run(given, names)
 
 
@@ -153,10 +156,8 @@ def _pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: b
     """Map each wanted name to an offered one. With `partly`, offered names may be left over."""
     plain = {name.removesuffix(":0"): name for name in offered} | {name: name for name in offered}
     pairs = {name: found for name in wanted if (found := plain.get(name) or plain.get(name.removesuffix(":0")))}
-    unpaired, spare = (
-        [name for name in wanted if name not in pairs],
-        [name for name in offered if name not in pairs.values()],
-    )
+    unpaired = [name for name in wanted if name not in pairs]
+    spare = [name for name in offered if name not in pairs.values()]
     if (len(unpaired) != len(spare) and (unpaired or not partly)) or (kind == "outputs" and not wanted):
         raise InvalidInput(f"The {kind} do not pair up: {list(wanted)} and {list(offered)}; --{kind} picks among them")
     pairs |= zip(unpaired, spare)

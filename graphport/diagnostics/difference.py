@@ -36,7 +36,8 @@ class Difference:
 
 def difference(name: str, expected: Any, actual: Any, rtol: float, atol: float) -> Difference:
     """Floats agree within atol + rtol · |expected|, and NaN with NaN. Everything else must be equal."""
-    expected, actual = _comparable(expected), _comparable(actual)
+    expected = _comparable(expected)
+    actual = _comparable(actual)
     if expected.shape != actual.shape:
         return Difference(name, False, mismatch=f"the shapes differ: {list(expected.shape)} and {list(actual.shape)}")
     if (expected.dtype == object) != (actual.dtype == object):
@@ -51,7 +52,8 @@ def difference(name: str, expected: Any, actual: Any, rtol: float, atol: float) 
         largest = float(np.abs(np.where(finite, expected, 0)).max(initial=0))
     if expected.size and not wrong.any() and np.isnan(expected).all():
         return Difference(name, False, mismatch="both are NaN throughout, which shows nothing; give other inputs")
-    differing, not_finite = int(wrong.sum()), int((wrong & ~finite).sum())
+    differing = int(wrong.sum())
+    not_finite = int((wrong & ~finite).sum())
     return Difference(name, not differing, error, error / (largest or 1), differing, expected.size, None, not_finite)
 
 

@@ -50,9 +50,12 @@ def first_divergence(
     expected: Trace, graph: Graph, actual: Trace, failed: list[str], tolerance: float
 ) -> Divergence | None:
     """Walk back from the `failed` outputs of `graph` until tensors agree, and blame the earliest node on the way."""
-    pairing, main = _Pairing(expected, actual, tolerance), graph.model.graph
-    suspects, upheld = {value for value in main.outputs if value.name in failed}, set[ir.Value]()
-    blamed, varying = None, _varying(main)
+    pairing = _Pairing(expected, actual, tolerance)
+    main = graph.model.graph
+    suspects = {value for value in main.outputs if value.name in failed}
+    upheld = set[ir.Value]()
+    blamed = None
+    varying = _varying(main)
     for node in reversed(main):
         for value in node.outputs:
             name = str(value.name)
@@ -94,7 +97,9 @@ def _varying(main: ir.Graph) -> set[ir.Value]:
 
 class _Pairing:
     def __init__(self, expected: Trace, actual: Trace, tolerance: float) -> None:
-        self.expected, self.actual, self.tolerance = expected, actual, tolerance
+        self.expected = expected
+        self.actual = actual
+        self.tolerance = tolerance
         self._by_size = defaultdict(list)
         for name, array in expected.items():
             self._by_size[array.size].append(name)

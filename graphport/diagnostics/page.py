@@ -47,7 +47,8 @@ def _layout(sources: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
     for node in reversed(range(len(rows))):  # weights and their preparation sink to where they are used
         rows[node] = min((rows[reader] - 1 for reader in readers[node]), default=rows[node])
 
-    by_row, columns = defaultdict(list), [0] * len(rows)
+    by_row = defaultdict(list)
+    columns = [0] * len(rows)
     for node, row in enumerate(rows):
         by_row[row].append(node)
     for row in sorted(by_row):

@@ -24,7 +24,8 @@ class Timing:
 def profile(graph: Graph, feeds: Mapping[str, Any], threads: int | None, provider: str | None) -> list[Timing]:
     """The slowest first. Nodes are those that ran, after onnxruntime's own fusions; a first run warms up."""
     with tempfile.TemporaryDirectory() as folder:
-        session, steps = Session(graph, threads, provider, profile=f"{folder}/trace"), dict[str, float]()
+        session = Session(graph, threads, provider, profile=f"{folder}/trace")
+        steps = dict[str, float]()
         session.run(feeds)
         session.run(feeds, seconds=steps)
         traces = [json.loads(Path(program.session.end_profiling()).read_bytes()) for program in session.programs]

@@ -34,7 +34,9 @@ class TensorFlow:
             raise Unsupported("--reference tensorflow needs TensorFlow, which is not installed") from None
         for name in ("absl", "tensorflow"):  # they warn of names that hold a dot, and of what freezing leaves out
             logging.getLogger(name).setLevel(logging.ERROR)
-        self._tf, self._freeze, self._function = tf, convert_variables_to_constants_v2, None
+        self._tf = tf
+        self._freeze = convert_variables_to_constants_v2
+        self._function = None
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with _reporting():
             if format == "savedmodel":

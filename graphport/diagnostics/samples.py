@@ -26,7 +26,9 @@ def fill_in(
 
     `twins` are another model's inputs, by this one's names, which the data should fit too.
     """
-    rng, feeds, sizes = np.random.default_rng(seed), dict(given), dict[object, int]()
+    rng = np.random.default_rng(seed)
+    feeds = dict(given)
+    sizes = dict[object, int]()
     ports = {port.name: _fitting(port, (twins or {}).get(port.name)) for port in graph.inputs}
     for port in ports.values():
         sizes.update(zip(port.shape or (), np.shape(given.get(port.name, 0))))

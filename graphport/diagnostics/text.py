@@ -104,7 +104,9 @@ def outputs(results: Mapping[str, Any]) -> str:
 
 
 def timings(found: Sequence[Timing]) -> str:
-    total, by_op, counts = sum(timing.seconds for timing in found) or 1, Counter[str](), Counter(t.op for t in found)
+    total = sum(timing.seconds for timing in found) or 1
+    by_op = Counter[str]()
+    counts = Counter(t.op for t in found)
     for timing in found:
         by_op[timing.op] += timing.seconds  # type: ignore[assignment]
 

@@ -60,7 +60,8 @@ def inspect(
     format: str | None = None,
 ) -> Summary:
     """What is in a model, even one with unknown ops. The arguments are those of `load`."""
-    file, selection = _as_path(path), Selection.typed(inputs, outputs, shapes, signature, tag)
+    file = _as_path(path)
+    selection = Selection.typed(inputs, outputs, shapes, signature, tag)
     with naming_file(file):
         format = identify(file, format)
         summary: Summary = _reader(format).summarize(file, format, selection)

@@ -34,7 +34,8 @@ class Selection:
         inputs, outputs = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
         if outputs is not None and not outputs:
             raise InvalidInput("At least one output is needed")
-        fixed, names = dict(shapes or {}), []
+        fixed = dict(shapes or {})
+        names = []
         for spelling in inputs or ():
             match = re.fullmatch(r"(.+:\d+)\[([-?\w, ]*)\]", spelling) or re.fullmatch(
                 r"(.+)\[([-?\d ]+,[-?\d, ]+)\]", spelling

@@ -72,12 +72,14 @@ class _Analysis:
         return results
 
     def _adopt(self, output: ir.Value, result: ir.Value) -> None:
-        stated, inferred = self.as_read.setdefault(output, values.shape_of(output)), values.shape_of(result)
+        stated = self.as_read.setdefault(output, values.shape_of(output))
+        inferred = values.shape_of(result)
         if self.trust:
             inferred = dims.both(inferred, stated)
         elif inferred is None and stated is not None:
             inferred = dims.named([None] * len(stated))
-        output.type, output.const_value = result.type or output.type, result.const_value
+        output.type = result.type or output.type
+        output.const_value = result.const_value
         output.meta.pop("items", None)
         output.meta.update(result.meta)
         values.set_shape(output, inferred)
@@ -119,5 +121,6 @@ def _check_types(node: ir.Node, results: Sequence[ir.Value], opset: int) -> None
             raise InvalidModel(f"types clash: {node.op_type} cannot take {values.describe(value)} as input {index}")
     for output, result in zip(node.outputs, results):
         if output.dtype and result.dtype and output.dtype != result.dtype:
-            stated, found_type = values.describe(output), values.describe(result)
+            stated = values.describe(output)
+            found_type = values.describe(result)
             raise InvalidModel(f"types clash: {output.name!r} is declared as {stated}, but the node gives {found_type}")

@@ -78,7 +78,8 @@ def type_scan_inputs(node: ir.Node, sources: Sequence[ir.Value], formal: Sequenc
     count = len(sources) - node.attributes.get_int("num_scan_inputs", 0)
     axes = [*[None] * count, *node.attributes.get_ints("scan_input_axes", [0] * len(sources))]
     for value, source, axis in zip(formal, sources, axes):
-        value.type, shape = source.type, values.shape_of(source)
+        value.type = source.type
+        shape = values.shape_of(source)
         if shape and axis is not None:
             shape = tuple(dim for i, dim in enumerate(shape) if i != axis % len(shape))
         values.set_shape(value, shape)
@@ -92,10 +93,12 @@ def loosen(shapes: list[Shape | None], first: Sequence[ir.Value], results: Seque
         if shape is None:
             continue
         if after is None or len(after) != len(shape):
-            shapes[index], changed = None, True
+            shapes[index] = None
+            changed = True
             continue
         # A dimension that differs from the first state's is already a name that promises nothing.
         broken = [a != b and a == initial for a, b, initial in zip(shape, after, values.shape_of(start) or ())]
         if any(broken):
-            shapes[index], changed = tuple(dims.fresh() if gone else dim for dim, gone in zip(shape, broken)), True
+            shapes[index] = tuple(dims.fresh() if gone else dim for dim, gone in zip(shape, broken))
+            changed = True
     return changed

@@ -57,7 +57,8 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def quotient(dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
     """The product of `dividend` over that of `divisor`, if it is known to divide."""
-    (top, above), (bottom, below) = _factors(dividend), _factors(divisor)
+    top, above = _factors(dividend)
+    bottom, below = _factors(divisor)
     if bottom == 0 or top % bottom or below - above:
         return None
     return _compose(top // bottom, above - below)

@@ -53,7 +53,8 @@ class Emitter:
         self._scopes = [_Scope(model.graph)]
         self._label = ""
         self._tokens: list[Token[Emitter | None]] = []
-        self.value_names, self.node_names = _Names(), _Names()
+        self.value_names = _Names()
+        self.node_names = _Names()
         for graph in values.graphs_in(model.graph):
             self.value_names.taken.update(value.name for value in values.values_in(graph))
             self.node_names.taken.update(node.name for node in graph)
@@ -77,7 +78,8 @@ class Emitter:
     @contextlib.contextmanager
     def labeled(self, label: str | None) -> Iterator[None]:
         """Name new nodes and values after `label`, such as the source node that they come from."""
-        outer, self._label = self._label, f"{label}/" if label else ""
+        outer = self._label
+        self._label = f"{label}/" if label else ""
         try:
             yield
         finally:
@@ -125,7 +127,8 @@ class Emitter:
 
     def place(self, value: ir.Value) -> ir.Value:
         """A constant lives outside any graph until a node uses it; then it gets one Constant node per scope."""
-        tensor, producer = value.const_value, value.producer()
+        tensor = value.const_value
+        producer = value.producer()
         if tensor is None or value.is_initializer() or (producer is not None and producer.op_type == "Constant"):
             return value
         small = tensor.size <= values.SMALL and tensor.dtype != ir.DataType.STRING

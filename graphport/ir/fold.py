@@ -26,7 +26,8 @@ def fold(
     for output, result in zip(outputs, results if isinstance(results, list) else [results]):
         if result is None or output.dtype is None:
             continue
-        result, dtype = np.asarray(result), output.dtype.numpy()
+        result = np.asarray(result)
+        dtype = output.dtype.numpy()
         if result.dtype == object and dtype != values.STRING and not all(type(item) is int for item in result.flat):
             output.meta["items"] = result
         else:

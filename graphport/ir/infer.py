@@ -90,7 +90,8 @@ def _ask_onnx(
             operand = operand._replace(shape=(*operand.shape, 1))  # PyTorch leaves out a real signal's last axis
         operands.append(operand)
     if (asked := _asked_type(found, given)) in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
-        replaced["T2"], given = asked, {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
+        replaced["T2"] = asked
+        given = {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
     try:
         results = _infer_cached(found.schema.name, found.schema.domain, opset, key, tuple(operands), len(outputs))
@@ -122,7 +123,8 @@ def _operand(value: ir.Value) -> _Operand:
     assert value.type is not None
     if not isinstance(value.type, ir.TensorType):
         return _Operand(value.type, values.shape_of(value), None)
-    tensor, data = value.const_value, None
+    tensor = value.const_value
+    data = None
     if tensor is not None and not value.is_graph_input() and len(tensor.shape) <= 1:
         telling = tensor.dtype.is_integer() or (tensor.dtype.is_floating_point() and tensor.size <= 8)
         data = tensor.tobytes() if telling and tensor.size <= values.SMALL else None
@@ -212,7 +214,8 @@ def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
     def is_true(value: ir.Value) -> bool:
         return (array := values.const(value)) is not None and bool(array.all())
 
-    again, source = body.outputs[0], body.outputs[0].producer()
+    again = body.outputs[0]
+    source = body.outputs[0].producer()
     kept = body.inputs[1] in (again, source.inputs[0] if source and source.op_type == "Identity" else None)
     return (condition is None or is_true(condition)) and (kept or is_true(again))
 
@@ -236,7 +239,8 @@ def _iterate(
         values.set_shape(output, values.shape_of(state))
     length = dims.fresh() if length is None else length
     for index, (output, element) in enumerate(zip(outputs[len(states) :], results[len(states) :])):
-        output.type, shape = element.type, values.shape_of(element)
+        output.type = element.type
+        shape = values.shape_of(element)
         if shape is not None:
             axis = axes[index] % (len(shape) + 1) if axes else 0
             values.set_shape(output, (*shape[:axis], length, *shape[axis:]))

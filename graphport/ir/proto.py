@@ -91,7 +91,8 @@ def without_weights(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto
     """A copy in which the large weights are inputs, for tools that need only their types."""
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    graph, inputs = copy.graph, {info.name for info in proto.graph.input}
+    graph = copy.graph
+    inputs = {info.name for info in proto.graph.input}
     del graph.initializer[:]
     graph.initializer.extend(tensor for tensor in proto.graph.initializer if tensor.name not in weights)
     for name, tensor in weights.items():

@@ -31,7 +31,8 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
     New tensors take over the old ones' names. With `again`, the nodes that a rule adds are offered too.
     A refusal does not stop the sweep: all are raised together at its end.
     """
-    builder, faults = GraphBuilder(graph), list[GraphportError]()
+    builder = GraphBuilder(graph)
+    faults = list[GraphportError]()
 
     def offer(node: ir.Node) -> None:
         for body in values.subgraphs(node):
@@ -72,7 +73,8 @@ def _splice(builder: GraphBuilder, node: ir.Node, results: Sequence[Tensor | Non
         new = tensor.value
         if old.is_graph_output() or (new in builder.unnamed and new.graph is old.graph):
             new = builder.claim(new)
-            new.name, old.name = old.name, None
+            new.name = old.name
+            old.name = None
             new.metadata_props.update(old.metadata_props)
             # Later nodes were typed with the old tensor's dimension names.
             values.set_shape(new, dims.both(values.shape_of(old), values.shape_of(new)))
@@ -104,7 +106,8 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 def call(function: Callable[..., Any], node: ir.Node, /, *leading: Any, **extra: Any) -> Any:
     """Call a rule whose signature is the op's: `leading`, the inputs, then those attributes that it names."""
-    given, wanted = attributes_of(node), _keywords(function)
+    given = attributes_of(node)
+    wanted = _keywords(function)
     named = {k: v for k, v in given.items() if wanted is None or k in wanted}
     return function(*leading, *inputs_of(node), **named, **extra)
 
@@ -135,9 +138,11 @@ def repeat(node: ir.Node, inputs: Sequence[Any], outer: Mapping[ir.Value, Tensor
     """Add a node like `node`, on other inputs."""
     if declared := own(node):
         return as_list(declared(*inputs, **declared.attributes(node)))
-    builder, given = builder_of(inputs), dict(node.attributes)
+    builder = builder_of(inputs)
+    given = dict(node.attributes)
     if (node.domain, node.op_type) == ("", "If"):
-        then, otherwise = given["then_branch"].value, given["else_branch"].value
+        then = given["then_branch"].value
+        otherwise = given["else_branch"].value
         return cond(inputs[0], lambda: replay(then, [], outer), lambda: replay(otherwise, [], outer))
     if (node.domain, node.op_type) == ("", "Loop"):
 
@@ -178,7 +183,8 @@ def expand(node: ir.Node) -> list[Any] | None:
     if not versions or not text:
         return None
     function = onnx.FunctionProto.FromString(text)
-    names, made = list(function.output), {name for step in function.node for name in step.output}
+    names = list(function.output)
+    made = {name for step in function.node for name in step.output}
     function.output[:] = [name for name in names if name in made]  # a body leaves out what the node does not ask for
     body = ir.serde.deserialize_function(function).graph
     defaults = {k: attributes.encode(k, v, found.attributes[k]) for k, v in found.defaults.items()}

@@ -62,13 +62,15 @@ def _like_input(x: ir.Value, *_: _Input, **__: Any) -> Guess:
 
 @RULES.on("MatMul")
 def _matmul(a: ir.Value, b: ir.Value) -> Guess:
-    left, right = values.shape_of(a) or (), values.shape_of(b) or ()
+    left = values.shape_of(a) or ()
+    right = values.shape_of(b) or ()
     return [*dims.broadcast(left[:-2], right[:-2]), left[-2], right[-1]] if min(len(left), len(right)) > 1 else None
 
 
 @RULES.on("Reshape")
 def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
-    source, target = values.shape_of(x), _items(shape)
+    source = values.shape_of(x)
+    target = _items(shape)
     if target is None:
         return None
     if not allowzero:
@@ -93,13 +95,15 @@ def _constant_of_shape(shape: ir.Value, **_: Any) -> Guess:
 
 @RULES.on("Expand")
 def _expand(x: ir.Value, shape: ir.Value) -> Guess:
-    source, target = values.shape_of(x), _items(shape)
+    source = values.shape_of(x)
+    target = _items(shape)
     return None if source is None or target is None else dims.broadcast(source, dims.named(target))
 
 
 @RULES.on("Tile")
 def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
-    shape, times = values.shape_of(x), _items(repeats)
+    shape = values.shape_of(x)
+    times = _items(repeats)
     if shape is None or times is None:
         return times and _unknown(len(times))
     return [None if count is None else dims.product([dim, count]) for dim, count in zip(shape, times)]
@@ -112,7 +116,9 @@ def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: Any) -> Guess
 
 @RULES.on("Slice")
 def _slice(x: ir.Value, starts: ir.Value, ends: ir.Value, axes: _Input = None, steps: _Input = None) -> Guess:
-    shape, first, last = values.shape_of(x), _items(starts), _items(ends)
+    shape = values.shape_of(x)
+    first = _items(starts)
+    last = _items(ends)
     if shape is None or first is None or last is None:
         return None if shape is None else _unknown(len(shape))
     chosen = range(len(first)) if axes is None else _ints(axes)
@@ -134,7 +140,8 @@ def _sliced(dim: Dim, start: Any, end: Any, step: Any) -> Dim | None:
 
 @RULES.on("Pad")
 def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None, **_: Any) -> Guess:
-    shape, amounts = values.shape_of(x), _items(pads)
+    shape = values.shape_of(x)
+    amounts = _items(pads)
     if shape is None:
         return None
     chosen = range(len(shape)) if axes is None else _ints(axes)
@@ -146,7 +153,8 @@ def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None,
 
 @RULES.on("Resize")
 def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Input = None, **attributes: Any) -> Guess:
-    shape, wanted = values.shape_of(x), _items(sizes)
+    shape = values.shape_of(x)
+    wanted = _items(sizes)
     if shape is None:
         return None
     result: list[Dim | None] = list(shape)
@@ -164,13 +172,15 @@ def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Inpu
 
 @RULES.on("Conv")
 def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: Any) -> Guess:
-    shape, kernel = values.shape_of(x), values.shape_of(w)
+    shape = values.shape_of(x)
+    kernel = values.shape_of(w)
     return [shape[0], kernel[0], *[None] * (len(shape) - 2)] if shape and kernel else None
 
 
 @RULES.on("ConvTranspose")
 def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: Any) -> Guess:
-    shape, kernel = values.shape_of(x), values.shape_of(w)
+    shape = values.shape_of(x)
+    kernel = values.shape_of(w)
     return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
 
 
@@ -231,7 +241,8 @@ def _squeeze(x: ir.Value, axes: _Input = None) -> Guess:
 
 @RULES.on("Unsqueeze")
 def _unsqueeze(x: ir.Value, axes: ir.Value) -> Guess:
-    shape, added = values.shape_of(x), _items(axes)
+    shape = values.shape_of(x)
+    added = _items(axes)
     return None if shape is None or added is None else _unknown(len(shape) + len(added))
 
 

@@ -95,7 +95,8 @@ class Tensor:
     def assume(self, shape: Iterable[Dim | None] | None) -> Tensor:
         """Record what the caller knows of the shape, beyond what was inferred."""
         if shape is not None and self.value.const_value is None:
-            ours, theirs = self.known_shape, tuple(shape)
+            ours = self.known_shape
+            theirs = tuple(shape)
             if ours is not None and len(ours) == len(theirs):
                 theirs = tuple(
                     a if b is None or (not dims.is_generated(a) and isinstance(b, str)) else b
@@ -124,7 +125,8 @@ class Tensor:
     def reshape(self, *sizes: Any) -> Tensor:
         """Sizes are ints, scalars and vectors, in any mix; one may be -1, and 0 means 0."""
         target = vector(*sizes)
-        wanted, shape = target.items, self.known_shape
+        wanted = target.items
+        shape = self.known_shape
         if wanted is not None and shape is not None and tuple(wanted) == shape:
             return self
         has_no_zero = target.const is not None and target.const.all()
@@ -153,7 +155,8 @@ class Tensor:
     def expand(self, *sizes: Any) -> Tensor:
         """Broadcast against a shape, given as for `reshape`."""
         target = vector(*sizes)
-        wanted, shape = target.items, self.known_shape
+        wanted = target.items
+        shape = self.known_shape
         if wanted is not None and shape is not None and dims.broadcast(shape, dims.named(wanted)) == shape:
             return self
         return op.Expand(self, target)
@@ -230,17 +233,28 @@ class Tensor:
 
         return method
 
-    __add__, __radd__ = _binary("Add"), _binary("Add", True)
-    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
-    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
-    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
-    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", True)
-    __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
-    __and__, __rand__ = _binary("And"), _binary("And", True)
-    __or__, __ror__ = _binary("Or"), _binary("Or", True)
-    __xor__, __rxor__ = _binary("Xor"), _binary("Xor", True)
-    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
-    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __add__ = _binary("Add")
+    __radd__ = _binary("Add", True)
+    __sub__ = _binary("Sub")
+    __rsub__ = _binary("Sub", True)
+    __mul__ = _binary("Mul")
+    __rmul__ = _binary("Mul", True)
+    __truediv__ = _binary("Div")
+    __rtruediv__ = _binary("Div", True)
+    __mod__ = _binary("Mod")
+    __rmod__ = _binary("Mod", True)
+    __matmul__ = _binary("MatMul")
+    __rmatmul__ = _binary("MatMul", True)
+    __and__ = _binary("And")
+    __rand__ = _binary("And", True)
+    __or__ = _binary("Or")
+    __ror__ = _binary("Or", True)
+    __xor__ = _binary("Xor")
+    __rxor__ = _binary("Xor", True)
+    __lt__ = _binary("Less")
+    __le__ = _binary("LessOrEqual")
+    __gt__ = _binary("Greater")
+    __ge__ = _binary("GreaterOrEqual")
 
 
 _IDENTITY_ON_ONE = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")

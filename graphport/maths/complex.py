@@ -22,7 +22,9 @@ def part_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _join(re: Array, im: Array) -> Array:
     z = np.empty(np.broadcast_shapes(re.shape, im.shape), np.result_type(re, np.complex64))
-    z.real, z.imag = re, im  # re + 1j·im would turn an infinite part into NaN
+    # Re + 1j·im would turn an infinite part into NaN
+    z.real = re
+    z.imag = im
     return z
 
 
@@ -73,12 +75,15 @@ def squared_modulus(z: Tensor) -> Tensor:
 def modulus(z: Tensor) -> Tensor:
     if not is_complex(z):
         return abs(z)
-    re, im = real(z), imag(z)
+    re = real(z)
+    im = imag(z)
     if re.dtype == np.float32:  # as doubles, the squares neither overflow nor vanish
-        re, im = re.astype(np.float64), im.astype(np.float64)
+        re = re.astype(np.float64)
+        im = im.astype(np.float64)
         square = re * re + im * im
         return where(square.eq(0), 0, op.Sqrt(square)).astype(np.float32)  # the root has no slope at 0
-    high, low = op.Max(abs(re), abs(im)), op.Min(abs(re), abs(im))
+    high = op.Max(abs(re), abs(im))
+    low = op.Min(abs(re), abs(im))
     ratio = where(high.eq(low), 1, low / high)
     return high * op.Sqrt(1 + ratio * ratio)
 

@@ -43,7 +43,8 @@ def same_pads(
     spatial: Sequence[Size], kernel: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
 ) -> list[Size]:
     """TensorFlow's SAME: the output has ceil(size / stride) cells, and an odd pad cell goes at the end."""
-    begins, ends = list[Size](), list[Size]()
+    begins = list[Size]()
+    ends = list[Size]()
     for size, extent, stride in zip(spatial, extents(kernel, dilations), strides):
         is_fixed = stride == 1 or (isinstance(extent, int) and extent == 1)  # whatever the size
         begin, end = _halves(extent - 1 if is_fixed else extent - 1 - (size + stride - 1) % stride)
@@ -65,7 +66,8 @@ def window_of(
 ) -> Window:
     """The window that the attributes of an ONNX convolution or pooling node describe."""
     rank = len(kernel)
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    strides = strides or [1] * rank
+    dilations = dilations or [1] * rank
     if not auto_pad.startswith("SAME"):
         return Window(strides, pads if pads and auto_pad != "VALID" else [0] * 2 * rank, dilations, group)
     same = same_pads(sizes(x, 2), kernel, strides, dilations)
@@ -84,14 +86,16 @@ def transposed_window_of(
     """The window of the convolution that an ONNX ConvTranspose is the gradient of. Its pads may be negative."""
     rank = len(kernel)
     window = window_of(x, kernel, auto_pad="VALID" if auto_pad == "VALID" else "NOTSET", **attributes)
-    extra, pads = output_padding or [0] * rank, list(window.pads)
+    extra = output_padding or [0] * rank
+    pads = list(window.pads)
     if output_shape or auto_pad.startswith("SAME"):
         spans = extents(kernel, window.dilations)
         for axis, (size, stride, span) in enumerate(zip(sizes(x, 2), window.strides, spans)):
             excess = (size - 1) * stride - output_shape[axis - rank] if output_shape else -stride
             total = excess + span + extra[axis]
             begin = _halves(total)[auto_pad != "SAME_UPPER"]
-            pads[axis], pads[rank + axis] = begin, total - begin
+            pads[axis] = begin
+            pads[rank + axis] = total - begin
     return replace(window, pads=[*pads[:rank], *(pad - more for pad, more in zip(pads[rank:], extra))])
 
 
@@ -133,7 +137,8 @@ def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> 
     """Without a Conv: one matrix product of the weights with every window's cells."""
     cells = patches(x, sizes(w, 2), window)
     cells = cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2))
-    batch, out = x.dims(0, 1), cells.dims(x.rank)
+    batch = x.dims(0, 1)
+    out = cells.dims(x.rank)
     depth = w.dims(1).prod()
     y = w.reshape(window.group, w.dim(0) / window.group, depth) @ cells.reshape(batch, window.group, depth, out.prod())
     y = y.reshape(batch, w.dims(0, 1), out)
@@ -143,7 +148,9 @@ def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> 
 def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window) -> Tensor:
     """The gradient for the input, whose spatial sizes are `spatial`."""
     half = len(spatial)
-    begins, ends, spans = window.pads[:half], window.pads[half:], extents(sizes(w, 2), window.dilations)
+    begins = window.pads[:half]
+    ends = window.pads[half:]
+    spans = extents(sizes(w, 2), window.dilations)
     attributes = {"dilations": window.dilations, "group": window.group}
     reverse = [span - 1 - pad for span, pad in zip(spans * 2, window.pads)]
     if set(window.strides) == {1} and all(isinstance(pad, int) and pad >= 0 for pad in reverse):
@@ -174,7 +181,8 @@ def _by_products(x: Tensor, g: Tensor, kernel: Sequence[int], window: Window) ->
     cells = arange(kernel[-1]) * window.dilations[-1]
     for axis, (stride, step) in enumerate(zip(window.strides, steps), 2):
         cells += (arange(g.dim(axis)) * (stride * step)).unsqueeze(range(1, x.rank - axis + 1))
-    incoming, parts = op.Flatten(channels_last(g), axis=-1), []
+    incoming = op.Flatten(channels_last(g), axis=-1)
+    parts = []
     for row in itertools.product(*map(range, kernel[:-1])):
         offset = sum(tap * dilation * step for tap, dilation, step in zip(row, window.dilations, steps))
         parts.append(op.Gemm(incoming, op.Flatten(op.Gather(pixels, cells + offset, axis=1), axis=-2), transA=1))

@@ -43,7 +43,8 @@ def atan(x: Tensor) -> Tensor:
     """One step from float32's answer, which triples its digits."""
     x = where(abs(x) > 1e30, op.Sign(x) * 1e30, x)
     y = op.Atan(x.astype(np.float32)).astype(x.dtype)
-    sin, cos = op.Sin(y), op.Cos(y)
+    sin = op.Sin(y)
+    cos = op.Cos(y)
     return y + (x * cos - sin) / (cos + x * sin)
 
 
@@ -94,7 +95,8 @@ def _erf_polynomial() -> list[float]:
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    height, width = abs(y), abs(x)
+    height = abs(y)
+    width = abs(x)
     angle = where(height.eq(width), op.Sign(width) * (math.pi / 4), op.Atan(height / width))  # 0/0 and ∞/∞ too
     angle = where(has_sign_bit(x), math.pi - angle, angle)
     return angle * (1 - 2 * has_sign_bit(y).astype(y.dtype))

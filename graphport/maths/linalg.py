@@ -34,7 +34,8 @@ def identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
 
 
 def diagonal(a: Tensor) -> Tensor:
-    rows, columns = a.dim(-2), a.dim(-1)
+    rows = a.dim(-2)
+    columns = a.dim(-1)
     count = rows if a.shape[-1] == a.shape[-2] else op.Min(rows, columns)
     return op.Gather(a.reshape(a.dims(0, -2), rows * columns), arange(count) * (columns + 1), axis=-1)
 
@@ -47,7 +48,8 @@ def lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pivot = op.ArgMax(where(at >= k, modulus(a[..., k]), -1), axis=a.rank - 2)
         swap = where(at.eq(k), pivot, where(at.eq(pivot), k, at))
         a = _take(a, swap[..., None], -2)
-        row, column = a[..., None, k, :], a[..., k, None]
+        row = a[..., None, k, :]
+        column = a[..., k, None]
         factors = where(row[..., k, None].eq(0), column, column / row[..., k, None])
         a = where(at[:, None] > k, where(at > k, a - factors * row, where(at.eq(k), factors, a)), a)
         return [a, _take(order, swap, -1), where(pivot[..., 0].eq(k), sign, -sign)]
@@ -64,7 +66,8 @@ def determinant(a: Tensor) -> Tensor:
 
 def solve_triangular(a: Tensor, b: Tensor, *, lower: bool) -> Tensor:
     """The other triangle is not read. The batches broadcast."""
-    size, at = a.dim(-1), arange(a.dim(-1))[:, None]
+    size = a.dim(-1)
+    at = arange(a.dim(-1))[:, None]
 
     def step(i: Tensor, b: Tensor) -> list[Tensor]:
         k = i if lower else size - 1 - i
@@ -113,11 +116,14 @@ def cholesky(a: Tensor) -> Tensor:
 
 def qr(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
     """By Householder reflections, with LAPACK's signs."""
-    rows, count = a.dim(-2), _shorter_side(a)
-    down, across = arange(rows)[:, None], arange(a.dim(-1))
+    rows = a.dim(-2)
+    count = _shorter_side(a)
+    down = arange(rows)[:, None]
+    across = arange(a.dim(-1))
 
     def reflect(k: Tensor, r: Tensor, vectors: Tensor, scales: Tensor) -> list[Tensor]:
-        head, tail = r[..., k, k, None, None], where(down > k, r[..., k, None], 0)
+        head = r[..., k, k, None, None]
+        tail = where(down > k, r[..., k, None], 0)
         rest = squared_modulus(tail).sum(a.rank - 2, keepdims=True)
         length = op.Sqrt(rest + squared_modulus(head))
         is_done = rest.eq(0) & imag(head).eq(0)
@@ -130,7 +136,8 @@ def qr(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
     r, vectors, scales = _repeat(reflect, [a, a, full([a.dims(0, -2), 1, a.dim(-1)], 0, a.dtype)], count)
 
     def unreflect(i: Tensor, q: Tensor) -> list[Tensor]:
-        v, scale = vectors[..., count - 1 - i, None], scales[..., count - 1 - i, None]
+        v = vectors[..., count - 1 - i, None]
+        scale = scales[..., count - 1 - i, None]
         return [q - scale * v * (adjoint(v) @ q)]
 
     (q,) = _repeat(unreflect, [identity(a, rows, rows if complete else count)], count)
@@ -140,7 +147,8 @@ def qr(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, of which only the lower triangle is read."""
-    size, at = a.dim(-1), arange(a.dim(-1))
+    size = a.dim(-1)
+    at = arange(a.dim(-1))
     a = where(at[:, None] >= at, a, adjoint(a))
     negligible = modulus(a).max([a.rank - 2, a.rank - 1], keepdims=True) * _epsilon(a)
 
@@ -160,7 +168,9 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
     if isinstance(rows, int) and isinstance(columns, int) and rows < columns:  # fewer columns are less work
         s, u, v = svd(adjoint(a), complete=complete)
         return s, v, u
-    size, count, down = a.dim(-1), _shorter_side(a), a.rank - 2
+    size = a.dim(-1)
+    count = _shorter_side(a)
+    down = a.rank - 2
     scale = op.Max(modulus(a).max([down, down + 1], keepdims=True), 1e-300)  # so that squares stay in range
     a = a / scale.astype(a.dtype)
     noise = squared_modulus(a).sum([down, down + 1], keepdims=True) * _epsilon(a) ** 2
@@ -175,7 +185,8 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
 
     a, v = _jacobi(step, [a, identity(a, size, size)], size)
     lengths, order = _sorted(op.Sqrt(squared_modulus(a).sum(down)), falling=True)
-    a, v = _take(a, order[..., None, :], -1), _take(v, order[..., None, :], -1)
+    a = _take(a, order[..., None, :], -1)
+    v = _take(v, order[..., None, :], -1)
     # Dividing by the lengths would fail for the columns that are zero; reflections complete the basis.
     u, r = qr(a[..., :count], complete=complete)
     flipped = op.Pad(real(diagonal(r)) < 0, op.Concat([0], (u.dim(-1) - count)[None], axis=0), None, [down])
@@ -202,7 +213,8 @@ def _rotation(
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Which columns turn, and the rotation that makes each pair's block [[w, c], [c̄, w']] diagonal."""
     couplings = (couplings + conj(couplings[..., partners])) / 2  # partners must agree to the last bit
-    strength, at = modulus(couplings), arange(partners.size())
+    strength = modulus(couplings)
+    at = arange(partners.size())
     turning = (strength > negligible) & ~partners.eq(at)
     gap = (weights[..., partners] - weights) / (2 * strength)
     side = where(gap.eq(0), (partners - at).astype(gap.dtype), gap)

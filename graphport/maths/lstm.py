@@ -18,7 +18,8 @@ def lstm_cells(given: Tensor, r: Tensor, h: Tensor, c: Tensor, valid: Tensor | N
         *sums, candidate = op.Split(given[t] + h @ r.transpose(), axis=1, num_outputs=4, outputs=4)
         entering, leaving, kept, candidate = gates = [*map(op.Sigmoid, sums), op.Tanh(candidate)]
         new = kept * c + entering * candidate
-        h, c = _held(valid, t, leaving * op.Tanh(new), h), _held(valid, t, new, c)
+        h = _held(valid, t, leaving * op.Tanh(new), h)
+        c = _held(valid, t, new, c)
         return None, [h, c], [h, concat(gates, 1), c]
 
     last_h, last_c, y, gates, cells = loop(step, [h, c], trips=given.dim(0))
@@ -36,12 +37,14 @@ def lstm_cells_bp(
     require_floats(h=h, y=y, cells=cells, dy=dy, dh=dh, dc=dc)
     for name, tensor in {"y": y, "cells": cells, "dy": dy, "dh": dh, "dc": dc}.items():
         require_shape(name, tensor, h.shape if name in ("dh", "dc") else (gates.shape[0], *h.shape))
-    steps, earlier = gates.dim(0), concat([c[None], cells])
+    steps = gates.dim(0)
+    earlier = concat([c[None], cells])
 
     def step(i: Tensor, dh: Tensor, dc: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         t = steps - 1 - i
         entering, leaving, kept, candidate = op.Split(gates[t], axis=1, num_outputs=4, outputs=4)
-        squashed, dh = op.Tanh(cells[t]), dh + dy[t]
+        squashed = op.Tanh(cells[t])
+        dh = dh + dy[t]
         total = dc + dh * leaving * (1 - squashed * squashed)
         pulls = zip((total * candidate, dh * squashed, total * earlier[t]), (entering, leaving, kept))
         parts = [*(pull * gate * (1 - gate) for pull, gate in pulls), total * entering * (1 - candidate * candidate)]

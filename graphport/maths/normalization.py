@@ -42,8 +42,11 @@ class LocalResponse:
         """Adds up blocks of 1, 2, 4... cells. A sliding sum would cancel catastrophically after one large value."""
         channels = x.shape[self.axis]
         below, above = (min(n, channels) if isinstance(channels, int) else n for n in (self.below, self.above))
-        size, lead = below + above + 1, (slice(None),) * (self.axis % x.rank)
-        blocks, parts, done = op.Pad(x, [below, above], None, [self.axis]), [], 0
+        size = below + above + 1
+        lead = (slice(None),) * (self.axis % x.rank)
+        blocks = op.Pad(x, [below, above], None, [self.axis])
+        parts = []
+        done = 0
         for width in (1 << bit for bit in range(size.bit_length())):
             if size & width:
                 parts.append(blocks[(*lead, slice(done or None, (done + width - size) or None))].assume(x.shape))

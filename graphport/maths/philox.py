@@ -17,7 +17,8 @@ def words(key: Tensor, counter: Tensor, count: Tensor) -> Tensor:
 
     def one_round(_: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         a, b, c, d, *keys = state
-        (low_a, high_a), (low_c, high_c) = _halves(a * _MULTIPLIERS[0]), _halves(c * _MULTIPLIERS[1])
+        low_a, high_a = _halves(a * _MULTIPLIERS[0])
+        low_c, high_c = _halves(c * _MULTIPLIERS[1])
         following = [_halves(key + step)[0] for key, step in zip(keys, _KEY_STEPS)]
         return None, [high_c ^ b ^ keys[0], low_c, high_a ^ d ^ keys[1], low_a, *following], []
 

@@ -18,7 +18,8 @@ def lowest(dtype: np.dtype[Any]) -> Any:
 
 def pooling_window(x: Tensor, kernel: Sequence[int], *, ceil_mode: int = 0, **attributes: Any) -> Window:
     """The window of an ONNX pooling node, with what `ceil_mode` adds as further padding."""
-    window, rank = window_of(x, kernel, **attributes), len(kernel)
+    window = window_of(x, kernel, **attributes)
+    rank = len(kernel)
     if not ceil_mode or attributes.get("auto_pad", "NOTSET") != "NOTSET":
         return window
     # One more window fits if it is cut short, provided that it starts before the padding at the end.
@@ -46,16 +47,21 @@ def max_positions(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
         # no type that MaxPool takes holds these, but one holds their ranks
         x = op.Unique(x, outputs=3)[2].astype(np.float64).reshape(x.dims())
-    spatial, padded = sizes(x, 2), pad_spatial(x, window.pads, lowest(x.dtype))
+    spatial = sizes(x, 2)
+    padded = pad_spatial(x, window.pads, lowest(x.dtype))
     largest, flat = op.MaxPool(padded, outputs=2, **_attributes(kernel, window, pads=False))
-    found, first, step = constant(0), constant(0), constant(1)
+    found = constant(0)
+    first = constant(0)
+    step = constant(1)
     for axis in reversed(range(len(kernel))):
-        size, begin = padded.dim(2 + axis), window.pads[axis]
+        size = padded.dim(2 + axis)
+        begin = window.pads[axis]
         starts = arange(largest.dim(2 + axis)) * window.strides[axis] - begin
         starts = where(starts < 0, starts % window.dilations[axis], starts)
         first += starts.unsqueeze(range(1, len(kernel) - axis)) * step
         found += (flat % size - begin) * step
-        flat, step = flat / size, step * spatial[axis]
+        flat = flat / size
+        step = step * spatial[axis]
     # onnxruntime names no cell of a window that holds nothing above the lowest number.
     floor = np.finfo(x.dtype).min if x.dtype in (np.float32, np.float64) else lowest(x.dtype)
     first = first.expand(largest.dims())

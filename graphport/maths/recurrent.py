@@ -61,8 +61,10 @@ def gru(
     **attributes: Any,
 ) -> list[Tensor]:
     def make(d: int, activations: list[Activation]) -> tuple[Tensor | None, Cell]:
-        (gate, squash), size = activations, r.dim(2)
-        for_gates, for_candidate = r[d][: 2 * size].transpose(), r[d][2 * size :].transpose()
+        gate, squash = activations
+        size = r.dim(2)
+        for_gates = r[d][: 2 * size].transpose()
+        for_candidate = r[d][2 * size :].transpose()
         bias, inner_bias = (None, None) if b is None else _split(b[d], 2)
 
         def cell(given: Tensor, h: Tensor) -> list[Tensor]:
@@ -98,7 +100,8 @@ def lstm(
     **attributes: Any,
 ) -> list[Tensor]:
     def make(d: int, activations: list[Activation]) -> tuple[Tensor | None, Cell]:
-        (open_, squash_input, squash_state), recurrent = activations, r[d].transpose()
+        open_, squash_input, squash_state = activations
+        recurrent = r[d].transpose()
         peep_in, peep_out, peep_forget = [None] * 3 if peepholes is None else _split(peepholes[d], 3)
 
         def gate(total: Tensor, peephole: Tensor | None, c: Tensor) -> Tensor:
@@ -118,7 +121,8 @@ def lstm(
 
 def fused_lstm(*inputs: Any, **attributes: Any) -> list[Tensor]:
     """`lstm`, with `lstm_cells` in place of the loop if the cell is the usual one."""
-    (x, w, r), (b, lengths, h, c, peepholes) = inputs[:3], [*inputs[3:], *[None] * 5][:5]
+    x, w, r = inputs[:3]
+    b, lengths, h, c, peepholes = [*inputs[3:], *[None] * 5][:5]
     usual = ["Sigmoid", "Tanh", "Tanh"]
     is_usual = list(attributes.get("activations", usual)) in (usual, usual * 2)
     if not is_usual or peepholes is not None or "clip" in attributes or attributes.get("input_forget"):
@@ -143,10 +147,12 @@ def _unroll(
     **_: object,
 ) -> list[Tensor]:
     if layout:
-        x, initial = x.swapaxes(0, 1), [None if state is None else state.swapaxes(0, 1) for state in initial]
+        x = x.swapaxes(0, 1)
+        initial = [None if state is None else state.swapaxes(0, 1) for state in initial]
     parameters = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, parameters) for name in activations or usual * 2]
-    shape, runs = (x.shape[1], r.shape[2]), []
+    shape = (x.shape[1], r.shape[2])
+    runs = []
     for d, backwards in enumerate([False, True] if direction == "bidirectional" else [direction == "reverse"]):
         bias, cell = make(d, functions[d * len(usual) :][: len(usual)])
         given = x @ w[d].transpose()  # for all steps in one product

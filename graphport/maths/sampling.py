@@ -22,7 +22,8 @@ def grid_sample(
 ) -> Tensor:
     taps = []
     for axis in range(2, x.rank):
-        size, normalized = x.dim(axis), grid[..., x.rank - 1 - axis].astype(x.dtype)
+        size = x.dim(axis)
+        normalized = grid[..., x.rank - 1 - axis].astype(x.dtype)
         length = size.astype(x.dtype)
         position = (normalized + 1) * ((length - 1) / 2) if align_corners else ((normalized + 1) * length - 1) / 2
         taps.append(_padded(_taps(position, mode), size, padding_mode, align_corners))
@@ -31,11 +32,13 @@ def grid_sample(
 
 
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    rank, coordinates = size.shape[0] - 2 if isinstance(size.shape[0], int) else theta.shape[1], []
+    rank = size.shape[0] - 2 if isinstance(size.shape[0], int) else theta.shape[1]
+    coordinates = []
     if not isinstance(rank, int):
         raise Unsupported("it is not known whether the grid has two axes or three")
     for axis in range(rank):
-        cells, length = arange(size[2 + axis]).astype(theta.dtype), size[2 + axis].astype(theta.dtype)
+        cells = arange(size[2 + axis]).astype(theta.dtype)
+        length = size[2 + axis].astype(theta.dtype)
         line = 2 * cells / op.Max(length - 1, 1) - 1 if align_corners else (2 * cells + 1) / length - 1
         coordinates.append(line.unsqueeze(range(1, rank - axis)).expand(size[2:]))
     points = stack([*coordinates[::-1], ones_like(coordinates[0])], -1).reshape(-1, rank + 1)
@@ -52,9 +55,13 @@ def deform_conv(
     offset_group: int = 1,
     **attributes: Any,
 ) -> Tensor:
-    kernel, out, rank = sizes(w, 2), offset.dims(2), x.rank - 2
-    window, images = window_of(x, kernel, **attributes), x.dim(0) * offset_group
-    shifts, taps = offset.reshape(images, kernel, rank, out), []
+    kernel = sizes(w, 2)
+    out = offset.dims(2)
+    rank = x.rank - 2
+    window = window_of(x, kernel, **attributes)
+    images = x.dim(0) * offset_group
+    shifts = offset.reshape(images, kernel, rank, out)
+    taps = []
     for axis in range(rank):
         within = (arange(kernel[axis]) * window.dilations[axis]).unsqueeze(range(1, 2 * rank - axis))
         starts = (arange(out[axis]) * window.strides[axis] - window.pads[axis]).unsqueeze(range(1, rank - axis))
@@ -83,9 +90,12 @@ def roi_align(
 ) -> Tensor:
     """Points are laid out as [roi, bin row, bin column, sample row, sample column], as many as any roi needs."""
     is_centered = coordinate_transformation_mode == "half_pixel"
-    corners, taps = (rois * spatial_scale - 0.5 * is_centered).unsqueeze(1, 2), []
+    corners = (rois * spatial_scale - 0.5 * is_centered).unsqueeze(1, 2)
+    taps = []
     for axis, bins in ((2, output_height), (3, output_width)):
-        start, end, size = corners[..., 3 - axis], corners[..., 5 - axis], x.dim(axis)
+        start = corners[..., 3 - axis]
+        end = corners[..., 5 - axis]
+        size = x.dim(axis)
         width = (end - start if is_centered else op.Max(end - start, 1)) / bins
         count = constant([sampling_ratio], x.dtype) if sampling_ratio > 0 else op.Max(op.Ceil(width), 1)
         # A roi with fewer samples repeats its last, which changes no maximum and has no weight in a mean.
@@ -102,9 +112,12 @@ def roi_align(
 
 
 def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
-    corners, taps = round_half_away(rois * spatial_scale), []
+    corners = round_half_away(rois * spatial_scale)
+    taps = []
     for axis, bins in enumerate(pooled_shape, 2):
-        start, end, size = corners[:, 4 - axis, None], corners[:, 6 - axis, None], x.dim(axis)
+        start = corners[:, 4 - axis, None]
+        end = corners[:, 6 - axis, None]
+        size = x.dim(axis)
         edges = arange(bins + 1).astype(x.dtype) * (op.Max(end - start + 1, 1) / bins)
         bounds = op.Floor(edges[:, :-1]), op.Ceil(edges[:, 1:])
         first, stop = (op.Clip((start + bound).astype(np.int64), 0, size).unsqueeze(2) for bound in bounds)
@@ -119,7 +132,8 @@ def _taps(position: Tensor, mode: str) -> Taps:
     if mode == "nearest":
         return op.Round(position).astype(np.int64).unsqueeze(-1), constant([1], position.dtype)
     below = op.Floor(position)
-    t, cell = position - below, below.astype(np.int64).unsqueeze(-1)
+    t = position - below
+    cell = below.astype(np.int64).unsqueeze(-1)
     if mode.endswith("linear"):
         return cell + arange(2), stack([1 - t, t], -1)
     near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
@@ -140,7 +154,8 @@ def _padded(taps: Taps, size: Tensor, mode: str, align_corners: int = 0) -> Taps
 
 def _weighted(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Tensor:
     """Each point's cells in its image, times their weights, as [*points, tap, channel]."""
-    rows, weights = images.astype(np.int64).unsqueeze(-1), constant([1], x.dtype)
+    rows = images.astype(np.int64).unsqueeze(-1)
+    weights = constant([1], x.dtype)
     for axis, (cells, theirs) in enumerate(taps, 2):
         rows = _merged(rows.unsqueeze(-1) * x.dim(axis) + cells.unsqueeze(-2))
         weights = _merged(weights.unsqueeze(-1) * theirs.unsqueeze(-2))

@@ -113,7 +113,8 @@ def lgamma(x: Tensor) -> Tensor:
 @in_double
 def digamma(x: Tensor) -> Tensor:
     y = where(x < 0, 1 - x, x)
-    z, squared = y + _FAR, 1 / ((y + _FAR) * (y + _FAR))
+    z = y + _FAR
+    squared = 1 / ((y + _FAR) * (y + _FAR))
     direct = op.Log(z) - 0.5 / z - squared * polynomial(squared, _even_bernoulli(lambda n: n))
     direct = direct - sum((1 / (y + k) for k in range(1, _FAR)), 1 / y)
     reflected = direct - math.pi / op.Tan(math.pi * (x - op.Round(x)))
@@ -129,9 +130,11 @@ def zeta(x: Tensor, q: Tensor) -> Tensor:
         return (k < _FAR) | any_of(w < _FAR), [total + w**-x, w + 1], []
 
     total, w = loop(add, [zeros_like(q), where(q > -_MOST_TERMS, q, np.nan)], trips=_MOST_TERMS + _FAR)
-    series, rising = w / (x - 1) + 0.5, x / w
+    series = w / (x - 1) + 0.5
+    rising = x / w
     for n, coefficient in enumerate(_even_bernoulli(math.factorial, 10), 1):
-        series, rising = series + coefficient * rising, rising * (x + (2 * n - 1)) * (x + 2 * n) / (w * w)
+        series = series + coefficient * rising
+        rising = rising * (x + (2 * n - 1)) * (x + 2 * n) / (w * w)
     result = total + where((w**-x).eq(0), 0, w**-x * series)
     at_pole = where(_is_whole(x / 2), np.inf, x * np.nan)
     result = where(q > 0, result, where(_is_whole(q), at_pole, where(_is_whole(x), result, np.nan)))
@@ -151,7 +154,9 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     a, x = _broadcast(a, x)
     a = where((a > 0) & (x >= 0), a, np.nan)  # or neither method need end
     is_low = x < a + 1
-    low, high = where(is_low, x, 0), where(is_low, a + 1e9, x)  # each method finishes at once where it is not used
+    # Each method finishes at once where it is not used
+    low = where(is_low, x, 0)
+    high = where(is_low, a + 1e9, x)
 
     def add(i: Tensor, total: Tensor, term: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         term = term * low / (a + (i + 1).astype(a.dtype))
@@ -171,7 +176,9 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     a, b, x = _broadcast(a, b, x)
     front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b))
     is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
-    is_step, limit = a.eq(0) | b.eq(0), a.eq(0).astype(a.dtype)  # all of the weight lies at one end
+    # All of the weight lies at one end
+    is_step = a.eq(0) | b.eq(0)
+    limit = a.eq(0).astype(a.dtype)
     mirrored = x > (a + 1) / (a + b + 2)
     a, b, x = where(mirrored, b, a), where(mirrored, a, b), where(is_valid, where(mirrored, 1 - x, x), 0)
 
@@ -188,9 +195,12 @@ def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, T
 
     def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, live: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         a, b = terms((i + 1).astype(first.dtype))
-        c, d = b + a / c, b + a * d
-        c, d = where(c.eq(0), _TINY, c), 1 / where(d.eq(0), _TINY, d)
-        value, live = where(live, value * c * d, value), live & (abs(c * d - 1) > 5e-16)
+        c = b + a / c
+        d = b + a * d
+        c = where(c.eq(0), _TINY, c)
+        d = 1 / where(d.eq(0), _TINY, d)
+        value = where(live, value * c * d, value)
+        live = live & (abs(c * d - 1) > 5e-16)
         return any_of(live), [value, c, d, live], []
 
     return loop(step, [first, first, zeros_like(first), first.eq(first)], trips=_MOST_TERMS)[0].assume(

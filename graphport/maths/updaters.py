@@ -25,7 +25,8 @@ def _momentum(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any
 def _adam(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any], sqrt: Any) -> list[Any]:
     rate, decay, shrink, mean_share, square_share, correction, epsilon = coefficients
     g = g + decay * w
-    mean, square = moments[0] + mean_share * (g - moments[0]), moments[1] + square_share * (g * g - moments[1])
+    mean = moments[0] + mean_share * (g - moments[0])
+    square = moments[1] + square_share * (g * g - moments[1])
     return [shrink * w - rate * mean / (sqrt(square) * correction + epsilon), mean, square]
 
 

@@ -68,7 +68,8 @@ def _renamings(given: Sequence[str], names: list[str], what: str) -> dict[str, s
 
 
 def _rename(graph: Graph, inputs: dict[str, str], outputs: dict[str, str]) -> None:
-    main, emitter = graph.model.graph, Emitter(graph.model)
+    main = graph.model.graph
+    emitter = Emitter(graph.model)
     wanted = {value: inputs.get(str(value.name), str(value.name)) for value in main.inputs}
     for index, value in enumerate(list(main.outputs)):
         name = outputs.get(str(value.name), str(value.name))
@@ -169,7 +170,8 @@ def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """A finite number stays finite: the largest float64, as a bound or a mask, becomes the largest float32."""
     if tensor.dtype not in _NARROWER:
         return tensor
-    array, largest = tensor.numpy(), np.finfo(np.float32).max
+    array = tensor.numpy()
+    largest = np.finfo(np.float32).max
     if tensor.dtype == ir.DataType.DOUBLE:
         array = np.where(np.isinf(array), array, array.clip(-largest, largest))
     return values.stored(array.astype(_NARROWER[tensor.dtype].numpy()))

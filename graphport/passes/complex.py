@@ -156,8 +156,10 @@ def _odd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     scale = op.Max(abs(real(b)), abs(imag(b)))  # so that the squares neither overflow nor vanish
-    re, im = real(b) / scale, imag(b) / scale
-    top, bottom = a * complex_of(re, -im), (re * re + im * im) * scale
+    re = real(b) / scale
+    im = imag(b) / scale
+    top = a * complex_of(re, -im)
+    bottom = (re * re + im * im) * scale
     return complex_of(real(top) / bottom, imag(top) / bottom)
 
 

@@ -21,7 +21,8 @@ def extract(
 ) -> None:
     """None keeps the graph's own inputs or outputs. The opset stays as it is."""
     inline_functions(graph)
-    main, was_analyzed = graph.model.graph, graph.analyzed
+    main = graph.model.graph
+    was_analyzed = graph.analyzed
     tensors = {str(value.name): value for value in values.values_in(main)}
     fixed = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
     for value in main.inputs:
@@ -54,9 +55,11 @@ def extract(
 def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
     if value.type is None:
         raise InvalidInput(f"{value.name!r} cannot become an input, since its type cannot be inferred")
-    name, new = value.name, ir.Value(type=value.type, shape=value.shape)
+    name = value.name
+    new = ir.Value(type=value.type, shape=value.shape)
     value.replace_all_uses_with(new, replace_graph_outputs=True)
-    value.name, new.name = f"{name}/before_the_cut", name
+    value.name = f"{name}/before_the_cut"
+    new.name = name
     if shape is not None:
         fix_shape(new, shape)
     return new

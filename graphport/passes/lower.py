@@ -57,7 +57,8 @@ LOWER_ADVICE = (
 
 def unnamed_in_onnx(graph: Graph, lowering: bool) -> NoOpNameFound | None:
     """The error for the own ops that stand in the way of an ONNX file, if there are any."""
-    found, advice = ({} if lowering else backprop_ops(graph)), []
+    found = {} if lowering else backprop_ops(graph)
+    advice = []
     if found:
         advice.append(LOWER_ADVICE)
     native = [node for node in graph.nodes() if (declared := own(node)) and declared.compute]

@@ -16,7 +16,9 @@ from graphport.passes.optimize import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
 from graphport.schemas.layers import dot_product_attention, scatter_add
 
-_clearing, _before, _after = Rules(), Rules(), Rules()
+_clearing = Rules()
+_before = Rules()
+_after = Rules()
 
 
 def for_training(graph: Graph) -> None:
@@ -119,7 +121,8 @@ def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int 
     inner = made_by(x, "ReduceSum") if is_private(x) and not keepdims else []
     if len(inner) < 2 or settings(x).get("keepdims", 1) or axes is None:
         return None
-    (source, first), second = inner, axes.const
+    source, first = inner
+    second = axes.const
     if first.const is None or second is None or not (first.const.size and second.size):
         return None
     gone = [axis % source.rank for axis in first.const.tolist()]
@@ -131,9 +134,11 @@ def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int 
 def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
     """The gradients of neighboring slices are each padded with zeros and then added. They may simply be joined."""
     for a, b in either_way(y, "Add"):
-        first, second = _padded(a), _padded(b)
+        first = _padded(a)
+        second = _padded(b)
         if first and second and a.shape == b.shape and first[1] == second[1]:
-            (left, axis, before, _), (right, _, start, after) = first, second
+            left, axis, before, _ = first
+            right, _, start, after = second
             if before + left.shape[axis] == start:
                 pads = np.zeros((2, y.rank), np.int64)
                 pads[:, axis] = before, after

@@ -80,7 +80,8 @@ def _name_uniquely(main: ir.Graph) -> None:
 
 
 def _rename_repeats(things: Sequence[ir.Value | ir.Node]) -> None:
-    taken, seen = {thing.name for thing in things}, set[str]()
+    taken = {thing.name for thing in things}
+    seen = set[str]()
     for index, thing in enumerate(things):
         if thing.name in seen:
             name = f"{thing.name}_{index}"

@@ -33,7 +33,8 @@ class Sizes:
         items = node.outputs[0].meta.get("items")
         if items is None or node.graph is None:
             return None
-        sizes, sources = tuple(items.flat), self._sources_in(node.graph)
+        sizes = tuple(items.flat)
+        sources = self._sources_in(node.graph)
         if node.op_type == "Shape":
             _offer(sources, node.inputs[0])
         if not all(isinstance(size, int) or size in sources for size in sizes):
@@ -114,7 +115,8 @@ def _stacked_product(y: Tensor, x: Tensor, shape: Tensor) -> Tensor | None:
     operands = made_by(x, "MatMul") if x.rank == 2 and is_private(x) and _is_settled(y) else []
     if not operands or operands[1].rank != 2:
         return None
-    stacked, w = _unshaped(operands[0]), operands[1]
+    stacked = _unshaped(operands[0])
+    w = operands[1]
     return stacked @ w if (stacked.known_shape, y.shape[-1:]) == ((*y.shape[:-1], w.shape[0]), w.shape[1:]) else None
 
 

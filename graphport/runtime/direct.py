@@ -24,7 +24,8 @@ def _expand(x: Array, shape: Array) -> Array:
 
 def _unsqueeze(x: Array, axes: Array) -> Array:
     """As `np.expand_dims`, which is slow to call."""
-    shape, rank = list(x.shape), x.ndim + axes.size
+    shape = list(x.shape)
+    rank = x.ndim + axes.size
     for axis in sorted(axis % rank for axis in axes.ravel().tolist()):
         shape.insert(axis, 1)
     return x.reshape(shape)
@@ -43,9 +44,12 @@ def _concat(*parts: Array, axis: int) -> Array:
 
 
 def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, **_: Any) -> Array:
-    shape, source, target = list(x.shape), [slice(None)] * x.ndim, [slice(None)] * x.ndim
+    shape = list(x.shape)
+    source = [slice(None)] * x.ndim
+    target = [slice(None)] * x.ndim
     for axis, before, after in zip(range(x.ndim) if axes is None else axes.tolist(), *pads.reshape(2, -1).tolist()):
-        size, shape[axis] = shape[axis], shape[axis] + before + after
+        size = shape[axis]
+        shape[axis] = shape[axis] + before + after
         kept = max(size + min(before, 0) + min(after, 0), 0)
         source[axis], target[axis] = (slice(max(start, 0), max(start, 0) + kept) for start in (-before, before))
     out = empty_like(x, shape)

@@ -153,7 +153,8 @@ def loop_shape(node: ir.Node) -> Shape | None:
 
 def translate(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> tuple[Program, list[ir.Value]]:
     """The program that computes these outputs of these nodes, and the values that it must be fed."""
-    terms, inputs = dict[ir.Value, _Term](), list[ir.Value]()
+    terms = dict[ir.Value, _Term]()
+    inputs = list[ir.Value]()
 
     def term(value: ir.Value) -> _Term:
         if value not in terms:
@@ -175,7 +176,8 @@ def translate(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> tuple[Pr
 
 def _axes(node: ir.Node) -> tuple[int, ...]:
     """Those of a sum; none if they are not known."""
-    shape, given = loop_shape(node), node.inputs[1] if len(node.inputs) > 1 else None
+    shape = loop_shape(node)
+    given = node.inputs[1] if len(node.inputs) > 1 else None
     if shape is None or (given is None and node.attributes.get_int("noop_with_empty_axes")):
         return ()
     axes = range(len(shape)) if given is None else values.const(given)

@@ -32,9 +32,11 @@ class Plan:
     def __init__(
         self, graph: Graph, body: ir.Graph, outer: Sequence[ir.Value], open_program: Opener, native: bool = False
     ) -> None:
-        self._graph, self._open = graph, open_program
+        self._graph = graph
+        self._open = open_program
         self._given = {*body.inputs, *outer}
-        self.inputs, self.outputs = _names([*body.inputs, *outer]), _names(body.outputs)
+        self.inputs = _names([*body.inputs, *outer])
+        self.outputs = _names(body.outputs)
         self._constants: dict[str, Any] = {}
         self._keep(body.outputs)
         groups = list(schedule([node for node in body if not self._is_fixed(node.outputs[0])], graph.opset, native))
@@ -57,7 +59,8 @@ class Plan:
 
     def stream(self, arrays: Sequence[Any], seconds: dict[str, float] | None = None) -> Iterator[tuple[str, Any]]:
         """Each output as soon as it exists; read-only if it may share memory. `seconds` gains each step's time."""
-        live, wanted = self._constants | dict(zip(self.inputs, arrays)), set(self.outputs)
+        live = self._constants | dict(zip(self.inputs, arrays))
+        wanted = set(self.outputs)
         yield from ((name, self._lent(name, live[name])) for name in self._given_back)
         for step in self.steps:
             start = time.perf_counter()
@@ -86,11 +89,13 @@ class Plan:
             self._constants[str(value.name)] = as_text(array) if array.dtype == object else array
 
     def _step(self, kind: Kind, nodes: list[ir.Node], needed: set[ir.Value]) -> Step:
-        node, outputs = nodes[0], [value for member in nodes for value in member.outputs if value in needed]
+        node = nodes[0]
+        outputs = [value for member in nodes for value in member.outputs if value in needed]
         label = "+".join(dict.fromkeys(member.op_type for member in nodes))
         if kind is Kind.SEGMENT:
             part, inputs = self._part(nodes, outputs, self._is_fixed)
-            label, run = "onnxruntime", steps.segment(self._open(part), _names(inputs))
+            label = "onnxruntime"
+            run = steps.segment(self._open(part), _names(inputs))
         elif kind is Kind.FUSED:
             program, inputs = fusion.translate(nodes, outputs)
             run = steps.fused(node, program)
@@ -98,7 +103,8 @@ class Plan:
             inputs = [value for member in nodes for value in values.reads(member) if value.producer() not in nodes]
             run = steps.layer(nodes)
         else:
-            inputs, outputs = values.reads(node), list(node.outputs)
+            inputs = values.reads(node)
+            outputs = list(node.outputs)
             run = self._single(kind, node, [value in needed for value in outputs])
         self._keep(inputs)
         return Step(f"{label} {node.name}", _names(inputs), _names(outputs), run)
@@ -121,7 +127,8 @@ class Plan:
         if node.op_type == "Loop":
             return steps.loop(node, bodies["body"])
         part, inputs = self._part([node], node.outputs, lambda value: False)  # these inputs have no repeats
-        run, positions = steps.reference(node, part), [values.reads(node).index(value) for value in inputs]
+        run = steps.reference(node, part)
+        positions = [values.reads(node).index(value) for value in inputs]
         return lambda arrays: run([arrays[position] for position in positions])
 
     def _part(
@@ -130,7 +137,8 @@ class Plan:
         """A graph of these nodes, and the values that it must be fed."""
         members = set(nodes)
         read = dict.fromkeys(v for node in nodes for v in values.reads(node) if v.producer() not in members)
-        inputs, fixed = [v for v in read if not embeds(v)], [v for v in read if embeds(v)]
+        inputs = [v for v in read if not embeds(v)]
+        fixed = [v for v in read if embeds(v)]
         if untyped := [value.name for value in inputs if value.type is None]:
             raise Unsupported(f"The graph has to be cut at {untyped[0]!r}, whose type cannot be inferred")
         model = self._graph.model
@@ -147,7 +155,8 @@ def _names(tensors: Sequence[ir.Value]) -> list[str]:
 
 def _is_unshared(output: ir.Value, kinds: Mapping[ir.Node, Kind]) -> bool:
     """Whether a step makes an output's memory for it alone. What NumPy runs may give a view of its first input."""
-    value, readers = output, 0
+    value = output
+    readers = 0
     while (node := value.producer()) is not None and node in kinds and len(value.uses()) == readers:
         if value.is_graph_output() and value is not output:
             return False

@@ -49,7 +49,8 @@ def has_own_kernel(node: ir.Node) -> bool:
 def schedule(nodes: Sequence[ir.Node], opset: int, native: bool) -> Iterator[Group]:
     """Without `native`, onnxruntime runs all that it can."""
     kinds = {node: _kind(node, opset, native) for node in nodes}
-    waiting, stretch = dict(kinds), list[ir.Node]()
+    waiting = dict(kinds)
+    stretch = list[ir.Node]()
     for node in nodes:
         if (kind := waiting.pop(node, None)) is None:
             continue
@@ -122,7 +123,8 @@ def _has_kernel(node: ir.Node) -> bool:
 
 def _epilogue(node: ir.Node, waiting: Mapping[ir.Node, Kind]) -> list[ir.Node]:
     """The bias and the Relu after a product, which its kernel applies while the result is in registers."""
-    found, value = [], node.outputs[0]
+    found = []
+    value = node.outputs[0]
     for op_type in {"MatMul": ("Add", "Relu"), "Conv": ("Relu",)}.get(node.op_type, ()):
         user = value.consumers()[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
         if user is not None and user in waiting and user.op_type == op_type and not user.domain:

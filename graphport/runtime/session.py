@@ -38,7 +38,9 @@ class Session:
         require_graph(graph)
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
-        self.graph, self.threads, self.provider = graph, threads, backend.provider_named(provider)
+        self.graph = graph
+        self.threads = threads
+        self.provider = backend.provider_named(provider)
         self.programs: list[backend.Program] = []
         self._profile = profile
         self._outputs = [port.name for port in graph.outputs]

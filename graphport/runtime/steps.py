@@ -40,7 +40,9 @@ def segment(program: backend.Program, inputs: Sequence[str]) -> Run:
 
 
 def numpy(node: ir.Node) -> Run:
-    function, attributes, dtype = direct.find(node), attributes_of(node), Tensor(node.outputs[0]).dtype
+    function = direct.find(node)
+    attributes = attributes_of(node)
+    dtype = Tensor(node.outputs[0]).dtype
     assert function is not None
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
@@ -58,14 +60,16 @@ def fused(first: ir.Node, program: fusion.Program) -> Run:
 
 def layer(nodes: Sequence[ir.Node]) -> Run:
     """A standard op on its kernel. Takes the node's inputs, then the bias of an Add among the nodes that follow."""
-    node, found = nodes[0], Kernel(f"layers.{nodes[0].op_type}")
+    node = nodes[0]
+    found = Kernel(f"layers.{nodes[0].op_type}")
     attributes = attributes_of(node) | ({"relu": True} if nodes[-1].op_type == "Relu" else {})
     return _guarded(node, lambda arrays: [found.run(*arrays, **attributes)])
 
 
 def kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
     """An own op on its kernel."""
-    declared, found = own(node), kernels.find(node.op_type)
+    declared = own(node)
+    found = kernels.find(node.op_type)
     assert declared is not None and found is not None
     attributes = declared.attributes(node) | ({"wanted": wanted} if found.selective else {})
 
@@ -89,7 +93,8 @@ def native(node: ir.Node) -> Run:
     """An op that only its own function computes. It sees strings as bytes, as TensorFlow does."""
     declared = own(node)
     assert declared is not None and declared.compute is not None
-    compute, attributes = declared.compute, declared.attributes(node)
+    compute = declared.compute
+    attributes = declared.attributes(node)
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         given = [values.as_bytes(array) if array.dtype == object else array for array in arrays]
@@ -130,11 +135,13 @@ def branch(then: Run, otherwise: Run) -> Run:
 
 def loop(node: ir.Node, body: Run) -> Run:
     """Takes the node's inputs, then the outer values that the body reads."""
-    count, states = sum(value is not None for value in node.inputs), len(node.inputs) - 2
+    count = sum(value is not None for value in node.inputs)
+    states = len(node.inputs) - 2
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         trips, going, *state = _with_gaps(node, arrays[:count])
-        going, rows = np.array(True) if going is None else going, list[Sequence[Any]]()
+        going = np.array(True) if going is None else going
+        rows = list[Sequence[Any]]()
         while going.all() and (trips is None or len(rows) < trips.item()):
             going, *results = body([np.array(len(rows), np.int64), going, *state, *arrays[count:]])
             state = results[:states]

@@ -26,7 +26,8 @@ def is_large(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         return tuple(dims.evaluate(dim, sizes, guess) for dim in values.shape_of(value) or ())
 
     for node in main:
-        declared, kernel = own(node), kernels.find(node.op_type)
+        declared = own(node)
+        kernel = kernels.find(node.op_type)
         if (
             declared
             and kernel

@@ -12,7 +12,8 @@ from graphport.maths.convolution import Size
 def space_to_batch(x: Tensor, *, blocks: Sequence[Size]) -> Tensor:
     """Every cell of a block goes to a batch of its own. The blocks tile the axes after the first."""
     count = len(blocks)
-    outer, tail = [x.dim(axis) / block for axis, block in enumerate(blocks, 1)], x.dims(1 + count)
+    outer = [x.dim(axis) / block for axis, block in enumerate(blocks, 1)]
+    tail = x.dims(1 + count)
     split = x.reshape(x.dim(0), list(zip(outer, blocks)), tail)
     order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, split.rank)]
     return split.transpose(order).reshape(x.dim(0) * vector(blocks).prod(), outer, tail)
@@ -22,7 +23,8 @@ def space_to_batch(x: Tensor, *, blocks: Sequence[Size]) -> Tensor:
 def batch_to_space(x: Tensor, *, blocks: Sequence[Size]) -> Tensor:
     """The inverse of `space_to_batch`."""
     count = len(blocks)
-    batch, sizes = x.dim(0) / vector(blocks).prod(), [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
+    batch = x.dim(0) / vector(blocks).prod()
+    sizes = [x.dim(axis) * block for axis, block in enumerate(blocks, 1)]
     split = x.reshape(blocks, batch, x.dims(1))
     order = [count, *(axis for i in range(count) for axis in (count + 1 + i, i)), *range(2 * count + 1, split.rank)]
     return split.transpose(order).reshape(batch, sizes, x.dims(1 + count))

@@ -90,7 +90,8 @@ def layer_norm_bp(
     require_floats(x=x, gain=gain, g=g, **({} if b is None else {"b": b}))
     if not 0 < gain.rank <= x.rank:
         raise InvalidInput(f"gain must have from 1 to {x.rank} axes, not {gain.rank}")
-    outer, axes = range(x.rank - gain.rank), range(x.rank - gain.rank, x.rank)
+    outer = range(x.rank - gain.rank)
+    axes = range(x.rank - gain.rank, x.rank)
     require_shape("gain", gain, x.shape[axes[0] :])
     require_shape("b", gain if b is None else b, gain.shape)
     require_shape("g", g, x.shape)

@@ -81,7 +81,8 @@ def lrn(
     response = _local_response(x, depth, bias, alpha, beta, data_format)
     if x.dtype == np.float64:  # ONNX's attributes are only float32
         return response.forward(x)
-    last, size = data_format == "NHWC", 2 * depth + 1
+    last = data_format == "NHWC"
+    size = 2 * depth + 1
     # ND4J scales the window's sum by alpha; ONNX scales its mean.
     y = op.LRN(channels_first(x) if last else x, size=size, alpha=alpha * size, beta=beta, bias=bias)
     return channels_last(y) if last else y
@@ -152,7 +153,8 @@ def convolution_gradients(
     b, g = (None, b_or_g) if g is None else (b_or_g, g)
     require_floats(x=x, g=g)
     x, w, window = _convolution(rank, x, w, b, strides, padding, dilations, data_format, groups)
-    last, y = data_format.endswith("C"), convolution.convolve(x, w, None, window)
+    last = data_format.endswith("C")
+    y = convolution.convolve(x, w, None, window)
     require_shape("g", g, (channels_last(y) if last else y).shape)
     g = channels_first(g) if last else g
     dx = convolution.input_gradient(g, w, convolution.sizes(x, 2), window).assume(x.shape)
@@ -165,8 +167,10 @@ def window_over(
     x: Tensor, kernel: Sequence[Any], strides: Sequence[int], padding: Padding, dilations: Sequence[int]
 ) -> Window:
     """Check how a kernel moves over x, whose channels come first."""
-    rank, spatial = len(kernel), convolution.sizes(x, 2)
-    strides, dilations = integers("strides", strides, (rank,), 1), integers("dilations", dilations, (rank,), 1)
+    rank = len(kernel)
+    spatial = convolution.sizes(x, 2)
+    strides = integers("strides", strides, (rank,), 1)
+    dilations = integers("dilations", dilations, (rank,), 1)
     pads = explicit_pads(padding, spatial, kernel, strides, dilations)
     for size, begin, end, extent in zip(spatial, pads, pads[rank:], convolution.extents(kernel, dilations)):
         if isinstance(room := size + begin + end, int) and isinstance(extent, int) and not 0 < extent <= room:
@@ -215,7 +219,8 @@ def _convolution(
     require_layout(x, data_format, LAYOUTS[rank])
     require_floats(x=x, w=w, **({} if b is None else {"b": b}))
     x = channels_first(x) if data_format.endswith("C") else x
-    (groups,), channels = integers("groups", [groups], (1,), 1), x.shape[1]
+    (groups,) = integers("groups", [groups], (1,), 1)
+    channels = x.shape[1]
     require_shape(
         "w", w, (*("kD", "kH", "kW")[-rank:], channels // groups if isinstance(channels, int) else "in", "out")
     )

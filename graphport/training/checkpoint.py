@@ -16,7 +16,8 @@ from graphport.ir import Array
 from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.training.trainer import Trainer
 
-FORMAT, VERSION = "graphport checkpoint", 1
+FORMAT = "graphport checkpoint"
+VERSION = 1
 
 
 @dataclass

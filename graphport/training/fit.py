@@ -59,15 +59,18 @@ def fit(
     """
     _require_count("epochs", epochs, 1)
     _require_count("seed", seed, 0)
-    ports, supervised = trainer.inputs, trainer.loss in LOSSES
-    samples, held_out = Samples.of(data, ports, target, supervised), None
+    ports = trainer.inputs
+    supervised = trainer.loss in LOSSES
+    samples = Samples.of(data, ports, target, supervised)
+    held_out = None
     if isinstance(validation, Mapping):
         held_out = Samples.of(validation, ports, target, supervised)
     elif validation is not None:
         samples, held_out = samples.split(non_negative("The validation split", validation, below=1))
     size, whole = _batch_size(ports, batch_size)
     held_batches = [] if held_out is None else held_out.batches(size, whole)
-    position, path = Position(), None if checkpoint is None else Path(checkpoint)
+    position = Position()
+    path = None if checkpoint is None else Path(checkpoint)
     if path is not None:
         atomic.require_writable(path)
         recipe = _recipe(trainer, samples, size, seed)

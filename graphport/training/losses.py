@@ -61,7 +61,8 @@ class _Supervised(Loss):
     def conform(self, target: Any) -> Array:
         if target is None:
             raise InvalidInput(f"This loss needs a target for the output {self.output_name!r}")
-        array, shape = cast(target, Port("target", self.target.dtype, None)), self.target.shape
+        array = cast(target, Port("target", self.target.dtype, None))
+        shape = self.target.shape
         # One number for each sample may come as [n] or as [n, 1].
         if array.shape[len(shape) :] == (1,) or shape[array.ndim :] == (1,):
             return array.reshape((*array.shape, 1)[: len(shape)])
@@ -125,7 +126,8 @@ class CrossEntropy(_Supervised):
 
     def check(self, target: Array, shape: Sequence[int]) -> None:
         super().check(target, shape)
-        labels, classes = target[target != IGNORED], shape[self._axis]
+        labels = target[target != IGNORED]
+        classes = shape[self._axis]
         if (wrong := labels[(labels < 0) | (labels >= classes)]).size:
             raise InvalidInput(
                 f"The label {wrong[0]} is out of range: the output {self.output_name!r} has {classes} classes, "
@@ -162,7 +164,8 @@ LOSSES: dict[str, type[Loss]] = {
 
 def _logits(output: Tensor) -> Tensor:
     """The output as it would be without a final Softmax or Sigmoid, whatever rearranges it afterwards."""
-    after, x = [], output
+    after = []
+    x = output
     while (node := x.value.producer()) is not None and node.op_type in _REARRANGING:
         after.append(node)
         x = inputs_of(node)[0]
@@ -176,7 +179,8 @@ def _logits(output: Tensor) -> Tensor:
 
 def _feature_axis(output: Tensor) -> int:
     """The axis of the output that holds the features of the model's last layer; the last, if that cannot be told."""
-    value, axes = output.value, list(range(output.rank))
+    value = output.value
+    axes = list(range(output.rank))
     while output.rank > 2 and (node := value.producer()) is not None and node.op_type != "Reshape":
         if node.op_type in _FEATURE_AXES:
             return axes[node.attributes.get_int("axis", _FEATURE_AXES[node.op_type])]

@@ -77,7 +77,8 @@ class Objective:
                 main.register_initializer(tensor.value)
                 return tensor
 
-            rate, count = held("optimizer/lr", np.array(lr)), held("optimizer/steps", np.array(steps, np.int64))
+            rate = held("optimizer/lr", np.array(lr))
+            count = held("optimizer/steps", np.array(steps, np.int64))
             outputs = {
                 self.loss_name if "loss" in known else "loss": known[self.loss_name],
                 f"next/{count.name}": count + 1,
@@ -112,7 +113,8 @@ def _loss_and_output(graph: Graph, loss: str, output: str | None) -> tuple[type[
 
 def _choose(graph: Graph, patterns: Iterable[str] | None) -> list[str]:
     """A pattern picks among the parameters; one that matches none of them may pick statistics and constants too."""
-    usual, possible = parameters(graph), influential(graph)
+    usual = parameters(graph)
+    possible = influential(graph)
     if patterns is None:
         if not usual:
             others = f"; `trainable` can name {', '.join(map(repr, possible[:5]))}" if possible else ""

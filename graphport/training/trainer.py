@@ -51,7 +51,8 @@ class Trainer:
         **settings: Any,
     ) -> None:
         require_graph(graph)
-        self.loss, self.optimizer = loss, Optimizer.named(optimizer, **settings)
+        self.loss = loss
+        self.optimizer = Optimizer.named(optimizer, **settings)
         self.lr = optimizers.non_negative("lr", lr)
         self._model = _detached(graph)
         with naming_file(graph.source):
@@ -100,7 +101,8 @@ class Trainer:
             loss, gradients = self._forward(arrays, self._weights())
             self._require_finite(loss, arrays)
             self._proven = {}  # making room for the new weights
-            update, updated = _updater(self._session.is_native(arrays)), State()
+            update = _updater(self._session.is_native(arrays))
+            updated = State()
             for name, gradient in gradients:
                 weight, *moments = self._state[name]
                 updated[name], is_finite = update(weight, gradient, moments, coefficients)
@@ -143,7 +145,8 @@ class Trainer:
                     f"The state of {name!r} is {', '.join(theirs) or 'missing'}, not {', '.join(ours) or 'missing'}"
                 )
         self._state = {name: [np.array(array) for array in state[name]] for name in self._state}
-        self.steps, self._proven = steps, {}
+        self.steps = steps
+        self._proven = {}
 
     def _arrays(self, feeds: Mapping[str, Any], target: Any) -> dict[str, Any]:
         arrays = self._objective.conform(feeds, target)
@@ -155,7 +158,8 @@ class Trainer:
         self, arrays: Mapping[str, Any], weights: Mapping[str, Array]
     ) -> tuple[float, Iterator[tuple[str, Array]]]:
         """The loss, and the gradients by their weights' names. Each is computed only when it is asked for."""
-        objective, early = self._objective, dict[str, Any]()
+        objective = self._objective
+        early = dict[str, Any]()
         target = None if objective.loss.target is None else arrays[str(objective.loss.target.name)]
         results = self._session.stream({**arrays, **weights})
         try:
@@ -169,7 +173,8 @@ class Trainer:
         return loss, ((objective.gradients[name], g) for part in (early.items(), results) for name, g in part)
 
     def _prediction_shape(self, arrays: Mapping[str, Any]) -> list[int]:
-        graph, name = self._objective.graph.copy(), self._objective.shape_name
+        graph = self._objective.graph.copy()
+        name = self._objective.shape_name
         GraphBuilder(graph).build({name: Tensor(graph.model.graph.outputs[1])})
         unused = drop_unused_inputs(graph)  # the target is among them
         feeds = {key: array for key, array in {**arrays, **self._weights()}.items() if key not in unused}
@@ -195,7 +200,9 @@ class Trainer:
 
     def _restart(self, weights: Mapping[str, Array]) -> None:
         """The moments are updated in place, so those that went with these weights are gone."""
-        self._state, self.steps, self._proven = self._started(weights), 0, {}
+        self._state = self._started(weights)
+        self.steps = 0
+        self._proven = {}
 
     def _started(self, weights: Mapping[str, Array]) -> State:
         return {name: [w, *(np.zeros(w.shape, w.dtype) for _ in self.optimizer.moments)] for name, w in weights.items()}
@@ -236,5 +243,6 @@ def _taken(graph: Graph, name: str) -> Array:
     """Take a weight's contents out of a graph."""
     value = graph.model.graph.initializers[name]
     assert value.const_value is not None
-    array, value.const_value = values.contents(value.const_value), None
+    array = values.contents(value.const_value)
+    value.const_value = None
     return array.astype(held_dtype(array.dtype), copy=False)

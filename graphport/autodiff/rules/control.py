@@ -53,8 +53,10 @@ def loop_(
     gs: Incoming, outs: list[Tensor], *_: Tensor | None, body: ir.Graph, node: ir.Node, wanted: Sequence[bool]
 ) -> Gradients:
     """A second loop runs the iterations backwards. It carries the states' gradients and sums those of outer tensors."""
-    operands, count = paths.operands(node), len(body.inputs) - 2
-    formal, results = list(body.inputs[2:]), list(body.outputs[1:])
+    operands = paths.operands(node)
+    count = len(body.inputs) - 2
+    formal = list(body.inputs[2:])
+    results = list(body.outputs[1:])
     outer = [value for value, is_wanted in list(zip(operands, wanted))[len(node.inputs) :] if value and is_wanted]
     carried, outer = _active(body, wanted[2 : 2 + count], outer, [g is not None for g in gs])
     if not carried and not outer:
@@ -93,7 +95,9 @@ def _active(
     body: ir.Graph, starts_varied: Sequence[bool], outer: Collection[ir.Value], has_gradient: Sequence[bool]
 ) -> tuple[list[int], list[ir.Value]]:
     """The states and outer tensors through which a gradient passes in some iteration."""
-    formal, results, nodes = body.inputs[2:], body.outputs[1:], list(body)
+    formal = body.inputs[2:]
+    results = body.outputs[1:]
+    nodes = list(body)
     changing = {k for k, is_varied in enumerate(starts_varied) if is_varied}
     while True:
         varied = paths.varying(nodes, [*outer, *(formal[k] for k in changing)], builder_of(()).opset)

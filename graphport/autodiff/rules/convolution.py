@@ -46,7 +46,8 @@ def conv_transpose(
 ) -> Gradients:
     """The op is a convolution's input gradient, so its gradients are that convolution and its weight gradient."""
     kernel = sizes(w, 2)
-    window, padded = transposed_window_of(x, kernel, **attributes), g
+    window = transposed_window_of(x, kernel, **attributes)
+    padded = g
     if not all(isinstance(pad, int) and pad >= 0 for pad in window.pads):
         padded = pad_spatial(g, window.pads)
         window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
@@ -66,7 +67,8 @@ def _has_op(window: Window) -> bool:
 
 
 def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
-    source, rank = before_channels_first(x), w.rank - 2
+    source = before_channels_first(x)
+    rank = w.rank - 2
     dx, dw, *db = CONVOLUTION_BP[rank](
         x if source is None else source,
         w.transpose(*range(2, w.rank), 1, 0),

@@ -152,7 +152,9 @@ def dropout(
     if len(node.outputs) == 1:  # the mask cannot be drawn again
         node.resize_outputs(2)
     mask = node.outputs[1]
-    mask.name, mask.type, mask.shape = mask.name or f"{out.name}/mask", ir.TensorType(ir.DataType.BOOL), out.value.shape
+    mask.name = mask.name or f"{out.name}/mask"
+    mask.type = ir.TensorType(ir.DataType.BOOL)
+    mask.shape = out.value.shape
     dropped = training.astype(g.dtype) * (0.5 if ratio is None else ratio.astype(g.dtype))
     return (g * Tensor(mask).astype(g.dtype) / (1 - dropped),)
 
@@ -205,7 +207,8 @@ def gelu(g: Tensor, out: Tensor, x: Tensor, *, approximate: str = "none") -> Gra
     if approximate == "none":
         density = op.Exp(square * -0.5) * (1 / math.sqrt(2 * math.pi))
         return (g * (op.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density),)
-    scale, cubic = math.sqrt(2 / math.pi), 0.044715
+    scale = math.sqrt(2 / math.pi)
+    cubic = 0.044715
     t = op.Tanh(x * (square * (scale * cubic) + scale))
     return (g * (1 + t) * (0.5 + x * (1 - t) * (square * (1.5 * scale * cubic) + 0.5 * scale)),)
 

@@ -14,7 +14,8 @@ from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, wh
 
 def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Any) -> Tensor:
     """The gradient of `Gather(x, indices, axis)` for an x that is `size` long on that axis."""
-    axis, count = axis % (g.rank - indices.rank + 1), indices.rank
+    axis = axis % (g.rank - indices.rank + 1)
+    count = indices.rank
     # ScatterND adds whole rows at the speed of memory; ScatterElements is 20 times slower.
     rows = g.transpose(*range(axis, axis + count), *range(axis), *range(axis + count, g.rank))
     total = full([size, rows.dims(count)], 0, g.dtype)
@@ -32,7 +33,8 @@ def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0)
     if x.known_shape is None or indices.known_shape is None:
         return (scatter_back(g, x, lambda positions: op.Gather(positions, indices, axis=axis)),)
     if indices.const is not None and indices.rank == 0:
-        at, size = int(indices.const), x.dim(axis)
+        at = int(indices.const)
+        size = x.dim(axis)
         around = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)
         pads = vector([[n if a == axis % x.rank else 0 for a in range(x.rank)] for n in around])
         return (op.Pad(g.unsqueeze(axis), pads),)
@@ -129,15 +131,19 @@ def _scattered(
     if reduction == "add":
         return g, take(g)
     if reduction == "mul":
-        (x_is_zero, x), (update_is_zero, updates) = split_zeros(x), split_zeros(updates)
-        zeros, scaled = put(x_is_zero, update_is_zero, "add"), g * put(x, updates, "mul")
+        x_is_zero, x = split_zeros(x)
+        update_is_zero, updates = split_zeros(updates)
+        zeros = put(x_is_zero, update_is_zero, "add")
+        scaled = g * put(x, updates, "mul")
         dx = where(zeros.eq(x_is_zero), scaled / x, 0)
         return dx, where(take(zeros).eq(update_is_zero), take(scaled) / updates, 0)
     # Those that count towards a mean, or that tie for a maximum or minimum, share its gradient.
     if reduction == "mean":
-        x_counts, update_counts = ones_like(x), ones_like(updates)
+        x_counts = ones_like(x)
+        update_counts = ones_like(updates)
     else:
-        x_counts, update_counts = x.eq(out).astype(g.dtype), updates.eq(take(out)).astype(g.dtype)
+        x_counts = x.eq(out).astype(g.dtype)
+        update_counts = updates.eq(take(out)).astype(g.dtype)
     share = g / put(x_counts, update_counts, "add")
     return share * x_counts, take(share) * update_counts
 

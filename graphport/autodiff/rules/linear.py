@@ -13,10 +13,12 @@ from graphport.ir.shapes import subscripts_of
 def matmul(g: Tensor, out: Tensor, a: Tensor, b: Tensor) -> Gradients:
     if b.known_shape is not None and b.rank == 2:  # a layer: one product sums over all of the batch
         return g @ b.transpose(), op.Gemm(_rows(a), _rows(g), transA=1)
-    left, right = a if a.rank > 1 else a.unsqueeze(0), b if b.rank > 1 else b.unsqueeze(1)
+    left = a if a.rank > 1 else a.unsqueeze(0)
+    right = b if b.rank > 1 else b.unsqueeze(1)
     g = g if b.rank > 1 else g.unsqueeze(-1)
     g = g if a.rank > 1 else g.unsqueeze(-2)
-    da, db = (g @ right.swapaxes(-1, -2)).sum_like(left), (left.swapaxes(-1, -2) @ g).sum_like(right)
+    da = (g @ right.swapaxes(-1, -2)).sum_like(left)
+    db = (left.swapaxes(-1, -2) @ g).sum_like(right)
     return da if a.rank > 1 else da.squeeze(0), db if b.rank > 1 else db.squeeze(1)
 
 

@@ -61,9 +61,11 @@ def slice_(
     chosen = _fixed_axes(axes, starts.known_shape and starts.shape[0])
     if chosen is None or x.known_shape is None:
         return (scatter_back(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps)),)
-    before, after = list[Size]([0] * x.rank), list[Size]([0] * x.rank)
+    before = list[Size]([0] * x.rank)
+    after = list[Size]([0] * x.rank)
     for i, axis in enumerate(chosen):
-        step, size = constant([1]) if steps is None else vector(steps[i]), x.dim(axis)
+        step = constant([1]) if steps is None else vector(steps[i])
+        size = x.dim(axis)
         if step.const is not None and step.const == 1:
             start = starts[i].astype(np.int64)
             before[axis] = op.Max(op.Min(where(start < 0, start + size, start), size), 0)

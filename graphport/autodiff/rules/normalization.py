@@ -33,7 +33,8 @@ def batch_norm(
     epsilon: float = 1e-5,
     training_mode: int = 0,
 ) -> Gradients:
-    factor, dbias = along_channels(scale, x), channel_sums(g)
+    factor = along_channels(scale, x)
+    dbias = channel_sums(g)
     if training_mode:
         normal, reciprocal = standardized(x, beside_channels(x), epsilon)
         dx = standardized_gradient(g, normal, reciprocal, beside_channels(x)) * factor
@@ -72,7 +73,8 @@ def layer_norm(
 def rms_norm(g: Tensor, out: Tensor, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5) -> Gradients:
     axes = trailing_axes(x, axis)
     reciprocal = inverse_rms(x, axes, epsilon).astype(x.dtype)
-    normal, scaled = x * reciprocal, (g * scale).astype(x.dtype)
+    normal = x * reciprocal
+    scaled = (g * scale).astype(x.dtype)
     return (scaled - normal * (scaled * normal).mean(axes, keepdims=True)) * reciprocal, g * normal.astype(g.dtype)
 
 

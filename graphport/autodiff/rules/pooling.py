@@ -28,7 +28,8 @@ def max_pool(g: Tensor, out: Tensor, x: Tensor, *, kernel_shape: Sequence[int], 
 def average_pool(
     g: Tensor, out: Tensor, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
 ) -> Gradients:
-    window, spatial = pooling_window(x, kernel_shape, **attributes), sizes(x, 2)
+    window = pooling_window(x, kernel_shape, **attributes)
+    spatial = sizes(x, 2)
     if not (count_include_pad and attributes.get("ceil_mode")):
         if window.is_static and len(kernel_shape) in AVERAGE_POOL_BP:
             keywords = _keywords(kernel_shape, window)

@@ -24,7 +24,8 @@ class _Reduction:
 
     def count(self, out: Tensor) -> Tensor:
         """How many elements went into each one of `out`."""
-        shape, axes = self.x.known_shape, None if self.axes is None else self.axes.const
+        shape = self.x.known_shape
+        axes = None if self.axes is None else self.axes.const
         if shape is not None and axes is not None and axes.size:
             reduced = [shape[axis] for axis in axes.flat]
             return constant(math.prod(reduced)) if dims.is_static(reduced) else self.x.dims()[axes.ravel()].prod()
@@ -50,7 +51,8 @@ def _reduction(*op_types: str) -> Callable[[_Rule], _Rule]:
         ) -> Gradients:
             axes = None if axes is None or axes.known_shape == (0,) else axes
             if axes is not None and not keepdims:
-                g, out = g.unsqueeze(axes), out.unsqueeze(axes)
+                g = g.unsqueeze(axes)
+                out = out.unsqueeze(axes)
             return (function(g, out, x, _Reduction(x, axes, noop_with_empty_axes)).expand(x.dims()),)
 
         return function

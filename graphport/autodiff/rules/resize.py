@@ -62,7 +62,8 @@ def resize(
         is_unscaled = scales is None or (scales.known is not None and scales.known[i] == 1)
         if is_unscaled and x.shape[axis] == out.shape[axis] and not crops:
             continue
-        size, response = x.shape[axis], functools.partial(respond, i)
+        size = x.shape[axis]
+        response = functools.partial(respond, i)
         # The axes of an image are short, while that of a signal may be very long.
         if (size <= _LONGEST_DENSE if isinstance(size, int) else x.rank > 3) and not keeps_aspect:
             g = _densely(g, axis, x.dim(axis), response)

@@ -33,7 +33,8 @@ def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], Non
     weights.hoist(graph)
     weights.mark_trainable(graph)
     lower(graph, keep=lambda node: (declared := own(node)) is not None and declared.tensorflow is not None)
-    unfit, driver = list(unfit_ports(graph)), Driver()
+    unfit = list(unfit_ports(graph))
+    driver = Driver()
     driver.run(graph)
     oversized = graphdef.oversized(graph) if format == "graphdef" else None
     raise_all([_no_names(backprop, driver.unnamed), *unfit, *driver.faults, oversized])

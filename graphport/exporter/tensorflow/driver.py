@@ -97,6 +97,7 @@ def _refine(node: ir.Node) -> None:
     if not node.domain and any(value.shape is None for value in node.outputs):
         results = infer(node.op_type, node.inputs, node.attributes, len(node.outputs), builder_of(()).opset)
         for output, result in zip(node.outputs, results):
-            output.type, output.const_value = output.type or result.type, result.const_value
+            output.type = output.type or result.type
+            output.const_value = result.const_value
             output.meta.update(result.meta)
             values.set_shape(output, dims.both(values.shape_of(output), values.shape_of(result)))

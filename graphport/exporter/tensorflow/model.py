@@ -56,9 +56,11 @@ def unfit_ports(graph: Graph) -> Iterator[Unsupported]:
 def _feed(scope: Scope, inputs: Mapping[Slot, ir.Value]) -> dict[ir.Value, Ref]:
     """A placeholder has one output, so inputs called `n:1` and the like are fed at an IdentityN behind theirs."""
     shared = {node for node, index in inputs if index}
-    refs, hidden = {}, {}
+    refs = {}
+    hidden = {}
     for (node, index), value in inputs.items():
-        name, dtype = scope.names.new(f"{node}/input") if node in shared else node, dtype_of(value)
+        name = scope.names.new(f"{node}/input") if node in shared else node
+        dtype = dtype_of(value)
         scope.add(name, "Placeholder", dtype=dtype, shape=static_shape(value))
         refs[value] = Ref(f"{node}:{index}" if index else node, dtype)
         if node in shared:

@@ -35,7 +35,8 @@ def slots(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Slot]:
     found: dict[str, Slot] = {}
     roles: dict[str, bool] = {}
     taken: set[Slot] = set()
-    fed, everything = set(inputs), list(dict.fromkeys([*inputs, *outputs]))
+    fed = set(inputs)
+    everything = list(dict.fromkeys([*inputs, *outputs]))
     for name in everything:
         if match := _SLOT.fullmatch(name):
             slot = match["node"], int(match["index"] or 0)

@@ -66,20 +66,25 @@ class Body:
 
     def _if(self, node: ir.Node) -> list[Ref]:
         captured = _captured(node)
-        outer, branches = [self.ref(value) for value in captured], {}
+        outer = [self.ref(value) for value in captured]
+        branches = {}
         for name in ("then_branch", "else_branch"):
             branches[name] = branch = _Function(self.library, name, outer)
             body = Body(branch.scope, self.library, dict(zip(captured, branch.parameters)))
             branch.finish(body.write(node.attributes[name].as_graph()))
-        dtypes, shapes = [dtype_of(y) for y in node.outputs], [static_shape(y) for y in node.outputs]
+        dtypes = [dtype_of(y) for y in node.outputs]
+        shapes = [static_shape(y) for y in node.outputs]
         inputs = [self._scalar(node.inputs[0]), *outer]  # type: ignore[arg-type]
         types = {"Tcond": _BOOL, "Tin": [x.dtype for x in outer], "Tout": dtypes}
         return self._call(node, "If", inputs, branches, dtypes, output_shapes=shapes, **types)
 
     def _loop(self, node: ir.Node) -> list[Ref]:
         """As in TensorFlow's own loops, whose gradient relies on it, an int32 counter and its bound come first."""
-        graph, (trips, condition) = node.attributes["body"].as_graph(), [*node.inputs, None, None][:2]
-        states, captured, scope = graph.inputs[2:], _captured(node), self.scope
+        graph = node.attributes["body"].as_graph()
+        trips, condition = [*node.inputs, None, None][:2]
+        states = graph.inputs[2:]
+        captured = _captured(node)
+        scope = self.scope
         stacked = graph.outputs[1 + len(states) :]
         unbounded = scope.constant(np.array(-1, _INT32))
         inputs = [
@@ -92,7 +97,8 @@ class Body:
             *map(self.ref, captured),
         ]
         shapes = [*[()] * 4, *map(static_shape, states), *[()] * len(stacked), *map(static_shape, captured)]
-        test, step = _Function(self.library, "while_cond", inputs), _Function(self.library, "while_body", inputs)
+        test = _Function(self.library, "while_cond", inputs)
+        step = _Function(self.library, "while_body", inputs)
         test.finish([_goes_on(test, counted=trips is not None)])
         step.finish(self._iteration(step, graph, captured))
         dtypes = [x.dtype for x in inputs]
@@ -103,8 +109,10 @@ class Body:
         return [*results[4 : 4 + len(states)], *(self._stack(items, value, results[0]) for items, value in lists)]
 
     def _iteration(self, function: _Function, graph: ir.Graph, captured: Sequence[ir.Value]) -> list[Ref]:
-        scope, (counter, bound, trips, going, *rest) = function.scope, function.parameters
-        count, carried = len(graph.inputs) - 2, len(graph.outputs) - 1
+        scope = function.scope
+        counter, bound, trips, going, *rest = function.parameters
+        count = len(graph.inputs) - 2
+        carried = len(graph.outputs) - 1
         index = scope.apply("Cast", [counter], _INT64, SrcT=_INT32, DstT=_INT64)
         body = Body(scope, self.library, dict(zip([*graph.inputs[2:], *captured], rest[:count] + rest[carried:])))
         for value, scalar in zip(graph.inputs, (index, going)):  # some files declare these as vectors
@@ -122,7 +130,8 @@ class Body:
         return self.scope.apply("EmptyTensorList", inputs, VARIANT, element_dtype=dtype_of(element), shape_type=_INT32)
 
     def _stack(self, items: Ref, element: ir.Value, count: Ref) -> Ref:
-        sizes, scope = element_shape(static_shape(element)), self.scope
+        sizes = element_shape(static_shape(element))
+        scope = self.scope
         shape = scope.constant(sizes)
         if (sizes < 0).any():  # after no iteration at all, TensorFlow must be told every size: 0 will do
             none = scope.apply("Equal", [count, scope.constant(np.array(0, _INT32))], _BOOL, T=_INT32)
@@ -184,7 +193,8 @@ def element_shape(shape: Shape) -> Array:
 
 
 def _goes_on(function: _Function, counted: bool) -> Ref:
-    scope, (counter, _, trips, going, *_) = function.scope, function.parameters
+    scope = function.scope
+    counter, _, trips, going, *_ = function.parameters
     if not counted:
         return going
     index = scope.apply("Cast", [counter], _INT64, SrcT=_INT32, DstT=_INT64)

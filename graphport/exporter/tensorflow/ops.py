@@ -24,7 +24,8 @@ from graphport.schemas.tensorflow.opdefs import Arg, OpDef, find_op
 
 DOMAIN = "tensorflow"
 
-_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_INT32 = np.dtype(np.int32)
+_INT64 = np.dtype(np.int64)
 
 
 def signature(op_type: str) -> OpDef:

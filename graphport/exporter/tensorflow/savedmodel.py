@@ -36,16 +36,19 @@ _SUPERSEDED = re.compile(
 
 def build(graph: Graph) -> Callable[[Path], None]:
     saved = messages.SavedModel(saved_model_schema_version=1)
-    meta, main = saved.meta_graphs.add(meta_info_def={"tags": ["serve"]}), graph.model.graph
+    meta = saved.meta_graphs.add(meta_info_def={"tags": ["serve"]})
+    main = graph.model.graph
     reads: dict[str, str] = {}
 
     def read(scope: Scope, name: str, value: ir.Value) -> Ref:
-        dtype, reads[name] = dtype_of(value), scope.names.new(f"{name}/Read/ReadVariableOp")
+        dtype = dtype_of(value)
+        reads[name] = scope.names.new(f"{name}/Read/ReadVariableOp")
         scope.add(name, "VarHandleOp", dtype=dtype, shape=static_shape(value), shared_name=name)
         scope.add(reads[name], "ReadVariableOp", [name], dtype=dtype)
         return Ref(reads[name], dtype)
 
-    nodes, ports = names.Names(), dict.fromkeys(port.name for port in (*graph.inputs, *graph.outputs))
+    nodes = names.Names()
+    ports = dict.fromkeys(port.name for port in (*graph.inputs, *graph.outputs))
     model = assemble(graph, meta.graph_def, {port: (nodes.new(port), 0) for port in ports}, read)
     if model.stored:
         _add_saver(meta, model, reads)
@@ -65,13 +68,15 @@ def build(graph: Graph) -> Callable[[Path], None]:
 
 
 def _tensor_info(model: Model, value: ir.Value) -> Message:
-    dtype, shape = encode_dtype(dtype_of(value)), encode_shape(static_shape(value))
+    dtype = encode_dtype(dtype_of(value))
+    shape = encode_shape(static_shape(value))
     return messages.TensorInfo(name=model.tensor_name(str(value.name)), dtype=dtype, tensor_shape=shape)
 
 
 def _add_saver(meta: Message, model: Model, reads: dict[str, str]) -> None:
     """The nodes that restore and save the variables, and the collections that tell Python about them."""
-    scope, keys = model.scope, list(model.stored)
+    scope = model.scope
+    keys = list(model.stored)
 
     def add(stem: str, op_type: str, *inputs: str, **attributes: Any) -> str:
         return str(scope.add(scope.names.new(f"save/{stem}"), op_type, inputs, **attributes).name)
@@ -80,7 +85,8 @@ def _add_saver(meta: Message, model: Model, reads: dict[str, str]) -> None:
         return scope.constant(values.as_bytes(np.array(texts, object))).name
 
     prefix = add("Const", "PlaceholderWithDefault", strings("model"), dtype=values.STRING, shape=())
-    whole, assignments = strings([""]), []
+    whole = strings([""])
+    assignments = []
     for key, value in model.stored.items():  # one op each, so that TensorFlow need not hold every tensor twice
         restored = add("RestoreV2", "RestoreV2", prefix, strings([key]), whole, dtypes=[dtype_of(value)])
         assignments.append(add("AssignVariableOp", "AssignVariableOp", key, restored, dtype=dtype_of(value)))
@@ -103,7 +109,8 @@ def _add_saver(meta: Message, model: Model, reads: dict[str, str]) -> None:
 
 def _write(saved: Message, model: Model, path: Path) -> None:
     names_file = path.name.lower() in SAVED_MODEL_FILES
-    folder, as_text = path.parent if names_file else path, names_file and path.suffix.lower() == ".pbtxt"
+    folder = path.parent if names_file else path
+    as_text = names_file and path.suffix.lower() == ".pbtxt"
     with atomic.new_folder(folder) as draft:
         _require_replaceable(folder)
         (draft / "variables").mkdir()

@@ -45,7 +45,8 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
     if proto.training_info:
         raise Unsupported("The model carries training_info, which graphport would lose")
     own_ops = format == "gport"
-    unknown, faults = structure.unknown_ops(proto, own_ops), list(structure.faults(proto))
+    unknown = structure.unknown_ops(proto, own_ops)
+    faults = list(structure.faults(proto))
     if damaged := list(tensors.faults(proto, data)):
         raise_all([unknown, *faults, *damaged])
     try:

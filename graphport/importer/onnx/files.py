@@ -32,7 +32,8 @@ class Data:
     """The external data of one model. Each file is mapped once, and must lie in the model's folder."""
 
     def __init__(self, model: Path, format: str) -> None:
-        self._model, self._itself = model, format == "gport"
+        self._model = model
+        self._itself = format == "gport"
         self._maps: dict[str, Array] = {}
 
     def read(self, location: str, offset: int, length: int) -> Array:
@@ -56,7 +57,8 @@ class Data:
             if location != gport.LOCATION:
                 raise InvalidModel(f"refers to {location!r}, but a .gport file holds all of its data")
             return self._model
-        path, claim = self._model.parent / location, f"keeps its external data in {location!r}, which is"
+        path = self._model.parent / location
+        claim = f"keeps its external data in {location!r}, which is"
         # A download cache links a model and its data into one folder from another that holds them both.
         beside = path.resolve().is_relative_to(self._model.parent.resolve())
         linked = path.resolve().parent == self._model.resolve().parent
@@ -81,7 +83,8 @@ def _parse_bytes(data: bytes) -> onnx.ModelProto:
 
 def _parse_text(path: Path) -> onnx.ModelProto:
     try:
-        text, depth = path.read_text("utf-8-sig"), 0
+        text = path.read_text("utf-8-sig")
+        depth = 0
         for bracket in re.findall(r"[{}()]", re.sub(r'"(?:\\.|[^"\\])*"|#.*', "", text)):
             depth += 1 if bracket in "{(" else -1
             if depth > DEEPEST_TEXT:

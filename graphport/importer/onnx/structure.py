@@ -86,7 +86,8 @@ def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]
         given = [info.name for info in body.input] + [tensor.name for tensor in stored]
         results = [info.name for info in body.output]
     else:
-        given, results = list(body.input), list(body.output)
+        given = list(body.input)
+        results = list(body.output)
     local = dict.fromkeys(given)
     for node in body.node:
         for name in filter(None, node.output):
@@ -120,7 +121,8 @@ def _calls(model: onnx.ModelProto) -> Iterator[GraphportError]:
         for key, body in bodies.items()
     }
     calls = {key: [callee for callee in used if callee in bodies] for key, used in ops.items()}
-    sizes, depths = dict[tuple[str, ...], int](), dict[tuple[str, ...], int]()
+    sizes = dict[tuple[str, ...], int]()
+    depths = dict[tuple[str, ...], int]()
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
             sizes[key] = min(sum(sizes.get(used, 1) for used in ops[key]), MOST_NODES + 1)

@@ -58,22 +58,27 @@ def _check(tensor: onnx.TensorProto, data: Data | None) -> None:
         raise InvalidModel(
             f"has the type code {tensor.data_type} and the shape {list(tensor.dims)}, which is not valid"
         )
-    dtype, size = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+    dtype = ir.DataType(tensor.data_type)
+    size = math.prod(tensor.dims)
     needed = size if dtype == ir.DataType.STRING else -(-size * dtype.bitwidth // 8)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
+        offset = entries.get("offset", "0")
+        length = entries.get("length", str(needed))
         if data is None:
             raise InvalidModel("has external data, which a ModelProto cannot lead to; give the model's path")
         if not (isinstance(entries.get("location"), str) and offset.isdigit() and length.isdigit()):
             raise InvalidModel(f"has a malformed reference to external data: {entries}")
-        found, unit = int(length), "bytes"
+        found = int(length)
+        unit = "bytes"
         if found == needed:
             data.read(entries["location"], int(offset), needed)
     elif tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
-        found, unit = len(tensor.raw_data), "bytes"
+        found = len(tensor.raw_data)
+        unit = "bytes"
     else:
-        found, unit = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype))), "values"
+        found = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))
+        unit = "values"
         packed = dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4)
         needed = needed if packed else size * (2 if dtype.numpy().kind == "c" else 1)
     if found != needed:

@@ -91,7 +91,8 @@ def _choose(importer: Importer, condition: Tensor, then: Branch, otherwise: Bran
             results = branch()
         sides.append({**results, **written})  # type: ignore[dict-item]
 
-    merged, differing = {}, {}
+    merged = {}
+    differing = {}
     for key in sides[0] | sides[1]:
         pair = [side[key] if key in side else key.get() for side in sides]  # type: ignore[attr-defined]
         if pair[0] is pair[1] or (isinstance(pair[0], Tensor) and pair[0] == pair[1]):

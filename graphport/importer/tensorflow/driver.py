@@ -47,7 +47,9 @@ class Findings:
 
 class Importer:
     def __init__(self, source: Source, builder: GraphBuilder, findings: Findings) -> None:
-        self.source, self.builder, self.findings = source, builder, findings
+        self.source = source
+        self.builder = builder
+        self.findings = findings
         self.planner = Planner()
         self.store = Store()
         self.node = Node("", "", [])  # the one being imported
@@ -84,7 +86,8 @@ class Importer:
 
     def apply(self, op: str, *inputs: Value, **attrs: Any) -> Any:
         """What the rule of another op makes of these inputs. Attributes that are left out take their defaults."""
-        rule, opdef = find_rule(op), find_op(op)
+        rule = find_rule(op)
+        opdef = find_op(op)
         assert rule is not None and opdef is not None
         offered = {"op_name": op, "wanted": frozenset({0}), "importer": self, **opdef.defaults(), **attrs}
         arguments = [rule.convert(k, arg.name, value) for k, (arg, value) in enumerate(zip(opdef.inputs, inputs))]
@@ -128,7 +131,8 @@ class Importer:
     def _step(self, step: Step, values: Mapping[Ref, Value]) -> dict[int, Value]:
         node = step.node
         inputs = {k: values.get(node.inputs[k]) for k in step.inputs}
-        outer, self.node = self.node, node
+        outer = self.node
+        self.node = node
         try:
             with self.builder.labeled(node.name.partition(":")[0]):
                 outputs = self._outputs(step, inputs)

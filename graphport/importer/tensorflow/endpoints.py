@@ -18,7 +18,8 @@ _SCALAR_PLACEHOLDERS_SINCE = 22  # before this graph version, a shape without di
 
 def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
     """An output of a node, with the dtype and shape that the file declares for it."""
-    ref, shape = (proto.name, index), recorded_shapes(proto).get(index)
+    ref = (proto.name, index)
+    shape = recorded_shapes(proto).get(index)
     opdef = find_op(proto.op)
     if opdef is None:
         declared = source.library.definitions.get(proto.op)

@@ -112,7 +112,8 @@ def _collapse_loop(function: Function, frame: str, nodes: dict[str, Node], own: 
             raise InvalidModel("an input is missing", op=node.op, node=node.name)
 
     variables: dict[str, int] = {}  # by the name of the variable's Merge
-    firsts, nexts = [], []
+    firsts = []
+    nexts = []
     for node in own:
         if node.op in _MERGES and any(producer(ref).op in _NEXTS for ref in node.inputs):
             first, *others = sorted(map(producer, node.inputs), key=lambda source: source.op in _NEXTS)
@@ -249,13 +250,15 @@ def _group_merges(function: Function, guards: _Guards) -> tuple[list[list[Node]]
         leaders[merge.name] = merge.name
         predicate, sides = guards.merges[merge.name]
         for side, ref in sides.items():
-            stack, seen = [ref[0]], set()
+            stack = [ref[0]]
+            seen = set()
             while stack:
                 name = stack.pop()
                 if name in seen or (predicate, side) not in guards.of.get(name, ()):
                     continue
                 seen.add(name)
-                node, owner = function.nodes[name], owners.setdefault(name, merge.name)
+                node = function.nodes[name]
+                owner = owners.setdefault(name, merge.name)
                 if owner == merge.name or node.op in IDENTITIES or node.op in ("Const", "NoOp"):
                     stack.extend(node.dependencies(function.param_numbers))
                 elif guards.merges[owner][0] == predicate:

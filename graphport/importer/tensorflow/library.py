@@ -124,7 +124,8 @@ class Library:
         opdef = find_op(proto.op)
         if opdef is None:
             return range(1024)  # any will do: the node itself is reported
-        start, attrs = 0, Attributes(proto, opdef)
+        start = 0
+        attrs = Attributes(proto, opdef)
         for arg in opdef.outputs:
             count = arg.count(attrs)
             if arg.name == output:

@@ -147,8 +147,10 @@ class TensorList(Composite):
 
     def plus(self, other: TensorList) -> TensorList:
         """The sum of two lists whose elements have the same shapes, where both were written."""
-        first, second = self.like(other), other.like(self)
-        a, b = first.tensor(), second.tensor()
+        first = self.like(other)
+        second = other.like(self)
+        a = first.tensor()
+        b = second.tensor()
         widest = {axis + 1: op.Max(a.dim(axis + 1), b.dim(axis + 1)) for axis in sorted(first.ragged)}
         sizes = None if first.sizes is None else op.Min(first.sizes, second.sizes)
         return replace(first, stacked=padded(a, widest) + padded(b, widest), sizes=sizes)

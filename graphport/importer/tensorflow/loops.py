@@ -41,7 +41,8 @@ class _Loop:
     """Loop variables are keyed by their number, or by the resource whose contents they are."""
 
     def __init__(self, importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]) -> None:
-        self.importer, self.node = importer, node
+        self.importer = importer
+        self.node = node
         self.condition, self.body = node.callees
         self.fixed = {k: x for k, x in inputs.items() if k in self.body.unchanged or isinstance(x, Resource | Flow)}
         changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
@@ -69,7 +70,8 @@ class _Loop:
         while True:
             state = [part for value in self.carried.values() for part in parts_of(value)]
             trips = None if self.trips is None else self.trips.astype(np.int64)
-            self.mark, self.first_inner_dim = len(self.importer.builder.added), int(dims.fresh()[1:])
+            self.mark = len(self.importer.builder.added)
+            self.first_inner_dim = int(dims.fresh()[1:])
             try:
                 outputs = loop(self._trace, state, trips=trips, condition=self.entered)
                 break
@@ -120,7 +122,8 @@ class _Loop:
         """The trip count that the counters' limits give, and the terms of the condition that remain."""
         limits: dict[Hashable, Tensor] = {}
         tests = []
-        terms, seen = [self.condition.origin(self.condition.results[0])], set()
+        terms = [self.condition.origin(self.condition.results[0])]
+        seen = set()
         for ref in terms:
             node = self.condition.nodes.get(ref[0])
             if ref in seen:
@@ -161,7 +164,8 @@ class _Loop:
 
     def _forget_sizes(self) -> bool:
         """Keep of each variable's shape only what TensorFlow says all iterations share; tell if that is less."""
-        opdef, proto = find_op(self.node.op), self.node.proto
+        opdef = find_op(self.node.op)
+        proto = self.node.proto
         declared = dict(enumerate(Attributes(proto, opdef)["output_shapes"] if proto and opdef else ()))
         forgot = False
         for key, x in self.carried.items():
@@ -170,7 +174,8 @@ class _Loop:
                 if any(size is None and isinstance(dim, int) for size, dim in zip(kept, shape)):
                     vague = placeholder("", x.dtype, [None if size is None else dim for size, dim in zip(kept, shape)])
                     self.importer.builder.add("", "Identity", [x.value], {}, [vague])
-                    self.carried[key], forgot = Tensor(vague, self.importer.builder), True
+                    self.carried[key] = Tensor(vague, self.importer.builder)
+                    forgot = True
         return forgot
 
     def _is_outer(self, dim: dims.Dim) -> bool:
@@ -208,7 +213,8 @@ class _Loop:
     def _review(self, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> None:
         """See how the body uses each variable, and ask for another trace if that is not as assumed."""
         self.revised = {key: value for key, value in after.items() if key not in before}
-        self.scanned, self.overwritten = {}, {}
+        self.scanned = {}
+        self.overwritten = {}
         for key in self.collected:
             if not self._note_write(key, before, after):
                 self.revised[key] = after[key]
@@ -220,7 +226,8 @@ class _Loop:
 
     def _note_write(self, key: Hashable, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> bool:
         """Whether a list is written once, in a way that needs no carrying."""
-        first, made = self.collected[key], after[key]
+        first = self.collected[key]
+        made = after[key]
         if not isinstance(made, TensorList) or made.probe != (self, key) or len(made.writes) != 1:
             return False
         ((index, item),) = made.writes
@@ -255,7 +262,8 @@ class _Loop:
             whole = self._filled(self.collected[key], next(outputs), made, appends)
             results[key] = replace(whole, assumed_uniform=made.assumed_uniform or self.collected[key].assumed_uniform)
         for key, (index, twin) in self.overwritten.items():
-            first, item = self.collected[key], results[twin]
+            first = self.collected[key]
+            item = results[twin]
             # If the loop never ran, TensorFlow makes zeros of a shape that it knows, and otherwise fails.
             if dims.is_static(item.known_shape) and (ran := self._ran()).const is None:
                 item = where(ran, item, zeros_like(item))

@@ -99,7 +99,8 @@ class Attributes(dict[str, Any]):
     """A node's attributes, decoded when first asked for, with the op's defaults for those that it leaves out."""
 
     def __init__(self, proto: Message, opdef: OpDef) -> None:
-        self._given, self._opdef = proto.attr, opdef
+        self._given = proto.attr
+        self._opdef = opdef
 
     def __missing__(self, name: str) -> Any:
         attr = self._opdef.attrs[name]

@@ -26,7 +26,8 @@ log = logging.getLogger("graphport")
 
 class Reader:
     def __init__(self, source: Source, selection: Selection) -> None:
-        self.source, self.selection = source, selection
+        self.source = source
+        self.selection = selection
         names_tensors = selection.outputs is not None and selection.signature is None
         has_default = len(source.signature_keys) == 1 or "serving_default" in source.signature_keys
         key = None if names_tensors and not has_default else source.choose_signature(selection.signature)
@@ -51,13 +52,15 @@ class Reader:
             self.inputs |= {tensor_name(ref): ref for ref in optional if ref not in self.inputs.values()}
 
     def main(self) -> Function:
-        feeds, fetches = list(self.inputs.values()), list(self.outputs.values())
+        feeds = list(self.inputs.values())
+        fetches = list(self.outputs.values())
         if self.inlined is None:
             return self.source.library.main(feeds, fetches)
         return make_function("", feeds, self.inlined.nodes.get, fetches)
 
     def read(self) -> Graph:
-        main, findings = self.main(), Findings()
+        main = self.main()
+        findings = Findings()
         while True:
             with GraphBuilder() as builder:
                 try:
@@ -198,7 +201,8 @@ class Reader:
         """Named inputs as they were named, then the others as in the file. Cutting drops those that it leaves idle."""
         positions = {f"{name}:0": position for position, name in enumerate(self.source.library.nodes)}
         idle = self.selection.outputs is not None and self.selection.inputs is None
-        main, found = graph.model.graph, set(found)
+        main = graph.model.graph
+        found = set(found)
         inputs = [value for value in main.inputs if values.is_used(value) or not idle]
         inputs.sort(key=lambda value: positions.get(str(value.name), len(positions)) if value.name in found else -1)
         main.inputs.clear()
@@ -227,7 +231,8 @@ class Reader:
 
 
 def _give_default(fed: Tensor, array: Array) -> None:
-    fed.value.const_value, fed.value.metadata_props["trainable"] = values.stored(array), "false"
+    fed.value.const_value = values.stored(array)
+    fed.value.metadata_props["trainable"] = "false"
     builder_of([fed]).model.graph.register_initializer(fed.value)
 
 

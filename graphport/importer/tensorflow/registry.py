@@ -95,7 +95,8 @@ def _all_rules() -> dict[tuple[str, bool], Rule]:
 
 
 def _converter(annotation: Any) -> Callable[[str, Value], Any]:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if annotation is Value:
         return lambda name, value: value
     if origin is Annotated:

@@ -45,10 +45,12 @@ class Source:
         self, graph: Message, file: mmap.mmap, path: Path, meta: Message | None = None, prefix: Path | None = None
     ) -> None:
         """`file` maps the graph's file, at `path`. The checkpoint's files are `prefix` with their extensions."""
-        self.graph, self.file = graph, file
+        self.graph = graph
+        self.file = file
         self.meta = messages.MetaGraphDef() if meta is None else meta
         self.library = Library(graph)
-        self._path, self._prefix = path, prefix
+        self._path = path
+        self._prefix = prefix
         if not graph.node:
             raise InvalidModel("The graph has no nodes")
 

@@ -29,7 +29,8 @@ from graphport.schemas.tensorflow.tensors import decode_shape
 
 
 def summarize_source(source: Source, selection: Selection) -> Summary:
-    keys, library = source.signature_keys, source.library
+    keys = source.signature_keys
+    library = source.library
     signatures = {key: (_ports(source.signature(key).inputs), _ports(source.signature(key).outputs)) for key in keys}
     about: dict[str, Any] = {"signatures": signatures, "tags": list(source.meta.meta_info_def.tags)}
     everything = [*source.graph.node, *(node for f in library.definitions.values() for node in f.node_def)]
@@ -101,10 +102,12 @@ def _protos(source: Source, reader: Reader) -> Iterator[Message]:
 def _parameter_size(proto: Message, source: Source) -> tuple[int, int] | None:
     """The number of elements and the size of each, for a variable or for a frozen graph's weight."""
     if proto.op in VARIABLE_OPS:
-        number, shape = proto.attr["dtype"].type, decode_shape(proto.attr["shape"].shape)
+        number = proto.attr["dtype"].type
+        shape = decode_shape(proto.attr["shape"].shape)
     elif proto.op == "Const" and not source.has_variables:
         tensor = proto.attr["value"].tensor
-        number, shape = tensor.dtype, decode_shape(tensor.tensor_shape) or None
+        number = tensor.dtype
+        shape = decode_shape(tensor.tensor_shape) or None
     else:
         return None
     dtype = NUMPY_DTYPES.get(number)

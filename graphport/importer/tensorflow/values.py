@@ -79,7 +79,8 @@ class Store:
     @contextlib.contextmanager
     def branch(self) -> Iterator[dict[Resource, Value]]:
         """Undo all writes on leaving. By then the dict holds those to resources that were there before."""
-        outer, written = self.contents, dict[Resource, Value]()
+        outer = self.contents
+        written = dict[Resource, Value]()
         self.contents = outer.new_child(written)
         try:
             yield written
@@ -93,7 +94,8 @@ class Resource:
     """A handle to something that ops change in place: a variable, a table or a TensorArray."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name = store, name
+        self.store = store
+        self.name = name
 
     def get(self) -> Value:
         value = self.store.contents[self]

@@ -27,7 +27,8 @@ def add_weight(importer: Importer, name: str, array: Array, trainable: bool | No
 class Variable(Resource):
     def __init__(self, store: Store, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
         super().__init__(store, name)
-        self.dtype, self.shape = dtype, shape
+        self.dtype = dtype
+        self.shape = shape
 
     def set(self, value: Value) -> None:
         if isinstance(value, Saved):
@@ -42,7 +43,10 @@ class Saved(Deferred):
         self, importer: Importer, key: str, part: str, dtype: np.dtype[Any], variable: Variable | None = None
     ) -> None:
         """`part` is empty, or the whole shape and then a slice of it, as in "10 4 0,5:-"."""
-        self.importer, self.key, self.part, self.dtype = importer, key, part, dtype
+        self.importer = importer
+        self.key = key
+        self.part = part
+        self.dtype = dtype
         self.variable = variable  # the one that it is restored to
 
     def read(self) -> Value:
@@ -67,7 +71,8 @@ class Saved(Deferred):
         return bundle[self.key]
 
     def _weight(self) -> Tensor:
-        array, name = self.array(), self.variable.name if self.variable else self.key
+        array = self.array()
+        name = self.variable.name if self.variable else self.key
         declared = self.variable.shape if self.variable else None
         if declared and (len(declared) != array.ndim or any(a not in (b, None) for a, b in zip(declared, array.shape))):
             raise InvalidModel(

@@ -63,7 +63,8 @@ def multi_head_attention(
         q, k, v = q + bias[:width], *((k + bias[width : 2 * width], v + bias[2 * width :]) if k.rank == 3 else (k, v))
     q, k, v = (_heads(x, num_heads) for x in (q, k, v))
     if past_k is not None and past_v is not None:
-        k, v = concat([past_k, k], 2), concat([past_v, v], 2)
+        k = concat([past_k, k], 2)
+        v = concat([past_v, v], 2)
     scores = plus(_scores(q, k, scale), attention_bias)
     if mask is not None:
         scores += (~_visible(mask, q.dim(0), k.dim(2))).astype(q.dtype) * mask_filter_value
@@ -100,15 +101,20 @@ def group_query_attention(
     if k is None or v is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = op.Split(_heads(q, sum(counts)), counts, axis=1, outputs=3)
-    q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    count, total, lengths = q.dim(2), vector(total)[0], vector(last_positions.reshape(-1))[:, None] + 1
+    q = _heads(q, num_heads)
+    k = _heads(k, kv_num_heads)
+    v = _heads(v, kv_num_heads)
+    count = q.dim(2)
+    total = vector(total)[0]
+    lengths = vector(last_positions.reshape(-1))[:, None] + 1
     # A prompt starts at 0 and is padded at its end; later tokens follow each sequence's own past.
     start = (lengths - count) * (count < total).astype(np.int64)
     positions = start + arange(count)
     if do_rotary and cos is not None and sin is not None:
         q, k = (_rotated(x, cos[positions], sin[positions], rotary_interleaved) for x in (q, k))
     room = total if past_k is None else op.Max(total, past_k.dim(2))
-    k, v = _cached(past_k, k, start, room), _cached(past_v, v, start, room)
+    k = _cached(past_k, k, start, room)
+    v = _cached(past_v, v, start, room)
     # Each group of query heads shares one key head.
     keys, values = (x[:, np.arange(num_heads) // (num_heads // kv_num_heads)] for x in (k, v))
     scores = _scores(q, keys, scale)
@@ -166,7 +172,9 @@ def _visible(mask: Tensor, batch: Tensor, length: Tensor) -> Tensor:
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Turn as many pairs of features as there are angles, which are [batch, position, pair]."""
-    half, cos, sin = cos.dim(2), cos.unsqueeze(1), sin.unsqueeze(1)
+    half = cos.dim(2)
+    cos = cos.unsqueeze(1)
+    sin = sin.unsqueeze(1)
     a, b = (
         (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
     )
@@ -178,7 +186,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
 def _cached(past: Tensor | None, new: Tensor, start: Tensor, room: Tensor) -> Tensor:
     """`room` positions: each sequence's past up to its `start`, then the new ones, then zeros."""
     rows = op.Pad(new if past is None else concat([past, new], 2), [0, 1], None, [2])
-    place, zeros = arange(room), rows.dim(2) - 1
+    place = arange(room)
+    zeros = rows.dim(2) - 1
     source = where(place < start, place, op.Min(place - start + zeros - new.dim(2), zeros))
     return op.GatherND(rows.swapaxes(1, 2), source.unsqueeze(2), batch_dims=1).swapaxes(1, 2)
 

@@ -60,7 +60,9 @@ def embed_layer_norm(
 def group_norm(
     x: Tensor, gamma: Tensor, beta: Tensor, *, groups: int, activation: int, epsilon: float = 1e-5, **layout: int
 ) -> Tensor:
-    last, gamma, beta = layout.get("channels_last", 1), gamma.astype(x.dtype), beta.astype(x.dtype)
+    last = layout.get("channels_last", 1)
+    gamma = gamma.astype(x.dtype)
+    beta = beta.astype(x.dtype)
     y = op.GroupNormalization(channels_first(x) if last else x, gamma, beta, num_groups=groups, epsilon=epsilon)
     y = channels_last(y) if last else y
     return y * op.Sigmoid(y) if activation else y

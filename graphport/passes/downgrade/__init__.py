@@ -26,7 +26,8 @@ _RENAMED_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 
 def move_to_opset(graph: Graph, opset: int) -> None:
     """Raises for every node in the way, and then leaves the graph valid at its own opset."""
-    current, original = graph.opset, set(graph.nodes())
+    current = graph.opset
+    original = set(graph.nodes())
 
     def rule(node: ir.Node) -> Results | None:
         if node.domain:
@@ -58,7 +59,8 @@ def move_to_opset(graph: Graph, opset: int) -> None:
 
 def _lack(node: ir.Node, current: int, opset: int) -> str | None:
     """What the node uses that `opset` does not have."""
-    ours, theirs = signature(node.op_type, current), signature(node.op_type, opset)
+    ours = signature(node.op_type, current)
+    theirs = signature(node.op_type, opset)
     if ours is None or theirs is None or theirs.schema.deprecated:
         return None if ours is None else node.op_type
     for name, value in attributes_of(node).items():

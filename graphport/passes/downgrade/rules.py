@@ -65,7 +65,8 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
 
 @_before(14, "Trilu")
 def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonals, first = arange(x.dim(-1)) - arange(x.dim(-2))[:, None], 0 if k is None else k
+    diagonals = arange(x.dim(-1)) - arange(x.dim(-2))[:, None]
+    first = 0 if k is None else k
     return where(diagonals >= first if upper else diagonals <= first, x, zeros_like(x))
 
 
@@ -91,10 +92,8 @@ def _scatter_before(opset: int, *reductions: str) -> None:
         if reduction not in reductions:
             return None
         count = indices.dims(0, -1).prod()
-        rows, news = (
-            indices.reshape(count, 1, indices.dim(-1)),
-            updates.reshape(count, 1, updates.dims(indices.rank - 1)),
-        )
+        rows = indices.reshape(count, 1, indices.dim(-1))
+        news = updates.reshape(count, 1, updates.dims(indices.rank - 1))
 
         def step(i: Tensor, y: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
             row = rows[i]
@@ -120,7 +119,8 @@ def _layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Tensor]:
     """In the form that onnxruntime fuses again. ONNX's own function takes E[x²] - E[x]², which cancels."""
-    axes, wide = range(axis - x.rank if axis >= 0 else axis, 0), x.astype(np.promote_types(x.dtype, np.float32))
+    axes = range(axis - x.rank if axis >= 0 else axis, 0)
+    wide = x.astype(np.promote_types(x.dtype, np.float32))
     mean = wide.mean(axes, keepdims=True)
     centered = wide - mean
     deviation = op.Sqrt((centered**2).mean(axes, keepdims=True) + epsilon)
@@ -160,8 +160,11 @@ def _pad_wrap(x: Tensor, pads: Tensor, *rest: Tensor | None, mode: str = "consta
         return _pad_axes(x, pads, *rest, mode=mode) if mode == "wrap" else None
     for axis in range(x.rank):
         if pads.const is None or pads.const[axis :: x.rank].any():
-            begin, end = pads[axis], pads[x.rank + axis]
-            first, last = op.Max(-begin, 0), x.dim(axis) + op.Min(end, 0)  # what is cut off does not come round
+            begin = pads[axis]
+            end = pads[x.rank + axis]
+            # What is cut off does not come round
+            first = op.Max(-begin, 0)
+            last = x.dim(axis) + op.Min(end, 0)
             x = op.Gather(x, (arange(-begin, x.dim(axis) + end) - first) % (last - first) + first, axis=axis)
     return x
 
@@ -176,7 +179,8 @@ def _reduce_before_18(op_type: str) -> None:
         # The axes are data: move them to the end, as one, by gathering each cell from where it lies.
         chosen = (axes[:, None] % x.rank).eq(arange(x.rank)).astype(np.int64).sum(0) > 0
         chosen = chosen if noop_with_empty_axes else chosen | axes.size().eq(0)
-        kept, gone = where(chosen, 1, x.dims()), where(chosen, x.dims(), 1)
+        kept = where(chosen, 1, x.dims())
+        gone = where(chosen, x.dims(), 1)
         grid = op.Max(x.dims(), 1)  # reducing nothing still gives results
         cells = op.Reshape(arange(grid.prod()), grid)
         starts, offsets = (op.Slice(cells, [0] * x.rank, ends).reshape(-1) for ends in (kept, gone))
@@ -250,7 +254,9 @@ def _grid_sample(x: Tensor, grid: Tensor) -> None:
 @_before(26, "CumProd")
 def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     axis = axis.reshape(()).astype(np.int64) % x.rank
-    outer, count, inner = x.dims()[:axis].prod(), x.dims()[axis], x.dims()[axis + 1 :].prod()
+    outer = x.dims()[:axis].prod()
+    count = x.dims()[axis]
+    inner = x.dims()[axis + 1 :].prod()
     rows = (x.astype(np.float32) if x.dtype.kind not in "iu" and x.dtype.itemsize < 4 else x).reshape(
         outer, count, inner
     )

@@ -51,7 +51,8 @@ def _scaled_dense(y: Tensor, x: Tensor, scale: Tensor) -> Tensor | None:
     product, bias = made_by(x, "Add") if op_of(x) == "Add" and is_private(x) else (x, None)
     if bias is None or op_of(product) != "MatMul" or not _absorbs(product) or product.shape != y.shape:
         return None
-    factors, offsets = _per_channel(scale, product, -1), _per_channel(bias, product, -1)
+    factors = _per_channel(scale, product, -1)
+    offsets = _per_channel(bias, product, -1)
     if factors is None or offsets is None or not np.isfinite(offsets).all():
         return None
     scaled = _fold(product, _Affine(factors, np.zeros_like(factors)))
@@ -80,7 +81,8 @@ def _lone_batch_norm(y: Tensor, scaled: Tensor, shift: Tensor) -> Tensor | None:
     if not operands or operands[0].shape != y.shape or operands[1].shape[-3:] != (y.shape[1], 1, 1):
         return None
     x, scale = operands
-    factors, offsets = _per_channel(scale, x, 1), _per_channel(shift, x, 1)
+    factors = _per_channel(scale, x, 1)
+    offsets = _per_channel(shift, x, 1)
     if factors is None or offsets is None:
         return None
     return op.BatchNormalization(
@@ -140,7 +142,9 @@ def _inverse(numbers: Array) -> Array:
 
 def _fold(x: Tensor, affine: _Affine) -> Tensor | None:
     """Change the node that gives `x`, in place."""
-    kind, scales, shifts = str(op_of(x)), (affine.scale != 1).any(), affine.shift.any()
+    kind = str(op_of(x))
+    scales = (affine.scale != 1).any()
+    shifts = affine.shift.any()
     source, w, bias = parts_of(x, 3, kind)
     is_shared = len(w.value.uses()) > 1 and w.known.nbytes > LARGE
     if (scales and is_shared) or (kind == "MatMul" and shifts and source.rank != 2):

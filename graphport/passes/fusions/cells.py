@@ -26,7 +26,8 @@ class Body:
     """A Loop's body: what changes from one iteration to the next, and what does not."""
 
     def __init__(self, graph: ir.Graph, trips: Tensor) -> None:
-        self.graph, self.trips = graph, trips
+        self.graph = graph
+        self.trips = trips
         self.step, _, *self.states = map(Tensor, graph.inputs)
         self.results = [next(iter(made_by(y, "Identity")), y) for y in map(Tensor, graph.outputs[1:])]
         self._changing = set[ir.Value | None](graph.inputs)
@@ -115,7 +116,8 @@ class Cell:
 
 
 def find_cell(body: Body) -> Cell | None:
-    updates, masks = {}, set()
+    updates = {}
+    masks = set()
     for state, result in zip(body.states, body.results):
         if state.dtype != np.float32 or state.rank != 2 or not isinstance(state.shape[1], int):
             return None
@@ -174,7 +176,8 @@ def _resets(body: Body, total: Tensor, h: Tensor) -> Iterator[tuple[Tensor, Gate
                 yield r, [replace(term, source=h) if term.source == scaled else term for term in terms], [], False
     for plain, scaled in either_way(total, "Add"):
         for r, recurrent in either_way(scaled, "Mul"):
-            ours, theirs = _terms(body, plain, columns), _terms(body, recurrent, columns)
+            ours = _terms(body, plain, columns)
+            theirs = _terms(body, recurrent, columns)
             if ours and theirs and all(t.source != h for t in ours) and all(t.source in (h, None) for t in theirs):
                 bias = [term for term in theirs if term.source is None]
                 yield r, ours + [term for term in theirs if term.source is not None], bias, True

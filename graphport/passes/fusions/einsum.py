@@ -17,7 +17,8 @@ def _matrix_product(y: Tensor, *operands: Tensor, equation: str) -> Tensor | Non
     terms, out = subscripts_of(equation, [x.rank for x in operands])
     if len(operands) != 2 or y.dtype.kind != "f" or any(len(set(term)) < len(term) for term in (*terms, out)):
         return None
-    (a, b), (left, right) = operands, terms
+    a, b = operands
+    left, right = terms
     if any(set(one) - set(other) - set(out) for one, other in ((left, right), (right, left))):
         return None
     # The operand that gives the result's last axis goes on the right, which spares a Transpose.

@@ -71,7 +71,8 @@ def _term(*factors: Tensor, over: Iterable[Tensor] = ()) -> Monomial:
 
 def _expanded(y: Tensor, atoms: Collection[Tensor], depth: int = _REACH + 2) -> Polynomial:
     """`y` as a polynomial in `atoms`, and in whatever else is not arithmetic."""
-    kind, whole = op_of(y), {_term(y): 1.0}
+    kind = op_of(y)
+    whole = {_term(y): 1.0}
     if y not in atoms and (number := scalar(y)) is not None:
         return {_term(): number}
     if y in atoms or kind not in _ARITHMETIC or depth == 0:
@@ -213,7 +214,8 @@ def _mean_of(y: Tensor) -> tuple[Tensor | None, int]:
 
 def _normalized(x: Tensor, mean: Tensor, deviation: Tensor, axis: int, epsilon: Any, y: Tensor) -> Tensor | None:
     """If `y` is (x - mean) / deviation · scale + bias, with or without the last two."""
-    atoms, sizes = [x, mean, deviation], x.shape[axis:]
+    atoms = [x, mean, deviation]
+    sizes = x.shape[axis:]
     found = _expanded(y, atoms)
     others = {factor for term in found for factor, _ in term if factor not in atoms}
     bias = [factor for factor in others if _term(factor) in found]
@@ -243,7 +245,8 @@ def _rows_as_channels(y: Tensor, shifted: Tensor, shape: Tensor) -> Tensor | Non
     if normal is None or op_of(normal) != "LayerNormalization" or filling(zeros) != 0:
         return None
     image, scale, bias = parts_of(normal, 3, "LayerNormalization")
-    (x,), given = parts_of(image, 1, "Reshape"), settings(normal)
+    (x,) = parts_of(image, 1, "Reshape")
+    given = settings(normal)
     if x is None or x.shape != y.shape or shifted.shape != image.shape or filling(scale) != 1 or bias is not None:
         return None
     size = dims.static_size(image.shape[given.get("axis", -1) :])

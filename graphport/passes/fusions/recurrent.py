@@ -63,8 +63,10 @@ class _Run:
     outputs: Tensor
 
     def __init__(self, body: Body, cell: Cell, first: list[Tensor]) -> None:
-        self.body, self.cell = body, cell
-        x, batch = cell.sequence, cell.sequence.dims(1, 2)
+        self.body = body
+        self.cell = cell
+        x = cell.sequence
+        batch = cell.sequence.dims(1, 2)
         for other in (*first, cell.mask):  # any of them may have a batch of 1, which the Loop would broadcast
             if other is not None and other.shape[-2] != x.shape[1]:
                 batch = where(batch.eq(1), other.dims(-2, -1), batch)
@@ -89,8 +91,10 @@ class _Run:
 
     def _run_masked(self, x: Tensor) -> None:
         """The op can only skip steps at the end, so each sample's live steps move to the front."""
-        ones, steps = self.live.astype(np.int64), arange(x.dim(0))[:, None, None]
-        self.counts, lengths = op.CumSum(ones, 0), ones.sum(0)
+        ones = self.live.astype(np.int64)
+        steps = arange(x.dim(0))[:, None, None]
+        self.counts = op.CumSum(ones, 0)
+        lengths = ones.sum(0)
         places = where(self.live, self.counts - 1, lengths + steps - self.counts)
         packed = op.ScatterElements(x, places.expand(x.dims()), x, axis=0)
         self._run(packed, op.Max(lengths[:, 0], 1).astype(np.int32))
@@ -120,6 +124,7 @@ def _never_empty(y: Tensor, x: Tensor, *rest: Tensor | None, layout: int = 0, **
     padded = [None if start is None else op.Pad(start, vector(0, 0, 0, 0, spare[1:], 0)) for start in starts]
     inputs = op.Pad(x, vector(0, 0, 0, spare, 0)), w, r, bias, lengths, *padded, peepholes
     whole, *last = getattr(op, str(op_of(y)))(*inputs, outputs=len(producer(y).outputs), **given)
-    ran, samples = sizes[:1] > 0, sizes[1:]
+    ran = sizes[:1] > 0
+    samples = sizes[1:]
     last = [where(ran, state[:, :samples], 0 if start is None else start) for state, start in zip(last, starts)]
     return [op.Slice(whole, [0, 0], sizes, [0, 2]), *last]

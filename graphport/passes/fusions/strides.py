@@ -36,7 +36,8 @@ def stride_early(graph: Graph) -> None:
     small: dict[ir.Value | None, Tensor] = {}  # the cells of each tensor that are read
 
     def rule(node: ir.Node) -> Tensor | None:
-        y, inputs = node.outputs[0], inputs_of(node)
+        y = node.outputs[0]
+        inputs = inputs_of(node)
         if _is_convolution(node) and (y in steps or node.inputs[0] in small):
             x = small.get(node.inputs[0])
             strides = _strides(node, steps) if x is None else None
@@ -94,7 +95,8 @@ def _strides(node: ir.Node, steps: dict[ir.Value, Steps]) -> Steps:
 
 
 def _is_cell_by_cell(node: ir.Node) -> bool:
-    shape, operands = values.shape_of(node.outputs[0]), [value for value in node.inputs if value is not None]
+    shape = values.shape_of(node.outputs[0])
+    operands = [value for value in node.inputs if value is not None]
     if node.domain or node.op_type not in ELEMENTWISE or shape is None or len(shape) < 3:
         return False
     whole = [value for value in operands if not _is_uniform(value, len(shape) - 2)]

@@ -59,7 +59,8 @@ def _followed(axes: list[Any], y: Tensor) -> list[Any] | None:
     listed = parts_of(y, 2, str(kind))[1]
     if listed is None or listed.const is None:
         return None
-    chosen, rest = listed.const % max(y.rank, len(axes)), iter(axes)
+    chosen = listed.const % max(y.rank, len(axes))
+    rest = iter(axes)
     if kind == "Unsqueeze":
         return [None if axis in chosen else next(rest) for axis in range(y.rank)]
     return [held for axis, held in enumerate(axes) if axis not in chosen]
@@ -87,10 +88,12 @@ def _padded(y: Tensor, x: Tensor, *others: Tensor | None, **given: Any) -> Tenso
 @rules.on("Slice")
 def _cropped(y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, *rest: Tensor | None) -> Tensor | None:
     """Cutting cells off a convolution's result is padding its input less."""
-    operands, (axes, steps) = made_by(x, "Conv"), (*rest, None, None)[:2]
+    operands = made_by(x, "Conv")
+    axes, steps = (*rest, None, None)[:2]
     if not operands or not is_private(x) or axes is None or axes.const is None or starts.const is None:
         return None
-    given, cuts = settings(x), np.zeros((2, x.rank), np.int64)
+    given = settings(x)
+    cuts = np.zeros((2, x.rank), np.int64)
     if not dims.is_static(x.shape[1:] + y.shape[1:]) or 0 in y.shape or "pads" not in given:
         return None
     if (steps is not None and (steps.const is None or (steps.const != 1).any())) or (starts.const < 0).any():

@@ -48,13 +48,15 @@ class _Sweeps:
             self._insist(value)
         for node in reversed(graph):
             if _is_transpose(node):
-                source, perm = _operand(node, 0), _perm(node)
+                source = _operand(node, 0)
+                perm = _perm(node)
                 for layout, regret in self.wishes[node.outputs[0]].items():
                     self._wish(source, _permuted(perm, layout), regret)
             elif move := move_of(node, self.elementwise):
                 for layout, regret in self._wishes_for(node, move):
                     for index, groups in move.operands.items():
-                        value, order = _operand(node, index), project(groups, layout)
+                        value = _operand(node, index)
+                        order = project(groups, layout)
                         if order is not None and len(_shape(value)) == len(order):
                             self._wish(value, order, regret)
             elif not _reads_only_the_shape(node):
@@ -97,7 +99,8 @@ class _Sweeps:
             stored = _inverse(_origin(_operand(node, index), node.graph)[1])
             if len(stored) == len(groups):
                 layouts.append(lift(groups, stored, move.rank))
-        plain, tensors = _plain(move.rank), {move.results, *move.operands.values()}
+        plain = _plain(move.rank)
+        tensors = {move.results, *move.operands.values()}
         others = [layout for layout in dict.fromkeys(layouts) if layout != plain and move.allows(layout)]
         return [plain, *(layout for layout in others if all(project(g, layout) is not None for g in tensors))]
 
@@ -105,7 +108,8 @@ class _Sweeps:
         """Elements transposed, in all and ahead of the node: on a tie an activation stays with its convolution."""
         before = 0
         for index, groups in move.operands.items():
-            value, order = _operand(node, index), project(groups, layout) or ()
+            value = _operand(node, index)
+            order = project(groups, layout) or ()
             root, perm = _origin(value, node.graph)
             if root.const_value is not None:
                 continue
@@ -124,7 +128,8 @@ class _Sweeps:
         return before + after, before
 
     def _moved(self, node: ir.Node, move: Move, layout: Layout) -> list[Tensor]:
-        inputs, given = dict(enumerate(inputs_of(node))), dict(node.attributes)
+        inputs = dict(enumerate(inputs_of(node)))
+        given = dict(node.attributes)
         for index, groups in move.operands.items():
             inputs[index] = self._fetch(node, inputs[index], project(groups, layout) or ())
         for key, change in move.changes(layout).items():
@@ -132,7 +137,8 @@ class _Sweeps:
                 given[key] = attributes.encode(key, change)
             else:
                 inputs[key] = change
-        order, builder = project(move.results, layout) or (), builder_of(())
+        order = project(move.results, layout) or ()
+        builder = builder_of(())
         results = [ir.Value(type=old.type, shape=ir.Shape([_shape(old)[i] for i in order])) for old in node.outputs]
         operands = [None if x is None else x.value for x in inputs.values()]
         builder.add(node.domain, node.op_type, operands, given, results)
@@ -188,7 +194,8 @@ def _origin(value: ir.Value, graph: ir.Graph | None) -> tuple[ir.Value, Layout]:
     """What `value` is a transpose of, and by what. It stops at the graph's edge, so that no work moves into a loop."""
     perm = _plain(len(value.shape or ()))
     while (node := value.producer()) is not None and node.graph is graph and _is_transpose(node):
-        value, perm = _operand(node, 0), _permuted(_perm(node), perm)
+        value = _operand(node, 0)
+        perm = _permuted(_perm(node), perm)
     return value, perm
 
 

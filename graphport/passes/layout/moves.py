@@ -208,7 +208,8 @@ def _squeeze(y: Tensor, x: Tensor, axes: Tensor | None = None) -> Move | None:
 def _reshape(y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Move | None:
     """One that only splits axes, or only merges them."""
     narrow, wide = sorted((x.shape, y.shape), key=len)
-    groups, sizes = _parts(narrow, wide), values.const(shape.value)
+    groups = _parts(narrow, wide)
+    sizes = values.const(shape.value)
     if groups is None or not (allowzero or (sizes is not None and sizes.all())):  # a 0 refers to an axis by position
         return None
     source, target = (groups, _axes(len(wide))) if narrow == x.shape else (_axes(len(wide)), groups)
@@ -216,7 +217,8 @@ def _reshape(y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Move
 
 
 def _parts(narrow: Shape, wide: Shape) -> Groups | None:
-    groups, position = [], 0
+    groups = []
+    position = 0
     for dim in narrow:
         while dim != 1 and wide[position : position + 1] == (1,):
             position += 1

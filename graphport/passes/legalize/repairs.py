@@ -39,10 +39,13 @@ def _reduces(node: ir.Node) -> bool:
 @_repair("ScatterND", _reduces)
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> Tensor:
     """Its threads race where indices repeat."""
-    depth, count = indices.dim(-1), indices.dims(0, -1).prod()
-    outer, width = x.dims()[:depth], x.dims()[depth:].prod()
+    depth = indices.dim(-1)
+    count = indices.dims(0, -1).prod()
+    outer = x.dims()[:depth]
+    width = x.dims()[depth:].prod()
     rows = indices if depth.const == 1 else op.GatherND(arange(outer.prod()).reshape(outer), indices)
-    rows, updates = rows.reshape(count, 1).expand(count, width), updates.reshape(count, width)
+    rows = rows.reshape(count, 1).expand(count, width)
+    updates = updates.reshape(count, width)
     return op.ScatterElements(x.reshape(outer.prod(), width), rows, updates, reduction=reduction).reshape(x.dims())
 
 
@@ -60,7 +63,8 @@ def _gathers_rows_of_strings(node: ir.Node) -> bool:
     x: Any = node.inputs[0]
     if x.dtype != ir.DataType.STRING:
         return False
-    axis, shape = attributes_of(node).get("axis", 0), values.shape_of(x)
+    axis = attributes_of(node).get("axis", 0)
+    shape = values.shape_of(x)
     return axis != -1 and (shape is None or axis != len(shape) - 1)
 
 

@@ -56,7 +56,8 @@ def is_mistreated(node: ir.Node) -> bool:
     if node.op_type == "Pad":  # its optimizer moves transposes across it without regard to `axes`
         return len(node.inputs) > 3 and node.inputs[3] is not None
     given = {name: value for name, value in attributes_of(node).items() if value is not None}
-    strides, kernel = given.get("strides", ()), given.get("kernel_shape", ())
+    strides = given.get("strides", ())
+    kernel = given.get("kernel_shape", ())
     if node.op_type == "ConvTranspose":
         return any(extra >= stride for extra, stride in zip(given.get("output_padding", ()), strides or [1] * 8))
     weights = node.inputs[1] if len(node.inputs) > 1 else None
@@ -103,14 +104,20 @@ RULES["ReduceProd"] = functools.partial(_integer_reduction, wrapping.product)
 
 @RULES.on("SpaceToDepth")
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, c, h, w = x.dim(0), x.dim(1), x.dim(2) / blocksize, x.dim(3) / blocksize
+    n = x.dim(0)
+    c = x.dim(1)
+    h = x.dim(2) / blocksize
+    w = x.dim(3) / blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.reshape(n, c, h, blocksize, w, blocksize).transpose(order).reshape(n, c * blocksize**2, h, w)
 
 
 @RULES.on("DepthToSpace")
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, c, h, w = x.dim(0), x.dim(1) / blocksize**2, x.dim(2), x.dim(3)
+    n = x.dim(0)
+    c = x.dim(1) / blocksize**2
+    h = x.dim(2)
+    w = x.dim(3)
     if mode == "DCR":
         cells = x.reshape(n, blocksize, blocksize, c, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -130,7 +137,8 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> T
 @RULES.on("ConvTranspose")
 def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
     """Spread the input out with zeros, then convolve with the reversed kernel."""
-    kernel, rank = sizes(w, 2), x.rank - 2
+    kernel = sizes(w, 2)
+    rank = x.rank - 2
     window = convolution.transposed_window_of(x, kernel, **attributes)
     for axis, stride in enumerate(window.strides, 2):
         if stride > 1:
@@ -151,8 +159,10 @@ def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> T
 
 @RULES.on("AveragePool")
 def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> Tensor:
-    window, counted = pooling_window(x, kernel_shape, **attributes), full([1, 1, x.dims(2)], 1, x.dtype)
-    total, stated = _window_sums(x, kernel_shape, window), window_of(x, kernel_shape, **attributes).pads
+    window = pooling_window(x, kernel_shape, **attributes)
+    counted = full([1, 1, x.dims(2)], 1, x.dtype)
+    total = _window_sums(x, kernel_shape, window)
+    stated = window_of(x, kernel_shape, **attributes).pads
     if count_include_pad:  # the stated padding counts, but not what `ceil_mode` adds
         counted = convolution.pad_spatial(counted, stated, 1)
         window = replace(window, pads=[pad - part for pad, part in zip(window.pads, stated)])

@@ -30,7 +30,8 @@ _FLOATS = [np.dtype(name) for name in ("float32", "float64")]
 
 
 def widen(node: ir.Node, opset: int) -> list[Tensor] | None:
-    found, types = signature(node.op_type, opset), types_of(node, opset)
+    found = signature(node.op_type, opset)
+    types = types_of(node, opset)
     if found is None or next(values.subgraphs(node), None):
         return None
     for variable, kind in sorted(types):

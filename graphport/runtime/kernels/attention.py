@@ -59,12 +59,15 @@ def _result(like: np.ndarray, shape: tuple[int, ...], work: int) -> np.ndarray:
 
 def _over_heads(kernel: Any, tensors: list[np.ndarray], bias: np.ndarray | None, scale: float, products: int) -> None:
     q, _, v = tensors[:3]
-    (*stack, queries, depth), (keys, width) = q.shape, v.shape[-2:]
+    *stack, queries, depth = q.shape
+    keys, width = v.shape[-2:]
     if not (v.size and queries):
         return
     row = np.zeros(keys, q.dtype) if bias is None else contiguous(np.broadcast_to(bias, (*bias.shape[:-1], keys)))
     operands = [stacked(x, tuple(stack))[:3] for x in (*tensors, np.broadcast_to(row, (*stack, queries, keys)))]
-    panel, pitch = PANEL_VECTORS * lanes(q), (-(-keys // lanes(q)) | 1) * lanes(q)  # odd, against cache aliasing
+    # Odd, against cache aliasing
+    panel = PANEL_VECTORS * lanes(q)
+    pitch = (-(-keys // lanes(q)) | 1) * lanes(q)
     room = (max(keys, QUERIES) + panel) * (max(depth, width) + panel)
     tables = offsets((QUERIES,), (pitch,)), offsets((max(keys, depth, width),), (1,))
 
@@ -82,14 +85,17 @@ def _forward(
     depth: int, width: int, scale: float, start: int, stop: int,
 ) -> None:  # fmt: skip
     offer(mailbox)
-    (q, k, v, y, bias), (weights, _, k_turned, v_panels, _, _) = operands, spaces
-    queries, keys = len(q[2]), len(k[2])
+    q, k, v, y, bias = operands
+    weights, _, k_turned, v_panels, _, _ = spaces
+    queries = len(q[2])
+    keys = len(k[2])
     for head in range(start, stop):
         _pack(_head(k, head, 0, keys), depth, True, k_turned)
         _pack(_head(v, head, 0, keys), width, False, v_panels)
         for top in range(0, queries, QUERIES):
             count = minimum(QUERIES, queries - top)
-            block, offset = (weights, part(rows, 0, count)), _head(bias, head, top, count)
+            block = (weights, part(rows, 0, count))
+            offset = _head(bias, head, top, count)
             _weigh(_head(q, head, top, count), part(counting, 0, depth), k_turned, offset, scale, block, keys)
             _product(block, part(counting, 0, keys), v_panels, _head(y, head, top, count), width, False)
 
@@ -100,8 +106,10 @@ def _backward(
     depth: int, width: int, scale: float, start: int, stop: int,
 ) -> None:  # fmt: skip
     offer(mailbox)
-    (q, k, v, g, dq, dk, dv, bias), (weights, pulls, k_turned, v_turned, k_panels, panels) = operands, spaces
-    queries, keys = len(q[2]), len(k[2])
+    q, k, v, g, dq, dk, dv, bias = operands
+    weights, pulls, k_turned, v_turned, k_panels, panels = spaces
+    queries = len(q[2])
+    keys = len(k[2])
     each_key = part(counting, 0, keys)
     for head in range(start, stop):
         _pack(_head(k, head, 0, keys), depth, True, k_turned)
@@ -109,7 +117,9 @@ def _backward(
         _pack(_head(v, head, 0, keys), width, True, v_turned)
         for top in range(0, queries, QUERIES):
             count = minimum(QUERIES, queries - top)
-            some, q_block, g_block = part(rows, 0, count), _head(q, head, top, count), _head(g, head, top, count)
+            some = part(rows, 0, count)
+            q_block = _head(q, head, top, count)
+            g_block = _head(g, head, top, count)
             offset = _head(bias, head, top, count)
             _weigh(q_block, part(counting, 0, depth), k_turned, offset, scale, (weights, some), keys)
             _pack(g_block, width, False, panels)
@@ -141,7 +151,8 @@ def _pack(matrix: Any, width: int, transpose: bool, panels: Any) -> None:
 
 @compiled
 def _product(a: Any, terms: Any, panels: Any, c: Any, width: int, accumulate: bool) -> None:
-    pitch, no_bias = panel_pitch(panels, width), part(panels, 0, 0)
+    pitch = panel_pitch(panels, width)
+    no_bias = part(panels, 0, 0)
     multiply(a[0], a[1], terms, panels, pitch, len(terms), c[0], c[1], width, no_bias, accumulate, False)
 
 
@@ -149,7 +160,8 @@ def _product(a: Any, terms: Any, panels: Any, c: Any, width: int, accumulate: bo
 def _weigh(q: Any, terms: Any, k_turned: Any, bias: Any, scale: float, weights: Any, keys: int) -> None:
     _product(q, terms, k_turned, weights, keys, False)
     for i in range(len(weights[1])):
-        row, offset = part(weights[0], weights[1][i], keys), part(bias[0], bias[1][i], keys)
+        row = part(weights[0], weights[1][i], keys)
+        offset = part(bias[0], bias[1][i], keys)
         for j in range(0, keys, lanes(row)):
             store(row, j, load(row, j, keys - j) * scale + load(offset, j, keys - j), keys - j)
         softmax_row(row, row, False)
@@ -157,7 +169,8 @@ def _weigh(q: Any, terms: Any, k_turned: Any, bias: Any, scale: float, weights: 
 
 @compiled
 def _through_softmax(weights: Any, pulls: Any, scale: float) -> None:
-    keys, sums = len(weights), splat(weights, 0)
+    keys = len(weights)
+    sums = splat(weights, 0)
     for j in range(0, keys, lanes(pulls)):
         sums += load(weights, j, keys - j) * load(pulls, j, keys - j)
     mean = splat(pulls, total(sums))

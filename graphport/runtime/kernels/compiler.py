@@ -76,7 +76,10 @@ class Value:
     """A number, vector, array or tuple in the code being emitted. Python numbers mix with it as constants."""
 
     def __init__(self, context: Any, builder: ir.IRBuilder, type: types.Type, code: ir.Value) -> None:
-        self.context, self.builder, self.type, self.code = context, builder, type, code
+        self.context = context
+        self.builder = builder
+        self.type = type
+        self.code = code
 
     def new(self, type: types.Type, code: ir.Value) -> Any:
         return Value(self.context, self.builder, type, code)
@@ -127,7 +130,8 @@ class Value:
 
     def operate(self, name: str, left: Any, right: Any) -> Any:
         type = right.type if isinstance(getattr(right, "type", None), Vector) else self.type
-        a, b = self.convert(left, type).code, self.convert(right, type).code
+        a = self.convert(left, type).code
+        b = self.convert(right, type).code
         real = isinstance(getattr(type, "dtype", type), types.Float)
         if name in _COMPARISONS:
             compare_reals = self.builder.fcmp_unordered if name == "ne" else self.builder.fcmp_ordered

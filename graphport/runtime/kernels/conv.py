@@ -34,7 +34,8 @@ def conv_forward(
     shape = (len(x), *sliding.output, w.shape[-1])
     if b is not None and (b.size != shape[-1] or b.dtype != w.dtype):
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
-    w, b = memory.flat(w).reshape(w.shape), None if b is None else memory.flat(b)
+    w = memory.flat(w).reshape(w.shape)
+    b = None if b is None else memory.flat(b)
     y = memory.empty(shape, x.dtype)
     if _is_depthwise(x, w):
         depthwise.forward(sliding, x, w, b, relu, y)
@@ -87,7 +88,8 @@ def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters:
     """Whether it applies and is less work. A result's channels cost whole vectors: those of x, if dx is scattered."""
     if {*sliding.kernel} != {3} or {*sliding.strides, *sliding.dilations} != {1} or w.shape[-2] != x.shape[-1]:
         return False
-    shape, (inputs, outputs) = (len(x), *sliding.output), (max(size, lanes(x)) for size in w.shape[-2:])
+    shape = (len(x), *sliding.output)
+    inputs, outputs = (max(size, lanes(x)) for size in w.shape[-2:])
     direct = math.prod(shape + sliding.kernel) * outputs * (x.shape[-1] + (inputs if scatters else x.shape[-1])) // 2
     return x.size > 0 and winograd.cost(shape, inputs, outputs) < direct
 
@@ -109,8 +111,11 @@ def _by_group(array: np.ndarray, groups: int) -> Matrices:
 
 def _patches(piece: Piece, x: np.ndarray, groups: int) -> Matrices:
     """For each group, a matrix with a row for each output pixel and a column for each tap and channel."""
-    sliding, padded, channels = piece.sliding, piece.padded(x), x.shape[-1]
-    starts, rows = offsets((groups,), (channels // groups,)), sliding.pixels(len(padded), channels)
+    sliding = piece.sliding
+    padded = piece.padded(x)
+    channels = x.shape[-1]
+    starts = offsets((groups,), (channels // groups,))
+    rows = sliding.pixels(len(padded), channels)
     columns = offsets((*sliding.kernel, channels // groups), (*sliding.tap_steps(channels), 1))
     return Matrices(memory.flat(padded), starts, rows, columns)
 
@@ -138,11 +143,14 @@ def _weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndar
 
 def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
     """Each tap adds g times its transposed weights to the pixels that it read."""
-    channels, groups = dx.shape[-1], _groups(dx.shape[-1], w)
-    inputs, outputs = w.shape[-2], w.shape[-1] // groups
+    channels = dx.shape[-1]
+    groups = _groups(dx.shape[-1], w)
+    inputs = w.shape[-2]
+    outputs = w.shape[-1] // groups
     # Adjacent taps on the last axis read adjacent channels, so one product serves them all. That fills the vectors.
     merged = sliding.kernel[-1] if groups == 1 and sliding.dilations[-1] == 1 else 1
-    taps, width = (*sliding.kernel[:-1], sliding.kernel[-1] // merged), merged * inputs
+    taps = (*sliding.kernel[:-1], sliding.kernel[-1] // merged)
+    width = merged * inputs
     starts = offsets((math.prod(taps), groups), (width * w.shape[-1], outputs))
     weights = Matrices(memory.flat(w), starts, offsets((outputs,), (1,)), offsets((width,), (w.shape[-1],)))
 

@@ -34,7 +34,8 @@ def input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarra
 
 
 def weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndarray) -> None:
-    jobs, shares = _jobs(sliding, x.shape[-1], False), []
+    jobs = _jobs(sliding, x.shape[-1], False)
+    shares = []
     given = memory.flat(x), memory.flat(g), *jobs, len(x), x.shape[-1]
 
     def some_jobs(start: int, stop: int) -> tuple[Any, ...]:
@@ -65,10 +66,8 @@ def _nanoseconds(w: np.ndarray, result: np.ndarray) -> float:
 def _regions(sliding: Sliding, axis: int, channels: int, reverse: bool) -> Iterator[tuple[np.ndarray, ...]]:
     """Along one axis, the offsets of each region's pixels in source and target, and of its taps in source and w."""
     sources, targets = (sliding.output, sliding.input) if reverse else (sliding.input, sliding.output)
-    stride, shifts = (
-        sliding.strides[axis],
-        np.arange(sliding.kernel[axis]) * sliding.dilations[axis] - sliding.pads[axis],
-    )
+    stride = sliding.strides[axis]
+    shifts = np.arange(sliding.kernel[axis]) * sliding.dilations[axis] - sliding.pads[axis]
     target = np.arange(targets[axis])[:, None]
     source, skipped = np.divmod(target - shifts, stride) if reverse else (target * stride + shifts, 0)
     inside = (source >= 0) & (source < sources[axis]) & (skipped == 0)
@@ -76,7 +75,8 @@ def _regions(sliding: Sliding, axis: int, channels: int, reverse: bool) -> Itera
         channels * math.prod(s[axis + 1 :]) for s in (sources, targets, sliding.kernel)
     )
     for used in np.unique(inside, axis=0):
-        pixels, taps = np.flatnonzero((inside == used).all(1)), np.flatnonzero(used)
+        pixels = np.flatnonzero((inside == used).all(1))
+        taps = np.flatnonzero(used)
         first = source[np.ix_(pixels, taps)].min(1) if used.any() else 0 * pixels
         yield (
             first * source_step,
@@ -92,15 +92,20 @@ def _jobs(sliding: Sliding, channels: int, reverse: bool) -> tuple[np.ndarray, .
 
     A job is four numbers: the bounds in those tables of a few of one region's pixels, and of the region's taps.
     """
-    jobs, tables, pixels, taps = [], [[np.zeros(0, np.intp)] for _ in range(4)], 0, 0
+    jobs = []
+    tables = [[np.zeros(0, np.intp)] for _ in range(4)]
+    pixels = 0
+    taps = 0
     for axes in itertools.product(*(_regions(sliding, axis, channels, reverse) for axis in range(len(sliding.input)))):
         for table, offsets in zip(tables, zip(*axes)):
             table.append(reduce(np.add.outer, offsets).ravel())
-        targets, count = tables[1][-1], len(tables[2][-1])
+        targets = tables[1][-1]
+        count = len(tables[2][-1])
         for first in range(0, len(targets), JOB_PIXELS):
             last = min(first + JOB_PIXELS, len(targets))
             jobs.append((targets[first], pixels + first, pixels + last, taps, taps + count))
-        pixels, taps = pixels + len(targets), taps + count
+        pixels = pixels + len(targets)
+        taps = taps + count
     return np.array([job[1:] for job in sorted(jobs)], np.intp).ravel(), *map(np.concatenate, tables)
 
 
@@ -112,9 +117,14 @@ def _filter(
     offer(mailbox)
     for index in range(start, stop):
         image, job = divmod(4 * index, len(jobs))
-        here, there = part(source, len(source) // batch * image), part(target, len(target) // batch * image)
-        first_pixel, last_pixel, first_tap, last_tap = jobs[job], jobs[job + 1], jobs[job + 2], jobs[job + 3]
-        taps, tap_weights = part(shifts, first_tap, last_tap - first_tap), part(weights, first_tap)
+        here = part(source, len(source) // batch * image)
+        there = part(target, len(target) // batch * image)
+        first_pixel = jobs[job]
+        last_pixel = jobs[job + 1]
+        first_tap = jobs[job + 2]
+        last_tap = jobs[job + 3]
+        taps = part(shifts, first_tap, last_tap - first_tap)
+        tap_weights = part(weights, first_tap)
         for i in range(first_pixel, last_pixel, PIXELS):
             pixels = part(sources, i, last_pixel - i)
             _filter_pixels(here, there, w, bias, relu, pixels, part(targets, i), taps, tap_weights)
@@ -131,7 +141,8 @@ def _filter_pixels(
     def some_channels(c: Any, count: Any) -> None:
         sums = [Variable(load(bias, c, count)) for _ in indices]
         with loop(shifts.size) as tap:
-            shift, weight = shifts[tap] + c, load(w, weights[tap] + c, count)
+            shift = shifts[tap] + c
+            weight = load(w, weights[tap] + c, count)
             for window, variable in zip(windows, sums):
                 variable.value += load(window, shift, count) * weight
         for index, variable in zip(indices, sums):
@@ -148,9 +159,14 @@ def _correlate(
     offer(mailbox)
     for index in range(start, stop):
         image, job = divmod(4 * index, len(jobs))
-        here, there = part(x, len(x) // batch * image), part(g, len(g) // batch * image)
-        first_pixel, last_pixel, first_tap, last_tap = jobs[job], jobs[job + 1], jobs[job + 2], jobs[job + 3]
-        pixels, gradients = part(sources, first_pixel, last_pixel - first_pixel), part(targets, first_pixel)
+        here = part(x, len(x) // batch * image)
+        there = part(g, len(g) // batch * image)
+        first_pixel = jobs[job]
+        last_pixel = jobs[job + 1]
+        first_tap = jobs[job + 2]
+        last_tap = jobs[job + 3]
+        pixels = part(sources, first_pixel, last_pixel - first_pixel)
+        gradients = part(targets, first_pixel)
         for i in range(first_tap, last_tap, TAPS):
             taps = part(shifts, i, last_tap - i)
             _correlate_taps(here, there, dw, channels, pixels, gradients, taps, part(weights, i))
@@ -165,7 +181,8 @@ def _correlate_taps(
     def some_channels(c: Any, count: Any) -> None:
         sums = [Variable(splat(x, 0)) for _ in shifted]
         with loop(sources.size) as i:
-            window, gradient = part(x, sources[i] + c), load(g, targets[i] + c, count)
+            window = part(x, sources[i] + c)
+            gradient = load(g, targets[i] + c, count)
             for shift, variable in zip(shifted, sums):
                 variable.value += load(window, shift, count) * gradient
         for tap, variable in enumerate(sums):

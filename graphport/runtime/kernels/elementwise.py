@@ -49,7 +49,8 @@ def _thrice_square(x: np.ndarray, factor: np.ndarray | None, out: np.ndarray | N
         np.copyto(out, _thrice_square(x, factor, None))
         return out
     out = memory.empty(x.shape, x.dtype) if out is None else out
-    source, target = memory.flat(x), memory.flat(out)
+    source = memory.flat(x)
+    target = memory.flat(out)
     bypass = x.nbytes >= UNCACHED and out is not x
     factors = source[:0] if factor is None else memory.flat(factor)
 
@@ -91,7 +92,8 @@ def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.
         raise ValueError(f"the inputs must share a dtype, but they are {x.dtype}, {y.dtype} and {g.dtype}")
     if g.size == 0:
         return np.zeros_like(x), np.zeros_like(y)
-    rows, width = math.prod(shape[:-1]), shape[-1]
+    rows = math.prod(shape[:-1])
+    width = shape[-1]
     if (x_steps, y_steps) == ((width, 1), (0, 1)) and width < SHORT_ROW and (copies := math.gcd(rows, SHORT_ROW)) > 1:
         # Pixels less a color, say. Several short rows taken as one fill the vectors.
         wide = (-1, copies * width)
@@ -103,7 +105,8 @@ def squaredsubtract_bp(x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[np.
     # A broadcast input's gradient is summed by each thread apart. Any other is written in place.
     precision = g.dtype if g.size <= SHORT_SUM * min(x.size, y.size) else np.float64
     dx, dy = (memory.empty(size if size == g.size else 0, g.dtype) for size in (x.size, y.size))
-    x_sums, y_sums = list[np.ndarray](), list[np.ndarray]()
+    x_sums = list[np.ndarray]()
+    y_sums = list[np.ndarray]()
 
     def some_runs(start: int, stop: int) -> tuple[Any, ...]:
         for sums, size in (x_sums, x.size), (y_sums, y.size):
@@ -148,8 +151,10 @@ def _differences(
     left *= RUN
     bypass = len(g) * g.itemsize >= UNCACHED
     for _ in range(start, stop):
-        count, here = minimum(RUN, width - left), row * width + left
-        at_x, at_y = x_rows[row] + left * x_step, y_rows[row] + left * y_step
+        count = minimum(RUN, width - left)
+        here = row * width + left
+        at_x = x_rows[row] + left * x_step
+        at_y = y_rows[row] + left * y_step
         _run(part(g, here, count), here, bypass, (x, dx, x_sums, at_x, x_step), (y, dy, y_sums, at_y, y_step))
         row, left = (row + 1, 0) if left + count == width else (row, left + count)
     fence(dx)

@@ -28,7 +28,11 @@ from graphport.runtime.kernels.threads import DISMISSED, MAILBOX_WORDS
 SHARE = 12_000  # nanoseconds of work that pay for preparing and posting another call
 PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 
-_STATE, _ENTRY, _RESULT, _CALL = DISMISSED + 1, DISMISSED + 2, DISMISSED + 3, 8  # words of a mailbox
+# Words of a mailbox
+_STATE = DISMISSED + 1
+_ENTRY = DISMISSED + 2
+_RESULT = DISMISSED + 3
+_CALL = 8
 _IDLE, _OPEN, _POSTED, _RUNNING, _FAILED = range(5)
 _NOBODY = np.zeros(MAILBOX_WORDS, np.intp)  # never open, so a call that is given it runs at once
 
@@ -64,7 +68,8 @@ def fork(
 @primitive()
 def offer(mailbox: Any) -> None:
     """The first statement of a kernel for `fork`. If the mailbox is open, leave this very call in it, and return."""
-    builder, call_convention = mailbox.builder, mailbox.context.call_conv
+    builder = mailbox.builder
+    call_convention = mailbox.context.call_conv
     function = builder.function
     result, exception, *arguments = function.args
     record = ir.LiteralStructType([argument.type for argument in arguments])
@@ -74,10 +79,8 @@ def offer(mailbox: Any) -> None:
     entry = ir.Function(builder.module, _ENTRY_TYPE, builder.module.get_unique_name("entry"))
     entry.linkage = "internal"
     inside = ir.IRBuilder(entry.append_basic_block())
-    posted, returned = (
-        inside.load(inside.bitcast(entry.args[0], record.as_pointer())),
-        inside.alloca(result.type.pointee),
-    )
+    posted = inside.load(inside.bitcast(entry.args[0], record.as_pointer()))
+    returned = inside.alloca(result.type.pointee)
     fields = (inside.extract_value(posted, i) for i in range(len(arguments)))
     status = inside.call(function, [returned, inside.alloca(exception.type.pointee), *fields])
     if isinstance(result.type.pointee, ir.FloatType | ir.DoubleType):
@@ -116,7 +119,8 @@ _ENTRY_TYPE = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t.as_pointer(), ir.
 @primitive(lambda mailbox: types.boolean)
 def _make_call(mailbox: Any) -> Any:
     """Claim the posted call and make it, unless there is none or another thread was first."""
-    builder, word = mailbox.builder, cgutils.intp_t
+    builder = mailbox.builder
+    word = cgutils.intp_t
     exchange = builder.cmpxchg(mailbox.pointer(_STATE), word(_POSTED), word(_RUNNING), "acq_rel", "acquire")
     claimed = mailbox.new(types.boolean, builder.extract_value(exchange, 1))
     with when(claimed):
@@ -147,7 +151,8 @@ def _yield(mailbox: Any) -> None:
 @primitive(lambda mailbox: types.int64)
 def _now(mailbox: Any) -> Any:
     """The time of day in nanoseconds."""
-    builder, utc = mailbox.builder, cgutils.int32_t(1)
+    builder = mailbox.builder
+    utc = cgutils.int32_t(1)
     time = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(ir.IntType(64), 2), None))
     _call_c(builder, "_timespec64_get" if os.name == "nt" else "timespec_get", time, utc)
     fields = mailbox.new(types.UniTuple(types.int64, 2), builder.load(time))

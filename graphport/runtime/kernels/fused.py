@@ -74,10 +74,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "erf": functions.erf,
 }
 _CODES = {name: code for code, name in enumerate(_OPERATIONS)}
-_GATHER, _SUM = -1, -2
+_GATHER = -1
+_SUM = -2
 _SAME_ROWS = -1  # in place of a table of row offsets, where all are zero
 _FIELDS = 6  # of an instruction: its code, the slot that it writes, three operands, and a slot to fetch ahead in
-_FLOATS, _DOUBLES = np.empty(0, np.float32), np.empty(0, np.float64)
+_FLOATS = np.empty(0, np.float32)
+_DOUBLES = np.empty(0, np.float64)
 
 
 class Loop:
@@ -120,7 +122,9 @@ class _Layout:
         self._copied = [index for index, view in enumerate(views) if not _is_walkable(view, inner)]
         steps = [_dense(v.shape) if i in self._copied else _steps(v) for i, v in enumerate(views)]
         sizes, self._steps = _merged([shape[axis] for axis in order], steps + list(map(_dense, self._result_shapes)))
-        self._sizes, self._rows, self._width = sizes, math.prod(sizes[:-1]), sizes[-1]
+        self._sizes = sizes
+        self._rows = math.prod(sizes[:-1])
+        self._width = sizes[-1]
         self._blocks = self._size and -(-self._rows // max(BLOCK // self._width, 1)) * -(-self._width // BLOCK)
         self._assemble(program, len(arrays))
         self._nanoseconds = self._size * (4 / BYTES_PER_NANOSECOND + len(self._code) / _FIELDS / 40)
@@ -160,8 +164,12 @@ class _Layout:
         """Give each register a slot, and add the instructions that gather inputs and sum results."""
         dense = _dense(self._sizes)
         spans = [1 + sum((n - 1) * step for n, step in zip(self._sizes, steps)) for steps in self._steps]
-        moves, masks = [steps == dense for steps in self._steps], [-1] * len(self._steps)
-        code, tables, slots, free = list[tuple[int, ...]](), [np.zeros(0, np.intp)], dict[int, int](), list[int]()
+        moves = [steps == dense for steps in self._steps]
+        masks = [-1] * len(self._steps)
+        code = list[tuple[int, ...]]()
+        tables = [np.zeros(0, np.intp)]
+        slots = dict[int, int]()
+        free = list[int]()
 
         def block(mask: int = -1) -> int:
             spans.append(BLOCK)
@@ -170,7 +178,8 @@ class _Layout:
             return len(spans) - 1
 
         def walk(slot: int) -> tuple[int, int]:
-            moves[slot], (*outer, step) = False, self._steps[slot]
+            moves[slot] = False
+            *outer, step = self._steps[slot]
             if not any(outer):
                 return _SAME_ROWS, step
             tables.append(offsets(self._sizes[:-1], tuple(outer)))
@@ -195,7 +204,8 @@ class _Layout:
         # Each operation fetches the next block of one array, or the arrays would be waited for one after another.
         streams = [slot for slot, is_moving in enumerate(moves) if is_moving]
         code = [(*fields, streams.pop(0) if streams and fields[0] >= 0 else fields[1]) for fields in code]
-        self._scratch, self._table = len(spans) - len(self._steps), np.concatenate(tables)
+        self._scratch = len(spans) - len(self._steps)
+        self._table = np.concatenate(tables)
         self._code, self._spans, self._moves, self._masks = (
             np.ravel(x).astype(np.intp) for x in (code, spans, moves, masks)
         )
@@ -234,14 +244,23 @@ def _interpret(
     """Run some blocks, each of whole rows or of part of one. A slot whose mask is 0 holds one number in every lane."""
     offer(mailbox)
     for block in range(first, last):
-        runs, tallest = -(-width // BLOCK), maximum(BLOCK // width, 1)
-        top, left = block // runs * tallest, block % runs * BLOCK
-        height, columns, start = minimum(tallest, rows - top), minimum(BLOCK, width - left), top * width + left
+        runs = -(-width // BLOCK)
+        tallest = maximum(BLOCK // width, 1)
+        top = block // runs * tallest
+        left = block % runs * BLOCK
+        height = minimum(tallest, rows - top)
+        columns = minimum(BLOCK, width - left)
+        start = top * width + left
         for at in range(0, len(code), _FIELDS):
-            kind, target, a, b, c = code[at], code[at + 1], code[at + 2], code[at + 3], code[at + 4]
+            kind = code[at]
+            target = code[at + 1]
+            a = code[at + 2]
+            b = code[at + 3]
+            c = code[at + 4]
             source = part(_memory(floats, slots[a], spans[a]), start * moves[a])
             if kind >= 0:
-                ahead, count = code[at + 5], height * columns
+                ahead = code[at + 5]
+                count = height * columns
                 _operate(
                     kind, count, _memory(floats, slots[ahead], spans[ahead]), (start + count) * moves[ahead],
                     part(_memory(floats, slots[target], spans[target]), start * moves[target]),
@@ -266,7 +285,8 @@ def _interpret(
 def _memory(like: Any, address: Any, count: Any) -> Any:
     """The array of `count` elements at an address."""
     view = like.context.make_array(like.type)(like.context, like.builder, like.code)
-    view.data, view.nitems = like.builder.inttoptr(address.code, view.data.type), like.convert(count, types.intp).code
+    view.data = like.builder.inttoptr(address.code, view.data.type)
+    view.nitems = like.convert(count, types.intp).code
     view.shape = cgutils.pack_array(like.builder, [view.nitems])
     return like.new(like.type, view._getvalue())
 
@@ -296,7 +316,8 @@ def _gather(source: Any, starts: Any, step: int, target: Any, height: int, colum
 def _sum(source: Any, mask: int, sums: Any, starts: Any, step: int, height: int, columns: int) -> None:
     together = 1 if len(starts) else height  # rows that go to the same place
     for top in range(0, height, together):
-        start, across = starts[top] if len(starts) else 0, splat(source, 0)
+        start = starts[top] if len(starts) else 0
+        across = splat(source, 0)
         for j in range(0, columns, lanes(source)):
             down = splat(source, 0)
             for row in range(top, top + together):

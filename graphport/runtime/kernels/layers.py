@@ -34,7 +34,8 @@ def Conv(x: Any, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = Fal
 
 def ConvTranspose(x: Any, w: np.ndarray, b: np.ndarray | None = None, **attributes: Any) -> np.ndarray:
     """It is the input gradient of a convolution with the same weights."""
-    window, rank = transposed_window_of(x, w.shape[2:], **attributes), w.ndim - 2
+    window = transposed_window_of(x, w.shape[2:], **attributes)
+    rank = w.ndim - 2
     axes = zip(x.shape[2:], window.strides, extents(w.shape[2:], window.dilations), window.pads, window.pads[rank:])
     image = [(size - 1) * stride + span - before - after for size, stride, span, before, after in axes]
     unread = np.broadcast_to(np.zeros((), x.dtype), (len(x), *image, w.shape[1] * window.group))
@@ -73,7 +74,8 @@ def convolution_bp(
     x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
     data_format: str, groups: int = 1, wanted: Sequence[bool], **window: Any,
 ) -> tuple[np.ndarray | None, ...]:  # fmt: skip
-    x, incoming = _last(x, data_format), _last(b_or_g if g is None else g, data_format)
+    x = _last(x, data_format)
+    incoming = _last(b_or_g if g is None else g, data_format)
     _require_groups(x.shape[-1], w.shape[-2], groups)
     dx, dw, db = conv.conv_backward(
         x, contiguous(w), incoming, wanted=(*wanted, False)[:3], **_explicit(x, w.shape[:-2], **window)
@@ -83,7 +85,8 @@ def convolution_bp(
 
 
 def max_pool_bp(x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, **window: Any) -> np.ndarray:
-    x, g = _last(x, data_format), _last(g, data_format)
+    x = _last(x, data_format)
+    g = _last(g, data_format)
     return _first(pooling.max_pool_backward(x, g, kernel=kernel, **_explicit(x, kernel, **window)), data_format)
 
 

@@ -22,7 +22,8 @@ def window(
     """A box cut from each of a batch of channels-last images. It may reach beyond them, where it holds `fill`."""
     if out is None:
         out = memory.empty((len(x), *sizes, x.shape[-1]), x.dtype)
-    source, target = [slice(None)], [slice(None)]
+    source = [slice(None)]
+    target = [slice(None)]
     for start, size, extent in zip(starts, sizes, x.shape[1:]):
         low = min(max(-start, 0), size)
         high = max(min(extent - start, size), low)
@@ -38,7 +39,8 @@ def window(
 
 def column_sums(x: np.ndarray) -> np.ndarray:
     """The sum over every axis but the last."""
-    data, width = memory.flat(x), x.shape[-1]
+    data = memory.flat(x)
+    width = x.shape[-1]
     parts = []
 
     def some_rows(start: int, stop: int) -> tuple[Any, ...]:
@@ -67,7 +69,8 @@ def _transpose(mailbox: Any, source: Any, target: Any, rows: int, columns: int, 
     size = lanes(source)
     blocks = -(-max(rows, columns) // size)
     for block in range(start, stop):
-        base, along = block // blocks * rows * columns, block % blocks * size
+        base = block // blocks * rows * columns
+        along = block % blocks * size
         for across in range(0, minimum(rows, columns), size):
             i, j = (along, across) if rows > columns else (across, along)
             into = part(target, base + j * rows + i)

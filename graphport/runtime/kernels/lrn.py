@@ -40,9 +40,11 @@ def lrn_bp(
     if x.size == 0:
         return dx
     axis = x.ndim - 1 if data_format == "NHWC" else 1
-    channels, pixels = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    channels = x.shape[axis]
+    pixels = math.prod(x.shape[axis + 1 :])
     depth = min(depth, channels - 1)
-    arrays, constants = [memory.flat(array) for array in (x, g, dx)], (depth, float(bias), float(alpha), float(beta))
+    arrays = [memory.flat(array) for array in (x, g, dx)]
+    constants = (depth, float(bias), float(alpha), float(beta))
     nanoseconds = x.size * (0.3 + 0.03 * depth)
 
     def some_pixels(start: int, stop: int) -> tuple[Any, ...]:
@@ -69,14 +71,19 @@ def _channels_last(
     """Runs of whole pixels are taken as flat vectors, and masks keep each window within its pixel."""
     offer(mailbox)
     size = WIDE * lanes(x)
-    margin, length = (depth + size) & -size, (block + size - 1) & -size
-    below, above, direct = part(scratch, 0, length), part(scratch, length, length), part(scratch, 2 * length, length)
-    squares, shares = part(scratch, 3 * length), part(scratch, 4 * length + margin)
+    margin = (depth + size) & -size
+    length = (block + size - 1) & -size
+    below = part(scratch, 0, length)
+    above = part(scratch, length, length)
+    direct = part(scratch, 2 * length, length)
+    squares = part(scratch, 3 * length)
+    shares = part(scratch, 4 * length + margin)
     for i in range(0, 5 * length + 3 * margin, lanes(x)):
         store(scratch, i, 0)
     for first in range(0, block, channels):
         for c in range(channels):
-            below[first + c], above[first + c] = minimum(c, depth), minimum(channels - 1 - c, depth)
+            below[first + c] = minimum(c, depth)
+            above[first + c] = minimum(channels - 1 - c, depth)
 
     for base in range(0, len(x), block):
         count = minimum(block, len(x) - base)
@@ -104,18 +111,25 @@ def _channels_first(
 ) -> None:  # fmt: skip
     """Go down the channels with rings that hold one window of rows. Shares lag squares by `depth`, and dx by twice."""
     offer(mailbox)
-    size, window = WIDE * lanes(x), 2 * depth + 1
-    squares, shares, direct = scratch, part(scratch, window * COLUMNS), part(scratch, 2 * window * COLUMNS)
+    size = WIDE * lanes(x)
+    window = 2 * depth + 1
+    squares = scratch
+    shares = part(scratch, window * COLUMNS)
+    direct = part(scratch, 2 * window * COLUMNS)
     for block in range(start, stop):
         image, column = divmod(block, -(-pixels // COLUMNS))
-        base, width = image * channels * pixels + column * COLUMNS, minimum(COLUMNS, pixels - column * COLUMNS)
+        base = image * channels * pixels + column * COLUMNS
+        width = minimum(COLUMNS, pixels - column * COLUMNS)
         for i in range(0, 2 * window * COLUMNS, lanes(x)):
             store(scratch, i, 0)
         for c in range(channels + 2 * depth):
-            slot, earlier = c % window * COLUMNS, (c + depth + 1) % window * COLUMNS
+            slot = c % window * COLUMNS
+            earlier = (c + depth + 1) % window * COLUMNS
             for i in range(0, width, size):
-                count, lead = width - i, base + c * pixels + i
-                middle, last = lead - depth * pixels, lead - 2 * depth * pixels
+                count = width - i
+                lead = base + c * pixels + i
+                middle = lead - depth * pixels
+                last = lead - 2 * depth * pixels
                 _prefetch_wide(x, lead + 2 * pixels)
                 _prefetch_wide(g, middle + 2 * pixels)
                 _prefetch_wide(dx, last + 2 * pixels)

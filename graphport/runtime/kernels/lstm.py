@@ -24,7 +24,8 @@ from graphport.runtime.kernels.vector import lanes, load, part, store, vector_of
 def lstm_cells(
     given: np.ndarray, r: np.ndarray, h: np.ndarray, c: np.ndarray, valid: np.ndarray | None = None
 ) -> tuple[np.ndarray, ...]:
-    (steps, batch, width), size = given.shape, r.shape[1]
+    steps, batch, width = given.shape
+    size = r.shape[1]
     gates, y, cells = (memory.empty((steps, batch, count), h.dtype) for count in (width, size, size))
     _over_samples(_forward, r.T, valid, [given, h, c, gates, y, cells], steps, batch, size)
     return y, (y[-1] if steps else h).copy(), (cells[-1] if steps else c).copy(), gates, cells
@@ -34,8 +35,11 @@ def lstm_cells_bp(
     gates: np.ndarray, r: np.ndarray, h: np.ndarray, c: np.ndarray, y: np.ndarray, cells: np.ndarray,
     dy: np.ndarray, dh: np.ndarray, dc: np.ndarray, valid: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
-    (steps, batch, width), size = gates.shape, r.shape[1]
-    dgiven, dh, dc = memory.empty(gates.shape, h.dtype), dh.copy(), dc.copy()
+    steps, batch, width = gates.shape
+    size = r.shape[1]
+    dgiven = memory.empty(gates.shape, h.dtype)
+    dh = dh.copy()
+    dc = dc.copy()
     _over_samples(_backward, r, valid, [gates, c, cells, dy, dgiven, dh, dc], steps, batch, size)
     later = max(steps - 1, 0) * batch
     dr = matmul(dgiven[1:].reshape(later, width).T, y[:-1].reshape(later, size))
@@ -53,7 +57,8 @@ def _over_samples(
 ) -> None:
     if not (size and batch):
         return
-    (depth, width), panel = weights.shape, PANEL_VECTORS * lanes(weights)
+    depth, width = weights.shape
+    panel = PANEL_VECTORS * lanes(weights)
     panels = memory.workspace(depth * -(-width // panel) * panel, weights.dtype)
     if weights.T.flags.c_contiguous:
         pack(memory.flat(weights.T), 1, depth, depth, width, panels)
@@ -61,7 +66,9 @@ def _over_samples(
         pack(memory.flat(contiguous(weights)), width, 1, depth, width, panels)
     arrays = [memory.flat(contiguous(tensor)) for tensor in tensors]
     live = np.ones(steps * batch, bool) if valid is None else memory.flat(valid)
-    states, gates, terms = offsets((batch,), (size,)), offsets((batch,), (4 * size,)), offsets((depth,), (1,))
+    states = offsets((batch,), (size,))
+    gates = offsets((batch,), (4 * size,))
+    terms = offsets((depth,), (1,))
 
     def some(start: int, stop: int) -> tuple[Any, ...]:
         return *arrays, live, panels, states[start:stop], gates[start:stop], terms, start, steps, batch, size
@@ -76,14 +83,19 @@ def _forward(
 ) -> None:  # fmt: skip
     offer(mailbox)
     for t in range(steps):
-        inputs, now = part(given, t * batch * 4 * size), part(gates, t * batch * 4 * size)
-        new_h, new_c = part(y, t * batch * size), part(cells, t * batch * size)
-        pitch, none = panel_pitch(h, 4 * size), part(h, 0, 0)
+        inputs = part(given, t * batch * 4 * size)
+        now = part(gates, t * batch * 4 * size)
+        new_h = part(y, t * batch * size)
+        new_c = part(cells, t * batch * size)
+        pitch = panel_pitch(h, 4 * size)
+        none = part(h, 0, 0)
         multiply(h, state_rows, terms, panels, pitch, size, now, gate_rows, 4 * size, none, False, False)
         for sample in range(len(state_rows)):
             is_live = live[t * batch + first + sample]
             for j in range(0, size, lanes(h)):
-                n, at, gate = size - j, state_rows[sample] + j, gate_rows[sample] + j
+                n = size - j
+                at = state_rows[sample] + j
+                gate = gate_rows[sample] + j
                 entering = sigmoid(_total(inputs, now, gate, n))
                 leaving = sigmoid(_total(inputs, now, gate + size, n))
                 kept = sigmoid(_total(inputs, now, gate + 2 * size, n))
@@ -92,7 +104,8 @@ def _forward(
                 cell = kept * load(c, at, n) + entering * candidate
                 store(new_c, at, cell if is_live else load(c, at, n), n)
                 store(new_h, at, leaving * tanh(cell) if is_live else load(h, at, n), n)
-        h, c = new_h, new_c
+        h = new_h
+        c = new_c
 
 
 @compiled
@@ -102,19 +115,26 @@ def _backward(
 ) -> None:  # fmt: skip
     offer(mailbox)
     for t in range(steps - 1, -1, -1):
-        now, dsums = part(gates, t * batch * 4 * size), part(dgiven, t * batch * 4 * size)
-        step, earlier = t * batch * size, part(cells, (t - 1) * batch * size) if t else c
+        now = part(gates, t * batch * 4 * size)
+        dsums = part(dgiven, t * batch * 4 * size)
+        step = t * batch * size
+        earlier = part(cells, (t - 1) * batch * size) if t else c
         for sample in range(len(state_rows)):
             is_live = live[t * batch + first + sample]
             for j in range(0, size, lanes(c)):
-                n, at, gate = size - j, state_rows[sample] + j, gate_rows[sample] + j
-                incoming, zero = load(dh, at, n) + load(dy, step + at, n), load(dh, at, 0)
+                n = size - j
+                at = state_rows[sample] + j
+                gate = gate_rows[sample] + j
+                incoming = load(dh, at, n) + load(dy, step + at, n)
+                zero = load(dh, at, 0)
                 store(dh, at, zero if is_live else incoming, n)
                 if not is_live:
                     _store_gates(dsums, gate, size, n, zero, zero, zero, zero)
                     continue
-                entering, leaving = load(now, gate, n), load(now, gate + size, n)
-                kept, candidate = load(now, gate + 2 * size, n), load(now, gate + 3 * size, n)
+                entering = load(now, gate, n)
+                leaving = load(now, gate + size, n)
+                kept = load(now, gate + 2 * size, n)
+                candidate = load(now, gate + 3 * size, n)
                 squashed = tanh(load(cells, step + at, n))
                 total = load(dc, at, n) + incoming * leaving * (1 - squashed * squashed)
                 _store_gates(
@@ -125,7 +145,8 @@ def _backward(
                     total * entering * (1 - candidate * candidate),
                 )  # fmt: skip
                 store(dc, at, total * kept, n)
-        pitch, none = panel_pitch(c, size), part(c, 0, 0)
+        pitch = panel_pitch(c, size)
+        none = part(c, 0, 0)
         multiply(dsums, gate_rows, terms, panels, pitch, 4 * size, dh, state_rows, size, none, True, False)
 
 

@@ -87,7 +87,10 @@ def product(
     Either the rows or the columns of b must be adjacent, and the others evenly spaced. The columns of c are adjacent.
     The bias has one row for all the matrices, or one for each.
     """
-    count, height, depth, width = len(c.starts), len(c.rows), len(b.rows), len(c.columns)
+    count = len(c.starts)
+    height = len(c.rows)
+    depth = len(b.rows)
+    width = len(c.columns)
     if not (count and height and width):
         return
     biases = np.empty((0, width), a.data.dtype) if bias is None else bias.reshape(-1, width)
@@ -164,7 +167,8 @@ def _multiply_stacks(
     bias: Any, accumulate: bool, relu: bool, panels: Any,
 ) -> None:  # fmt: skip
     offer(mailbox)
-    depth, width = len(b_rows), len(b_columns)
+    depth = len(b_rows)
+    width = len(b_columns)
     row_step = b_rows[1] - b_rows[0] if depth > 1 else 1
     column_step = b_columns[1] - b_columns[0] if width > 1 else 1
     blocks = maximum(-(-depth // BLOCK_DEPTH), 1)
@@ -190,14 +194,16 @@ def _multiply_stacks(
 @primitive(lambda like, width: width)
 def panel_pitch(like: Any, width: Any) -> Any:
     """How wide the panels of a packed matrix are. Plain Python may ask too."""
-    padded, widest = (width + lanes(like) - 1) & -lanes(like), PANEL_VECTORS * lanes(like)
+    padded = (width + lanes(like) - 1) & -lanes(like)
+    widest = PANEL_VECTORS * lanes(like)
     return min(padded, widest) if isinstance(width, int) else minimum(padded, widest)
 
 
 @compiled
 def pack(b: Any, row_step: int, column_step: int, depth: int, width: int, panels: Any) -> None:
     """Copy a matrix with adjacent rows or columns into panels of `depth` rows, padded with zeros to whole vectors."""
-    size, pitch = lanes(b), panel_pitch(b, width)
+    size = lanes(b)
+    pitch = panel_pitch(b, width)
     panel = PANEL_VECTORS * size
     if column_step == 1:
         for k in range(depth):
@@ -242,7 +248,8 @@ def multiply(
         rows = minimum(STRIP_ROWS, len(a_rows) - top)
         step = panel // 2 if _suits_halves(rows) else panel
         for left in range(0, width, step):
-            columns, right = minimum(step, width - left), part(b, (left & -panel) * b_height + left % panel)
+            columns = minimum(step, width - left)
+            right = part(b, (left & -panel) * b_height + left % panel)
             _strip(
                 a, part(a_rows, top, rows), a_columns, right, b_pitch,
                 part(c, left), part(c_rows, top, rows), columns, part(bias, left), accumulate, relu,
@@ -275,7 +282,8 @@ def _strip(
                     variable.value = load(bias, left, count)
             tile = [[Variable(variable.value) for variable in first] for _ in rows]
             with loop(a_columns.size) as k:
-                column, right = a_columns[k], [load(b, k * b_pitch + left) for left in lefts]
+                column = a_columns[k]
+                right = [load(b, k * b_pitch + left) for left in lefts]
                 for row, sums in zip(rows, tile):
                     factor = splat(b, row[column])
                     for variable, vector in zip(sums, right):

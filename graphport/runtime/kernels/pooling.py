@@ -21,7 +21,8 @@ def max_pool(
     x: np.ndarray, *, kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]
 ) -> np.ndarray:
     """The largest value in each window, or NaN if it holds one."""
-    sliding, channels = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations), x.shape[-1]
+    sliding = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations)
+    channels = x.shape[-1]
     y = memory.empty((len(x), *sliding.output, channels), x.dtype)
 
     def pool(piece: Piece) -> None:
@@ -37,7 +38,8 @@ def max_pool_backward(
     kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int],
 ) -> np.ndarray:  # fmt: skip
     """Send g to the first largest value of each window."""
-    sliding, channels = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations), x.shape[-1]
+    sliding = Sliding.over(x.shape[1:-1], kernel, strides, pads, dilations)
+    channels = x.shape[-1]
     if (g.shape, g.dtype) != ((len(x), *sliding.output, channels), x.dtype):
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
     dx = memory.empty(x.shape, x.dtype)

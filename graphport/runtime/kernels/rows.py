@@ -38,7 +38,8 @@ def softmax(x: np.ndarray, *, logarithm: bool) -> np.ndarray:
 
 def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsilon: float) -> np.ndarray:
     """Normalizes over the last axes, those of the gain."""
-    y, gains = memory.empty(x.shape, x.dtype), _parameter(gain, x)
+    y = memory.empty(x.shape, x.dtype)
+    gains = _parameter(gain, x)
     biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
     _for_rows(_normalize, gain.size, [x, y], lambda: (gains, biases, epsilon))
     return y
@@ -47,7 +48,9 @@ def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsi
 def layer_norm_bp(
     x: np.ndarray, gain: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *, epsilon: float
 ) -> tuple[np.ndarray, ...]:
-    dx, gains, parts = memory.empty(x.shape, x.dtype), _parameter(gain, x), list[np.ndarray]()
+    dx = memory.empty(x.shape, x.dtype)
+    gains = _parameter(gain, x)
+    parts = list[np.ndarray]()
 
     def others() -> tuple[Any, ...]:
         parts.append(np.zeros(2 * gain.size))
@@ -60,7 +63,8 @@ def layer_norm_bp(
 def scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     if (wrong := indices[(indices < -len(x)) | (indices >= len(x))]).size:
         raise IndexError(f"the index {wrong[0]} is out of range for {len(x)} rows")
-    y, rows = memory.empty(x.shape, x.dtype), np.where(indices < 0, indices + len(x), indices).astype(np.intp).ravel()
+    y = memory.empty(x.shape, x.dtype)
+    rows = np.where(indices < 0, indices + len(x), indices).astype(np.intp).ravel()
     np.copyto(y, x)
     _add_rows(memory.flat(y), rows, memory.flat(contiguous(updates)), math.prod(x.shape[1:]))
     return y
@@ -90,7 +94,8 @@ def _for_rows(kernel: Any, width: int, tensors: list[np.ndarray], others: Callab
 def _add_rows(y: Any, rows: Any, updates: Any, width: int) -> None:
     for i in range(len(rows)):
         for j in range(0, width, lanes(y)):
-            at, count = rows[i] * width + j, width - j
+            at = rows[i] * width + j
+            count = width - j
             store(y, at, load(y, at, count) + load(updates, i * width + j, count), count)
 
 
@@ -104,7 +109,9 @@ def _softmax(mailbox: Any, x: Any, y: Any, width: int, logarithm: bool) -> None:
 @compiled
 def softmax_row(x: Any, y: Any, logarithm: bool) -> None:
     """Unless it takes the logarithm, y may be x."""
-    width, peak, sums = len(x), splat(x, -math.inf), splat(x, 0)
+    width = len(x)
+    peak = splat(x, -math.inf)
+    sums = splat(x, 0)
     for j in range(0, width, lanes(x)):
         peak = maximum(peak, where(within(peak, width - j), load(x, j, width - j), -math.inf))
     peak = splat(x, largest(peak))
@@ -122,7 +129,9 @@ def softmax_row(x: Any, y: Any, logarithm: bool) -> None:
 @compiled
 def _moments(row: Any, epsilon: float) -> Any:
     """The mean, and the reciprocal of the deviation, in every lane."""
-    width, sums, squares = len(row), splat(row, 0), splat(row, 0)
+    width = len(row)
+    sums = splat(row, 0)
+    squares = splat(row, 0)
     for j in range(0, width, lanes(row)):
         sums += load(row, j, width - j)
     mean = splat(row, total(sums)) / width
@@ -154,15 +163,19 @@ def _normalize_backward(
     for top in range(0, len(x), maximum(SUMMED_ROWS * width, 1)):
         for start in range(top, minimum(top + SUMMED_ROWS * width, len(x)), width):
             mean, reciprocal = _moments(part(x, start, width), epsilon)
-            shift, stretch = splat(x, 0), splat(x, 0)
+            shift = splat(x, 0)
+            stretch = splat(x, 0)
             for j in range(0, width, lanes(x)):
                 count = width - j
-                normal, incoming = (load(x, start + j, count) - mean) * reciprocal, load(g, start + j, count)
+                normal = (load(x, start + j, count) - mean) * reciprocal
+                incoming = load(g, start + j, count)
                 store(recent, j, load(recent, j, count) + incoming * normal, count)
                 store(recent, width + j, load(recent, width + j, count) + incoming, count)
                 scaled = incoming * load(gain, j, count)
-                shift, stretch = shift + scaled, stretch + scaled * normal
-            shift, stretch = splat(x, total(shift)) / width, splat(x, total(stretch)) / width
+                shift = shift + scaled
+                stretch = stretch + scaled * normal
+            shift = splat(x, total(shift)) / width
+            stretch = splat(x, total(stretch)) / width
             for j in range(0, width, lanes(x)):
                 count = width - j
                 normal = (load(x, start + j, count) - mean) * reciprocal

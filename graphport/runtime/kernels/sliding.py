@@ -30,7 +30,8 @@ class Piece(NamedTuple):
         """All of the whole input x that this piece's windows read, with its padding."""
         if not self.sliding.is_padded:
             return x[self.input]
-        (images, band), (first, *others) = self.input, self.sliding.pads
+        images, band = self.input
+        first, *others = self.sliding.pads
         return window(x[images], [(band.start or 0) - first, *(-pad for pad in others)], self.sliding.reach, fill=fill)
 
 
@@ -128,7 +129,8 @@ class Sliding:
 
         def some_pieces(start: int, stop: int) -> None:
             for piece in pieces[start:stop]:
-                sliding, target = piece.sliding, dx[piece.input]
+                sliding = piece.sliding
+                target = dx[piece.input]
                 shape = (len(target), *sliding.padded_size, dx.shape[-1])
                 padded = memory.empty(shape, dx.dtype) if sliding.is_padded else target
                 if not sliding.partitions:
@@ -171,7 +173,8 @@ def _over(
 @lru_cache(maxsize=256)
 def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input: bool) -> list[Piece]:
     """Pieces that divide the input or the output, in a number that the workers can share evenly."""
-    pixels, extent = math.prod(sliding.output), (sliding.input if of_input else sliding.output)[0]
+    pixels = math.prod(sliding.output)
+    extent = (sliding.input if of_input else sliding.output)[0]
     count = min(batch * math.prod(sliding.input) * channels // 2 // PIECE_ELEMENTS, batch * pixels // PIECE_PIXELS)
     count = max(min(-(-max(count, 1) // workers) * workers, batch), 1)
     bands = max(min(max(-(-workers // count), -(-pixels // SHARED_TABLE)), extent), 1)
@@ -186,7 +189,9 @@ def _cut(size: int, parts: int) -> list[slice]:
 
 def _band(sliding: Sliding, images: slice, band: slice, of_input: bool) -> Piece:
     """A band of the input with the outputs that read it, or a band of the output with the inputs that it reads."""
-    stride, pad, width = sliding.strides[0], sliding.pads[0], (sliding.kernel[0] - 1) * sliding.dilations[0] + 1
+    stride = sliding.strides[0]
+    pad = sliding.pads[0]
+    width = (sliding.kernel[0] - 1) * sliding.dilations[0] + 1
     if of_input:
         inputs = band
         outputs = _clipped(

@@ -28,7 +28,8 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     from graphport.runtime.kernels import layout
 
     order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
-    source, axes = x.transpose(*order, *(axis for axis in range(x.ndim) if axis not in order)), sorted(order)
+    source = x.transpose(*order, *(axis for axis in range(x.ndim) if axis not in order))
+    axes = sorted(order)
     # Most changes of layout swap two runs of axes, as from channels first to channels last.
     first = next((i for i, axis in enumerate(order) if axis != axes[i]), 0)
     cut = order.index(axes[first])

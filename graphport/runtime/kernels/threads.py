@@ -94,7 +94,8 @@ class Helper:
 
 def borrow(most: int) -> list[Helper]:
     """Helpers that no other thread is using. There may be fewer than asked for."""
-    free, helpers = _pool(os.getpid()).free, []
+    free = _pool(os.getpid()).free
+    helpers = []
     with suppress(IndexError):
         for _ in range(most):
             helpers.append(free.pop())

@@ -25,7 +25,8 @@ def update(
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit a {w.dtype} weight of shape {w.shape}")
     order = memory_order(g)
     w, g, *moments = (contiguous(array.transpose(order)) for array in (w, g, *moments))
-    out, numbers = g if g.flags.writeable else memory.empty(w.shape, w.dtype), np.zeros(COEFFICIENTS, w.dtype)
+    out = g if g.flags.writeable else memory.empty(w.shape, w.dtype)
+    numbers = np.zeros(COEFFICIENTS, w.dtype)
     numbers[: len(coefficients)] = coefficients
     arrays = [memory.flat(array) for array in (out, w, g, *moments, w, w)[:5]]
     nanoseconds = 3 * w.nbytes / BYTES_PER_NANOSECOND
@@ -50,7 +51,8 @@ def _update(
 
 @primitive(lambda kept, numbers, *_: numbers.dtype)
 def _sweep(kept: Any, numbers: Any, out: Any, w: Any, g: Any, *moments: Any) -> Any:
-    coefficients, check = [splat(w, numbers[index]) for index in range(COEFFICIENTS)], Variable(splat(w, 0))
+    coefficients = [splat(w, numbers[index]) for index in range(COEFFICIENTS)]
+    check = Variable(splat(w, 0))
     for number, updater in enumerate(UPDATERS):
         with when(kept == number), loop(w.size, lanes(w)) as i:
             count = w.size - i

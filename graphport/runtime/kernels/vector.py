@@ -52,7 +52,8 @@ def part(array: Any, start: Any, count: Any = None) -> Any:
     """`array[start : start + count]`, or to its end, without the clamping that makes a slice slow to compile."""
     count = array.size - start if count is None else array.convert(count, types.intp)
     view = array.context.make_array(array.type)(array.context, array.builder, array.code)
-    view.data, view.nitems = array.pointer(start, count), count.code
+    view.data = array.pointer(start, count)
+    view.nitems = count.code
     view.shape = cgutils.pack_array(array.builder, [count.code])
     return array.new(array.type, view._getvalue())
 
@@ -190,7 +191,8 @@ def sqrt(x: Any) -> Any:
 def exp(x: Any) -> Any:
     """e to the x, within a few units in the last place. Results near the smallest normal number become zero."""
     limits = _limits(x)
-    lowest, highest = (limits.minexp - 1) * math.log(2), (limits.maxexp + 0.25) * math.log(2)
+    lowest = (limits.minexp - 1) * math.log(2)
+    highest = (limits.maxexp + 0.25) * math.log(2)
     x = minimum(maximum(x, lowest), highest)
     rounder = (
         1.5 * 2.0**limits.nmant + limits.maxexp - 2
@@ -214,7 +216,8 @@ def power(x: Any, exponent: Any) -> Any:
 
 def transposed(rows: Sequence[Any]) -> list[Any]:
     """The columns of a square block of vectors, for use in primitives."""
-    size, rows = len(rows), list(rows)
+    size = len(rows)
+    rows = list(rows)
     interleave = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
     for _ in range(size.bit_length() - 1):
         pairs = zip(rows[: size // 2], rows[size // 2 :])

@@ -24,7 +24,9 @@ from graphport.runtime.kernels.forking import fork, offer
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, multiply, offsets, pack, panel_pitch
 from graphport.runtime.kernels.vector import lanes, load, maximum, part, splat, store, total, where
 
-TAPS, OUTPUTS, POINTS = 3, 4, 6
+TAPS = 3
+OUTPUTS = 4
+POINTS = 6
 FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round several times less than 0, ±1, ±2
 CHUNK_TILES = 64  # the fewest tiles that share one expansion of the weights
 CHUNK_ELEMENTS = 1 << 12  # more are taken while their channels come to fewer than this
@@ -101,7 +103,8 @@ def _run(
 
     `w_steps` has the offset in w of the first tap, and the steps to the next tap, input channel and output channel.
     """
-    dtype, nothing = image.dtype, np.empty(0, image.dtype)
+    dtype = image.dtype
+    nothing = np.empty(0, image.dtype)
     plan = _plan(image.shape, shape, pads, dtype, result is not None, dw is not None)
     inputs, outputs = plan.block
     blocks = shape[-1] // outputs
@@ -171,14 +174,18 @@ def _plan(
     correlate: bool,
 ) -> _Plan:
     nanoseconds = 2 * (convolve + correlate) * cost(result[:-1], image[-1], result[-1]) / FLOPS_PER_NANOSECOND
-    (inputs, outputs), rank = _block(_tiles(result[:-1]), image[-1], result[-1]), len(pads)
-    image, result = (*image[:-1], inputs), (*result[:-1], outputs)
+    inputs, outputs = _block(_tiles(result[:-1]), image[-1], result[-1])
+    rank = len(pads)
+    image = (*image[:-1], inputs)
+    result = (*result[:-1], outputs)
     tiles = [-(-size // OUTPUTS) for size in result[1:-1]]
     wanted = max(CHUNK_TILES, CHUNK_ELEMENTS // (inputs + outputs), min(inputs, outputs) // 2)
-    vector, packed = lanes(dtype), inputs * _whole(outputs, panel_pitch(dtype, outputs)) * convolve
+    vector = lanes(dtype)
+    packed = inputs * _whole(outputs, panel_pitch(dtype, outputs)) * convolve
     axes: list[_Axis] = []
     # The workspace starts with a block's packed weights and its dw.
-    size, slabs = _whole(TAPS**rank * (packed + inputs * outputs * correlate), vector), result[0]
+    size = _whole(TAPS**rank * (packed + inputs * outputs * correlate), vector)
+    slabs = result[0]
     for level, pad in enumerate(pads):
         chunk = slabs = min(-(-wanted // math.prod(tiles[level + 1 :])) * (1 + level), slabs * tiles[level])
         taps = TAPS ** (rank - 1 - level)
@@ -214,7 +221,8 @@ def _each_block(
     offer(mailbox)
     first_tap, tap_step, row_step, column_step = w_steps
     depths, widths, first_block, last_block, first_tile, last_tile = ranges
-    depth, width = len(inputs), len(outputs)
+    depth = len(inputs)
+    width = len(outputs)
     taps = len(w) // (depths * depth * widths * width)
     weights = part(scratch, 0, TAPS * axes[2 * _FIELDS + _RUN])
     dw_block = part(scratch, len(weights), TAPS * axes[3 * _FIELDS + _RUN])
@@ -234,10 +242,8 @@ def _each_block(
             )  # fmt: skip
             for tap in range(taps if len(dw) else 0):
                 for row in range(width):
-                    source, target = (
-                        (tap * width + row) * depth,
-                        (((tap * widths + j) * width + row) * depths + k) * depth,
-                    )
+                    source = (tap * width + row) * depth
+                    target = (((tap * widths + j) * width + row) * depths + k) * depth
                     for i in range(0, depth, lanes(w)):
                         store(dw, target + i, load(dw_block, source + i, depth - i), depth - i)
     return poison
@@ -255,10 +261,14 @@ def _descend(
     image_rows: Any, result_rows: Any, inputs: Any, outputs: Any, dw_rows: Any,
 ) -> float:  # fmt: skip
     """Do tiles `first` to `last` of the level that `axes` starts with. The result is zero if all were finite."""
-    image_axis, result_axis = axes, part(axes, _FIELDS)
-    weights_axis, dw_axis = part(axes, 2 * _FIELDS), part(axes, 3 * _FIELDS)
-    deeper, nothing = part(axes, 4 * _FIELDS), part(scratch, 0, 0)
-    convolve, correlate = len(weights) > 0, len(dw) > 0
+    image_axis = axes
+    result_axis = part(axes, _FIELDS)
+    weights_axis = part(axes, 2 * _FIELDS)
+    dw_axis = part(axes, 3 * _FIELDS)
+    deeper = part(axes, 4 * _FIELDS)
+    nothing = part(scratch, 0, 0)
+    convolve = len(weights) > 0
+    correlate = len(dw) > 0
     poison = 0.0
     if convolve:
         _expand_filter(weights, scratch, weights_axis, 0, 1)
@@ -271,16 +281,21 @@ def _descend(
             _expand_output(partner, scratch, result_axis, start, count)
         for point in range(POINTS):
             # The result takes the partner's place, once that has been used.
-            u, z = _at(scratch, image_axis, point, True), _at(scratch, result_axis, point, True)
-            w, dw_here = _at(scratch, weights_axis, point, convolve), _at(scratch, dw_axis, point, correlate)
+            u = _at(scratch, image_axis, point, True)
+            z = _at(scratch, result_axis, point, True)
+            w = _at(scratch, weights_axis, point, convolve)
+            dw_here = _at(scratch, dw_axis, point, correlate)
             if len(deeper):
-                no, zero = np.bool_(False), np.intp(0)  # bare constants would give the call a signature of its own
+                # Bare constants would give the call a signature of its own
+                no = np.bool_(False)
+                zero = np.intp(0)
                 _descend(
                     deeper, u, z, z, w, dw_here, chunk > 0, no, nothing, no, zero, count * deeper[_TILES], scratch,
                     image_rows, result_rows, inputs, outputs, dw_rows,
                 )  # fmt: skip
                 continue
-            u_rows, z_rows = part(image_rows, 0, count), part(result_rows, 0, count)
+            u_rows = part(image_rows, 0, count)
+            z_rows = part(result_rows, 0, count)
             if correlate:
                 multiply(
                     z, outputs, z_rows, u, axes[_PITCH], 1, dw_here, dw_rows, len(inputs), nothing, chunk > 0, False
@@ -308,7 +323,8 @@ def _sweep(
 
     `lines` has a tile's lines, each with whether it is inside the image, and `points` has the tile at each point.
     """
-    axis, size = _Axis(*(fields[i] for i in range(_FIELDS))), lanes(lines)
+    axis = _Axis(*(fields[i] for i in range(_FIELDS)))
+    size = lanes(lines)
     image = Variable(first // axis.tiles)
     tile = Variable(first - image.value * axis.tiles)
     whole = axis.run & -size

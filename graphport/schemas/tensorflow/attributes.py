@@ -59,7 +59,8 @@ _CODECS |= {f"list({kind})": codec for kind, codec in _CODECS.items()}
 
 
 def decode_attribute(proto: Message, kind: str) -> Any:
-    codec, found = _CODECS.get(kind), proto.WhichOneof("value")
+    codec = _CODECS.get(kind)
+    found = proto.WhichOneof("value")
     if codec is not None:
         if kind.startswith("list"):
             if found in ("list", None):  # old files leave an empty list unset

@@ -74,13 +74,15 @@ class Bundle(Mapping[str, np.ndarray]):
         return stored_dtype(entry.dtype), stored_shape(entry.shape)
 
     def _read(self, entry: Message) -> np.ndarray:
-        dtype, shape = stored_dtype(entry.dtype), stored_shape(entry.shape)
+        dtype = stored_dtype(entry.dtype)
+        shape = stored_shape(entry.shape)
         if dtype != STRING and entry.size != math.prod(shape) * dtype.itemsize:
             raise InvalidModel(f"{entry.size} bytes cannot hold {dtype} values of shape {list(shape)}")
         path = _shard_path(self._prefix, entry.shard_id, self._shards)
         with _regular(path).open("rb") as file:
             _refuse_pointer(file.read(len(LFS_POINTER)))
-            end, length = entry.offset + entry.size, path.stat().st_size
+            end = entry.offset + entry.size
+            length = path.stat().st_size
             if not 0 <= entry.offset <= end <= length:
                 raise InvalidModel(f"it is at bytes {entry.offset} to {end}, but {path.name} is truncated to {length}")
             file.seek(entry.offset)
@@ -88,7 +90,8 @@ class Bundle(Mapping[str, np.ndarray]):
                 array, crc = _decode_strings(file.read(entry.size), shape)
             elif entry.size <= _CHUNK:
                 data = file.read(entry.size)
-                array, crc = from_bytes(data, dtype, shape), google_crc32c.value(data)
+                array = from_bytes(data, dtype, shape)
+                crc = google_crc32c.value(data)
             else:
                 crc = 0
                 for start in range(0, entry.size, _CHUNK):  # read, not mapped, so that the pages do not stay resident
@@ -102,7 +105,8 @@ class Bundle(Mapping[str, np.ndarray]):
 
     def _assemble(self, key: bytes, entry: Message) -> np.ndarray:
         """Join a tensor that was saved in slices: a partitioned variable, or one split across shards."""
-        dtype, shape = stored_dtype(entry.dtype), stored_shape(entry.shape)
+        dtype = stored_dtype(entry.dtype)
+        shape = stored_shape(entry.shape)
         pieces = {}
         for proto in entry.slices:
             extents = [(e.start, e.length if e.HasField("length") else -1) for e in proto.extent]
@@ -117,10 +121,12 @@ class Bundle(Mapping[str, np.ndarray]):
                 raise InvalidModel(f"its slice {extents} has the wrong type or shape")
         if sum(piece.size for piece in pieces.values()) != math.prod(shape):
             raise InvalidModel(f"its slices do not add up to its shape {list(shape)}")
-        array, filled = np.empty(shape, dtype), np.zeros(shape, bool)
+        array = np.empty(shape, dtype)
+        filled = np.zeros(shape, bool)
         for bounds, piece in pieces.items():
             where = tuple(slice(*bound) for bound in bounds)
-            array[where], filled[where] = piece, True
+            array[where] = piece
+            filled[where] = True
         if not filled.all():
             raise InvalidModel("its slices overlap")
         return array
@@ -132,7 +138,8 @@ def write_bundle(prefix: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> Non
     with _shard_path(prefix, 0, 1).open("wb") as file:
         for key, array in tensors:
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset, crc = file.tell(), 0
+            offset = file.tell()
+            crc = 0
             if array.dtype.kind in "OSUT":
                 data, crc = _encode_strings(byte_strings(array))
                 file.write(data)

@@ -13,7 +13,8 @@ from graphport.schemas.varint import encode_varints, read_varint
 
 _LARGE = 1 << 16  # bytes
 _MAX_DEPTH = 12  # of messages, from a SavedModel down to a constant in one of its functions
-_VARINT, _DELIMITED = 0, 2
+_VARINT = 0
+_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
@@ -23,18 +24,21 @@ def without_large_tensors(data: mmap.mmap, descriptor: Any) -> bytes:
 
 
 def _strip(data: mmap.mmap, position: int, end: int, descriptor: Any, depth: int) -> bytes:
-    pieces, copied = list[bytes](), position
+    pieces = list[bytes]()
+    copied = position
     while position < end:
         begin = position
         tag, position = read_varint(data, position)
-        number, wire_type = tag >> 3, tag & 7
+        number = tag >> 3
+        wire_type = tag & 7
         if wire_type in _FIXED_SIZES:
             position += _FIXED_SIZES[wire_type]
             continue
         size, position = read_varint(data, position)
         if wire_type == _VARINT:
             continue
-        start, position = position, position + size
+        start = position
+        position = position + size
         if wire_type != _DELIMITED or position > end:
             raise InvalidModel(f"the field at byte {begin} is malformed, or runs past the end")
         field = descriptor.fields_by_number.get(number) if size >= _LARGE and depth else None

@@ -11,7 +11,8 @@ from graphport.schemas.varint import encode_varints, read_varint, read_varints
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_SIZE = 48
 _TRAILER_SIZE = 5  # after each block: its compression, and its checksum
-_RAW, _SNAPPY = 0, 1
+_RAW = 0
+_SNAPPY = 1
 _ENTRIES_PER_BLOCK = 1024
 _MAX_KEY = 1 << 12  # a key can reuse the whole of the last one, so without a limit memory would be quadratic
 
@@ -40,7 +41,8 @@ def write_table(table: Mapping[bytes, bytes]) -> bytes:
     data = bytearray()
 
     def append_block(entries: Iterable[tuple[bytes, bytes]]) -> bytes:
-        block, restarts = bytearray(), []
+        block = bytearray()
+        restarts = []
         for key, value in entries:  # every key is whole, so a search may start at any of them
             restarts.append(len(block))
             block += encode_varints(0, len(key), len(value)) + key + value
@@ -74,7 +76,8 @@ def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)  # the restart offsets only speed up a search
     if end < 0:
         raise InvalidModel("a block is shorter than its list of restart points")
-    key, position = b"", 0
+    key = b""
+    position = 0
     while position < end:
         (shared, unshared, length), start = read_varints(block, position, 3)
         position = start + unshared + length
@@ -89,7 +92,8 @@ def _decompress(data: bytes) -> bytes:
     size, position = read_varint(data, 0)
     output = bytearray()
     while position < len(data):
-        kind, bits = data[position] & 3, data[position] >> 2
+        kind = data[position] & 3
+        bits = data[position] >> 2
         width = (max(bits - 59, 0), 1, 2, 4)[kind]
         operand = int.from_bytes(data[position + 1 : position + 1 + width], "little")
         position += 1 + width

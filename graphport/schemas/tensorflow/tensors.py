@@ -69,7 +69,8 @@ def decode_tensor(proto: Message, file: mmap.mmap | None = None) -> np.ndarray:
 
     `file` is the one that the message was parsed from, if `mapped.py` left its large tensors there.
     """
-    dtype, shape = stored_dtype(proto.dtype), stored_shape(proto.tensor_shape)
+    dtype = stored_dtype(proto.dtype)
+    shape = stored_shape(proto.tensor_shape)
     size = math.prod(shape)
     if size * dtype.itemsize > MAX_CONSTANT_BYTES:
         raise InvalidModel(
@@ -77,7 +78,8 @@ def decode_tensor(proto: Message, file: mmap.mmap | None = None) -> np.ndarray:
             f"the limit is {MAX_CONSTANT_BYTES:,}"
         )
     if proto.content_span:
-        start, length = proto.content_span[0], proto.content_span[-1]
+        start = proto.content_span[0]
+        length = proto.content_span[-1]
         return _from_content(memoryview(file or b"")[start : start + length], dtype, shape)
     if content := proto.tensor_content:
         return _from_content(content, dtype, shape)

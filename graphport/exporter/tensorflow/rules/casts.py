@@ -17,7 +17,8 @@ from graphport.ir import Tensor, op, values, where
 
 @primitive("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
-    kind, source = ir.DataType(to), dtype_of(x.value)
+    kind = ir.DataType(to)
+    source = dtype_of(x.value)
     if kind == x.value.dtype:
         return x
     if kind == ir.DataType.STRING:
@@ -31,7 +32,8 @@ def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     if carrier(kind) != kind.numpy():
         raise Unsupported(f"TensorFlow has no {kind.numpy()}")
     if _is_float8(kind.numpy()):
-        x, largest = x.astype(np.float32), float(ml_dtypes.finfo(kind.numpy()).max)
+        x = x.astype(np.float32)
+        largest = float(ml_dtypes.finfo(kind.numpy()).max)
         x = op.Clip(x, -largest, largest) if saturate else x
     elif _is_float8(source) and kind != ir.DataType.FLOAT:
         return x.astype(np.float32).astype(kind.numpy())

@@ -43,7 +43,8 @@ def conv(outputs: Sequence[Tensor], x: Tensor, w: Tensor, b: Tensor | None = Non
         return convolution.convolve_patches(x, w, b, window)
     padding = padding_of(x, kernel, window, attributes.get("auto_pad", "NOTSET"))
     if padding is None or max(window.dilations) > 1:
-        x, padding = pad_spatial(x, window.pads), "VALID"
+        x = pad_spatial(x, window.pads)
+        padding = "VALID"
     if x.rank == 3:
         y = _convolve(channels_last(x).unsqueeze(1), w.unsqueeze(2), with_height(window), padding)
         y = _biased(y, b).assume([None, 1, None, None]).squeeze(1)
@@ -63,7 +64,9 @@ def _is_depthwise(w: Tensor, window: Window) -> bool:
 
 def _convolve(x: Tensor, w: Tensor, window: Window, padding: str) -> Tensor:
     """`x` and the result are channels last; `w` is in ONNX's layout."""
-    unknown, strides, group = [None] * x.rank, list(window.strides), window.group
+    unknown = [None] * x.rank
+    strides = list(window.strides)
+    group = window.group
     if max(window.dilations) > 1:
         return _dilated(x, w, window)
     filters = w.transpose(*range(2, w.rank), 1, 0)
@@ -87,7 +90,8 @@ def _groups(x: Tensor, group: int, axis: int) -> Sequence[Tensor]:
 
 def _dilated(x: Tensor, w: Tensor, window: Window) -> Tensor:
     """As `tf.nn.convolution` does: cells that lie a dilation apart go into one batch entry. `x` is already padded."""
-    rank, unknown = x.rank - 2, [None] * x.rank
+    rank = x.rank - 2
+    unknown = [None] * x.rank
     extra = vector([[0, -size % dilation] for size, dilation in zip(sizes(x)[1:-1], window.dilations)]).reshape(rank, 2)
     x = tf.SpaceToBatchND(x, list(window.dilations), extra).assume([*unknown[1:], x.shape[-1]])
     y = _convolve(x, w, replace(window, strides=[1] * rank, dilations=[1] * rank), "VALID")

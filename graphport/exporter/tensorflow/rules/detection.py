@@ -23,14 +23,17 @@ def non_max_suppression(
 ) -> Tensor:
     """TensorFlow's takes one image and one class at a time."""
     if center_point_box:
-        centers, halves = boxes[..., :2], boxes[..., 2:] / 2
+        centers = boxes[..., :2]
+        halves = boxes[..., 2:] / 2
         boxes = concat([centers - halves, centers + halves], -1)
     given = zip((most, overlap, least), (0, 0.0, -np.inf))
     most, overlap, least = (constant(default) if x is None else setting(x).reshape() for x, default in given)
-    most, classes = op.Clip(most, 0, boxes.dim(1)), scores.dim(1)
+    most = op.Clip(most, 0, boxes.dim(1))
+    classes = scores.dim(1)
 
     def step(i: Tensor, found: Tensor) -> _Step:
-        image, label = i / classes, i % classes
+        image = i / classes
+        label = i % classes
         kept = tf.NonMaxSuppressionV3(boxes[image], scores[image][label], most, overlap, least).assume([None])
         rows = stack([image.expand(kept.dims()), label.expand(kept.dims()), kept.astype(np.int64)], 1)
         return None, [concat([found, rows])], []

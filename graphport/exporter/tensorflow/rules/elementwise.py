@@ -143,7 +143,8 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     if y.dtype.kind not in "iu":
         return binary("Pow", x.astype(np.float64), y.astype(np.float64)).astype(x.dtype)
     # TensorFlow refuses negative exponents; in ONNX the result is truncated.
-    base, count = x.astype(np.int64), y.astype(np.int64)
+    base = x.astype(np.int64)
+    count = y.astype(np.int64)
     whole = binary("Pow", base, abs(count))
     return where((count < 0) & (abs(base) > 1), 0, whole).astype(x.dtype)
 

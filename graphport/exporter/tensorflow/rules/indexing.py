@@ -93,7 +93,8 @@ def scatter_rows(x: Tensor, places: Tensor, updates: Tensor, reduction: str = "n
         return scatter_rows(x, places, updates, "add") / counts
     if x.known_shape is None or not dims.static_size(x.shape[1:]):  # TensorFlow refuses to write rows that are empty
         count = places.size() * op.Min(x.size(), 1)
-        places, updates = places[:count], updates[:count]
+        places = places[:count]
+        updates = updates[:count]
     return emit(_SCATTERS[reduction], x, places.unsqueeze(1), updates).assume(x.known_shape)
 
 
@@ -151,7 +152,8 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1) -> tuple[Te
     moved = x if axis == -1 else x.moveaxis(axis, -1)
     shape = None if moved.known_shape is None else [*moved.shape[:-1], None]
     best, places = (y.assume(shape) for y in tf.TopKV2(flipped(moved), k.reshape()))
-    best, places = flipped(best), places.astype(np.int64)
+    best = flipped(best)
+    places = places.astype(np.int64)
     return (best, places) if axis == -1 else (best.moveaxis(-1, axis), places.moveaxis(-1, axis))
 
 
@@ -160,12 +162,14 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.rank)
     shape = [None if i == axis else dim for i, dim in enumerate(x.shape)]
     found, inverse = tf.UniqueV2(x, [axis], out_idx=np.int64)
-    found, inverse = found.assume(shape), inverse.assume([x.shape[axis]])
+    found = found.assume(shape)
+    inverse = inverse.assume([x.shape[axis]])
     if sorted:
         rows = _sort_keys(found.moveaxis(axis, 0))
         order = _sorting_order(rows.reshape(rows.dim(0), rows.dims(1).prod()))
         inverse = scatter_rows(order, order, arange(order.size()))[inverse]
-    count, length = found.dim(axis), x.dim(axis)
+    count = found.dim(axis)
+    length = x.dim(axis)
     first = scatter_rows(full(count, length, np.int64), inverse, arange(length), "min")
     counts = scatter_rows(full(count, 0, np.int64), inverse, full(length, 1, np.int64), "add")
     return [op.Gather(x, first, axis=axis), first, inverse, counts]  # unlike UniqueV2, Gather has a gradient

@@ -71,7 +71,8 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
     for i, (x, term) in enumerate(rest, 1):
         needed = result + "".join(later for _, later in rest[i:])
         kept = result if i == len(rest) else "".join(label for label in dict.fromkeys(held + term) if label in needed)
-        y, held = tf.Einsum([y, x], equation=f"{held},{term}->{kept}".replace(_DOTS, "...")), kept
+        y = tf.Einsum([y, x], equation=f"{held},{term}->{kept}".replace(_DOTS, "..."))
+        held = kept
     return y
 
 

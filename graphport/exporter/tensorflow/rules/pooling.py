@@ -118,7 +118,8 @@ def max_unpool(
 def col2im(columns: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Tensor:
     """Number the image's cells, cut the numbers into windows, and add each column's values at those numbers."""
     rank = int(image.size().const or len(attributes.get("strides") or attributes.get("dilations") or ()))
-    image, kernel = vector([image[axis] for axis in range(rank)]), [block[axis] for axis in range(rank)]
+    image = vector([image[axis] for axis in range(rank)])
+    kernel = [block[axis] for axis in range(rank)]
     count = image.prod()
     numbers = arange(1, count + 1).reshape(1, 1, image)
     places = patches(numbers, kernel, window_of(numbers, kernel, **attributes))

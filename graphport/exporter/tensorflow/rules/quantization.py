@@ -67,7 +67,8 @@ def dequantize_linear(
 
 @composite("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = op.Min(x.min(), 0), op.Max(x.max(), 0)
+    low = op.Min(x.min(), 0)
+    high = op.Max(x.max(), 0)
     scale = where(high.eq(low), 1, (high - low) / 255)
     zero = _saturated(-low / scale, None, np.dtype(np.uint8))
     return _saturated(x / scale, zero, zero.dtype), scale, zero

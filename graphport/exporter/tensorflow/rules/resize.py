@@ -62,7 +62,8 @@ def resize(x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
     op_type, convention = native
     spatial = [stretch.axis for stretch in stretches]
     batch, channels = (axis for axis in range(4) if axis not in spatial)
-    order, target = [batch, *spatial, channels], vector([stretch.new for stretch in stretches])
+    order = [batch, *spatial, channels]
+    target = vector([stretch.new for stretch in stretches])
     y = emit(op_type, x.transpose(order), target, **convention)
     return y.assume([x.shape[batch], *target.items, x.shape[channels]]).transpose(np.argsort(order))  # type: ignore[misc]
 
@@ -76,7 +77,8 @@ def _native(
     antialias: int = 0,
     **_: object,
 ) -> tuple[str, dict[str, bool]] | None:
-    factors, transformation = [stretch.scale.const for stretch in stretches], coordinate_transformation_mode
+    factors = [stretch.scale.const for stretch in stretches]
+    transformation = coordinate_transformation_mode
     if mode == "nearest":
         repeats = (transformation, nearest_mode) == ("asymmetric", "floor")
         return ("ResizeNearestNeighbor", {}) if repeats and all(f in _EXACT_FACTORS for f in factors) else None
@@ -103,7 +105,8 @@ def _stretches(
 ) -> list[_Stretch]:
     """Those of the axes that are not seen to stay as they are."""
     chosen = [axis % x.rank for axis in axes or range(x.rank)]
-    crops, found = coordinate_transformation_mode == "tf_crop_and_resize", []
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    found = []
     if sizes is not None and sizes.known_shape == (0,):
         sizes = None
     is_by_size = sizes is not None and keep_aspect_ratio_policy == "stretch"
@@ -112,14 +115,17 @@ def _stretches(
         if sizes is None:
             assert scales is not None
             scale = _fixed(scales)[i]
-            new, stays = op.Floor(old.astype(np.float32) * scale).astype(np.int64), scale.const == 1
+            new = op.Floor(old.astype(np.float32) * scale).astype(np.int64)
+            stays = scale.const == 1
         elif is_by_size:
             new = sizes[i]
-            scale, stays = new.astype(np.float32) / old.astype(np.float32), new.items == x.shape[axis]
+            scale = new.astype(np.float32) / old.astype(np.float32)
+            stays = new.items == x.shape[axis]
         else:
             ratios = sizes.astype(np.float32) / x.dims()[chosen].astype(np.float32)
             scale = ratios.min() if keep_aspect_ratio_policy == "not_larger" else ratios.max()
-            new, stays = op.Floor(old.astype(np.float32) * scale + 0.5).astype(np.int64), False
+            new = op.Floor(old.astype(np.float32) * scale + 0.5).astype(np.int64)
+            stays = False
         region = (_fixed(roi)[i], _fixed(roi)[len(chosen) + i]) if crops and roi is not None else None
         if not stays or (region is not None and [end.const for end in region] != [0, 1]):
             found.append(_Stretch(axis, old, new, scale, region, is_by_size))
@@ -172,7 +178,8 @@ def _interpolated(
     # Against aliasing, the filter widens by as much as the axis shrinks.
     widening = op.Max(1 / stretch.scale, 1) if antialias else constant(1.0)
     radius = op.Ceil(widening * (1 if mode == "linear" else 2))
-    below, offsets = op.Floor(positions).unsqueeze(1), arange(1 - radius, radius + 1)
+    below = op.Floor(positions).unsqueeze(1)
+    offsets = arange(1 - radius, radius + 1)
     fractions = (positions.unsqueeze(1) - below).astype(x.dtype)
     distance = abs(offsets.astype(x.dtype) - fractions) / widening.astype(x.dtype)
     weights = op.Max(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coeff_a)

@@ -93,7 +93,8 @@ def concat_from_sequence(items: Tensor, *, axis: int, new_axis: int = 0) -> Tens
     rank = op.SequenceAt(items, 0).dims().size() + new_axis
     if new_axis:
         stacked = tf.TensorListStack(items, _ANY_SHAPE, element_dtype=dtype)
-        axes, place = arange(rank), axis % rank
+        axes = arange(rank)
+        place = axis % rank
         moved = where(axes.eq(place), 0, where(axes < place, axes + 1, axes))
         return stacked if axis == 0 else tf.Transpose(stacked, moved)
     if axis == 0:

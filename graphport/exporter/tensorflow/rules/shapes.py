@@ -124,7 +124,8 @@ def split(outputs: Sequence[Tensor], x: Tensor, lengths: Tensor | None = None, *
 def strided_slice(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    starts, ends = vector(starts), vector(ends)
+    starts = vector(starts)
+    ends = vector(ends)
     axes = arange(starts.size()) if axes is None else vector(axes)
     steps = full(starts.size(), 1, np.int64) if steps is None else vector(steps)
     if steps.const is None or (steps.const < 0).any():
@@ -179,7 +180,8 @@ def evenly_spaced(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     dtype = start.dtype
     if dtype.kind in "iu":  # TensorFlow refuses a range that runs the wrong way; in ONNX it is empty
         start, limit, delta = (x.reshape().astype(np.int64) for x in (start, limit, delta))
-        ahead, behind = op.Max(limit, start), op.Min(limit, start)
+        ahead = op.Max(limit, start)
+        behind = op.Min(limit, start)
         limit = where(delta > 0, ahead, behind) if delta.const is None else ahead if delta.const > 0 else behind
         return tf.Range(start, limit, delta).astype(dtype)
     start, limit, delta = (widened(x.reshape()) for x in (start, limit, delta))
@@ -191,7 +193,8 @@ def evenly_spaced(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 def pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    before, after = pads.reshape(2, -1)[0], pads.reshape(2, -1)[1]
+    before = pads.reshape(2, -1)[0]
+    after = pads.reshape(2, -1)[1]
     if axes is not None:
         chosen = (vector(axes) % rank_of(x)).unsqueeze(1).eq(arange(rank_of(x))).astype(np.int64)
         before, after = ((amounts.unsqueeze(1) * chosen).sum(0) for amounts in (before, after))
@@ -200,7 +203,9 @@ def pad(
     if mode == "constant":  # cropping comes last, since it may reach into the other side's padding
         fill = zero(x.dtype) if value is None else value.reshape()
         return _cropped(_filled(x, op.Max(before, 0), op.Max(after, 0), fill), before, after)
-    x, before, after = _cropped(x, before, after), op.Max(before, 0), op.Max(after, 0)
+    x = _cropped(x, before, after)
+    before = op.Max(before, 0)
+    after = op.Max(after, 0)
     amounts = _pairs(before, after).const
     if mode == "reflect" and amounts is not None and x.rank <= _HIGHEST_BROADCAST:
         limits = [dim if isinstance(dim, int) else 2 for dim in x.shape]  # a dimension may be as small as that
@@ -218,7 +223,8 @@ def _pairs(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _filled(x: Tensor, before: Tensor, after: Tensor, fill: Tensor) -> Tensor:
-    amounts, rank = _pairs(before, after), len(x.known_shape or ())
+    amounts = _pairs(before, after)
+    rank = len(x.known_shape or ())
     if amounts.const is not None and not amounts.const.any():
         return x
     if rank > 6:  # more than TensorFlow's Pad takes

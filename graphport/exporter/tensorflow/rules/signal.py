@@ -26,7 +26,8 @@ def _fitted(x: Tensor, length: Tensor) -> Tensor:
 
 def _transformed(z: Tensor, length: Tensor, inverse: int, onesided: int) -> Tensor:
     """Along the last axis, with the parts of the result along a further one."""
-    real, shape = np.finfo(z.dtype).dtype, [*z.shape[:-1], None]
+    real = np.finfo(z.dtype).dtype
+    shape = [*z.shape[:-1], None]
     if inverse and onesided:
         y = tf.IRFFT(_fitted(z, length / 2 + 1), vector(length), Treal=real)
         return y.assume(shape).unsqueeze(-1)
@@ -64,10 +65,15 @@ def stft(
 @composite("MelWeightMatrix")
 def mel_weight_matrix(outputs: Sequence[Tensor], *inputs: Tensor) -> Tensor:
     bands, length, rate, low, high = (setting(x).reshape().astype(np.float64) for x in inputs)
-    low, high = op.Log(1 + low / 700), op.Log(1 + high / 700)  # on the mel scale, but for a factor
+    # On the mel scale, but for a factor
+    low = op.Log(1 + low / 700)
+    high = op.Log(1 + high / 700)
     hertz = 700 * (op.Exp(arange(bands + 2).astype(np.float64) * ((high - low) / (bands + 2)) + low) - 1)
     edges = op.Floor((length + 1) * hertz / rate)
-    left, center, right = edges[:-2], edges[1:-1], edges[2:]
+    left = edges[:-2]
+    center = edges[1:-1]
+    right = edges[2:]
     bins = arange(op.Floor(length / 2) + 1).astype(np.float64)[:, None]
-    rising, falling = (bins - left) / op.Max(center - left, 1), (right - bins) / op.Max(right - center, 1)
+    rising = (bins - left) / op.Max(center - left, 1)
+    falling = (right - bins) / op.Max(right - center, 1)
     return op.Max(where(bins.eq(center), 1, where(bins < center, rising, falling)), 0).astype(outputs[0].dtype)

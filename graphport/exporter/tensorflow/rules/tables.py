@@ -39,7 +39,8 @@ def _column(attributes: dict[str, Any], prefix: str, suffix: str = "s") -> Array
 
 @composite("ai.onnx.ml.LabelEncoder")
 def label_encoder(x: Tensor, **attributes: Any) -> Tensor | None:
-    keys, entries = _column(attributes, "keys"), _column(attributes, "values")
+    keys = _column(attributes, "keys")
+    entries = _column(attributes, "values")
     if keys is None or entries is None:
         return None
     name = {"O": "default_string", "i": "default_int64", "f": "default_float"}[entries.dtype.kind]
@@ -59,7 +60,8 @@ def category_mapper(
     default_int64: int = -1,
     default_string: str = "_Unused",
 ) -> Tensor:
-    texts, numbers = values.as_bytes(np.array(cats_strings, object)), np.array(cats_int64s, np.int64)
+    texts = values.as_bytes(np.array(cats_strings, object))
+    numbers = np.array(cats_int64s, np.int64)
     if x.dtype == values.STRING:
         return look_up(x, texts, numbers, default_int64)
     return look_up(x, numbers, texts, default_string.encode())
@@ -94,15 +96,19 @@ def tf_idf_vectorizer(
     weights: Sequence[float] = (),
     **pools: Any,
 ) -> Tensor:
-    pool, width = _column(pools, "pool"), max(ngram_indexes) + 1
+    pool = _column(pools, "pool")
+    width = max(ngram_indexes) + 1
     assert pool is not None
     vocabulary, coded = np.unique(pool, return_inverse=True)
     rows = x.unsqueeze(0) if x.rank == 1 else x
     tokens = look_up(rows.astype(pool.dtype), vocabulary, np.arange(len(vocabulary)), len(vocabulary))
-    counts, done = full(rows.dim(0) * (width + 1), 0, np.float32), 0  # a last column takes what is not in the pool
+    # A last column takes what is not in the pool
+    counts = full(rows.dim(0) * (width + 1), 0, np.float32)
+    done = 0
     for length, (start, end) in enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)]), 1):
         grams = coded[start:end].reshape(-1, length)
-        columns, done = np.array(ngram_indexes[done : done + len(grams)]), done + len(grams)
+        columns = np.array(ngram_indexes[done : done + len(grams)])
+        done = done + len(grams)
         if len(grams) and min_gram_length <= length <= max_gram_length:
             for gap in range(1, max_skip_count + 2 if length > 1 else 2):
                 found = _columns_of_grams(tokens, gap, grams, np.append(columns, width), len(vocabulary) + 1)
@@ -119,7 +125,8 @@ def _columns_of_grams(tokens: Tensor, gap: int, grams: Array, columns: Array, ra
     """Walk the tree of the n-grams' prefixes from every position at once. Whatever leaves it gets `columns[-1]`."""
     length = grams.shape[1]
     count = op.Max(tokens.dim(1) - (length - 1) * gap, 0)
-    reached, prefixes = constant(0), np.zeros(len(grams), np.int64)
+    reached = constant(0)
+    prefixes = np.zeros(len(grams), np.int64)
     for depth in range(length):
         keys, prefixes = np.unique(prefixes * radix + grams[:, depth], return_inverse=True)
         following = tokens[:, depth * gap : depth * gap + count]

@@ -47,7 +47,8 @@ def string_normalizer(
     x: Tensor, *, case_change_action: str = "NONE", is_case_sensitive: int = 0, stopwords: Sequence[str] = ()
 ) -> Tensor:
     if stopwords:
-        words, stops = x.reshape(-1), constant(stopwords, object)
+        words = x.reshape(-1)
+        stops = constant(stopwords, object)
         compared = [y if is_case_sensitive else _cased(y, "LOWER") for y in (words, stops)]
         words = op.Compress(words, ~compared[0].unsqueeze(1).eq(compared[1]).max(1), axis=0)
         words = op.Concat(words, full(words.size().eq(0), b"", values.STRING), axis=0)  # never nothing

@@ -8,7 +8,8 @@ from graphport.ir import Tensor, arange, op, where
 from graphport.maths.complex import conj
 from graphport.maths.elementary import expm1
 
-_SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554804934193349852946, 1.7580993408473768599402175208123
+_SELU_SCALE = 1.0507009873554804934193349852946
+_SELU_SCALED_ALPHA = 1.7580993408473768599402175208123
 
 
 @tf_rule("Relu", "Elu", "Softplus", "Softsign")
@@ -51,7 +52,8 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 @tf_rule("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits, labels = ranked(logits, 2), ranked(labels, 1).astype(np.int64)[:, None]
+    logits = ranked(logits, 2)
+    labels = ranked(labels, 1).astype(np.int64)[:, None]
     loss = -op.GatherElements(op.LogSoftmax(logits, axis=-1), labels, axis=1).squeeze(1)
     return loss, op.Softmax(logits, axis=-1) - labels.eq(arange(logits.dim(1))).astype(logits.dtype)
 

@@ -70,7 +70,8 @@ def along(axis: Tensor, x: Tensor, build: Callable[[int], Tensor | Sequence[Tens
     """`build(axis)` for an axis of `x`. One that is not a constant picks a branch, among those that fit the shapes."""
     if axis.known is not None:
         return as_list(build(from_front(axis.known.item(), x)))
-    chosen, errors = scalar(axis).astype(np.int64) % x.rank, []
+    chosen = scalar(axis).astype(np.int64) % x.rank
+    errors = []
 
     def fits(candidate: int) -> bool:
         try:

@@ -26,7 +26,8 @@ def cast(x: Tensor, *, DstT: np.dtype[Any], Truncate: bool) -> Tensor:
 @tf_rule("Bitcast")
 def bitcast(x: Tensor, *, type: np.dtype[Any]) -> Tensor:
     """A narrower type adds a last axis, with the lowest bits first; a wider one takes it away."""
-    old, new = x.dtype.itemsize, type.itemsize
+    old = x.dtype.itemsize
+    new = type.itemsize
     if x.dtype == type:
         return x
     if x.const is not None and (new <= old or x.shape[-1:] == (new // old,)):
@@ -48,7 +49,9 @@ def bitcast(x: Tensor, *, type: np.dtype[Any]) -> Tensor:
 
 def _bitcast_complex(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """By way of the bytes of the parts."""
-    old, new, part = x.dtype.itemsize, dtype.itemsize, part_type(dtype)
+    old = x.dtype.itemsize
+    new = dtype.itemsize
+    part = part_type(dtype)
     shape = x.dims(0, -1) if new > old else vector(x.dims(), [old // new] * (new < old))
     octets = bitcast(stack([real(x), imag(x)], -1) if is_complex(x) else x, type=np.dtype(np.uint8))
     y = bitcast(octets.reshape(octets.size() / part.itemsize, part.itemsize), type=part).reshape(-1)
@@ -77,7 +80,8 @@ def population_count(x: Tensor) -> Tensor:
 
 @tf_rule("NextAfter")
 def next_after(x: Tensor, toward: Tensor) -> Tensor:
-    bits, tiniest = _bits(x), np.finfo(x.dtype).smallest_subnormal
+    bits = _bits(x)
+    tiniest = np.finfo(x.dtype).smallest_subnormal
     moved = _reinterpret(where((toward > x) ^ (x < 0), bits + 1, bits - 1), x.dtype)
     moved = where(x.eq(0), op.Sign(toward) * tiniest, moved)
     return where((x < toward) | (x > toward), moved, op.Max(x, toward))

@@ -58,13 +58,16 @@ def suppress_softly(
     *,
     pad_to_max_output_size: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    boxes, scores = single(ranked(boxes, 2)), ranked(scores, 1)
+    boxes = single(ranked(boxes, 2))
+    scores = ranked(scores, 1)
     if sigma.const is not None and sigma.const == 0:
         kept = suppress(boxes, scores, limit, overlap, floor)[0]
         final = scores[kept]
     else:
-        low, high = op.Min(boxes[:, :2], boxes[:, 2:]), op.Max(boxes[:, :2], boxes[:, 2:])
-        areas, is_soft = (high - low).prod(1), sigma > 0
+        low = op.Min(boxes[:, :2], boxes[:, 2:])
+        high = op.Max(boxes[:, :2], boxes[:, 2:])
+        areas = (high - low).prod(1)
+        is_soft = sigma > 0
 
         def effect(best: Tensor) -> tuple[Tensor, Tensor]:
             common = op.Max(op.Min(high, high[best]) - op.Max(low, low[best]), 0).prod(1)
@@ -97,10 +100,14 @@ def suppress_combined(
     pad_per_class: bool,
     clip_boxes: bool,
 ) -> tuple[Tensor, ...]:
-    boxes, scores = ranked(boxes, 4).swapaxes(1, 2), ranked(scores, 3).swapaxes(1, 2)
-    batch, classes, count = scores.dim(0), scores.dim(1), scores.dim(2)
+    boxes = ranked(boxes, 4).swapaxes(1, 2)
+    scores = ranked(scores, 3).swapaxes(1, 2)
+    batch = scores.dim(0)
+    classes = scores.dim(1)
+    count = scores.dim(2)
     # Boxes come in one set for all classes, or in one for each; every set is an image to ONNX.
-    sets, sharing = batch * boxes.dim(1), classes / boxes.dim(1)
+    sets = batch * boxes.dim(1)
+    sharing = classes / boxes.dim(1)
     kept = _suppress(boxes.reshape(sets, count, 4), scores.reshape(sets, sharing, count), class_limit, overlap, floor)
     cells = (kept[:, 0] * sharing + kept[:, 1]) * count + kept[:, 2]
     survivors = op.ScatterElements(full(scores.size(), -np.inf, np.float32), cells, scores.reshape(-1)[cells])
@@ -108,8 +115,10 @@ def suppress_combined(
     total = op.Min(vector(limit), vector(class_limit) * classes) if pad_per_class else vector(limit)
     survivors = concat([survivors.reshape(batch, classes * count), full([batch, total], -np.inf, np.float32)], 1)
     best, cells = op.TopK(survivors, total, axis=1)
-    valid, width = best > -np.inf, op.Max(count, 1)
-    labels, rows = where(valid, cells / width, 0), where(valid, cells % width, count)
+    valid = best > -np.inf
+    width = op.Max(count, 1)
+    labels = where(valid, cells / width, 0)
+    rows = where(valid, cells % width, count)
     boxes = concat([boxes, full([boxes.dims(0, 2), 1, 4], 0, np.float32)], 2)
     chosen = op.GatherND(boxes, stack([labels / sharing, rows], 2), batch_dims=1)
     chosen = op.Clip(chosen, 0, 1) if clip_boxes else chosen
@@ -146,14 +155,17 @@ def _padded(x: Tensor, size: Tensor, wanted: bool) -> Tensor:
 
 @tf_rule("DrawBoundingBoxes", "DrawBoundingBoxesV2")
 def draw(images: Tensor, boxes: Tensor, colors: Tensor | None = None) -> Tensor:
-    images, boxes = ranked(images, 4), ranked(boxes, 3)
-    depth, palette = images.dim(3), constant([[*color, 1.0] for color in _COLOURS])
+    images = ranked(images, 4)
+    boxes = ranked(boxes, 3)
+    depth = images.dim(3)
+    palette = constant([[*color, 1.0] for color in _COLOURS])
     palette = where(depth.eq(1), 1, palette)[:, :depth]
     period = constant(len(_COLOURS))
     if colors is not None and 0 not in ranked(colors, 2).shape:
         period = where(colors.dim(0) > 0, colors.dim(0), period)
         palette = concat([colors[:, :depth].reshape(colors.dim(0), depth), palette])
-    rows, columns = arange(images.dim(1))[:, None, None], arange(images.dim(2))[:, None]
+    rows = arange(images.dim(1))[:, None, None]
+    columns = arange(images.dim(2))[:, None]
     last = (images.dims()[[1, 2, 1, 2]] - 1).astype(np.float32)
     corners = (boxes * last).astype(np.int64)
 
@@ -196,7 +208,8 @@ def sample(
     """Makes all attempts at once, and takes the first that succeeds; failing that, the whole image."""
     if not 0 < max_attempts <= _MOST_ATTEMPTS:
         raise Unsupported(f"its max_attempts must be from 1 to {_MOST_ATTEMPTS}, not {max_attempts}")
-    shape, dtype = constant([4, max_attempts], np.int32), np.dtype(np.float32)
+    shape = constant([4, max_attempts], np.int32)
+    dtype = np.dtype(np.float32)
     if key is None:
         draws = importer.apply("RandomUniform", shape, dtype=dtype)
     else:
@@ -208,12 +221,14 @@ def sample(
 
     whole = where(boxes.size().eq(0), constant([[0.0, 0.0, 1.0, 1.0]]), 0)
     objects = op.Floor(concat([boxes.reshape(-1, 4), whole]) * concat([image, image]))
-    low, high = objects[:, :2], objects[:, 2:]
+    low = objects[:, :2]
+    high = objects[:, 2:]
     areas = (high - low).prod(1)
     common = op.Max(op.Min((begin + extent)[:, None], high) - op.Max(begin[:, None], low), 0).prod(2)
     succeeds = fits & any_of((areas >= 1) & (common / areas >= cover), 1)
     first = op.ArgMax(concat([succeeds.astype(np.int32), constant([1], np.int32)]), keepdims=0)
-    begin, extent = concat([begin, constant([[0.0, 0.0]])])[first], concat([extent, image[None]])[first]
+    begin = concat([begin, constant([[0.0, 0.0]])])[first]
+    extent = concat([extent, image[None]])[first]
     box = (concat([begin, begin + extent]) / concat([image, image])).reshape(1, 1, 4)
     return vector(begin, 0).astype(size.dtype), vector(extent, -1).astype(size.dtype), box
 

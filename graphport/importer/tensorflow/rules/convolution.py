@@ -29,7 +29,8 @@ def conv(
     layout = Layout(data_format)
     x = layout.enter(x)
     w, group = _weights(ranked(w, x.rank), sizes(x)[1], op_name)
-    spatial, kernel = sizes(x, 2), sizes(w, 2)
+    spatial = sizes(x, 2)
+    kernel = sizes(w, 2)
     window = layout.window(spatial, kernel, strides, padding, explicit_paddings, dilations, group)
     out = output_sizes(spatial, kernel, window)
     if has_zero(*x.shape[1:], *w.shape, *out):
@@ -103,14 +104,17 @@ def backprop_input(
     op_name: str,
 ) -> Tensor:
     layout = Layout(data_format)
-    g, w = layout.enter(g), ranked(w, len(data_format))
+    g = layout.enter(g)
+    w = ranked(w, len(data_format))
     if op_name == "Conv2DBackpropInputV2":
         shape = shape.dims()
     if shape.known_shape == (2,):  # only the height and width
-        spatial, channels = entries(shape), sizes(w)[-2]
+        spatial = entries(shape)
+        channels = sizes(w)[-2]
     else:
         wanted = entries(shape.reshape(g.rank))
-        spatial, channels = layout.spatial(wanted), wanted[layout.channel_axis]
+        spatial = layout.spatial(wanted)
+        channels = wanted[layout.channel_axis]
     w, group = _weights(w, channels, op_name)
     window = layout.window(spatial, sizes(w, 2), strides, padding, explicit_paddings, dilations, group)
     if has_zero(*g.shape[1:], *w.shape, *spatial):
@@ -134,7 +138,8 @@ def backprop_filter(
     op_name: str,
 ) -> Tensor:
     layout = Layout(data_format)
-    x, g = layout.enter(x), layout.enter(g)
+    x = layout.enter(x)
+    g = layout.enter(g)
     if op_name == "Conv2DBackpropFilterV2":
         shape = shape.dims()
     if has_zero(*x.shape, *g.shape):

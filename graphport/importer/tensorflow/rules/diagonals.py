@@ -26,15 +26,19 @@ class Band:
 
     def place(self, packed: Tensor, rows: Tensor, columns: Tensor, around: Any) -> Tensor:
         """Matrices with these diagonals, and `around` elsewhere."""
-        down, across, width = arange(rows)[:, None], arange(columns), packed.dim(-1)
+        down = arange(rows)[:, None]
+        across = arange(columns)
+        width = packed.dim(-1)
         diagonal = across - down
         inside = (diagonal >= self.low) & (diagonal <= self.high)
         at = (self.high - diagonal) * width + op.Min(down, across) + self._indent(diagonal, rows, columns, width)
         return where(inside, op.Gather(_flat(packed), where(inside, at, 0), axis=-1), around)
 
     def take(self, x: Tensor, padding: Any) -> Tensor:
-        rows, columns = x.dim(-2), x.dim(-1)
-        diagonal, width = arange(self.high, self.low - 1, -1)[:, None], self.longest(rows, columns)
+        rows = x.dim(-2)
+        columns = x.dim(-1)
+        diagonal = arange(self.high, self.low - 1, -1)[:, None]
+        width = self.longest(rows, columns)
         along = arange(width) - self._indent(diagonal, rows, columns, width)
         inside = (along >= 0) & (along < _length(diagonal, rows, columns))
         at = (along + op.Max(-diagonal, 0)) * columns + along + op.Max(diagonal, 0)
@@ -68,7 +72,9 @@ def matrix_diag(diagonal: Tensor) -> Tensor:
 def matrix_diag_v3(
     packed: Tensor, k: Static[list[int]], rows: Tensor, columns: Tensor, padding: Tensor, *, align: str = "LEFT_LEFT"
 ) -> Tensor:
-    band, rows, columns = _band(k, align), index(scalar(rows)), index(scalar(columns))
+    band = _band(k, align)
+    rows = index(scalar(rows))
+    columns = index(scalar(columns))
     if band.low == band.high == 0 and rows.const == columns.const == -1:
         return where(linalg.eye(packed.dim(-1), packed.dim(-1)), packed.unsqueeze(-1), padding)
     # A size that is not given is the least that fits; if neither is given, the matrix is square.

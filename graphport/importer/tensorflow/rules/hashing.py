@@ -12,7 +12,9 @@ from graphport.importer.tensorflow.rules.rows import Rows
 from graphport.importer.tensorflow.rules.text import Bytes, joined
 from graphport.ir import Tensor, constant, full, loop, op, vector, where
 
-_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+_K0 = 0xC3A5C85C97CB3127
+_K1 = 0xB492B66FBE98F273
+_K2 = 0x9AE16A3B2F90404F
 _MURMUR = 0xC6A4A7935BD1E995
 _SIP = 0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573
 _ALL = 2**64 - 1
@@ -26,7 +28,8 @@ class Words:
     def __init__(self, strings: Tensor) -> None:
         text = Bytes.of(strings)
         self.lengths, self.size = text.rows.lengths, _unsigned(text.rows.lengths)
-        self._starts, self._end = text.rows.starts, text.codes.dim(0)
+        self._starts = text.rows.starts
+        self._end = text.codes.dim(0)
         ahead = op.Range(0, self._end + 1, 1)[:, None] + np.arange(8)
         left = vector(self.lengths[text.rows.ids] - text.rows.columns, 0)
         codes = _unsigned(where(constant(np.arange(8)) < left[:, None], vector(text.codes, [0] * 8)[ahead], 0))
@@ -68,7 +71,9 @@ def hash_bucket(x: Tensor, *, num_buckets: int, key: Sequence[int] = (), op_name
 
 def _farm(s: Words) -> Tensor:
     """FarmHash's Fingerprint64, which has a formula for each range of lengths."""
-    factor, first, last = s.size * 2 + _K2, s.at(0), s.from_end(8)
+    factor = s.size * 2 + _K2
+    first = s.at(0)
+    last = s.from_end(8)
     low = (first & 0xFF) + _left(s.at(s.lengths / 2) & 0xFF, 8)
     to_3 = _shift_mix(low * _K2 ^ (s.size + _left(s.from_end(1), 2)) * _K0) * _K2
     to_7 = _mix(s.size + _left(first & 0xFFFFFFFF, 3), s.from_end(4), factor)
@@ -106,7 +111,8 @@ def _farm_long(s: Words) -> Tensor:
     y = s.fill(81 * _K1 + 113)
     state = [s.fill(81 * _K2) + s.at(0), y, _shift_mix(y * _K2 + 113) * _K2, *[s.fill(0)] * 4]
     x, y, z, v0, v1, w0, w1 = s.fold(lambda i, *now: absorb(i * 64, now, _K1, 1), state, (s.lengths - 1) / 64)
-    factor, w0 = _left(z & 0xFF, 1) + _K1, w0 + _unsigned((s.lengths - 1) % 64)
+    factor = _left(z & 0xFF, 1) + _K1
+    w0 = w0 + _unsigned((s.lengths - 1) % 64)
     x, y, z, v0, v1, w0, w1 = absorb(s.lengths - 64, [x, y, z, v0 + w0, v1, v0 + w0 + w0, w1], factor, 9)
     return _mix(_mix(v0, w0, factor) + _shift_mix(y) * _K0 + z, _mix(v1, w1, factor) + x, factor)
 
@@ -117,8 +123,10 @@ def _sip(s: Words, key: Sequence[int]) -> Tensor:
     def stir(rounds: int, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
         for _ in range(rounds):
             for turn_b, turn_d in ((13, 16), (17, 21)):
-                a, c = a + b, c + d
-                b, d = _rotate(b, 64 - turn_b) ^ a, _rotate(d, 64 - turn_d) ^ c
+                a = a + b
+                c = c + d
+                b = _rotate(b, 64 - turn_b) ^ a
+                d = _rotate(d, 64 - turn_d) ^ c
                 a, c = c, _rotate(a, 32)
         return [a, b, c, d]
 
@@ -219,7 +227,8 @@ def _combinations(features: Sequence[Feature]) -> tuple[list[Tensor], Rows]:
     counts = features[0][1].lengths
     for _, own in features[1:]:
         counts *= own.lengths
-    rows, parts = Rows(counts), []
+    rows = Rows(counts)
+    parts = []
     number = rows.columns
     for values, own in reversed(features):
         choices = own.lengths[rows.ids]

@@ -56,7 +56,8 @@ def tensor_scatter(x: Tensor, indices: Tensor, updates: Tensor, *, op_name: str,
     if len(indices.known_shape or ()) == 1:  # each element is then an index of its own
         indices = indices[:, None]
     if bad_indices_policy == "IGNORE":
-        valid, depth = _in_range(indices, x).reshape(-1), indices.dim(-1)
+        valid = _in_range(indices, x).reshape(-1)
+        depth = indices.dim(-1)
         updates = op.Compress(updates.reshape(valid.size(), x.dims()[depth:]), valid, axis=0)
         indices = op.Compress(indices.reshape(valid.size(), depth), valid, axis=0)
     return op.ScatterND(x, indices, -updates if how == "Sub" else updates, reduction=_REDUCTIONS[how])
@@ -111,13 +112,15 @@ def unravel_index(indices: Tensor, sizes: Tensor) -> Tensor:
 
 @tf_rule("DynamicPartition")
 def dynamic_partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> list[Tensor]:
-    rows, flat = flatten_front(x, partitions), partitions.reshape(-1)
+    rows = flatten_front(x, partitions)
+    flat = partitions.reshape(-1)
     return [op.Compress(rows, flat.eq(k), axis=0) for k in range(num_partitions)]
 
 
 @tf_rule("DynamicStitch", "ParallelDynamicStitch")
 def dynamic_stitch(indices: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
-    places, rows = vector(indices), concat([flatten_front(x, i) for x, i in zip(data, indices)])
+    places = vector(indices)
+    rows = concat([flatten_front(x, i) for x, i in zip(data, indices)])
     # Of equal indices the last wins. Those that never occur take a row of zeros from the end.
     rows = concat([rows, zeros([1, rows.dims(1)], rows.dtype)])
     count = vector(places, -1).max() + 1

@@ -33,7 +33,8 @@ def matrix_triangular_solve(a: Tensor, b: Tensor, *, lower: bool, adjoint: bool)
 
 @tf_rule("BandedTriangularSolve")
 def banded_triangular_solve(bands: Tensor, b: Tensor, *, lower: bool, adjoint: bool) -> Tensor:
-    reach, size = bands.dim(-2) - 1, bands.dim(-1)
+    reach = bands.dim(-2) - 1
+    size = bands.dim(-1)
     band = Band(-reach, 0, "LEFT_RIGHT") if lower else Band(0, reach, "LEFT_RIGHT")
     return matrix_triangular_solve(band.place(bands, size, size, 0), b, lower=lower, adjoint=adjoint)
 
@@ -72,7 +73,8 @@ def matrix_determinant(a: Tensor) -> Tensor:
 @tf_rule("LogMatrixDeterminant")
 def log_matrix_determinant(a: Tensor) -> list[Tensor]:
     packed, _, sign = linalg.lu(_square(a))
-    pivots, last = linalg.diagonal(packed), a.rank - 2
+    pivots = linalg.diagonal(packed)
+    last = a.rank - 2
     return [x.astype(a.dtype) for x in (sign * op.Sign(pivots).prod(last), op.Log(modulus(pivots)).sum(last))]
 
 
@@ -85,7 +87,8 @@ def lu(a: Tensor, *, output_idx_type: np.dtype[Any]) -> list[Tensor]:
 @tf_rule("Cholesky")
 def cholesky(a: Tensor) -> Tensor:
     """The whole lower triangle is NaN if the matrix is not positive definite."""
-    factor, at = linalg.cholesky(_square(a)), arange(a.dim(-1))
+    factor = linalg.cholesky(_square(a))
+    at = arange(a.dim(-1))
     failed = any_of(~(real(linalg.diagonal(factor)) > 0), a.rank - 2)
     return where(failed[..., None, None] & (at[:, None] >= at), np.nan, factor).astype(a.dtype)
 
@@ -120,7 +123,8 @@ def _wide(x: Tensor) -> Tensor:
 
 def _square(a: Tensor, adjoint: bool = False) -> Tensor:
     """In double precision, and known to be square."""
-    wide, (rows, columns) = _wide(a), a.shape[-2:]
+    wide = _wide(a)
+    rows, columns = a.shape[-2:]
     if dims.is_static([rows, columns]) and rows != columns:
         raise InvalidModel(f"it takes square matrices, not {a}")
     size = a.dim(-1 if isinstance(columns, int) else -2)

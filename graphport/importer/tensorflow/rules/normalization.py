@@ -34,7 +34,8 @@ def batch_norm(
     is_training: bool,
 ) -> tuple[Tensor, ...]:
     """The first two reserve spaces hold the statistics that were used, as on TensorFlow's CPU."""
-    layout, unused = _layout(x, data_format), constant(0, scale.dtype)
+    layout = _layout(x, data_format)
+    unused = constant(0, scale.dtype)
     wide = ranked(x, len(layout.name)).astype(scale.dtype)
     if not is_training:
         y = op.BatchNormalization(layout.enter(wide), scale, offset, mean, variance, epsilon=epsilon)
@@ -47,9 +48,11 @@ def batch_norm(
     batch_variance = (centered * centered).sum(axes) / count
     cells = wide.shape[2:]
     if axis == 1 and wide.shape[0] == 1 and dims.static_size(cells):  # how Keras 2 spells a layer norm
-        normal, factor = op.LayerNormalization(wide, full(cells, 1, wide.dtype), axis=2, epsilon=epsilon), scale
+        normal = op.LayerNormalization(wide, full(cells, 1, wide.dtype), axis=2, epsilon=epsilon)
+        factor = scale
     else:
-        normal, factor = centered, scale / op.Sqrt(batch_variance + epsilon)
+        normal = centered
+        factor = scale / op.Sqrt(batch_variance + epsilon)
     y = normal * _per_channel(factor, wide, axis) + _per_channel(offset, wide, axis)
 
     def running(old: Tensor, new: Tensor) -> Tensor:
@@ -73,7 +76,8 @@ def batch_norm_grad(
     is_training: bool,
 ) -> tuple[Tensor, ...]:
     layout = _layout(x, data_format)
-    wide, axis = ranked(x, len(layout.name)).astype(scale.dtype), layout.channel_axis
+    wide = ranked(x, len(layout.name)).astype(scale.dtype)
+    axis = layout.channel_axis
     scale, mean, reciprocal = (_per_channel(p, wide, axis) for p in (scale, mean, 1 / op.Sqrt(variance + epsilon)))
     dx, dscale, doffset = batch_norm_gradient(
         g.astype(wide.dtype), wide - mean, scale, reciprocal, _other_axes(wide, axis), is_training

@@ -15,7 +15,10 @@ from graphport.schemas.formatting import format_floats
 
 _WIDEST = 1 << 10  # characters that a number may be padded to
 _MOST_DECIMALS = 12  # a float32 times 10 to this power is still exact in float64
-_DIGITS, _LIMBS, _LIMB = 51, 11, 1 << 16  # room for the largest such product
+# Room for the largest such product
+_DIGITS = 51
+_LIMBS = 11
+_LIMB = 1 << 16
 
 
 @tf_rule("StringToNumber")
@@ -31,12 +34,14 @@ def as_string(x: Tensor, *, precision: int, scientific: bool, shortest: bool, wi
         return where(x, literal("true"), literal("false"))
     if x.dtype == object:
         return _padded(x, width, fill)
-    decimals, is_finite = 6 if precision < 0 else precision, constant(True)
+    decimals = 6 if precision < 0 else precision
+    is_finite = constant(True)
     if x.dtype.kind in "iu":
         if width <= 0 and not fill:
             return x.astype(object)
         pieces = op.StringSplit(joined("-", x.astype(object)), delimiter="-")[0]
-        is_negative, pieces = x < 0, concat([pieces, full([x.dims(), 3], b"", object)], -1)
+        is_negative = x < 0
+        pieces = concat([pieces, full([x.dims(), 3], b"", object)], -1)
         digits = joined(pieces[..., 1], pieces[..., 2])
     elif not is_float(x.dtype):
         raise Unsupported(f"it writes {x.dtype} numbers")
@@ -45,7 +50,8 @@ def as_string(x: Tensor, *, precision: int, scientific: bool, shortest: bool, wi
         return format_floats(x.astype(np.float64), template=f"%{fill}{width if width > 0 else ''}.{decimals}{kind}")
     else:
         x = x.astype(np.float64)
-        is_negative, is_finite = has_sign_bit(x), abs(x) < np.inf
+        is_negative = has_sign_bit(x)
+        is_finite = abs(x) < np.inf
         digits = _fixed_point(where(is_finite, abs(x), 0).reshape(-1), decimals).reshape(x.dims())
         digits = where(is_finite, digits, where(op.IsNaN(x), literal("nan"), literal("inf")))
     sign = where(is_negative, literal("-"), literal(fill if fill in " +" and x.dtype.kind != "u" else ""))

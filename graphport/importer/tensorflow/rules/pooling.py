@@ -21,7 +21,8 @@ _NHWC = Layout("NHWC")
 def _prepare(
     x: Tensor, ksize: Ints, strides: Ints, padding: str, layout: Layout, explicit_paddings: Ints = ()
 ) -> tuple[Tensor, list[int], Window]:
-    x, kernel = layout.enter(x), layout.steps("ksize", ksize)
+    x = layout.enter(x)
+    kernel = layout.steps("ksize", ksize)
     return x, kernel, layout.window(sizes(x, 2), kernel, strides, padding, explicit_paddings)
 
 
@@ -97,7 +98,8 @@ def max_pool_grad(
     explicit_paddings: Ints = (),
     op_name: str,
 ) -> Tensor:
-    layout, is_second = Layout(data_format), "GradGrad" in op_name
+    layout = Layout(data_format)
+    is_second = "GradGrad" in op_name
     if has_zero(*g.known_shape or (), *y.known_shape or ()):
         return zeros_like(y if is_second else x)
     x, kernel, window = _prepare(x, ksize, strides, padding, layout, explicit_paddings)
@@ -128,7 +130,8 @@ def average_pool_grad(
     shape: Tensor, g: Tensor, *, ksize: Ints, strides: Ints, padding: str, data_format: str
 ) -> Tensor:
     layout = Layout(data_format)
-    g, kernel = layout.enter(g), layout.steps("ksize", ksize)
+    g = layout.enter(g)
+    kernel = layout.steps("ksize", ksize)
     if has_zero(*g.shape):
         return full(shape, 0, g.dtype)
     spatial = layout.spatial(entries(shape.reshape(g.rank)))
@@ -139,7 +142,8 @@ def average_pool_grad(
 @tf_rule("ExtractImagePatches", "ExtractVolumePatches")
 def extract_patches(x: Tensor, *, ksizes: Ints, strides: Ints, padding: str, rates: Ints = ()) -> Tensor:
     layout = Layout("NHWC" if len(ksizes) == 4 else "NDHWC")
-    x, kernel = layout.enter(x), layout.steps("ksizes", ksizes)
+    x = layout.enter(x)
+    kernel = layout.steps("ksizes", ksizes)
     window = layout.window(sizes(x, 2), kernel, strides, padding, dilations=rates)
     if len(kernel) == 3 and padding == "SAME":  # here alone, windows that leave cells over are centered
         spare = op.Max((x.dims(2) + window.strides - 1) % window.strides + 1 - kernel, 0)
@@ -156,7 +160,9 @@ def dilation(x: Tensor, w: Tensor, *, strides: Ints, rates: Ints, padding: str) 
 
 @tf_rule("Dilation2DBackpropInput", "Dilation2DBackpropFilter")
 def dilation_grad(x: Tensor, w: Tensor, g: Tensor, *, strides: Ints, rates: Ints, padding: str, op_name: str) -> Tensor:
-    x, w, g = _NHWC.enter(x), ranked(w, 3), _NHWC.enter(g)
+    x = _NHWC.enter(x)
+    w = ranked(w, 3)
+    g = _NHWC.enter(g)
     raised, positions = _raised_cells(x, w, strides, rates, padding)
     best = op.ArgMax(raised, axis=-1)
     position = op.GatherElements(positions.expand(raised.dims()), best, axis=-1).squeeze(-1)

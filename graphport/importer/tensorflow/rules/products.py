@@ -22,7 +22,8 @@ def mat_mul(a: Tensor, b: Tensor, *, op_name: str, transpose_a: bool, transpose_
 @tf_rule("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_mat_mul(a: Tensor, b: Tensor, *, adj_x: bool, adj_y: bool, Tout: np.dtype[Any] | None = None) -> Tensor:
     if Tout is not None:
-        a, b = a.astype(Tout), b.astype(Tout)
+        a = a.astype(Tout)
+        b = b.astype(Tout)
     return (adjoint(a) if adj_x else a) @ (adjoint(b) if adj_y else b)
 
 

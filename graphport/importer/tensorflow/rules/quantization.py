@@ -25,7 +25,8 @@ class Grid:
     def nudged(cls, least: Tensor, most: Tensor, bits: int, narrow: bool) -> "Grid":
         if not 2 <= bits <= 16:
             raise InvalidModel(f"its num_bits must be from 2 to 16, not {bits}")
-        first, last = int(narrow), 2**bits - 1
+        first = int(narrow)
+        last = 2**bits - 1
         step = (most - least) / (last - first)
         zero = round_half_away(op.Min(op.Max(first - least / step, first), last))
         return cls((first - zero) * step, (last - zero) * step, step, (last - first) / (most - least))
@@ -55,7 +56,8 @@ def fake_quant_args_grad(g: Tensor, x: Tensor, *, min: float, max: float, num_bi
 def fake_quant_grad(
     g: Tensor, x: Tensor, least: Tensor, most: Tensor, *, num_bits: int, narrow_range: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grid, is_off = Grid.nudged(least, most, num_bits, narrow_range), least.eq(0) & most.eq(0)
+    grid = Grid.nudged(least, most, num_bits, narrow_range)
+    is_off = least.eq(0) & most.eq(0)
     masks = is_off | ((x >= grid.least) & (x <= grid.most)), ~is_off & (x < grid.least), ~is_off & (x > grid.most)
     within, below, above = (g * mask.astype(g.dtype) for mask in masks)
     return within, below.sum_like(least), above.sum_like(most)
@@ -87,10 +89,12 @@ def round_trip(
     if not 0 < bits < 63:
         raise InvalidModel(f"its num_bits must be from 1 to 62, not {bits}")
     if range_given:
-        least, most = _along(least, x, axis), _along(most, x, axis)
+        least = _along(least, x, axis)
+        most = _along(most, x, axis)
     else:
         others = [other for other in range(x.rank) if other != axis]
-        least, most = x.min(others, keepdims=True), x.max(others, keepdims=True)
+        least = x.min(others, keepdims=True)
+        most = x.max(others, keepdims=True)
     first, last = (narrow_range - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed_input else (0, 2**bits - 1)
     scale, by_least = _symmetric_scale(least, most, first, last)
     step = where(by_least, least / first, most / last)
@@ -118,13 +122,15 @@ def quantize(
     axis: int,
     ensure_minimum_range: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    first, last = np.iinfo(T).min, np.iinfo(T).max
+    first = np.iinfo(T).min
+    last = np.iinfo(T).max
     width = op.Max(abs(least), abs(most), 1) * ensure_minimum_range
     least = op.Min(least, 0)
     most = op.Max(most, least + width, 0)
     if mode == "SCALED":
         scale = _symmetric_scale(least, most, first + narrow_range, last)[0]
-        least, most = (first + narrow_range) / scale, last / scale
+        least = (first + narrow_range) / scale
+        most = last / scale
     else:
         scale = (last - first) / (most - least)
     low, high, scale = (_along(bound, x, axis) for bound in (least, most, scale))
@@ -141,8 +147,11 @@ def quantize(
 def dequantize(
     x: Tensor, least: Tensor, most: Tensor, *, mode: str, narrow_range: bool, axis: int, dtype: np.dtype[Any]
 ) -> Tensor:
-    first, last = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-    least, most, levels = _along(least, x, axis), _along(most, x, axis), x.astype(np.float32)
+    first = np.iinfo(x.dtype).min
+    last = np.iinfo(x.dtype).max
+    least = _along(least, x, axis)
+    most = _along(most, x, axis)
+    levels = x.astype(np.float32)
     if mode == "SCALED":
         return (levels * (op.Max(least / (first + narrow_range), most / last) if first else most / last)).astype(dtype)
     step = (most - least) / (last - first)

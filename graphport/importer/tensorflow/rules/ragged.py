@@ -18,7 +18,8 @@ def ragged_range(starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: np.
     if is_float(starts.dtype):
         counts = op.Ceil((limits - starts) / deltas).astype(np.int64)
     else:
-        spans, steps = index(limits) - index(starts), index(deltas)
+        spans = index(limits) - index(starts)
+        steps = index(deltas)
         counts = (spans + steps - op.Sign(steps)) / steps
     rows = Rows(op.Max(counts, 0).reshape(-1))
     start, delta = (x.expand(rows.count)[rows.ids] for x in (starts, deltas))
@@ -29,7 +30,8 @@ def ragged_range(starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: np.
 def ragged_gather(
     nested_splits: Sequence[Tensor], values: Tensor, indices: Tensor, *, Tsplits: np.dtype[Any]
 ) -> tuple[list[Tensor], Tensor]:
-    shape, chosen = indices.dims(), index(indices).reshape(-1)
+    shape = indices.dims()
+    chosen = index(indices).reshape(-1)
     levels = [arange(shape[:axis].prod() + 1) * shape[axis] for axis in range(1, indices.rank)]
     for splits in map(vector, nested_splits):
         rows = Rows(splits[chosen + 1] - splits[chosen])
@@ -60,7 +62,8 @@ def to_tensor(
     # Each cell holds the number of its row at the next level. One past the last row is an empty one.
     cells = op.Min(arange(sizes[0]), count)
     for (rows, total), size in zip(levels, sizes[1:]):
-        steps, cells = arange(size), cells[..., None]
+        steps = arange(size)
+        cells = cells[..., None]
         cells = where(steps < vector(rows.lengths, 0)[cells], rows.splits[cells] + steps, total)
     return concat([values, default.expand(1, values.dims(1))])[cells]
 
@@ -68,7 +71,8 @@ def to_tensor(
 def _levels(partitions: Sequence[Tensor], kinds: Sequence[str]) -> tuple[Tensor, list[tuple[Rows, Tensor]]]:
     """The number of outermost rows; and each level's rows, with the number of their elements."""
     first = index(partitions[0]).reshape() if kinds[0] == "FIRST_DIM_SIZE" else partitions[0].size() - 1
-    count, levels = first, []
+    count = first
+    levels = []
     for partition, kind in list(zip(partitions, kinds, strict=True))[kinds[0] == "FIRST_DIM_SIZE" :]:
         if kind not in ("ROW_SPLITS", "VALUE_ROWIDS"):
             raise Unsupported(f"one of its partitions is {kind}")

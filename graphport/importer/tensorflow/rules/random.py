@@ -24,7 +24,8 @@ from graphport.maths import philox, special
 
 DType = np.dtype[Any]
 
-_PHILOX, _ANY_ALGORITHM = 1, 3
+_PHILOX = 1
+_ANY_ALGORITHM = 3
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -66,7 +67,8 @@ class Stateless:
         """Box and Muller's transform, which turns two uniform values into two normal ones."""
         size = vector(shape).prod()
         pairs = self.uniform([(size + 1) / 2, 2], dtype if dtype == _DOUBLE else np.dtype(np.float32))
-        radius, turn = op.Sqrt(-2 * op.Log(op.Max(pairs[:, 0], 1e-7))), 2 * math.pi * pairs[:, 1]
+        radius = op.Sqrt(-2 * op.Log(op.Max(pairs[:, 0], 1e-7)))
+        turn = 2 * math.pi * pairs[:, 1]
         return stack([radius * op.Sin(turn), radius * op.Cos(turn)], 1).reshape(-1)[:size].reshape(shape).astype(dtype)
 
     def bits(self, shape: Any, dtype: DType) -> Tensor:
@@ -118,7 +120,8 @@ def _integers(source: Source, shape: Tensor, low: Tensor, high: Tensor) -> Tenso
 def _between(source: Source, shape: Any, low: Tensor, high: Tensor) -> Tensor:
     """A standard normal, given that it lies between the bounds. The lower tail has the precision, so work there."""
     mirror = where(low + high > 0, constant(-1, _DOUBLE), 1)
-    first, last = special.normal_cdf(low * mirror), special.normal_cdf(high * mirror)
+    first = special.normal_cdf(low * mirror)
+    last = special.normal_cdf(high * mirror)
     return op.Min(op.Max(mirror * special.ndtri(first + (last - first) * source.uniform(shape)), low), high)
 
 
@@ -145,23 +148,28 @@ def _bisected(is_enough: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, 
     def halve(_: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         middle = op.Ceil((low + high) / 2) if whole else (low + high) / 2
         enough = is_enough(middle)
-        low, high = where(enough, low, middle), where(enough, middle, high)
+        low = where(enough, low, middle)
+        high = where(enough, middle, high)
         return any_of(high - low > (1 if whole else 1e-9)), [low, high], []
 
     return loop(halve, [low, high], trips=64)[1]
 
 
 def _gamma(source: Source, shape: Any, alpha: Tensor) -> Tensor:
-    u, a = source.uniform(shape), alpha.astype(_DOUBLE)
+    u = source.uniform(shape)
+    a = alpha.astype(_DOUBLE)
     least = math.log(float(ml_dtypes.finfo(alpha.dtype).tiny))
-    low, high = full(shape, least, _DOUBLE), op.Log(2 * a + 60).expand(shape)
+    low = full(shape, least, _DOUBLE)
+    high = op.Log(2 * a + 60).expand(shape)
     logarithm = _bisected(lambda y: special.incomplete_gamma(a, op.Exp(y), upper=False) > u, low, high, whole=False)
     return op.Exp(logarithm).assume(u.known_shape).astype(alpha.dtype)
 
 
 def _poisson(source: Source, shape: Any, rate: Tensor) -> Tensor:
-    u, rate = source.uniform(shape), rate.astype(_DOUBLE)
-    low, high = full(shape, -1, _DOUBLE), op.Ceil(2 * rate + 60).expand(shape)
+    u = source.uniform(shape)
+    rate = rate.astype(_DOUBLE)
+    low = full(shape, -1, _DOUBLE)
+    high = op.Ceil(2 * rate + 60).expand(shape)
     k = _bisected(lambda k: special.incomplete_gamma(k + 1, rate, upper=True) > u, low, high, whole=True)
     return k.assume(u.known_shape)
 
@@ -246,8 +254,11 @@ def stateless_poisson(shape: Tensor, seed: Tensor, rate: Tensor, *, dtype: DType
 
 @tf_rule("StatelessRandomBinomial")
 def stateless_binomial(shape: Tensor, seed: Tensor, counts: Tensor, chances: Tensor, *, dtype: DType) -> Tensor:
-    u, n, p = seeded(seed).uniform(shape), counts.astype(_DOUBLE), chances.astype(_DOUBLE)
-    low, high = full(shape, -1, _DOUBLE), n.expand(shape)
+    u = seeded(seed).uniform(shape)
+    n = counts.astype(_DOUBLE)
+    p = chances.astype(_DOUBLE)
+    low = full(shape, -1, _DOUBLE)
+    high = n.expand(shape)
     k = _bisected(lambda k: (k >= n) | (special.betainc(n - k, k + 1, 1 - p) > u), low, high, whole=True)
     return k.assume(u.known_shape).astype(dtype)
 

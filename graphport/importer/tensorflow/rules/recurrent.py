@@ -48,8 +48,12 @@ def lstm(
     op_name: str,
     wanted: frozenset[int],
 ) -> list[Tensor | None]:
-    x, c, h, numbers = ranked(x, 3), ranked(c, 2), ranked(h, 2), sorted(wanted)
-    inputs, recurrent = x @ w[: x.dim(2)] + b, w[x.dim(2) :]
+    x = ranked(x, 3)
+    c = ranked(c, 2)
+    h = ranked(h, 2)
+    numbers = sorted(wanted)
+    inputs = x @ w[: x.dim(2)] + b
+    recurrent = w[x.dim(2) :]
 
     def step(t: Tensor, c: Tensor, h: Tensor) -> Any:
         i, second, third, o = _quarters(inputs[t] + h @ recurrent)
@@ -69,11 +73,15 @@ def _lstm_step(gates: Any, c: Tensor, peepholes: Peepholes, forget_bias: float, 
     """The input gate, new state, forget gate, output gate, candidate, squashed state and output."""
     i, candidate, f, o = gates
     if peepholes:
-        i, f = i + c * peepholes[0], f + c * peepholes[1]
-    i, candidate, f = op.Sigmoid(i), op.Tanh(candidate), op.Sigmoid(f + forget_bias if forget_bias else f)
+        i = i + c * peepholes[0]
+        f = f + c * peepholes[1]
+    i = op.Sigmoid(i)
+    candidate = op.Tanh(candidate)
+    f = op.Sigmoid(f + forget_bias if forget_bias else f)
     c = candidate * i + c * f
     c = op.Clip(c, -clip, clip) if clip > 0 else c
-    o, squashed = op.Sigmoid(o + c * peepholes[2] if peepholes else o), op.Tanh(c)
+    o = op.Sigmoid(o + c * peepholes[2] if peepholes else o)
+    squashed = op.Tanh(c)
     return [i, c, f, o, candidate, squashed, o * squashed]
 
 
@@ -84,7 +92,8 @@ def lstm_cell_grad(x: Tensor, before: Tensor, h: Tensor, w: Tensor, *rest: Tenso
     do = o * (1 - o) * dh * squashed
     dc = (1 - squashed * squashed) * dh * o + dc
     dc = dc + do * wco if use_peephole else dc
-    di, df = i * (1 - i) * dc * candidate, f * (1 - f) * dc * before
+    di = i * (1 - i) * dc * candidate
+    df = f * (1 - f) * dc * before
     gates = concat([di, (1 - candidate * candidate) * dc * i, df, do], 1)
     if not use_peephole:
         return [dc * f, gates, *map(zeros_like, (wci, wcf, wco))]
@@ -95,13 +104,19 @@ def lstm_cell_grad(x: Tensor, before: Tensor, h: Tensor, w: Tensor, *rest: Tenso
 def lstm_grad(
     length: Tensor, x: Tensor, c: Tensor, h: Tensor, w: Tensor, *rest: Tensor, use_peephole: bool, op_name: str
 ) -> list[Tensor]:
-    x, c, h, w = ranked(x, 3), ranked(c, 2), ranked(h, 2), ranked(w, 2)
-    parameters, (*steps, outputs, state_grads, output_grads) = rest[:4], rest[4:]
-    states, outputs = concat([c[None], steps[1]]), concat([h[None], outputs])
+    x = ranked(x, 3)
+    c = ranked(c, 2)
+    h = ranked(h, 2)
+    w = ranked(w, 2)
+    parameters = rest[:4]
+    *steps, outputs, state_grads, output_grads = rest[4:]
+    states = concat([c[None], steps[1]])
+    outputs = concat([h[None], outputs])
 
     def step(count: Tensor, dc: Tensor, dh: Tensor, *sums: Tensor) -> Any:
         t = length - 1 - count
-        forward, incoming = [each[t] for each in steps], (state_grads[t] + dc, output_grads[t] + dh)
+        forward = [each[t] for each in steps]
+        incoming = (state_grads[t] + dc, output_grads[t] + dh)
         dc, gates, *peepholes = lstm_cell_grad(
             x, states[t], h, w, *parameters, *forward, *incoming, use_peephole=use_peephole
         )
@@ -148,7 +163,8 @@ def greedy_decoder(logits: Tensor, lengths: Tensor, *, merge_repeated: bool, bla
     kept = within & ~labels.eq(logits.dim(2) + blank_index if blank_index < 0 else blank_index)
     if merge_repeated:
         kept &= ~labels.eq(op.Pad(labels, [0, 1, 0, 0], -1)[:, :-1])
-    cells, counts = op.NonZero(kept).transpose(), op.CumSum(kept.astype(np.int64), 1)
+    cells = op.NonZero(kept).transpose()
+    counts = op.CumSum(kept.astype(np.int64), 1)
     indices = stack([cells[:, 0], op.GatherND(counts, cells) - 1], 1)
     shape = vector(logits.dim(0), op.Max(counts.max(), 0))
     return [indices, op.GatherND(labels, cells), shape, -where(within, logits.max(2), 0).sum(1, keepdims=True)]

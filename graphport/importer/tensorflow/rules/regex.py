@@ -19,7 +19,9 @@ from graphport.importer.tensorflow.rules.text import characters, join_rows, join
 from graphport.ir import Tensor, arange, constant, full, loop, op, where
 from graphport.schemas.tensorflow.attributes import string_bytes
 
-_DEEPEST, _MOST_STEPS = 32, 20_000  # limits on the nesting of a pattern, and on the size of its matcher
+# Limits on the nesting of a pattern, and on the size of its matcher
+_DEEPEST = 32
+_MOST_STEPS = 20_000
 
 _TOKEN = r"""(?sx)
         \\Q.*?(?:\\E|\Z)
@@ -71,8 +73,10 @@ def full_match(x: Tensor, pattern: Static[str]) -> Tensor:
 
 @tf_rule("StaticRegexReplace")
 def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: bool) -> Tensor:
-    parser, flat = Parser(pattern), x.reshape(-1)
-    tree, template = parser.parse(), _template(rewrite)
+    parser = Parser(pattern)
+    flat = x.reshape(-1)
+    tree = parser.parse()
+    template = _template(rewrite)
     if any(isinstance(part, int) and part > parser.groups for part in template):
         raise InvalidModel(f"its rewrite {rewrite!r} names a group that the pattern {pattern!r} lacks")
     delimiters = _delimiters(tree) if "\\" not in rewrite else None
@@ -105,7 +109,8 @@ def _delimiters(tree: Group) -> list[bytes] | None:
         return None
     if all(re.fullmatch(_PLAIN, atom) and atom != "." for atom in atoms):
         return [string_bytes("".join(atom[-1] for atom in atoms))]
-    (atom, *others), items = atoms, atoms[0][1:-1]
+    atom, *others = atoms
+    items = atoms[0][1:-1]
     if others or not atom.isascii() or "[:" in items or not re.fullmatch(rf"\[(?!\^)(?:{_PLAIN})+\]", atom):
         return None
     ranges = re.findall(rf"({_PLAIN})(?:-({_PLAIN}))?", items)
@@ -116,7 +121,8 @@ class Parser:
     """RE2's syntax."""
 
     def __init__(self, pattern: str) -> None:
-        self.pattern, self.groups = pattern, 0
+        self.pattern = pattern
+        self.groups = 0
         self._tokens = iter(re.findall(_TOKEN, pattern))
 
     def parse(self, flags: frozenset[str] = frozenset(), number: int | None = 0, depth: int = 0) -> Group:
@@ -259,7 +265,8 @@ class Matcher:
         if isinstance(node, Repeat):
             return self._match_repeat(node, rest)
         slot = 2 * self.groups.index(node.number) if node.number in self.groups else None
-        rest, result = self._column(slot, rest) if slot else rest, None
+        rest = self._column(slot, rest) if slot else rest
+        result = None
         for option in reversed(node.options):
             current = rest
             for child in reversed(option):

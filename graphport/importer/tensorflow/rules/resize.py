@@ -66,17 +66,21 @@ class Axis:
         return Taps(self.clamp(stack([below, op.Ceil(points)], 1)), weights)
 
     def cubic(self) -> Taps:
-        points, a = self.points()[:, None], -0.5 if self.half_pixel_centers else -0.75
-        below, offsets = op.Floor(points), constant([-1.0, 0.0, 1.0, 2.0])
+        points = self.points()[:, None]
+        a = -0.5 if self.half_pixel_centers else -0.75
+        below = op.Floor(points)
+        offsets = constant([-1.0, 0.0, 1.0, 2.0])
         distances = abs(op.Round((points - below) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
-        cells, weights = self.clamp(below + offsets), _keys_cubic(distances, a)
+        cells = self.clamp(below + offsets)
+        weights = _keys_cubic(distances, a)
         if not self.half_pixel_centers:
             return Taps(cells, weights)
         return Taps(cells, _normalized(where(single(cells).eq(below + offsets), weights, 0)))
 
     def area(self) -> Taps:
         steps = single(arange(self.new))[:, None]
-        start, end = steps * self.scale, (steps + 1) * self.scale
+        start = steps * self.scale
+        end = (steps + 1) * self.scale
         cells = op.Floor(start) + single(arange(op.Max((op.Ceil(end) - op.Floor(start)).max(), 1)))
         overlap = op.Max(op.Min(cells + 1, end) - op.Max(cells, start), 0)
         weights = where(self.scale > 0, overlap / self.scale, 1)  # aligned corners on a single cell cover no area
@@ -112,7 +116,8 @@ def nearest(x: Tensor, size: Tensor, *, align_corners: bool, half_pixel_centers:
 
 def _repeats(cells: Tensor, factor: int, along: Axis) -> bool:
     if factor.bit_count() > 1 or along.align_corners:
-        known, steps = cells.const, np.arange(0 if cells.const is None else cells.const.size)
+        known = cells.const
+        steps = np.arange(0 if cells.const is None else cells.const.size)
         theirs = np.floor(steps.astype(np.float32) / np.float32(factor))
         return known is not None and bool((known == theirs).all())
     return True  # powers of two involve no rounding
@@ -125,7 +130,8 @@ def _whole_factors(x: Tensor, size: Tensor) -> list[int] | None:
 
 
 def _resize(x: Tensor, size: Tensor, **attributes: str) -> Tensor:
-    factors, x = _whole_factors(x, size), channels_first(x)
+    factors = _whole_factors(x, size)
+    x = channels_first(x)
     if factors:
         y = op.Resize(x, None, np.array([1, 1, *factors], np.float32), **attributes)
     else:
@@ -186,7 +192,8 @@ def scale_and_translate_grad(
 def _filter_taps(along: Axis, scale: Tensor, shift: Tensor, kernel_type: str, antialias: bool) -> Taps:
     if kernel_type.lower() not in _FILTERS:
         raise Unsupported(f"its kernel_type is {kernel_type!r}, not one of {', '.join(_FILTERS)}")
-    (radius, profile), step = _FILTERS[kernel_type.lower()], 1 / scale
+    radius, profile = _FILTERS[kernel_type.lower()]
+    step = 1 / scale
     stretch = op.Max(step, 1) if antialias else constant(1.0)
     points = ((single(arange(along.new)) + 0.5) * step - step * shift)[:, None]
     first = along.clamp(op.Ceil(points - radius * stretch - 0.5))

@@ -16,7 +16,10 @@ class Points:
     """Places in a batch of images of the shape `shape`. The image numbers, rows and columns broadcast together."""
 
     def __init__(self, shape: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> None:
-        self.shape, self.images, self.rows, self.columns = vector(shape), images.astype(np.int64), rows, columns
+        self.shape = vector(shape)
+        self.images = images.astype(np.int64)
+        self.rows = rows
+        self.columns = columns
 
     def at(self, rows: Tensor, columns: Tensor) -> "Points":
         return Points(self.shape, self.images, rows, columns)
@@ -26,19 +29,23 @@ class Points:
 
     def corners(self) -> Iterator[tuple["Points", Tensor, Tensor]]:
         """The four pixels around each point, each with its weight down and its weight across."""
-        top, left = op.Floor(self.rows), op.Floor(self.columns)
-        down, across = (self.rows - top)[..., None], (self.columns - left)[..., None]
+        top = op.Floor(self.rows)
+        left = op.Floor(self.columns)
+        down = (self.rows - top)[..., None]
+        across = (self.columns - left)[..., None]
         for row, row_weight in ((top, 1 - down), (op.Ceil(self.rows), down)):
             for column, column_weight in ((left, 1 - across), (op.Ceil(self.columns), across)):
                 yield self.at(row, column), row_weight, column_weight
 
     def inside(self) -> Tensor:
-        last_row, last_column = single(self.shape[1] - 1), single(self.shape[2] - 1)
+        last_row = single(self.shape[1] - 1)
+        last_column = single(self.shape[2] - 1)
         return ((self.rows >= 0) & (self.rows <= last_row)) & ((self.columns >= 0) & (self.columns <= last_column))
 
     def pixels(self) -> Tensor:
         """For whole coordinates, the numbers of the pixels in the batch; 0 for those outside."""
-        rows, columns = self.rows.astype(np.int64), self.columns.astype(np.int64)
+        rows = self.rows.astype(np.int64)
+        columns = self.columns.astype(np.int64)
         return where(self.inside(), (self.images * self.shape[1] + rows) * self.shape[2] + columns, 0)
 
     def read(self, x: Tensor) -> Tensor:
@@ -51,8 +58,10 @@ class Points:
 
 def _crop_points(shape: Tensor, boxes: Tensor, images: Tensor, size: Tensor) -> Points:
     def spaced(axis: int) -> Tensor:
-        start, end = boxes[:, axis : axis + 1], boxes[:, axis + 2 : axis + 3]
-        last, count = single(shape[axis + 1] - 1), size[axis]
+        start = boxes[:, axis : axis + 1]
+        end = boxes[:, axis + 2 : axis + 3]
+        last = single(shape[axis + 1] - 1)
+        count = size[axis]
         evenly = start * last + single(arange(count)) * ((end - start) * last / single(count - 1))
         return where(count > 1, evenly, 0.5 * (start + end) * last)
 
@@ -88,15 +97,19 @@ def crop_grad_image(
 
 @tf_rule("CropAndResizeGradBoxes")
 def crop_grad_boxes(g: Tensor, x: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-    g, x = ranked(g, 4), single(ranked(x, 4))
+    g = ranked(g, 4)
+    x = single(ranked(x, 4))
     points = _crop_points(x.dims(), boxes, images, g.dims(1, 3))
-    corners, g = list(points.corners()), points.keep(g, 0)
+    corners = list(points.corners())
+    g = points.keep(g, 0)
     (_, up, left), *_, (_, down, right) = corners
     a, b, c, d = (corner.read(x) for corner, _, _ in corners)
     slopes = (((c - a) * left + (d - b) * right) * g).sum([2, 3]), (((b - a) * up + (d - c) * down) * g).sum([1, 3])
-    starts, ends = [], []
+    starts = []
+    ends = []
     for axis, slope in enumerate(slopes, 1):
-        count, slope = g.dim(axis), slope * single(x.dim(axis) - 1)
+        count = g.dim(axis)
+        slope = slope * single(x.dim(axis) - 1)
         share = where(count > 1, single(arange(count)) / single(count - 1), 0.5)
         starts.append((slope * (1 - share)).sum(1))
         ends.append((slope * share).sum(1))
@@ -111,7 +124,8 @@ def projective_transform(
         raise Unsupported(f"its interpolation is {interpolation!r} and its fill_mode {fill_mode!r}")
     x = ranked(x, 4)
     blank = constant(0, x.dtype) if fill is None else fill.astype(x.dtype)
-    down, across = single(arange(size[0]))[:, None], single(arange(size[1]))
+    down = single(arange(size[0]))[:, None]
+    across = single(arange(size[1]))
     t = op.Split(transforms.reshape(-1, 8, 1), axis=1, num_outputs=8, outputs=8)
     depth = t[6] * across + t[7] * down + 1
     rows = _fold((t[3] * across + t[4] * down + t[5]) / depth, single(x.dim(1)), fill_mode)

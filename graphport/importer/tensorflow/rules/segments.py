@@ -18,7 +18,8 @@ _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
 def _combine_rows(how: str, rows: Tensor, ids: Tensor, count: Tensor, start: Any) -> Tensor:
     """Fold each row into the result's row that its id names, by "Sum", "Prod", "Max" or "Min"."""
-    shape, ids = vector(count, rows.dims(1)), ids.unsqueeze(1)
+    shape = vector(count, rows.dims(1))
+    ids = ids.unsqueeze(1)
     y = op.ScatterND(full(shape, start, rows.dtype), ids, rows, reduction=_REDUCTIONS[how])
     if how in ("Max", "Min") and is_float(rows.dtype):  # onnxruntime forgets a NaN at the next row
         y = where(op.IsNaN(op.ScatterND(full(shape, 0, rows.dtype), ids, abs(rows), reduction="add")), np.nan, y)
@@ -44,8 +45,10 @@ def _neutral(how: str, dtype: np.dtype[Any], *, finite: bool) -> Any:
 
 @tf_rule(*(f"UnsortedSegment{how}" for how in _REDUCTIONS), *(f"Segment{how}V2" for how in _REDUCTIONS))
 def unsorted_segment(x: Tensor, ids: Tensor, count: Tensor, *, op_name: str) -> Tensor:
-    how, count = op_name.partition("Segment")[2].removesuffix("V2"), index(scalar(count))
-    rows, ids = flatten_front(x, ids), index(ids).reshape(ids.size())
+    how = op_name.partition("Segment")[2].removesuffix("V2")
+    count = index(scalar(count))
+    rows = flatten_front(x, ids)
+    ids = index(ids).reshape(ids.size())
     # Rows with a negative id go to one more segment, which is dropped.
     y = _combine_rows(how, rows, op.Max(ids, -1), count + 1, _neutral(how, x.dtype, finite=True))[:-1]
     return y.assume(vector(count, rows.dims(1)).items)
@@ -122,7 +125,8 @@ def _count(
     values: Tensor, size: Tensor, weights: Tensor, binary: bool, rows: Tensor | None = None, height: Any = 1
 ) -> Tensor:
     """The total weight of each value below `size`, in each row if there are rows. Empty weights stand for ones."""
-    size, values = index(scalar(size)), vector(values)
+    size = index(scalar(size))
+    values = vector(values)
     ones = full(values.size(), 1, weights.dtype)
     amounts = ones if binary else concat([weights.reshape(weights.size()), ones])[: values.size()]
     bins = where(values < size, values if rows is None else vector(rows) * size + values, -1)

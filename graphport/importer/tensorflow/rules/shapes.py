@@ -53,7 +53,8 @@ def rank(x: Tensor) -> Tensor:
 @tf_rule("Reshape")
 def reshape(x: Tensor, shape: Tensor) -> Tensor:
     """The target becomes a constant wherever ONNX's 0 ("as before") or -1 can say the same."""
-    source, items = x.known_shape, vector(shape).items
+    source = x.known_shape
+    items = vector(shape).items
     if items is None:
         return x.reshape(shape)
     target = items.tolist()
@@ -170,7 +171,8 @@ def tile(x: Tensor, multiples: Tensor) -> Tensor:
 
 @tf_rule("BroadcastTo")
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
-    expanded, wanted = x.expand(shape), vector(shape).items
+    expanded = x.expand(shape)
+    wanted = vector(shape).items
     return expanded if expanded == x else expanded.assume(wanted)
 
 
@@ -210,7 +212,9 @@ def filled_like(x: Tensor, *, op_name: str) -> Tensor:
 
 @tf_rule("Range")
 def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    start, limit, delta = scalar(start), scalar(limit), scalar(delta)
+    start = scalar(start)
+    limit = scalar(limit)
+    delta = scalar(delta)
     if not is_float(start.dtype):
         return op.Range(start, limit, delta)
     # onnxruntime adds up the steps, and their rounding errors with them.
@@ -219,5 +223,6 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 @tf_rule("LinSpace")
 def lin_space(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
-    steps, last = arange(count), op.Max(count.astype(np.int64) - 1, 1)
+    steps = arange(count)
+    last = op.Max(count.astype(np.int64) - 1, 1)
     return where(steps.eq(last), stop, start + (stop - start) / last.astype(start.dtype) * steps.astype(start.dtype))

@@ -27,9 +27,11 @@ _END = np.iinfo(np.int64).max
 @tf_rule("Slice")
 def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     if begin.size().const is None:
-        first, sizes = vector(begin), vector(size)
+        first = vector(begin)
+        sizes = vector(size)
         return op.Slice(x, first, where(sizes < 0, _END, first + sizes))
-    x, sizes = ranked(x, length(begin)), vector(size).reshape(length(begin))
+    x = ranked(x, length(begin))
+    sizes = vector(size).reshape(length(begin))
     cuts = []
     for start, count, item, dim in zip(entries(begin), entries(sizes), sizes.items, x.shape):  # type: ignore[arg-type]
         starts_at_zero = isinstance(start, int) and start == 0
@@ -61,7 +63,8 @@ def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **mask
 
     cuts = []
     for i in sorted(set(range(count)) - gaps - new - shrunk):
-        start, stop = None if i in no_begin else begins[i], None if i in no_end else ends[i]
+        start = None if i in no_begin else begins[i]
+        stop = None if i in no_end else ends[i]
         axis = from_front(place(i, new), x)
         if (bounds := _bounds(x.dim(axis), start, stop, steps[i])) is not None:
             cuts.append((*bounds, axis, steps[i]))
@@ -125,7 +128,8 @@ def mirror_pad(x: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
 @tf_rule("MirrorPadGrad")
 def mirror_pad_grad(g: Tensor, paddings: Tensor, *, mode: str) -> Tensor:
     for axis, before, after in _padded_axes(paddings):
-        rows, size = g.moveaxis(axis, 0), g.dim(axis) - before - after
+        rows = g.moveaxis(axis, 0)
+        size = g.dim(axis) - before - after
         sources = _mirrored(size, before, after, mode)[:, None]
         g = op.ScatterND(full([size, rows.dims(1)], 0, g.dtype), sources, rows, reduction="add").moveaxis(0, axis)
     return g
@@ -167,7 +171,8 @@ def reverse(x: Tensor, flags: Tensor) -> Tensor:
 
 @tf_rule("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int) -> Tensor:
-    time, batch = from_front(seq_dim, x), from_front(batch_dim, x)
+    time = from_front(seq_dim, x)
+    batch = from_front(batch_dim, x)
     order = [0, 1] if {time, batch} == {0, 1} else [time, batch]
     order += [axis for axis in range(x.rank) if axis not in order]
     y = op.ReverseSequence(x.transpose(order), lengths, time_axis=order.index(time), batch_axis=order.index(batch))
@@ -183,7 +188,8 @@ def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
         if isinstance(axis, int):
             x = concat([op.Slice(x, vector(cut), [_END], [axis]), op.Slice(x, [0], vector(cut), [axis])], axis)
         else:
-            at, stride = arange(x.size()), op.Max(x.dims()[axis % rank_of(x) + 1 :].prod(), 1)
+            at = arange(x.size())
+            stride = op.Max(x.dims()[axis % rank_of(x) + 1 :].prod(), 1)
             along = at / stride % size
             x = x.reshape(-1)[at + ((along + cut) % size - along) * stride].reshape(x.dims())
         x.assume(shape)
@@ -197,7 +203,8 @@ def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
 def space_and_depth(x: Tensor, *, op_name: str, block_size: int, data_format: str) -> Tensor:
     if data_format not in ("NHWC", "NCHW"):
         raise Unsupported(f"the data format {data_format} is for GPUs only")
-    x, last = ranked(x, 4), data_format == "NHWC"
+    x = ranked(x, 4)
+    last = data_format == "NHWC"
     x = channels_first(x) if last else x
     y = getattr(op, op_name)(x, blocksize=block_size)
     return channels_last(y) if last else y
@@ -206,7 +213,8 @@ def space_and_depth(x: Tensor, *, op_name: str, block_size: int, data_format: st
 @tf_rule("SpaceToBatchND")
 def space_to_batch_nd(x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
     blocks = entries(block_shape)
-    count, amounts = len(blocks), _pairs(paddings, len(blocks))
+    count = len(blocks)
+    amounts = _pairs(paddings, len(blocks))
     rest = [0] * (x.rank - 1 - count)
     if any(amount != 0 for amount in amounts):
         x = op.Pad(x, vector(0, amounts[::2], rest, 0, amounts[1::2], rest))

@@ -95,7 +95,8 @@ def unique_v2(x: Tensor, axis: Tensor, *, out_idx: DType) -> list[Tensor]:
 
 @tf_rule("ListDiff")
 def list_diff(x: Tensor, y: Tensor, *, out_idx: DType) -> list[Tensor]:
-    x, y = ranked(x, 1), ranked(y, 1)
+    x = ranked(x, 1)
+    y = ranked(y, 1)
     if x.const is not None and y.const is not None:  # the axes of a tensordot, which must fold
         kept = constant(np.flatnonzero(~np.isin(x.const, y.const)))
     else:

@@ -36,7 +36,8 @@ def dense_add(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor) -> Tens
 
 @tf_rule("SparseTensorDenseMatMul")
 def dense_matmul(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor, *, adjoint_a: bool, adjoint_b: bool) -> Any:
-    x, (row, inner) = adjoint(ranked(x, 2)) if adjoint_b else ranked(x, 2), (1, 0) if adjoint_a else (0, 1)
+    x = adjoint(ranked(x, 2)) if adjoint_b else ranked(x, 2)
+    row, inner = (1, 0) if adjoint_a else (0, 1)
     products = (conj(values) if adjoint_a else values)[:, None] * x[indices[:, inner]]
     rows = indices[:, row, None].expand(products.dims())
     return op.ScatterElements(full([shape[row], x.dim(1)], 0, x.dtype), rows, products, reduction="add")
@@ -65,8 +66,10 @@ def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Ten
     indices = ranked(indices, 2)
     is_empty = Rows.from_ids(indices[:, 0], shape[0]).lengths.eq(0)
     added = positions(is_empty)[:, None] * arange(indices.dim(1)).eq(0).astype(np.int64)
-    filled, count = concat([indices, added]), indices.dim(0)
-    order, values = stable_order(filled[:, 0]), concat([values, default.expand(added.dim(0))])
+    filled = concat([indices, added])
+    count = indices.dim(0)
+    order = stable_order(filled[:, 0])
+    values = concat([values, default.expand(added.dim(0))])
     return filled[order], values[order], is_empty, inverse_permutation(order)[:count]
 
 
@@ -86,7 +89,9 @@ def concatenate(
     indices: Sequence[Tensor], values: Sequence[Tensor], shapes: Sequence[Tensor], *, concat_dim: int
 ) -> Sparse:
     rank = shapes[0].size()
-    is_along, shifted, offset = arange(rank).eq(concat_dim % rank), [], shapes[0] * 0
+    is_along = arange(rank).eq(concat_dim % rank)
+    shifted = []
+    offset = shapes[0] * 0
     for part, shape in zip(indices, shapes):
         shifted.append(part + offset)
         offset += where(is_along, shape, 0)
@@ -105,10 +110,12 @@ def split(
     axis: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, num_split: int, wanted: frozenset[int]
 ) -> list[Tensor | None]:
     is_along = arange(shape.size()).eq(axis % shape.size())
-    each, spare = shape / num_split, shape % num_split
+    each = shape / num_split
+    spare = shape % num_split
 
     def part(k: int) -> Sparse:
-        start, size = each * k + op.Min(spare, k), each + (spare > k).astype(np.int64)
+        start = each * k + op.Min(spare, k)
+        size = each + (spare > k).astype(np.int64)
         return cut(indices, values, shape, where(is_along, start, 0), where(is_along, size, shape))
 
     parts = {k: part(k) for k in sorted({number % num_split for number in wanted})}
@@ -127,7 +134,8 @@ def add(a: Tensor, x: Tensor, shape: Tensor, b: Tensor, y: Tensor, other_shape: 
 @tf_rule("SparseSparseMaximum", "SparseSparseMinimum")
 def extreme(a: Tensor, x: Tensor, shape: Tensor, b: Tensor, y: Tensor, other_shape: Tensor, *, op_name: str) -> Any:
     indices, places = distinct(ranked(concat([a, b]), 2))
-    x, y = totals(x, places[: a.dim(0)], indices.dim(0)), totals(y, places[a.dim(0) :], indices.dim(0))
+    x = totals(x, places[: a.dim(0)], indices.dim(0))
+    y = totals(y, places[a.dim(0) :], indices.dim(0))
     return indices, op.Max(x, y) if op_name.endswith("Maximum") else op.Min(x, y)
 
 
@@ -140,7 +148,8 @@ def reduce(
     stays = np.isin(np.arange(rank), np.mod(axes, rank), invert=True)
     groups, places = distinct(indices * stays)
     results = totals(values, places, groups.dim(0)) if "Sum" in op_name else _largest(values, places, groups.dim(0))
-    shape, kept = shape * stays + ~stays, np.flatnonzero(stays | keep_dims)
+    shape = shape * stays + ~stays
+    kept = np.flatnonzero(stays | keep_dims)
     if op_name.endswith("Sparse"):
         return groups[:, kept], results, shape[kept]
     return totals(results, _ravel(groups, shape), shape.prod()).reshape(shape[kept])
@@ -187,7 +196,8 @@ def sparse_sets(a: Tensor, x: Tensor, shape: Tensor, b: Tensor, y: Tensor, *_: T
 
 @tf_rule("SetSize")
 def set_size(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
-    groups, outer = _members(indices, values)[0], shape[:-1]
+    groups = _members(indices, values)[0]
+    outer = shape[:-1]
     return Rows.from_ids(_ravel(groups, outer), outer.prod()).lengths.astype(np.int32).reshape(outer)
 
 

@@ -65,7 +65,8 @@ def irfft(z: Tensor, lengths: Tensor) -> Tensor:
 @tf_rule("AudioSpectrogram")
 def audio_spectrogram(x: Tensor, *, window_size: int, stride: int, magnitude_squared: bool) -> Tensor:
     """From [samples, channels] to [channels, frames, bins], with a periodic Hann window."""
-    x, at = ranked(x, 2), arange(window_size)
+    x = ranked(x, 2)
+    at = arange(window_size)
     starts = arange(0, x.dim(0) - window_size + 1, stride)
     window = 0.5 - 0.5 * op.Cos(at.astype(np.float64) * (2 * math.pi / window_size))
     frames = x.transpose().astype(np.float64)[:, starts[:, None] + at] * window
@@ -86,7 +87,8 @@ def mfcc(
     dct_coefficient_count: int,
 ) -> Tensor:
     """The cosine transform of the logarithms of triangular filters, which are evenly spaced in mels."""
-    power, filters = ranked(power, 3).astype(np.float64), filterbank_channel_count
+    power = ranked(power, 3).astype(np.float64)
+    filters = filterbank_channel_count
     bins, channels, orders = (arange(n).astype(np.float64) for n in (power.dim(2), filters, dct_coefficient_count))
     hertz = rate.astype(np.float64) / (2 * power.dim(2) - 2).astype(np.float64)  # of one bin
     low, high = (math.log1p(limit / 700) for limit in (lower_frequency_limit, upper_frequency_limit))

@@ -40,7 +40,8 @@ def reduce_join(x: Tensor, axes: Static[list[int]], *, keep_dims: bool, separato
 def segment_join(x: Tensor, ids: Tensor, count: Tensor, *, separator: str) -> Tensor:
     inner = x.dims(ids.rank)
     cells = (index(ids).reshape(-1, 1) * inner.prod() + arange(inner.prod())).reshape(-1)
-    rows, parts = Rows.from_ids(cells, index(count) * inner.prod()), x.reshape(-1)[stable_order(cells)]
+    rows = Rows.from_ids(cells, index(count) * inner.prod())
+    parts = x.reshape(-1)[stable_order(cells)]
     has_begun = rows.running(~parts.eq(literal(""))) > 0  # no separator follows the empty strings that lead
     return join_rows(parts[positions(has_begun)], Rows(rows.sums(has_begun)), separator).reshape(count, inner)
 
@@ -58,7 +59,8 @@ def split_at_separator(x: Tensor, separator: Static[bytes], *, maxsplit: int) ->
 def _first_words(x: Tensor, count: int) -> tuple[Tensor, Rows]:
     """Up to `count` words, and after that many all the rest, though it be empty."""
     text = Bytes.of(x)
-    rows, is_space = text.rows, text.among(_WHITESPACE)
+    rows = text.rows
+    is_space = text.among(_WHITESPACE)
     begins = ~is_space & (rows.columns.eq(0) | is_space[arange(is_space.dim(0)) - 1])
     words = rows.sums(begins)
     numbers = rows.running(begins) - 1
@@ -101,16 +103,20 @@ def ngrams(
     preserve_short_sequences: bool,
 ) -> tuple[Tensor, Tensor]:
     sentences = Rows.from_splits(splits)
-    lengths, widths = sentences.lengths[:, None], constant(ngram_widths, np.int64)
+    lengths = sentences.lengths[:, None]
+    widths = constant(ngram_widths, np.int64)
     pads = widths - 1 if pad_width < 0 else op.Min(widths - 1, pad_width)
     # Each sentence has a run of n-grams for each width, and one more for its whole self if it is too short for all.
     counts = where(tokens.size() > 0, op.Max(lengths + 2 * pads - widths + 1, 0), 0)
     is_short = counts.sum(1, keepdims=True).eq(0) & (lengths > 0) & preserve_short_sequences
-    counts, pads = concat([counts, is_short.astype(np.int64)], 1), vector(pads, max(pad_width, 0))
+    counts = concat([counts, is_short.astype(np.int64)], 1)
+    pads = vector(pads, max(pad_width, 0))
     widths = concat([widths.expand(sentences.count, 1), lengths + 2 * pads[-1]], 1)
     runs = Rows(counts.reshape(-1))
-    grams, kinds = Rows(widths.reshape(-1)[runs.ids]), len(ngram_widths) + 1
-    places, owners = grams.counting_from(runs.columns - pads[runs.ids % kinds]), (runs.ids / kinds)[grams.ids]
+    grams = Rows(widths.reshape(-1)[runs.ids])
+    kinds = len(ngram_widths) + 1
+    places = grams.counting_from(runs.columns - pads[runs.ids % kinds])
+    owners = (runs.ids / kinds)[grams.ids]
     cells = where(places < 0, -2, where(places < sentences.lengths[owners], sentences.starts[owners] + places, -1))
     parts = concat([ranked(tokens, 1), literal(left_pad)[None], literal(right_pad)[None]])[cells]
     return join_rows(parts, grams, separator), Rows(counts.sum(1)).splits.astype(splits.dtype)
@@ -129,9 +135,12 @@ def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
     start, size = (index(bound).expand(x.dims()).reshape(-1) for bound in (start, size))
     if unit == "BYTE":
         text = Bytes.of(x.reshape(-1))
-        units, rows = text.singles(), text.rows
+        units = text.singles()
+        rows = text.rows
     else:
-        (units, rows), size = characters(x.reshape(-1)), op.Max(size, 0)  # only bytes run on to the end
+        # Only bytes run on to the end
+        units, rows = characters(x.reshape(-1))
+        size = op.Max(size, 0)
     start = op.Min(op.Max(where(start < 0, start + rows.lengths, start), 0), rows.lengths)
     cut = Rows(where(size < 0, rows.lengths - start, op.Min(size, rows.lengths - start)))
     return join_rows(units[cut.counting_from(rows.starts + start)], cut).reshape(x.dims())
@@ -140,7 +149,8 @@ def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
 @tf_rule("StringStrip")
 def strip(x: Tensor) -> Tensor:
     text = Bytes.of(x.reshape(-1))
-    rows, is_solid = text.rows, ~text.among(_WHITESPACE)
+    rows = text.rows
+    is_solid = ~text.among(_WHITESPACE)
     seen = rows.running(is_solid)
     is_kept = is_solid | ((seen > 0) & (seen < rows.sums(is_solid)[rows.ids]))
     return Bytes(text.codes[positions(is_kept)], Rows(rows.sums(is_kept))).strings().reshape(x.dims())

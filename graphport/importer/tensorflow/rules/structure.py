@@ -30,7 +30,8 @@ def const(*, importer: Importer) -> Value:
 
 def _constant(importer: Importer) -> Tensor | Array:
     """A constant or a weight; or, for one value repeated very often, an array that takes no memory."""
-    node, source = importer.node, importer.source
+    node = importer.node
+    source = importer.source
     # Missing values repeat the last one, so a small file could fill any amount of memory.
     if importer.constant_bytes > MAX_CONSTANT_BYTES:
         raise InvalidModel(f"the graph's constants declare more than {MAX_CONSTANT_BYTES:,} bytes in all")

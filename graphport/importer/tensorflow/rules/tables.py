@@ -18,7 +18,9 @@ from graphport.schemas.tensorflow.tensors import Shape
 Dtype = np.dtype[Any]
 
 _ML_DOMAIN = "ai.onnx.ml"
-_WHOLE_LINE, _LINE_NUMBER = -2, -1  # in place of a column's index
+# In place of a column's index
+_WHOLE_LINE = -2
+_LINE_NUMBER = -1
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Table(Resource):
     def __init__(self, store: Store, name: str, key_dtype: Dtype, value_dtype: Dtype, reserved: list[Any]) -> None:
         """`reserved` has the keys that mark a dense table's empty and deleted buckets."""
         super().__init__(store, name)
-        self.key_dtype, self.value_dtype, self.reserved = key_dtype, value_dtype, reserved
+        self.key_dtype = key_dtype
+        self.value_dtype = value_dtype
+        self.reserved = reserved
 
     def fill(self, keys: Array, values: Array, importer: Importer, keep: bool = False) -> None:
         if importer.is_loaded and not isinstance(self.store.contents[self], Failed):
@@ -76,7 +80,8 @@ def table(
 @tf_rule("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 @tf_rule("LookupTableInsert", "LookupTableInsertV2")
 def fill(table: Table, keys: Value, values: Value, *, op_name: str, importer: Importer) -> None:
-    keys, values = _contents(keys), _contents(values)
+    keys = _contents(keys)
+    values = _contents(values)
     if table.reserved and keys.ndim == 2:  # a dense table saves its buckets, with scalars as columns
         keys, values = keys[:, 0], values.reshape(len(keys), *table.get().values.shape[1:])
     table.fill(keys, values, importer, keep="Insert" in op_name)
@@ -136,7 +141,8 @@ def export(table: Table) -> tuple[Tensor, Tensor]:
 @tf_rule("LookupTableFind", "LookupTableFindV2")
 def find(table: Table, keys: Tensor, default: Tensor, *, importer: Importer) -> Tensor:
     entries: Entries = table.get()
-    row, fallback = entries.values.shape[1:], default.known
+    row = entries.values.shape[1:]
+    fallback = default.known
     if not len(entries.keys):
         return default.expand(keys.dims(), row)
     if entries.values.dtype.kind == "i" and not row and fallback is not None and fallback.ndim == 0:
@@ -164,7 +170,8 @@ def _encode(x: Tensor, keys: Array, numbers: Array, default: int) -> Tensor:
     try:
         given[f"keys_{kind}"] = [key.decode() if isinstance(key, bytes) else key for key in keys.tolist()]
     except UnicodeDecodeError:  # only the newer form of the op holds arbitrary bytes
-        given["keys_tensor"], builder.model.opset_imports[_ML_DOMAIN] = keys, 4
+        given["keys_tensor"] = keys
+        builder.model.opset_imports[_ML_DOMAIN] = 4
     encoded = {name: attributes.encode(name, value) for name, value in given.items()}
     result = placeholder("", np.int64, x.known_shape)
     builder.add(_ML_DOMAIN, "LabelEncoder", [x.value], encoded, [result])

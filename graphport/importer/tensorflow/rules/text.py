@@ -45,7 +45,8 @@ def join_rows(parts: Tensor, rows: Rows, separator: str | bytes = "") -> Tensor:
 
 def split(x: Tensor, delimiters: Iterable[bytes], keep_empty: bool, most: int | None = None) -> tuple[Tensor, Rows]:
     """The pieces of each string, between any of the delimiters. `most` limits the cuts at each of those."""
-    count, ids = x.dim(0), arange(x.dim(0))
+    count = x.dim(0)
+    ids = arange(x.dim(0))
     for delimiter in delimiters:
         is_stray = len(delimiter) == 1 and not delimiter.isascii()
         pieces, counts = op.StringSplit(x, delimiter=delimiter if is_stray else delimiter.decode(), maxsplit=most)
@@ -55,7 +56,8 @@ def split(x: Tensor, delimiters: Iterable[bytes], keep_empty: bool, most: int | 
         else:
             kept = ~pieces.eq(literal(""))
         cells = op.NonZero(kept)
-        x, ids = op.GatherND(pieces, cells.transpose()), ids[cells[0]]
+        x = op.GatherND(pieces, cells.transpose())
+        ids = ids[cells[0]]
     return x, Rows.from_ids(ids, count)
 
 
@@ -72,7 +74,8 @@ class Bytes:
         words, sentences = split(x, [b" "], keep_empty=True)
         spaced = joined(where(sentences.columns > 0, literal(" "), literal("")), words)
         vocabulary, numbers = distinct(concat([spaced, literal("-")[None]]))  # so that it is never empty
-        letters, numbers = _spell(vocabulary), numbers[:-1]
+        letters = _spell(vocabulary)
+        numbers = numbers[:-1]
         spelt = Rows((letters >= 0).astype(np.int64).sum(0)[numbers])
         codes = op.GatherND(letters, stack([spelt.columns, numbers[spelt.ids]], 1)).astype(np.int64)
         return Bytes(codes, Rows(sentences.sums(spelt.lengths).assume(x.shape)))
@@ -116,10 +119,12 @@ def _spell(words: Tensor) -> Tensor:
     No op reads a byte, but Unique sorts. So each byte is found by search, half at a time: it is the greatest that can
     follow the bytes before it without passing the word in order.
     """
-    alphabet, nothing = _alphabet(), full(words.dims(), -1, np.int32)
+    alphabet = _alphabet()
+    nothing = full(words.dims(), -1, np.int32)
 
     def read(_: Tensor, active: Tensor, prefixes: Tensor) -> Any:
-        targets, codes = words[active], full(active.dims(), 0, np.int64)
+        targets = words[active]
+        codes = full(active.dims(), 0, np.int64)
         for step in (16, 1):
             guesses = joined(prefixes[:, None], alphabet[codes[:, None] + np.arange(1, 16) * step])
             ranks = distinct(concat([targets[:, None], guesses], 1).reshape(-1))[1].reshape(-1, 16)

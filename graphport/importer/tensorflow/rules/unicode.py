@@ -20,10 +20,12 @@ _LEAD_MARKS = [0, 0, 0xC0, 0xE0, 0xF0]  # by the length of the sequence
 
 @tf_rule("StringLower", "StringUpper")
 def change_case(x: Tensor, *, encoding: str, op_name: str) -> Tensor:
-    flat, is_lower = x.reshape(-1), op_name == "StringLower"
+    flat = x.reshape(-1)
+    is_lower = op_name == "StringLower"
     if not encoding:
         # The C locale changes only ASCII, and is the one that every system has. The op refuses an empty tensor.
-        padded, action = concat([flat, literal("")[None]]), "LOWER" if is_lower else "UPPER"
+        padded = concat([flat, literal("")[None]])
+        action = "LOWER" if is_lower else "UPPER"
         changed = op.StringNormalizer(padded, case_change_action=action, is_case_sensitive=1, locale="C")
         return changed[:-1].reshape(x.dims())
     _require_utf8(encoding)
@@ -77,16 +79,21 @@ def decode(
     _require_utf8(input_encoding)
     text = Bytes.of(x.reshape(-1))
     sequences, rows = text.characters()
-    codes, each = text.codes, sequences.rows
-    leads, lengths = codes[each.starts], each.lengths[each.ids]
+    codes = text.codes
+    each = sequences.rows
+    leads = codes[each.starts]
+    lengths = each.lengths[each.ids]
     bits = codes - where(each.columns.eq(0), constant(_LEAD_MARKS)[lengths], 0x80)
     points = each.sums(bits * constant(64 ** np.arange(4))[lengths - 1 - each.columns])
     is_broken = ~each.lengths.eq(sequence_length(leads)) | ((leads >= 0x80) & (leads < 0xC0))
     is_replaced = is_broken | (points < 0x20) if replace_control_characters else is_broken
-    points, offsets = where(is_replaced, replacement_char, points).astype(np.int32), text.rows.columns[each.starts]
+    points = where(is_replaced, replacement_char, points).astype(np.int32)
+    offsets = text.rows.columns[each.starts]
     if errors == "ignore":
         kept = positions(~is_replaced)
-        rows, points, offsets = Rows(rows.sums(~is_replaced)), points[kept], offsets[kept]
+        rows = Rows(rows.sums(~is_replaced))
+        points = points[kept]
+        offsets = offsets[kept]
     return rows.splits.astype(Tsplits), points, offsets
 
 

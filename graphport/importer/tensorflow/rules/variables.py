@@ -95,10 +95,12 @@ _REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": 
 @tf_rule(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _REDUCTIONS))
 @tf_rule(*(f"{kind}ScatterNd{how}" for kind in ("", "Resource") for how in _REDUCTIONS if how != "Mul"))
 def scatter(variable: Variable, indices: Tensor, updates: Tensor, *, op_name: str) -> Reference:
-    old, how = variable.get(), op_name.partition("Scatter")[2]
+    old = variable.get()
+    how = op_name.partition("Scatter")[2]
     indices = indices.astype(np.int64)
     if not how.startswith("Nd"):
-        updates, indices = updates.expand(indices.dims(), old.dims(1)), indices.unsqueeze(-1)
+        updates = updates.expand(indices.dims(), old.dims(1))
+        indices = indices.unsqueeze(-1)
     how = how.removeprefix("Nd")
     return assign(
         variable, op.ScatterND(old, indices, -updates if how == "Sub" else updates, reduction=_REDUCTIONS[how])

@@ -79,7 +79,8 @@ def permute_sizes(x: Tensor, *, src_format: str, dst_format: str) -> Tensor:
 
 
 def output_sizes(spatial: Sequence[Size], kernel: Sequence[Size], window: Window) -> list[Size]:
-    spans, ends = extents(kernel, window.dilations), window.pads[len(kernel) :]
+    spans = extents(kernel, window.dilations)
+    ends = window.pads[len(kernel) :]
     rooms = [size + begin + end - span for size, begin, end, span in zip(spatial, window.pads, ends, spans)]
     return [
         max(room // stride + 1, 0) if isinstance(room, int) else (room + stride) / stride
