@@ -1,0 +1,74 @@
+"""The command line: parses, calls the library and prints. Commands import what they need, so `--help` is instant."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+import graphport as gp
+from graphport.cli import compare, convert, execute, grad, inspect, ops, train, validate
+from graphport.cli.printing import say
+
+COMMANDS = (
+    convert.convert,
+    execute.execute,
+    validate.validate,
+    inspect.inspect,
+    compare.compare,
+    grad.grad,
+    train.train,
+    ops.ops,
+)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), err=True)
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except gp.GraphportError as error:
+            say(f"{type(error).__name__}: {error}", err=True)
+        except MemoryError as error:
+            say(f"MemoryError: The job needs more memory than there is. {error}", err=True)
+        raise SystemExit(1)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    "graphport",
+    cls=_Program,
+    commands=COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(gp.__version__)
+def cli() -> None:
+    """Convert, run, differentiate and fine-tune ONNX and TensorFlow models, with no framework installed.
+
+    A model is a .onnx, .onnxtxt, .pb, .pbtxt, .meta or .gport file, or a SavedModel folder.
+    """
+    log = logging.getLogger("graphport")
+    log.handlers = [_Notes()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+
+
+def main() -> None:
+    """The entry point. What is set here belongs to the process, so the library leaves it alone."""
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of faults that we then report properly
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that half-written drafts are removed
+    gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
+    try:
+        cli()
+    finally:
+        gc.freeze()  # or the interpreter would take them all apart on its way out

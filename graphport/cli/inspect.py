@@ -1,0 +1,38 @@
+"""`graphport inspect`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import graphport as gp
+from graphport.cli.options import (
+    PATH,
+    json_option,
+    reads_model,
+)
+from graphport.cli.printing import say
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@reads_model
+@json_option
+@click.option(
+    "--html", type=PATH, metavar="PAGE.html", help="Write an offline page with a searchable picture of the graph."
+)
+def inspect(model: Path, part: dict[str, Any], as_json: bool, html: Path | None) -> None:
+    """Show a model's inputs, outputs, ops and size."""
+    from graphport import atomic
+    from graphport.diagnostics import page, text
+
+    if html is not None and html.suffix.lower() not in (".html", ".htm"):  # such as a model given after --html
+        raise click.BadParameter("the page's name must end in .html", param_hint="--html")
+    summary = gp.inspect(model, **part)
+    if html is not None:
+        with atomic.new_file(html) as file:
+            file.write(page.page(model.absolute().name, summary).encode())
+        say(f"Wrote {html}", err=True)
+    say(text.summary_json(summary) if as_json else text.summary(summary))

@@ -1,0 +1,20 @@
+"""`graphport ops`."""
+
+from __future__ import annotations
+
+import click
+
+from graphport.cli.options import (
+    json_option,
+)
+from graphport.cli.printing import say
+
+
+@click.command()
+@json_option
+def ops(as_json: bool) -> None:
+    """List the ops that graphport knows."""
+    from graphport.diagnostics import text
+    from graphport.diagnostics.catalog import catalog
+
+    say(text.as_json(catalog()) if as_json else text.catalog(catalog()))

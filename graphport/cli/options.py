@@ -1,0 +1,77 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import graphport as gp
+from graphport import formats, startup
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PATH = click.Path(path_type=Path, readable=False)  # a missing file is the library's to report, with exit status 1
+POSITIVE = click.IntRange(min=1)
+
+
+def names_option(*declarations: str, help: str) -> Decorator:
+    """An option that takes names, separated by commas or by repeating it. Commas inside brackets stay."""
+
+    def split(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str] | None:
+        return [
+            name.strip() for text in given for name in re.findall(r"(?:\[[^\]]*\]|[^,])+", text) if name.strip()
+        ] or None
+
+    return click.option(*declarations, metavar="A,B", multiple=True, callback=split, help=help)
+
+
+def _shapes(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    startup.import_onnx_ir()  # every command that reads a model comes here first, and `--help` does not
+    from graphport.importer.selection import parse_sizes
+
+    if not all("=" in text for text in given):
+        raise click.BadParameter("write it as NAME=1,?,224")
+    try:
+        return {name.strip(): parse_sizes(sizes) for name, _, sizes in (text.rpartition("=") for text in given)}
+    except gp.InvalidInput as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def reads_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that pick a part of a model. The command gets them as `part`, the keywords of `load`."""
+
+    @names_option("--inputs", help="Start at these tensors. NAME:0[1,224,224,3] gives a shape too.")
+    @names_option("--outputs", help="End at these tensors, which may be inner ones.")
+    @click.option(
+        "--shape", "shapes", metavar="NAME=1,?,224", multiple=True, callback=_shapes, help="Fix an input's shape."
+    )
+    @click.option("--signature", metavar="KEY", help="A SavedModel's signature.  [default: serving_default]")
+    @click.option("--tag", metavar="TAG", help="A SavedModel's tags.  [default: serve]")
+    @click.option(
+        "--from", "format", type=click.Choice(formats.READABLE), help="The format, if the name does not tell it."
+    )
+    @functools.wraps(command)
+    def with_part(**options: Any) -> None:
+        part = {key: options.pop(key) for key in ("inputs", "outputs", "shapes", "signature", "tag", "format")}
+        command(part=part, **options)
+
+    return with_part
+
+
+to_option = click.option(
+    "--to", type=click.Choice(formats.WRITABLE), help="The format to write, if the name does not tell it."
+)
+lower_option = click.option("--lower", is_flag=True, help="Rewrite backprop ops into standard ops.")
+opset_option = click.option("--opset", type=int, help="The ONNX opset to write, from 13 up.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+threads_option = click.option("--threads", type=POSITIVE, help="How many threads to use.  [default: all cores]")
+seed_option = click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds what is random."
+)
+data_option = click.option(
+    "-i", "--input", "data", metavar="DATA", multiple=True, help="FILE.npz, NAME=FILE.npy or NAME=[[1,2],[3,4]]."
+)
