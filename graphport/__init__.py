@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from graphport.importer import inspect, load
     from graphport.ir import Graph, GraphBuilder
     from graphport.passes.adapt import adapt
+    from graphport.passes.checks import strip_checks
     from graphport.passes.lower import lowered as lower
     from graphport.runtime.session import Session
     from graphport.training.fit import fit
@@ -52,6 +53,7 @@ _HOMES = {
     "lower": "passes.lower:lowered",
     "ops": "ops:",
     "save": "exporter:save",
+    "strip_checks": "passes.checks:strip_checks",
     "validate": "diagnostics.validate:validate",
 }
 
@@ -79,6 +81,7 @@ __all__ = [
     "lower",
     "ops",
     "save",
+    "strip_checks",
     "validate",
 ]
 

@@ -19,6 +19,7 @@ from graphport.errors import InvalidInput, Unsupported
 from graphport.ir import Array, Graph, values
 from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.ir.signatures import tensor_types
+from graphport.maths.checks import failed_check
 
 CPU = "CPUExecutionProvider"
 
@@ -101,11 +102,7 @@ class Program:
                 return [_array(value) for value in self.session.run_with_ort_values(self.outputs, wrapped)]
             return self.session.run(self.outputs, feeds)
         except Exception as error:  # onnxruntime's exception classes have no base of their own
-            where = re.search(r"while running (\w+) node\. Name:'(.*?)' Status Message", str(error))
-            op_type, node = where.groups() if where else (None, None)
-            raise InvalidInput(
-                f"The model cannot run on these inputs: {_cause(error)}", op=op_type, node=node
-            ) from None
+            raise _run_error(error) from None
 
 
 def check_loads(proto: onnx.ModelProto, weights: Weights) -> None:
@@ -139,6 +136,13 @@ def _open(proto: onnx.ModelProto, options: Any, provider: str) -> Any:
     if provider not in session.get_providers():
         raise Unsupported(f"The execution provider {provider} did not start; are its libraries and its device present?")
     return session
+
+
+def _run_error(error: Exception) -> InvalidInput:
+    nested = re.findall(r"while running (\w+) node\. Name:'(.*?)' Status Message", str(error), re.DOTALL)
+    op_type, node = nested[-1] if nested else (None, None)  # the last is the innermost, within loops and branches
+    message = f"The model cannot run on these inputs: {_cause(error)}"
+    return failed_check(node) or InvalidInput(message, op=op_type, node=node)
 
 
 def _cause(error: Exception) -> str:

@@ -32,12 +32,22 @@ from graphport.cli.printing import announce
 @names_option("--rename-inputs", help="New names, in order or as OLD=NEW.")
 @names_option("--rename-outputs", help="New names, in order or as OLD=NEW.")
 @click.option("--float32", is_flag=True, help="Narrow float64 to float32.")
+@click.option("--strip-checks", is_flag=True, help="Leave out the checks that reject bad inputs at run time.")
 def convert(
-    src: Path, dst: Path, part: dict[str, Any], to: str | None, lower: bool, opset: int | None, **changes: Any
+    src: Path,
+    dst: Path,
+    part: dict[str, Any],
+    to: str | None,
+    lower: bool,
+    opset: int | None,
+    strip_checks: bool,
+    **changes: Any,
 ) -> None:
     """Convert a model to another format."""
     to = formats.to_write(dst, to)
     graph = gp.load(src, **part)
+    if strip_checks:
+        graph = gp.strip_checks(graph)
     if changes := {key: value for key, value in changes.items() if value}:
         graph = gp.adapt(graph, **changes)
     gp.save(graph, dst, to, lower, opset)

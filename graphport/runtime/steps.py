@@ -16,6 +16,7 @@ from graphport.ir import Graph, Tensor, values
 from graphport.ir.own import own
 from graphport.ir.proto import to_proto
 from graphport.ir.rewrite import attributes_of
+from graphport.maths.checks import failed_check
 from graphport.runtime import direct, fusion, kernels
 from graphport.runtime.feeds import as_text
 from graphport.runtime.kernels import Kernel
@@ -162,7 +163,7 @@ def _guarded(node: ir.Node, run: Run) -> Run:
             return quietly(arrays)
         except (ValueError, IndexError, np.linalg.LinAlgError) as error:
             message = f"The model cannot run on these inputs: {error}"
-            raise InvalidInput(message, op=node.op_type, node=node.name) from None
+            raise failed_check(node.name) or InvalidInput(message, op=node.op_type, node=node.name) from None
         except GraphportError as error:
             raise error.at(node.op_type, node.name) from None
 
