@@ -3,8 +3,8 @@
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, op, where
+from graphport.maths.axes import ranked
 from graphport.maths.complex import conj
 from graphport.maths.elementary import expm1
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import align_front
 from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
 from graphport.ir.tables import op_set
 from graphport.ir.values import is_float
 from graphport.maths import elementary, special
+from graphport.maths.axes import align_front
 from graphport.maths.complex import conj, is_complex, modulus
 from graphport.schemas.nd4j import squaredsubtract
 

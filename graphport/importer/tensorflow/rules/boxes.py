@@ -8,8 +8,8 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
+from graphport.maths.axes import ranked, single
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16

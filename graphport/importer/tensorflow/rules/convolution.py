@@ -6,9 +6,9 @@ from typing import Any
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, full
+from graphport.maths.axes import entries, ranked
 from graphport.maths.convolution import Size, convolve, input_gradient, sizes, weight_gradient
 
 Ints = Sequence[int]

@@ -5,9 +5,9 @@ from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.axes import index, scalar
 from graphport.ir import Tensor, arange, op, vector, where
 from graphport.maths import linalg
+from graphport.maths.axes import index, scalar
 
 
 @dataclass(frozen=True)

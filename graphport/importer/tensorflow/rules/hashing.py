@@ -7,10 +7,10 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
-from graphport.importer.tensorflow.rules.rows import Rows
 from graphport.importer.tensorflow.rules.text import Bytes, joined
 from graphport.ir import Tensor, constant, full, loop, op, vector, where
+from graphport.maths.axes import ranked
+from graphport.maths.rows import Rows
 
 _K0 = 0xC3A5C85C97CB3127
 _K1 = 0xB492B66FBE98F273

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import align_front, along, index, scalar
-from graphport.importer.tensorflow.rules.rows import inverse_permutation
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where, zero, zeros
 from graphport.ir.values import SMALL
+from graphport.maths.axes import align_front, along, index, scalar
+from graphport.maths.rows import inverse_permutation
 
 
 @tf_rule("Gather")

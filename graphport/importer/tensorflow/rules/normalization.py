@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.windows import Layout
 from graphport.ir import Tensor, constant, dims, full, op
+from graphport.maths.axes import ranked
 from graphport.maths.normalization import LocalResponse, batch_norm_gradient
 from graphport.schemas import nd4j
 

@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.axes import entries, ranked
 from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
 from graphport.ir import Tensor, arange, channels_last, full, op, where, zeros_like
 from graphport.maths import pooling
+from graphport.maths.axes import entries, ranked
 from graphport.maths.convolution import Window, patches, sizes
 
 Ints = Sequence[int]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.importer.tensorflow.rules.reductions import reduce_sum
 from graphport.ir import Tensor, arange, op, vector, where
+from graphport.maths.axes import ranked
 from graphport.maths.complex import adjoint
 
 

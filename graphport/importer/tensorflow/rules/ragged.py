@@ -7,10 +7,10 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import entries, index, ranked
-from graphport.importer.tensorflow.rules.rows import Rows
 from graphport.ir import Tensor, arange, concat, full, op, stack, vector, where
 from graphport.ir.values import is_float
+from graphport.maths.axes import entries, index, ranked
+from graphport.maths.rows import Rows
 
 
 @tf_rule("RaggedRange")

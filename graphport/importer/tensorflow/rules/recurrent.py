@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked
 from graphport.ir import Tensor, arange, concat, full, loop, op, stack, vector, where, zeros_like
+from graphport.maths.axes import ranked
 
 Peepholes = tuple[Tensor, Tensor, Tensor] | None
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.arithmetic import never_negative
-from graphport.importer.tensorflow.rules.axes import along, from_front, is_known, scalar
 from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
 from graphport.ir.values import is_float
 from graphport.maths import elementary, wrapping
+from graphport.maths.axes import along, from_front, is_known, scalar
 from graphport.maths.complex import squared_modulus
 
 

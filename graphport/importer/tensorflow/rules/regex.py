@@ -14,9 +14,9 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.rows import Rows, positions
 from graphport.importer.tensorflow.rules.text import characters, join_rows, joined, literal, split
 from graphport.ir import Tensor, arange, constant, full, loop, op, where
+from graphport.maths.rows import Rows, positions
 from graphport.schemas.tensorflow.attributes import string_bytes
 
 # Limits on the nesting of a pattern, and on the size of its matcher

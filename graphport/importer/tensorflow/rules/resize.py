@@ -8,8 +8,8 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, dims, full, op, stack, vector, where
+from graphport.maths.axes import ranked, single
 from graphport.maths.elementary import round_half_away
 
 _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table

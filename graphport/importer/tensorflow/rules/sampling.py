@@ -7,8 +7,8 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import ranked, single
 from graphport.ir import Tensor, arange, constant, full, op, stack, vector, where
+from graphport.maths.axes import ranked, single
 from graphport.maths.elementary import round_half_away
 
 

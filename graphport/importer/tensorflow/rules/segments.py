@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import align_front, index, length, ranked, scalar
 from graphport.importer.tensorflow.rules.indexing import flatten_front
-from graphport.importer.tensorflow.rules.rows import Rows
 from graphport.importer.tensorflow.rules.sorting import search
 from graphport.ir import Tensor, arange, concat, constant, full, op, vector, where
 from graphport.ir.values import is_float
+from graphport.maths.axes import align_front, index, length, ranked, scalar
+from graphport.maths.rows import Rows
 
 _REDUCTIONS = {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 

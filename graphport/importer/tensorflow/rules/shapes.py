@@ -7,8 +7,6 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import along, entries, from_front, length, ranked, scalar
-from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import (
     Tensor,
     arange,
@@ -26,6 +24,8 @@ from graphport.ir import (
     zeros_like,
 )
 from graphport.ir.values import is_float
+from graphport.maths.axes import along, entries, from_front, length, ranked, scalar
+from graphport.maths.rows import positions
 
 DType = np.dtype[Any]
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import (
+from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, rank_of, vector, where
+from graphport.ir.own import OwnOp
+from graphport.maths.axes import (
     entries,
     from_front,
     index,
@@ -15,10 +17,8 @@ from graphport.importer.tensorflow.rules.axes import (
     ranked,
     scalar,
 )
-from graphport.importer.tensorflow.rules.rows import positions
-from graphport.ir import Tensor, arange, channels_first, channels_last, concat, full, op, rank_of, vector, where
-from graphport.ir.own import OwnOp
 from graphport.maths.convolution import folded
+from graphport.maths.rows import positions
 from graphport.schemas.blocks import batch_to_space, space_to_batch
 
 _END = np.iinfo(np.int64).max

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import along, index, ranked, scalar
-from graphport.importer.tensorflow.rules.rows import positions
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
+from graphport.maths.axes import along, index, ranked, scalar
+from graphport.maths.rows import positions
 
 DType = np.dtype[Any]
 

@@ -7,8 +7,10 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.axes import index, length, ranked
-from graphport.importer.tensorflow.rules.rows import (
+from graphport.ir import Tensor, arange, concat, full, op, vector, where
+from graphport.maths.axes import index, length, ranked
+from graphport.maths.complex import adjoint, conj
+from graphport.maths.rows import (
     Rows,
     distinct,
     inverse_permutation,
@@ -16,8 +18,6 @@ from graphport.importer.tensorflow.rules.rows import (
     stable_order,
     totals,
 )
-from graphport.ir import Tensor, arange, concat, full, op, vector, where
-from graphport.maths.complex import adjoint, conj
 
 Sparse = tuple[Tensor, Tensor, Tensor]
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.axes import from_front, index, ranked
-from graphport.importer.tensorflow.rules.rows import Rows, positions, stable_order
 from graphport.importer.tensorflow.rules.text import (
     Bytes,
     characters,
@@ -17,6 +15,8 @@ from graphport.importer.tensorflow.rules.text import (
     split,
 )
 from graphport.ir import Tensor, arange, concat, constant, full, op, vector, where
+from graphport.maths.axes import from_front, index, ranked
+from graphport.maths.rows import Rows, positions, stable_order
 
 _WHITESPACE = b" \t\n\v\f\r"
 

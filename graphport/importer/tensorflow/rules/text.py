@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphport.importer.tensorflow.rules.rows import Rows, distinct, positions
 from graphport.ir import Tensor, arange, concat, constant, full, loop, op, stack, where
+from graphport.maths.rows import Rows, distinct, positions
 from graphport.schemas.tensorflow.attributes import string_bytes
 
 

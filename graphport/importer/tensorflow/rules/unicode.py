@@ -9,10 +9,10 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import index, ranked
-from graphport.importer.tensorflow.rules.rows import Rows, distinct, positions
 from graphport.importer.tensorflow.rules.text import Bytes, characters, join_rows, literal, sequence_length
 from graphport.ir import Tensor, concat, constant, op, where
+from graphport.maths.axes import index, ranked
+from graphport.maths.rows import Rows, distinct, positions
 
 _LAST_WITH_CASE = 0x1FFFF
 _LEAD_MARKS = [0, 0, 0xC0, 0xE0, 0xF0]  # by the length of the sequence

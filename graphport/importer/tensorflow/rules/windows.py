@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.axes import length, ranked
 from graphport.ir import Tensor, channels_first, channels_last, constant
+from graphport.maths.axes import length, ranked
 from graphport.maths.convolution import Size, Window, extents, same_pads
 
 T = TypeVar("T")

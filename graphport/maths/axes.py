@@ -1,15 +1,16 @@
-"""What the rules share for reading axes, sizes and other settings, which TensorFlow passes as tensors."""
+"""Axes, ranks and sizes that arrive as tensors, and may be known now or only as the graph runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.ir import Tensor, cond, constant, full, op, rank_of
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
+
+Size = int | Tensor  # an int if it is known, and else an integer scalar
 
 _MOST_ENTRIES = 64
 
@@ -24,8 +25,20 @@ def ranked(x: Tensor, rank: int) -> Tensor:
 
 
 def scalar(x: Tensor) -> Tensor:
-    """TensorFlow takes a vector of one element in many places where it asks for a scalar."""
+    """The only element of a tensor of any rank."""
     return x.reshape()
+
+
+def index(value: Size) -> Tensor:
+    """An int or an integer tensor, as an int64 tensor."""
+    if isinstance(value, Tensor):
+        return value.astype(np.int64)
+    return constant(value, np.int64)
+
+
+def single(x: Tensor) -> Tensor:
+    """In single precision."""
+    return x.astype(np.float32)
 
 
 def length(x: Tensor) -> int:
@@ -38,17 +51,26 @@ def length(x: Tensor) -> int:
     return int(count)
 
 
-def entries(x: Tensor) -> list[Any]:
+def entries(x: Tensor) -> list[Size]:
     """The elements of such a vector, each an int if it is known and else an int64 scalar."""
-    node = x.value.producer()
-    # The IR knows only vectors in part, so look through the packing of a matrix such as a Pad's.
-    is_packed = node and (node.op_type == "Unsqueeze" or (node.op_type, attributes_of(node)) == ("Concat", {"axis": 0}))
-    if node and is_packed and x.items is None and x.size().const is not None:
-        parts = inputs_of(node)[: 1 if node.op_type == "Unsqueeze" else None]
+    parts = _packed_parts(x)
+    if parts and x.items is None and x.size().const is not None:
         return [entry for part in parts for entry in entries(part)]
     flat = x.astype(np.int64).reshape(length(x))
     items = [None] * length(x) if flat.items is None else flat.items
     return [item if isinstance(item, int) else flat[i] for i, item in enumerate(items)]
+
+
+def _packed_parts(x: Tensor) -> list[Tensor]:
+    """What a matrix was stacked from. The IR tracks the known elements of vectors, but not of matrices."""
+    node = x.value.producer()
+    if node is None:
+        return []
+    if node.op_type == "Unsqueeze":
+        return inputs_of(node)[:1]
+    if node.op_type == "Concat" and attributes_of(node) == {"axis": 0}:
+        return inputs_of(node)
+    return []
 
 
 def is_known(x: Tensor) -> bool:
@@ -70,26 +92,29 @@ def along(axis: Tensor, x: Tensor, build: Callable[[int], Tensor | Sequence[Tens
     """`build(axis)` for an axis of `x`. One that is not a constant picks a branch, among those that fit the shapes."""
     if axis.known is not None:
         return as_list(build(from_front(axis.known.item(), x)))
-    chosen = scalar(axis).astype(np.int64) % x.rank
-    errors = []
-
-    def fits(candidate: int) -> bool:
-        try:
-            build(candidate)
-        except GraphportError as error:
-            errors.append(error)
-            return False
-        return True
+    chosen = index(scalar(axis)) % x.rank
 
     def pick(first: int, *others: int) -> list[Tensor]:
         if not others:
             return as_list(build(first))
         return cond(chosen.eq(first), lambda: as_list(build(first)), lambda: pick(*others))
 
-    candidates = list(filter(fits, range(x.rank)))
-    if not candidates:
+    return pick(*_fitting_axes(x, build))
+
+
+def _fitting_axes(x: Tensor, build: Callable[[int], object]) -> list[int]:
+    fitting = []
+    errors: list[GraphportError] = []
+    for axis in range(x.rank):
+        try:
+            build(axis)
+        except GraphportError as error:
+            errors.append(error)
+        else:
+            fitting.append(axis)
+    if not fitting:
         raise errors[0] if errors else InvalidModel(f"{x} has no axis")
-    return pick(*candidates)
+    return fitting
 
 
 def align_front(small: Tensor, large: Tensor) -> Tensor:
@@ -99,11 +124,6 @@ def align_front(small: Tensor, large: Tensor) -> Tensor:
     return small.reshape(small.dims(), full(rank_of(large) - rank_of(small), 1, np.int64))
 
 
-def index(value: Any) -> Tensor:
-    """An int or an integer tensor, as an int64 tensor."""
-    return value.astype(np.int64) if isinstance(value, Tensor) else constant(value, np.int64)
-
-
-def single(x: Tensor) -> Tensor:
-    """In single precision, in which TensorFlow's image ops work whatever they are given."""
-    return x.astype(np.float32)
+def flatten_front(x: Tensor, like: Tensor) -> Tensor:
+    """Merge the leading axes of `x`, which are those of `like`, into one."""
+    return x.reshape(like.size(), x.dims(like.rank))

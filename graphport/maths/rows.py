@@ -1,12 +1,14 @@
 """Rows of different lengths laid end to end, as in ragged tensors, sparse tensors and strings. All is int64."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from graphport.ir import Tensor, arange, concat, constant, full, op, stack, vector, where
+from graphport.maths.axes import Size
 
 
 @dataclass(frozen=True)
@@ -16,12 +18,12 @@ class Rows:
     lengths: Tensor
 
     @staticmethod
-    def from_splits(splits: Tensor) -> "Rows":
+    def from_splits(splits: Tensor) -> Rows:
         splits = vector(splits)
         return Rows(splits[1:] - splits[:-1])
 
     @staticmethod
-    def from_ids(ids: Tensor, count: Any) -> "Rows":
+    def from_ids(ids: Tensor, count: Size) -> Rows:
         """From the row of each element."""
         return Rows(totals(full(ids.dims(), 1, np.int64), ids, count))
 
@@ -73,20 +75,25 @@ class Rows:
     def padded(self, x: Tensor, fill: Tensor, width: Tensor) -> Tensor:
         """The rows as a matrix."""
         steps = arange(width)
-        return concat([x, fill[None]])[where(steps < self.lengths[:, None], self.starts[:, None] + steps, -1)]
+        filled = concat([x, fill[None]])
+        is_inside = steps < self.lengths[:, None]
+        return filled[where(is_inside, self.starts[:, None] + steps, -1)]
 
 
-def totals(x: Tensor, ids: Tensor, count: Any) -> Tensor:
+def totals(x: Tensor, ids: Tensor, count: Size) -> Tensor:
     """The sum of the vector's elements for each id."""
     return op.ScatterElements(full(count, 0, x.dtype), ids, x, reduction="add")
 
 
 def positions(mask: Tensor) -> Tensor:
     """Where a vector is true."""
-    return op.NonZero(mask)[0] if mask.const is None else constant(np.flatnonzero(mask.const))
+    if mask.const is not None:
+        return constant(np.flatnonzero(mask.const))
+    return op.NonZero(mask)[0]
 
 
 def stable_order(keys: Tensor) -> Tensor:
+    """The order that sorts integers, in which equal ones keep theirs."""
     keys = vector(keys, np.iinfo(np.int64).max)  # TopK takes no empty vector
     return op.TopK(keys, keys.dims(), axis=0, largest=0)[1][:-1]
 
