@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphport import atomic
+from graphport import atomic, sources
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Array, Graph, Port, values
 from graphport.ir.names import resolve
@@ -40,7 +40,8 @@ class Stored:
         """A `.npy` file is mapped, so it may be larger than memory."""
         with self._opened() as (file, shape, fortran, dtype):
             if self.member is None and 0 not in shape:
-                return np.asarray(np.load(self.path, mmap_mode="r"))
+                order = "F" if fortran else "C"
+                return np.ndarray(shape, dtype, sources.read(self.path), file.tell(), order=order)
             return _read(file, shape[::-1], dtype).T if fortran else _read(file, shape, dtype)
 
     def batches(self, size: int) -> Iterator[Array]:
@@ -81,7 +82,7 @@ def gather(specs: Iterable[str], graph: Graph) -> dict[str, Stored | Array]:
     found = dict[str, Stored | Array]()
     for spec in specs:
         name, equals, text = spec.partition("=")
-        path = Path(spec).expanduser()
+        path = atomic.as_path(spec)
         if equals and not (path.suffix.lower() in (".npy", ".npz") and path.is_file()):
             port = by_name[resolve(name.strip(), by_name, "input")]
             found[port.name] = _value(text, port)
@@ -168,7 +169,7 @@ def _matching(stored: Mapping[str, Stored], ports: Mapping[str, Port], path: Pat
 
 
 def _value(text: str, port: Port) -> Stored | Array:
-    path = Path(text).expanduser()
+    path = atomic.as_path(text)
     if path.suffix.lower() == ".npy":
         return Stored(path)
     if path.suffix.lower() == ".npz":

@@ -7,25 +7,33 @@ import ctypes
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from graphport.errors import WriteFailed
+from graphport import sources
+from graphport.errors import InvalidInput, WriteFailed
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_NAME_IN_DRAFT = 40  # characters, of up to four bytes each, where file systems allow 255 bytes
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user gives it, in which `~` is the home folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"Expected a path, not {type(path).__name__}")
+    if "\0" in os.fspath(path):
+        raise InvalidInput(f"{os.fspath(path)!r} is not a path: it holds a NUL character")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises for `~word` that names no user)
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends without an error."""
     with _draft_of(path) as (draft, target):
-        if target.is_dir():
-            raise WriteFailed(f"Cannot write {path}: it is a folder")
-        if target.exists() and not target.is_file():
-            raise WriteFailed(f"Cannot write {path}: it is not a regular file")
-        with draft.open("xb") as file:
+        _require_file(path)
+        with _from_unchanged_sources(), draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -39,7 +47,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     """A folder that takes the place of `path` likewise. The caller decides whether what stands there may go."""
     with _draft_of(path) as (draft, target):
         draft.mkdir()
-        yield draft
+        with _from_unchanged_sources():
+            yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())
@@ -50,29 +59,96 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def require_writable(path: Path) -> None:
-    """Fail now, rather than after a long job, if nothing can be written beside `path`."""
-    with _draft_of(path) as (draft, _):
-        draft.touch()
+    """Fail now, rather than after a long job, if `new_file(path)` would. Nothing is left behind."""
+    with _naming(path):
+        _require_file(path)
+        _require_room(path)
+
+
+def require_replaceable(folder: Path, markers: Collection[str]) -> None:
+    """The same for `new_folder`. A folder that is there must be empty, or hold a file that marks it as a model."""
+    with _naming(folder):
+        _require_room(folder)
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise WriteFailed(f"Cannot write {folder}: a SavedModel is a folder, and this is a file")
+        if any(folder.iterdir()) and not any((folder / name).is_file() for name in markers):
+            raise WriteFailed(f"Cannot write {folder}: the folder is not empty, and holds no SavedModel to replace")
+        if (folder / "variables").is_symlink():
+            raise WriteFailed(f"Cannot write {folder}: its `variables` is a link, whose target may serve other models")
+
+
+def _require_file(path: Path) -> None:
+    if path.is_dir():
+        raise WriteFailed(f"Cannot write {path}: it is a folder")
+    if path.exists() and not path.is_file():
+        raise WriteFailed(f"Cannot write {path}: it is not a regular file")
+
+
+def _require_room(path: Path) -> None:
+    """Make the path's missing part inside a draft, where the file system has its say on names and permissions."""
+    target = _target(path)
+    existing = next(parent for parent in target.parents if parent.exists())
+    draft = existing / _draft_name(target)
+    try:
+        draft.mkdir()
+        (draft / target.relative_to(existing)).mkdir(parents=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[tuple[Path, Path]]:
-    target = path.resolve()  # through a link, so that the link stays
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    with _naming(path):
+        target = _target(path)
+        draft = target.with_name(_draft_name(target))
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield draft, target
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _target(path: Path) -> Path:
+    """Where a link leads, so that the link stays."""
+    target = Path(os.path.realpath(path))
+    if target.is_symlink():
+        raise WriteFailed(f"Cannot write {path}: it is a link that leads back to itself")
+    if not target.name:
+        raise WriteFailed(f"Cannot write {path}: it is the root folder")
+    return target
+
+
+def _draft_name(target: Path) -> str:
+    return f".{target.name[:_NAME_IN_DRAFT]}.{secrets.token_hex(4)}.part"
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft, target
+        yield
     except OSError as error:
         raise WriteFailed(f"Cannot write {path}: {error.strerror or error}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+@contextlib.contextmanager
+def _from_unchanged_sources() -> Iterator[None]:
+    """A mapped file that is overwritten meanwhile may have put some of its new contents into the draft."""
+    already = sources.changed()
+    yield
+    for watch in sources.changed() - already:
+        watch.require_unchanged()
 
 
 def _exchange(a: Path, b: Path) -> None:
     """Swap two folders: in one step where the system can, and else in three that never delete either."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    if swap is None or swap(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) != 0:
-        aside = b.rename(a.with_suffix(".old"))
-        a.rename(b)
-        aside.rename(a)
+    if os.name == "posix":
+        rename = getattr(ctypes.CDLL(None), "renameat2", None)
+        if rename is not None and rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0:
+            return
+    aside = b.rename(a.with_suffix(".old"))
+    a.rename(b)
+    aside.rename(a)

@@ -9,9 +9,10 @@ PACKAGE = Path(__file__).parents[1] / "graphport"
 # A module may import from its own package and from earlier layers, but not from a neighbor in its layer.
 LAYERS = [
     {"errors", "progress", "startup"},
+    {"sources", "cores", "interrupts"},
     {"ir", "formats", "atomic"},
     {"maths"},
-    {"schemas", "backend", "arrays"},
+    {"schemas", "backend", "arrays", "destinations"},
     {"passes"},
     {"autodiff", "importer"},
     {"exporter", "runtime"},

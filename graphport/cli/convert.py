@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats
 from graphport.cli.options import (
     PATH,
+    destinations,
     lower_option,
     names_option,
     opset_option,
@@ -44,7 +44,7 @@ def convert(
     **changes: Any,
 ) -> None:
     """Convert a model to another format."""
-    to = formats.to_write(dst, to)
+    to = destinations(src).model(dst, to)
     graph = gp.load(src, **part)
     if strip_checks:
         graph = gp.strip_checks(graph)

@@ -13,6 +13,7 @@ from graphport.cli.options import (
     PATH,
     POSITIVE,
     data_option,
+    destinations,
     reads_model,
     seed_option,
     threads_option,
@@ -51,6 +52,7 @@ def execute(
 
     if batch_size and (output is None or random or profile):
         raise click.UsageError("--batch-size needs -o, and does not go with --random or --profile.")
+    destinations(model, *data).file(output)
     graph = gp.load(model, **part)
     session = gp.Session(graph, threads, provider)
     sources = arrays.gather(data, graph)

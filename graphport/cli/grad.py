@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats
 from graphport.cli.options import (
     PATH,
+    destinations,
     lower_option,
     names_option,
     opset_option,
@@ -34,7 +34,7 @@ def grad(
     src: Path, dst: Path, part: dict[str, Any], to: str | None, lower: bool, opset: int | None, **options: Any
 ) -> None:
     """Write a model that also computes gradients."""
-    to = formats.to_write(dst, to)
+    to = destinations(src).model(dst, to)
     with gp.errors.naming_file(src):
         graph = gp.grad(gp.load(src, **part), **options)
     gp.save(graph, dst, to, lower, opset)

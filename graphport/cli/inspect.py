@@ -10,6 +10,7 @@ import click
 import graphport as gp
 from graphport.cli.options import (
     PATH,
+    destinations,
     json_option,
     reads_model,
 )
@@ -30,6 +31,7 @@ def inspect(model: Path, part: dict[str, Any], as_json: bool, html: Path | None)
 
     if html is not None and html.suffix.lower() not in (".html", ".htm"):  # such as a model given after --html
         raise click.BadParameter("the page's name must end in .html", param_hint="--html")
+    destinations(model).file(html)
     summary = gp.inspect(model, **part)
     if html is not None:
         with atomic.new_file(html) as file:

@@ -11,11 +11,33 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats, startup
+from graphport import atomic, formats, sources, startup
+from graphport.destinations import Destinations
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-PATH = click.Path(path_type=Path, readable=False)  # a missing file is the library's to report, with exit status 1
 POSITIVE = click.IntRange(min=1)
+
+
+class _Path(click.ParamType):
+    """Any path: a missing file is the library's to report, with exit status 1."""
+
+    name = "path"
+
+    def convert(self, value: str | Path, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return atomic.as_path(value)
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list:
+        return click.Path().shell_complete(ctx, param, incomplete)
+
+
+PATH = _Path()
+
+
+def destinations(*inputs: Path | str | None) -> Destinations:
+    """Where a command claims its outputs. Besides `inputs`, they must spare every file that it goes on to read."""
+    claimed = Destinations(inputs)
+    click.get_current_context().with_resource(sources.before_each_read(claimed.protect))
+    return claimed
 
 
 def names_option(*declarations: str, help: str) -> Decorator:
@@ -68,7 +90,7 @@ to_option = click.option(
 lower_option = click.option("--lower", is_flag=True, help="Rewrite backprop ops into standard ops.")
 opset_option = click.option("--opset", type=int, help="The ONNX opset to write, from 13 up.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-threads_option = click.option("--threads", type=POSITIVE, help="How many threads to use.  [default: all cores]")
+threads_option = click.option("--threads", type=POSITIVE, help="How many threads to use.  [default: the usable cores]")
 seed_option = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds what is random."
 )

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats
 from graphport.cli.options import (
     PATH,
     POSITIVE,
+    destinations,
     reads_model,
     seed_option,
     threads_option,
@@ -65,7 +65,11 @@ def train(
     if validation and validation_split is not None:
         raise click.UsageError("Give --validation or --validation-split, not both.")
     run = {key: options.pop(key) for key in ("target", "epochs", "batch_size", "seed", "checkpoint")}
-    to = formats.to_write(dst, to)
+    outputs = destinations(src, *data, *validation)
+    to = outputs.model(dst, to)
+    outputs.file(run["checkpoint"])
+    if export_step is not None:
+        outputs.model(export_step)
     trainer = gp.Trainer(gp.load(src, **part), trainable=trainable or None, **options)
     held_out = read(validation) if validation else validation_split
     fit_and_save(trainer, read(data), dst, to, validation=held_out, report=lambda epoch: say(str(epoch)), **run)

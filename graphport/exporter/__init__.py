@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from graphport import formats
+from graphport import atomic, destinations
 from graphport.errors import InvalidInput, naming_file
 from graphport.exporter import gport, onnx
 from graphport.ir import Graph
@@ -22,7 +22,14 @@ def save(
     graph: Graph, path: str | os.PathLike[str], format: str | None = None, lower: bool = False, opset: int | None = None
 ) -> None:
     """Write a model. `lower` rewrites backprop ops into standard ones; `format` overrides the guess from the path."""
-    translate(graph, formats.to_write(Path(path), format), lower, opset)(Path(path))
+    require_graph(graph)
+    path = atomic.as_path(path)
+    format = destinations.Destinations().model(path, format)
+    if format == "savedmodel":
+        destinations.spare_saved_model(graph.source, path)
+    write = translate(graph, format, lower, opset)
+    require_graph(graph)  # translating can take long enough for a mapped file to change
+    write(path)
 
 
 def translate(graph: Graph, format: str, lower: bool = False, opset: int | None = None) -> Writer:

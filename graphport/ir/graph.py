@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphport import sources
 from graphport.errors import InvalidInput
 from graphport.ir import dims, values
 from graphport.ir.values import Array
@@ -47,6 +48,7 @@ class Graph:
 
     @property
     def weights(self) -> dict[str, Array]:
+        sources.require_unchanged(self.stored_arrays())
         found = self.model.graph.initializers.items()
         return {name: values.contents(v.const_value) for name, v in found if v.const_value and values.is_weight(v)}
 
@@ -58,6 +60,15 @@ class Graph:
         """Every node, those of subgraphs and functions too."""
         for graph in values.graphs_of(self.model):
             yield from graph
+
+    def stored_arrays(self) -> Iterator[Array]:
+        """The weights and constants that are held as arrays, and so may be views of a file."""
+        for graph in values.graphs_of(self.model):
+            weights = [value.const_value for value in graph.initializers.values()]
+            attributes = [attribute.value for node in graph for attribute in node.attributes.values()]
+            for tensor in weights + attributes:
+                if isinstance(tensor, ir.Tensor | ir.PackedTensor) and isinstance(tensor.raw, np.ndarray):
+                    yield tensor.raw
 
     def port(self, value: ir.Value) -> Port:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
@@ -94,9 +105,10 @@ class Graph:
 
 
 def require_graph(given: object) -> None:
-    """For the library's entries, which are easily given a path instead."""
+    """For the library's entries, which are easily given a path instead, or a graph whose file has since changed."""
     if not isinstance(given, Graph):
         raise InvalidInput(f"Expected a graph, as `load` returns, not {type(given).__name__}")
+    sources.require_unchanged(given.stored_arrays())
 
 
 def _plain(dim: int | ir.SymbolicDim) -> int | str | None:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graphport.errors import InvalidModel
 from graphport.ir import dims
 from graphport.ir.analysis import analyze
-from graphport.ir.graph import Graph
+from graphport.ir.graph import Graph, require_graph
 from graphport.ir.values import Array
 
 LARGE = 16 * 1024  # bytes
@@ -71,6 +71,7 @@ def from_proto(proto: onnx.ModelProto, weights: Weights | None = None) -> ir.Mod
 
 def _pickle(graph: Graph) -> tuple[Any, ...]:
     """As a ModelProto and arrays: the linked nodes would exceed the recursion limit."""
+    require_graph(graph)
     proto, weights = to_proto(graph.copy())
     arrays = {name: tensor.numpy() for name, tensor in weights.items()}
     return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analyzed)

@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport import atomic, progress
-from graphport.errors import WriteFailed
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.model import Model, assemble, serialize
@@ -112,7 +111,7 @@ def _write(saved: Message, model: Model, path: Path) -> None:
     folder = path.parent if names_file else path
     as_text = names_file and path.suffix.lower() == ".pbtxt"
     with atomic.new_folder(folder) as draft:
-        _require_replaceable(folder)
+        atomic.require_replaceable(folder, SAVED_MODEL_FILES)
         (draft / "variables").mkdir()
         if model.stored:
             tensors = progress.track(model.stored.items(), "Writing weights")
@@ -120,17 +119,6 @@ def _write(saved: Message, model: Model, path: Path) -> None:
         (draft / SAVED_MODEL_FILES[as_text]).write_bytes(serialize(saved, as_text))
         if folder.exists():
             _link_others(folder, draft)
-
-
-def _require_replaceable(folder: Path) -> None:
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise WriteFailed(f"Cannot write {folder}: a SavedModel is a folder, and this is a file")
-    if any(folder.iterdir()) and not any((folder / name).is_file() for name in SAVED_MODEL_FILES):
-        raise WriteFailed(f"Cannot write {folder}: the folder is not empty, and holds no SavedModel to replace")
-    if (folder / "variables").is_symlink():
-        raise WriteFailed(f"Cannot write {folder}: its `variables` is a link, whose target may serve other models")
 
 
 def _link_others(folder: Path, draft: Path) -> None:

@@ -12,7 +12,7 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
-from graphport import formats
+from graphport import formats, sources
 from graphport.errors import InvalidModel, Unsupported
 from graphport.ir import Array
 from graphport.schemas import gport
@@ -29,7 +29,7 @@ def parse(path: Path, format: str) -> onnx.ModelProto:
 
 
 class Data:
-    """The external data of one model. Each file is mapped once, and must lie in the model's folder."""
+    """The external data of one model. Each file is read once, and must lie in the model's folder."""
 
     def __init__(self, model: Path, format: str) -> None:
         self._model = model
@@ -39,10 +39,7 @@ class Data:
     def read(self, location: str, offset: int, length: int) -> Array:
         if location not in self._maps:
             try:
-                path = self._find(location)
-                self._maps[location] = (
-                    np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
-                )
+                self._maps[location] = np.frombuffer(sources.read(self._find(location)), np.uint8)
             except (OSError, ValueError, RuntimeError) as error:
                 raise InvalidModel(f"keeps its external data in {location!r}, which cannot be read: {error}") from None
         data = self._maps[location]

@@ -2,13 +2,12 @@
 
 import codecs
 import logging
-import mmap
 from pathlib import Path
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from graphport import formats
+from graphport import formats, sources
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.tensorflow.source import Source
 from graphport.schemas.tensorflow import messages
@@ -68,11 +67,10 @@ def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
     raise InvalidInput(f"The SavedModel has no graph tagged {','.join(sorted(wanted))!r}; --tag can be {choices}")
 
 
-def _parse(path: Path, kind: str) -> tuple[Message, mmap.mmap]:
+def _parse(path: Path, kind: str) -> tuple[Message, sources.Contents]:
     """Binary or text, whatever the name says: `tf.io.write_graph` writes text to any name unless told not to."""
     formats.refuse_impostor(path)
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data = sources.read(path)
     message = getattr(messages, kind)()
     try:
         text = _as_text(data)
@@ -95,7 +93,7 @@ def _parse(path: Path, kind: str) -> tuple[Message, mmap.mmap]:
     return message, data
 
 
-def _as_text(data: mmap.mmap) -> str | None:
+def _as_text(data: sources.Contents) -> str | None:
     if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell's `>` writes
         return str(data, "utf-16")
     control_characters = set(range(32)) - set(b"\t\n\r")

@@ -1,6 +1,5 @@
 """One TensorFlow model as its files give it: the graph, and what is kept beside it."""
 
-import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from graphport.schemas.tensorflow.bundle import Bundle
 from graphport.schemas.tensorflow.dtypes import decode_dtype
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.tensors import Shape, decode_shape
+from graphport.sources import Contents
 
 VARIABLE_OPS = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 
@@ -42,9 +42,9 @@ class Signature(NamedTuple):
 
 class Source:
     def __init__(
-        self, graph: Message, file: mmap.mmap, path: Path, meta: Message | None = None, prefix: Path | None = None
+        self, graph: Message, file: Contents, path: Path, meta: Message | None = None, prefix: Path | None = None
     ) -> None:
-        """`file` maps the graph's file, at `path`. The checkpoint's files are `prefix` with their extensions."""
+        """`file` holds the graph's file, at `path`. The checkpoint's files are `prefix` with their extensions."""
         self.graph = graph
         self.file = file
         self.meta = messages.MetaGraphDef() if meta is None else meta

@@ -1,7 +1,6 @@
 """Checkpoints ("tensor bundles"): `PREFIX.index` and the shards `PREFIX.data-00000-of-00001`, ..."""
 
 import math
-import mmap
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from graphport import sources
 from graphport.errors import InvalidModel, Unsupported
 from graphport.formats import LFS_POINTER
 from graphport.schemas.tensorflow import messages
@@ -27,7 +27,7 @@ from graphport.schemas.tensorflow.tensors import (
 )
 from graphport.schemas.varint import encode_varints, read_varints
 
-_CHUNK = 1 << 18  # bytes checksummed at a time; tensors up to this size are read, and larger ones mapped
+_CHUNK = 1 << 18  # bytes checksummed at a time; tensors up to this size are copied out of their shard
 _ALIGNMENT = 64
 _SLICE_PREFIX = b"\0"
 
@@ -35,15 +35,15 @@ _SLICE_PREFIX = b"\0"
 class Bundle(Mapping[str, np.ndarray]):
     """A checkpoint's tensors by key. A look-up verifies the checksum and gives a read-only array.
 
-    Large arrays are views of the mapped shard: they take no memory until used, and may be unaligned.
+    Large arrays are views of the shard, which is mapped if it is large too. They may be unaligned.
     """
 
     def __init__(self, prefix: Path) -> None:
         self._prefix = prefix
-        self._maps: dict[Path, mmap.mmap] = {}
+        self._contents: dict[Path, sources.Contents] = {}
         index = Path(f"{prefix}.index")
         with _blaming(f"the checkpoint index {index.name}"):
-            data = _regular(index).read_bytes()
+            data = bytes(sources.read(_regular(index)))
             _refuse_pointer(data)
             table = read_table(data)
             if b"" not in table:
@@ -79,7 +79,9 @@ class Bundle(Mapping[str, np.ndarray]):
         if dtype != STRING and entry.size != math.prod(shape) * dtype.itemsize:
             raise InvalidModel(f"{entry.size} bytes cannot hold {dtype} values of shape {list(shape)}")
         path = _shard_path(self._prefix, entry.shard_id, self._shards)
-        with _regular(path).open("rb") as file:
+        if path not in self._contents:
+            self._contents[path] = sources.read(_regular(path))
+        with path.open("rb") as file:
             _refuse_pointer(file.read(len(LFS_POINTER)))
             end = entry.offset + entry.size
             length = path.stat().st_size
@@ -96,9 +98,7 @@ class Bundle(Mapping[str, np.ndarray]):
                 crc = 0
                 for start in range(0, entry.size, _CHUNK):  # read, not mapped, so that the pages do not stay resident
                     crc = google_crc32c.extend(crc, file.read(min(_CHUNK, entry.size - start)))
-                if path not in self._maps:
-                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                array = from_bytes(self._maps[path], dtype, shape, entry.offset)
+                array = from_bytes(self._contents[path], dtype, shape, entry.offset)
         if mask_crc(crc) != entry.crc32c:
             raise InvalidModel(f"it fails its checksum, so {path.name} is damaged or belongs to another checkpoint")
         return array

@@ -1,15 +1,15 @@
 """Parses a large graph file without copying its weights.
 
 Protobuf would hold every constant twice more. So the large ones are cut out before parsing, and `content_span` says
-where in the mapped file each one lies.
+where in the file each one lies.
 """
 
-import mmap
 from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.varint import encode_varints, read_varint
+from graphport.sources import Contents
 
 _LARGE = 1 << 16  # bytes
 _MAX_DEPTH = 12  # of messages, from a SavedModel down to a constant in one of its functions
@@ -18,12 +18,12 @@ _DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def without_large_tensors(data: mmap.mmap, descriptor: Any) -> bytes:
+def without_large_tensors(data: Contents, descriptor: Any) -> bytes:
     """The serialized message in `data`, with a span in place of each large `tensor_content`."""
     return _strip(data, 0, len(data), descriptor, _MAX_DEPTH)
 
 
-def _strip(data: mmap.mmap, position: int, end: int, descriptor: Any, depth: int) -> bytes:
+def _strip(data: Contents, position: int, end: int, descriptor: Any, depth: int) -> bytes:
     pieces = list[bytes]()
     copied = position
     while position < end:

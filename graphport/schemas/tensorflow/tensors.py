@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.dtypes import RESOURCE, STRING, VARIANT, decode_dtype, dtype_name, encode_dtype
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.varint import read_varints
+from graphport.sources import Contents
 
 Shape = tuple[int | None, ...] | None  # None for an unknown size, or an unknown rank
 
@@ -64,7 +64,7 @@ def stored_dtype(number: int) -> np.dtype:
     return dtype
 
 
-def decode_tensor(proto: Message, file: mmap.mmap | None = None) -> np.ndarray:
+def decode_tensor(proto: Message, file: Contents | None = None) -> np.ndarray:
     """The values of a `TensorProto`. One value repeated comes as a broadcast view, which takes no memory.
 
     `file` is the one that the message was parsed from, if `mapped.py` left its large tensors there.
@@ -117,9 +117,7 @@ def split_strings(data: bytes, start: int, lengths: Sequence[int], shape: tuple[
     return np.array([data[begin:end] for begin, end in bounds], STRING).reshape(shape)
 
 
-def from_bytes(
-    data: bytes | memoryview | mmap.mmap, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0
-) -> np.ndarray:
+def from_bytes(data: Contents | memoryview, dtype: np.dtype, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
     """A view of a buffer of numbers."""
     array = np.ndarray(shape, dtype, data, offset)
     return array.view(np.uint8) != 0 if dtype == np.bool_ else array  # NumPy trusts a bool's byte to be 0 or 1
