@@ -1,78 +1,149 @@
-"""The file formats, and how a path tells which one it is."""
+"""The file formats, one row each, and how a path tells which one it is."""
 
 from __future__ import annotations
 
+import importlib
+import os
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from graphport.errors import InvalidInput, InvalidModel
 
-READABLE = ("onnx", "graphdef", "savedmodel", "checkpoint", "gport")
-WRITABLE = ("onnx", "graphdef", "savedmodel", "gport")
-TENSORFLOW = ("graphdef", "savedmodel", "checkpoint")
-
 LFS_POINTER = b"version https://git-lfs"
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 
-_SUFFIXES = {
-    ".onnx": "onnx",
-    ".onnxtxt": "onnx",
-    ".pb": "graphdef",
-    ".pbtxt": "graphdef",
-    ".meta": "checkpoint",
-    ".gport": "gport",
-}
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
-_KERAS = """python -c "import keras; keras.saving.load_model('MODEL').export('exported')" """
+@dataclass(frozen=True)
+class Format:
+    """Readers and writers are named rather than imported, so that only the ones in use are loaded."""
+
+    name: str
+    reader: str  # a module with `read` and `summarize`
+    writer: str | None = None  # a module with `translate`
+    suffixes: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # any of these marks a folder as a model
+    entry: str | None = None  # marks a zip file as a model
+    magic: tuple[int, bytes] | None = None  # an offset, and the bytes that lie there
+    has_signatures: bool = False
+    holds_backprop_ops: bool = False
+
+    def load_reader(self) -> ModuleType:
+        return importlib.import_module(f"graphport.{self.reader}")
+
+    def load_writer(self) -> ModuleType:
+        return importlib.import_module(f"graphport.{self.writer}")
+
+
+_ROWS = (
+    Format("onnx", "importer.onnx", "exporter.onnx", suffixes=(".onnx", ".onnxtxt")),
+    Format("graphdef", "importer.tensorflow", "exporter.tensorflow", suffixes=(".pb", ".pbtxt")),
+    Format("savedmodel", "importer.tensorflow", "exporter.tensorflow", files=SAVED_MODEL_FILES, has_signatures=True),
+    Format("checkpoint", "importer.tensorflow", suffixes=(".meta",), has_signatures=True),
+    Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",), holds_backprop_ops=True),
+)
+FORMATS = {row.name: row for row in _ROWS}
+READABLE = tuple(FORMATS)
+WRITABLE = tuple(row.name for row in _ROWS if row.writer)
+
+_ZIP = b"PK\x03\x04"
+_OTHER_ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd", b"Rar!")
+_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 _TORCH = "torch.onnx.export(model, example_inputs, 'model.onnx')"
-_EXPORT_LINES = {
-    ".h5": f"a Keras file. Export a SavedModel first: {_KERAS}",
-    ".hdf5": f"a Keras file. Export a SavedModel first: {_KERAS}",
-    ".keras": f"a Keras file. Export a SavedModel first: {_KERAS}",
-    ".pt": f"a PyTorch file, which is a pickle. Load it in PyTorch and export it first: {_TORCH}",
-    ".pth": f"a PyTorch file, which is a pickle. Load it in PyTorch and export it first: {_TORCH}",
+_PICKLE = f"a PyTorch file, which is a pickle. Load it in PyTorch and export it first: {_TORCH}"
+_NOT_MODELS = {
+    ".pt": _PICKLE,
+    ".pth": _PICKLE,
     ".safetensors": f"weights without a graph. Load them into their model and export that: {_TORCH}",
-    ".tflite": "a TensorFlow Lite file. Give the SavedModel that it came from, or export it first: "
-    "python -m tf2onnx.convert --tflite MODEL --output model.onnx",
+    ".npy": "a NumPy array, not a model",
+    ".npz": "a file of NumPy arrays, not a model",
 }
 
 
 def to_read(path: Path, format: str | None = None) -> str:
+    """The format of the model at `path`. What a file holds counts for more than its name."""
     if format is not None:
-        return _checked(format, READABLE, "read")
-    if path.is_dir() or path.name.lower() in SAVED_MODEL_FILES:
-        return "savedmodel"
-    suffix = path.suffix.lower()
-    if suffix in _EXPORT_LINES:
-        raise InvalidModel(f"This is {_EXPORT_LINES[suffix].strip()}")
-    if suffix not in _SUFFIXES:
-        raise InvalidModel(f"The name does not tell the format ({', '.join(_SUFFIXES)} do); give it with --from")
-    return _SUFFIXES[suffix]
+        _require(format, READABLE, "read")
+    if path.is_dir():
+        return format or _of_folder(path) or "savedmodel"  # which may also be a folder of numbered versions
+    head = _head(path)
+    _refuse_impostor(head)
+    if format is None and path.suffix.lower() in _NOT_MODELS:
+        raise InvalidModel(f"This is {_NOT_MODELS[path.suffix.lower()]}")
+    found = _by_contents(path, head)
+    if found is not None:
+        return format or found
+    found = format or _by_name(path)
+    if found is None or FORMATS[found].entry is None:  # otherwise its reader says what is wrong with the zip
+        _refuse_archive(head)
+    if found is None:
+        suffixes = ", ".join(suffix for row in _ROWS for suffix in row.suffixes)
+        raise InvalidModel(f"The name does not tell the format ({suffixes} do); give it with --from")
+    return found
 
 
 def to_write(path: Path, format: str | None = None) -> str:
-    if format is None and path.name.lower() in SAVED_MODEL_FILES:
-        return "savedmodel"
-    if format is None and any((path / name).is_file() for name in SAVED_MODEL_FILES):
-        return "savedmodel"
-    format = format or _SUFFIXES.get(path.suffix.lower())
+    format = format or _of_folder(path) or _by_name(path)
     if format is None:
-        raise InvalidInput(
-            f"The name {path.name!r} does not tell the format; give one of {', '.join(WRITABLE)} with --to"
-        )
+        choices = ", ".join(WRITABLE)
+        raise InvalidInput(f"The name {path.name!r} does not tell the format; give one of {choices} with --to")
     return writable(format)
 
 
 def writable(format: str) -> str:
-    return _checked(format, WRITABLE, "write")
+    _require(format, WRITABLE, "write")
+    return format
 
 
 def refuse_impostor(path: Path) -> None:
-    """Name the commonest things that are found where a model should be."""
+    """Name the commonest things that are found where one of a model's files should be."""
+    _refuse_impostor(_head(path))
+
+
+def _of_folder(path: Path) -> str | None:
+    for row in _ROWS:
+        if any(os.path.isfile(path / name) for name in row.files):  # noqa: PTH113  (this takes a name of any length)
+            return row.name
+    return None
+
+
+def _by_name(path: Path) -> str | None:
+    marked = [row.name for row in _ROWS if path.name.lower() in row.files]
+    suffixed = [row.name for row in _ROWS if path.suffix.lower() in row.suffixes]
+    return next(iter(marked + suffixed), None)
+
+
+def _by_contents(path: Path, head: bytes) -> str | None:
+    entries = _zip_entries(path) if head.startswith(_ZIP) else []
+    for row in _ROWS:
+        if row.entry in entries:
+            return row.name
+        if row.magic is not None:
+            offset, magic = row.magic
+            if head.startswith(magic, offset):
+                return row.name
+    return None
+
+
+def _zip_entries(path: Path) -> list[str]:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeError) as error:
+        raise InvalidModel(f"This zip file is truncated or damaged: {error}") from None
+
+
+def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            head = file.read(256)
+            return file.read(512)
     except OSError as error:
         raise InvalidModel(f"Cannot read the file: {error.strerror}") from None
+
+
+def _refuse_impostor(head: bytes) -> None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         raise InvalidModel("The file is empty")
@@ -80,17 +151,16 @@ def refuse_impostor(path: Path) -> None:
         raise InvalidModel("This is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         raise InvalidModel("This is a web page (HTML), not a model; download the raw file instead")
-    if head.startswith(b"\x89HDF"):
-        raise InvalidModel(f"This is {_EXPORT_LINES['.h5'].strip()}")
-    if head[4:8] == b"TFL3":
-        raise InvalidModel(f"This is {_EXPORT_LINES['.tflite']}")
-    if head.startswith((b"PK\x03\x04", b"\x1f\x8b")):
-        raise InvalidModel(
-            "This is a compressed archive, not a model; unpack it, or export it if Keras or PyTorch wrote it"
-        )
+    if head.startswith(_PICTURES):
+        raise InvalidModel("This is a picture, not a model")
 
 
-def _checked(format: str, choices: tuple[str, ...], verb: str) -> str:
+def _refuse_archive(head: bytes) -> None:
+    is_tar = head.startswith(b"ustar", 257)
+    if is_tar or head.startswith((_ZIP, *_OTHER_ARCHIVES)):
+        raise InvalidModel("This is an archive, not a model; unpack it, or export the model if PyTorch wrote it")
+
+
+def _require(format: str, choices: tuple[str, ...], verb: str) -> None:
     if format not in choices:
         raise InvalidInput(f"graphport cannot {verb} the format {format!r}, only {', '.join(choices)}")
-    return format

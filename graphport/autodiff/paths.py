@@ -12,9 +12,9 @@ import onnx_ir as ir
 from graphport.autodiff.registry import DEFINITIONS, FLAT, RULES
 from graphport.ir import values
 from graphport.ir.own import OWN_OPS, own
+from graphport.ir.rules import op_set
 from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.signatures import has_function, signature
-from graphport.ir.tables import op_set
 
 _QUANTIZED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
 _SINGULAR = op_set("Acos Acosh Asin Atanh Cosh Div Exp Log Pow Reciprocal Sinh Softmax Sqrt")

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from graphport.ir import Tensor
+from graphport.ir.rules import RuleTable, op_set
 from graphport.ir.shapes import BROADCASTING
-from graphport.ir.tables import RuleTable, op_set
 
 Update = Callable[[Tensor | None], Tensor]  # adds to an input's gradient so far, where that beats making a whole one
 Gradients = Sequence[Tensor | Update | None]

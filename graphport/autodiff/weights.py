@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from graphport.autodiff import paths
 from graphport.ir import Array, Graph, Tensor, values
-from graphport.ir.tables import op_set
+from graphport.ir.rules import op_set
 
 _REARRANGING = op_set(
     "Cast CastLike Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"

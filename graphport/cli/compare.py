@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport import formats
 from graphport.cli.options import (
     PATH,
     data_option,
@@ -52,7 +51,7 @@ def compare(
 
     if other is None and reference is None:
         raise click.UsageError("Give a second model, a .npz file of expected outputs, or --reference tensorflow.")
-    if reference and other and identify(model, part["format"]) not in formats.TENSORFLOW and not is_data(other):
+    if reference and other and identify(model, part["format"]) not in TensorFlow.FORMATS and not is_data(other):
         model, other, part["format"] = other, model, None
         say(f"{model} runs in TensorFlow, and so counts as the first model", err=True)
     graph = gp.load(model, **part)

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_format
 
-from graphport import formats
 from graphport.diagnostics.divergence import Trace
 from graphport.errors import GraphportError, InvalidInput, Unsupported
 from graphport.importer import identify
@@ -22,9 +21,11 @@ from graphport.ir import Array
 
 
 class TensorFlow:
+    FORMATS = ("graphdef", "savedmodel", "checkpoint")
+
     def __init__(self, path: Path, format: str | None, signature: str | None, tag: str | None) -> None:
         format = identify(path, format)
-        if format not in formats.TENSORFLOW:
+        if format not in self.FORMATS:
             raise InvalidInput("--reference tensorflow needs one of the models to be a TensorFlow model")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:

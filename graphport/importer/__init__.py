@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -30,19 +29,22 @@ def load(
     shapes: Mapping[str, Sizes] | None = None,
     tag: str | None = None,
     format: str | None = None,
+    custom_layers: Mapping[str, Callable[..., object]] | None = None,
 ) -> Graph:
     """Read a model, or the part of it between `inputs` and `outputs`, which may name inner tensors.
 
     `shapes` fixes the shapes of inputs. `signature` and `tag` choose within a SavedModel. `format` overrides the
-    guess from the path.
+    guess from the path. `custom_layers` gives a function `(x, config, weights)` over Tensors for each Keras layer that
+    is not built in.
     """
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
+    selection = dataclasses.replace(selection, custom_layers=custom_layers or {})
     if isinstance(path, ModelProto):
         return onnx.from_memory(path, selection)
     file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
-        graph: Graph = _reader(format).read(file, format, selection)
+        graph: Graph = _reader(format, selection).read(file, format, selection)
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
@@ -64,7 +66,7 @@ def inspect(
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
     with naming_file(file):
         format = identify(file, format)
-        summary: Summary = _reader(format).summarize(file, format, selection)
+        summary: Summary = _reader(format, selection).summarize(file, format, selection)
     files = file.rglob("*") if file.is_dir() else [file]
     return dataclasses.replace(summary, format=format, file_bytes=sum(f.stat().st_size for f in files if f.is_file()))
 
@@ -74,10 +76,7 @@ def identify(path: Path, format: str | None = None) -> str:
     with naming_file(path):
         if not (os.path.isfile(path) or os.path.isdir(path)):  # noqa: PTH112, PTH113  (these take any string)
             raise InvalidModel("There is no such file or folder")
-        format = formats.to_read(path, format)
-        if format != "savedmodel" or not path.is_dir():
-            formats.refuse_impostor(path)
-    return format
+        return formats.to_read(path, format)
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:
@@ -86,5 +85,8 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def _reader(format: str) -> ModuleType:
-    return importlib.import_module("graphport.importer.tensorflow") if format in formats.TENSORFLOW else onnx
+def _reader(format: str, selection: Selection) -> ModuleType:
+    row = formats.FORMATS[format]
+    if selection.signature is not None and not row.has_signatures:
+        raise InvalidInput(f"The format {format} has no signatures")
+    return row.load_reader()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphport.errors import InvalidInput
@@ -20,6 +20,7 @@ class Selection:
     shapes: Mapping[str, Sizes] = field(default_factory=dict)
     signature: str | None = None
     tag: str | None = None
+    custom_layers: Mapping[str, Callable[..., object]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def typed(

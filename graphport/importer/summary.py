@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphport.importer.program import Program
 from graphport.ir import Port
 
 
@@ -32,3 +33,29 @@ class Summary:
     metadata: dict[str, str] = field(default_factory=dict)
     format: str = ""
     file_bytes: int = 0
+
+
+def summarize_program(program: Program) -> Summary:
+    """The caller adds what only its format knows, with `dataclasses.replace`."""
+
+    def port(name: str, tensor: str) -> Port:
+        declared = program.declared.get(tensor, Port(name, None, None))
+        return Port(name, declared.dtype, declared.shape)
+
+    inputs = [port(name, tensor) for name, tensor in program.inputs.items()]
+    writers = {tensor: name for name, tensor in program.inputs.items()}
+    nodes = [NodeSummary(port.name, "Input", [], port.shape, None) for port in inputs]
+    for node in program.schedule(program.producers, writers):
+        sources = [writers[name] for name in node.reads() if name in writers]
+        shape = port(node.name, node.outputs[0]).shape
+        nodes.append(NodeSummary(node.name, node.op, sources, shape, None))
+        writers.update(dict.fromkeys(node.outputs, node.name))
+    weights = [stored.array for stored in set(program.stored.values()) if stored.is_weight]
+    return Summary(
+        inputs=inputs,
+        outputs=[port(name, tensor) for name, tensor in program.outputs.items()],
+        ops=Counter(node.op for node in program.nodes),
+        parameters=sum(array.size for array in weights),
+        parameter_bytes=sum(array.nbytes for array in weights),
+        nodes=nodes,
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import onnx_ir as ir
 
 from graphport import progress
 from graphport.errors import GraphportError, raise_all
-from graphport.ir import attributes, dims, values
+from graphport.ir import attributes, dims, rules, values
 from graphport.ir.builder import GraphBuilder, weight
 from graphport.ir.control import cond, loop, subgraph, type_scan_inputs
 from graphport.ir.graph import Graph
@@ -106,18 +105,13 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 def call(function: Callable[..., Any], node: ir.Node, /, *leading: Any, **extra: Any) -> Any:
     """Call a rule whose signature is the op's: `leading`, the inputs, then those attributes that it names."""
-    given = attributes_of(node)
-    wanted = _keywords(function)
-    named = {k: v for k, v in given.items() if wanted is None or k in wanted}
-    return function(*leading, *inputs_of(node), **named, **extra)
+    rule = _as_rule(function)
+    return rule(*leading, *inputs_of(node), **rule.select(attributes_of(node)), **extra)
 
 
 @functools.cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
-    parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    return frozenset(parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY)
+def _as_rule(function: rules.RuleFunction) -> rules.Rule:
+    return function if isinstance(function, rules.Rule) else rules.Rule(function)
 
 
 def replay(

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphport.ir import dims, values
 from graphport.ir.dims import Dim, Shape
-from graphport.ir.tables import RuleTable, op_set
+from graphport.ir.rules import RuleTable, op_set
 
 Guess = Sequence[Dim | None] | None
 _Input = ir.Value | None

@@ -17,7 +17,7 @@ from graphport.errors import Unsupported
 from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
-from graphport.ir.tables import op_set
+from graphport.ir.rules import op_set
 from graphport.maths import linalg
 from graphport.maths.complex import (
     angle,

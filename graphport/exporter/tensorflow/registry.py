@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import onnx
 
 from graphport.ir import Tensor, constant
+from graphport.ir.rules import RuleTable
 from graphport.ir.signatures import has_function
-from graphport.ir.tables import RuleTable
 
 Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)

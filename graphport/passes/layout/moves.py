@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from graphport.ir import Shape, Tensor, constant, dims, shapes, values
 from graphport.ir.rewrite import call, inputs_of, outputs_of
-from graphport.ir.tables import RuleTable
+from graphport.ir.rules import RuleTable
 
 Layout = tuple[int, ...]
 Groups = tuple[tuple[int, ...], ...]  # for each axis of a tensor, the axes of the node's frame that make it up

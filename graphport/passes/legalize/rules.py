@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rewrite import attributes_of
-from graphport.ir.tables import RuleTable
+from graphport.ir.rules import RuleTable
 from graphport.maths import convolution, elementary, linalg, normalization, wrapping
 from graphport.maths.convolution import Window, patches, sizes, window_of
 from graphport.maths.pooling import lowest, pooling_window

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, constant, values
 from graphport.ir.rewrite import attributes_of, inputs_of, repeat
+from graphport.ir.rules import op_set
 from graphport.ir.signatures import signature
-from graphport.ir.tables import op_set
 from graphport.passes.legalize.support import accepts, types_of
 
 # Ops that only move or test elements, that also order them, and whose integer results wrap around.

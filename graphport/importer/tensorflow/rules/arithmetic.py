@@ -9,7 +9,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.ir import Tensor, any_of, constant, dims, loop, ones_like, op, where
-from graphport.ir.tables import op_set
+from graphport.ir.rules import op_set
 from graphport.ir.values import is_float
 from graphport.maths import elementary, special
 from graphport.maths.axes import align_front
