@@ -13,9 +13,7 @@ from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.graph import require_graph
 from graphport.ir.names import listed, resolve
-from graphport.passes.complex import split_complex
-from graphport.passes.contrib import expand_contrib
-from graphport.passes.optimize import optimize
+from graphport.passes.pipelines import for_differentiation, optimize
 
 
 def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = None, seed: bool = False) -> Graph:
@@ -61,12 +59,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
 def differentiable_copy(graph: Graph) -> Graph:
     """A copy that is ready for `GraphBuilder` and `backward`."""
     copy = graph.copy()
-    expand_contrib(copy)
-    split_complex(copy)
-    main = copy.model.graph
-    for body in list(values.graphs_in(main))[1:]:  # only the main graph's tensors can have gradients
-        for weight in [value for value in body.initializers.values() if values.is_weight(value)]:
-            main.register_initializer(body.initializers.pop(str(weight.name)))
+    for_differentiation(copy)
     return copy
 
 

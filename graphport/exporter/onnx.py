@@ -15,12 +15,10 @@ from graphport.errors import Unsupported, raise_all
 from graphport.exporter import weights
 from graphport.ir import Graph
 from graphport.ir.proto import Weights, to_proto, without_weights
-from graphport.passes import legalize
+from graphport.passes import legalize, pipelines
 from graphport.passes.complex import complex_ports, split_complex
-from graphport.passes.lower import lower, unnamed_in_onnx
-from graphport.passes.opset import set_opset, stranded, suit_runtime
-from graphport.passes.optimize import optimize_for_inference
-from graphport.passes.prepare import prepare
+from graphport.passes.lower import unnamed_in_onnx
+from graphport.passes.opset import set_opset, stranded
 from graphport.schemas.varint import encode_varints
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
@@ -92,13 +90,7 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
             return _checked(graph)
         except Unsupported:
             pass
-    prepare(graph)
-    if graph.origin != "onnx":
-        optimize_for_inference(graph)
-    lower(graph)
-    if opset is None:
-        suit_runtime(graph)
-    legalize.legalize(graph)
+    pipelines.for_onnx_file(graph, opset)
     raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)
     raise_all(stranded(graph))

@@ -129,5 +129,15 @@ def freeze(graph: Graph) -> None:
         body.remove(nodes)
 
 
+def hoist_weights(graph: Graph) -> None:
+    """Move the weights of subgraphs to the main graph, where they can be variables and have gradients."""
+    main = graph.model.graph
+    for body in list(values.graphs_in(main))[1:]:
+        for name, value in list(body.initializers.items()):
+            if values.is_weight(value) and not value.is_graph_output():
+                del body.initializers[name]
+                main.register_initializer(value)  # `prepare` made the names unique
+
+
 def _bytes(value: ir.Value) -> int:
     return value.const_value.nbytes  # type: ignore[union-attr]

@@ -14,6 +14,12 @@ from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import Results, call, rewrite
 from graphport.passes.prepare import prepare
 
+NodeTest = Callable[[ir.Node], bool]
+
+
+def keep_none(node: ir.Node) -> bool:
+    return False
+
 
 def lowered(graph: Graph) -> Graph:
     """The same function in standard ops only."""
@@ -23,7 +29,7 @@ def lowered(graph: Graph) -> Graph:
     return copy
 
 
-def lower(graph: Graph, keep: Callable[[ir.Node], bool] = lambda node: False) -> None:
+def lower(graph: Graph, keep: NodeTest = keep_none) -> None:
     """Replace each own op by its body, except those to `keep` and those that have no lowering."""
 
     def lowers(node: ir.Node) -> bool:

@@ -8,11 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, concat, op, values
-from graphport.ir.rewrite import Results, Rule, call, rewrite
+from graphport.ir.rewrite import Results, Rule, call
 from graphport.maths import linalg, recurrent
 from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
-from graphport.passes.freeze import Folding
-from graphport.passes.optimize import simplify
 from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
 from graphport.schemas.layers import dot_product_attention, scatter_add
 
@@ -21,16 +19,18 @@ _before = Rules()
 _after = Rules()
 
 
-def for_training(graph: Graph) -> None:
-    """For a graph that is about to be differentiated: forms whose gradients cost less."""
-    rewrite(graph, _on_float32(graph, _clearing))
-    rewrite(graph, first_of(_on_float32(graph, _before), _keeping_gates))
+def plain_forms(graph: Graph) -> Rule:
+    """A rule that clears away what would hide a layer from `cheap_gradient_forms`."""
+    return _on_float32(graph, _clearing)
 
 
-def for_kernels(graph: Graph) -> None:
-    """Layers that are elementwise at heart become elementwise ops, which fuse with their neighbors."""
-    rewrite(graph, _on_float32(graph, _after))
-    simplify(graph, Folding())
+def cheap_gradient_forms(graph: Graph) -> Rule:
+    return first_of(_on_float32(graph, _before), _keeping_gates)
+
+
+def fusible_forms(graph: Graph) -> Rule:
+    """A rule that spells out the layers that are elementwise at heart, so that they fuse with their neighbors."""
+    return _on_float32(graph, _after)
 
 
 def _on_float32(graph: Graph, rule: Rule) -> Rule:

@@ -12,12 +12,8 @@ from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, dims, values
 from graphport.ir.graph import require_graph
-from graphport.passes import legalize
-from graphport.passes.complex import split_complex
-from graphport.passes.lower import backprop_ops, lower
-from graphport.passes.native import for_kernels
-from graphport.passes.opset import suit_runtime
-from graphport.passes.optimize import optimize_for_inference
+from graphport.passes import legalize, pipelines
+from graphport.passes.lower import backprop_ops
 from graphport.passes.prepare import prepare
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.kernels import threads as kernel_threads
@@ -108,14 +104,7 @@ class Session:
         def keep(node: ir.Node) -> bool:
             return native and node.graph is main and has_own_kernel(node)
 
-        if graph.origin != "onnx":
-            optimize_for_inference(graph, keep)
-        lower(graph, keep)
-        split_complex(graph)
-        suit_runtime(graph)
-        if native:
-            for_kernels(graph)
-        legalize.legalize(graph)
+        pipelines.for_session(graph, keep, on_kernels=native)
         main = graph.model.graph
         if not native and not any(is_foreign(node, graph.opset) for node in main):
             return self._open(graph, alone=True)

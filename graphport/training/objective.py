@@ -16,8 +16,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, value
 from graphport.ir.names import listed, resolve
 from graphport.maths.updaters import UPDATERS
 from graphport.passes.lower import lower
-from graphport.passes.native import for_training
-from graphport.passes.optimize import optimize
+from graphport.passes.pipelines import for_training, optimize
 from graphport.runtime.feeds import Feeds
 from graphport.training.losses import LOSSES, Loss
 from graphport.training.optimizers import Optimizer

@@ -5,7 +5,7 @@ import pytest
 import graphport as gp
 from graphport.ir import channels_first, channels_last, cond, full, op
 from graphport.passes.adapt import adapt
-from graphport.passes.optimize import optimize_for_inference
+from graphport.passes.pipelines import optimize_for_inference
 from tests.passes.helper import build, feeds_for, ops, random, run, w
 
 FILE = """<ir_version: 7, opset_import: ["": 13], doc_string: "kept">

@@ -5,7 +5,7 @@ import pytest
 
 from graphport.ir import channels_first, channels_last, concat, cond, full, loop, op, where
 from graphport.passes.opset import set_opset
-from graphport.passes.optimize import optimize, optimize_for_inference
+from graphport.passes.pipelines import optimize, optimize_for_inference
 from tests.passes.helper import SIZES, build, check, feeds_for, w
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphport.ir import concat, full, loop, op, where, zeros_like
-from graphport.passes.optimize import optimize, optimize_for_inference
+from graphport.passes.pipelines import optimize, optimize_for_inference
 from tests.passes.helper import SIZES, build, check, feeds_for, ops, run, w
 
 INPUTS, UNITS = 3, 4

@@ -6,7 +6,7 @@ tf = pytest.importorskip("tensorflow")
 
 import graphport as gp  # noqa: E402
 from graphport.passes.adapt import adapt  # noqa: E402
-from graphport.passes.optimize import optimize_for_inference  # noqa: E402
+from graphport.passes.pipelines import optimize_for_inference  # noqa: E402
 from tests.passes.helper import ops, random  # noqa: E402
 from tests.tensorflow_import.oracle import check, load  # noqa: E402
 

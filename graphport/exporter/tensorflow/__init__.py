@@ -19,18 +19,15 @@ from graphport.exporter.tensorflow.nodes import STRUCTURAL
 from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, is_function
 from graphport.ir import Graph
 from graphport.ir.own import DOMAIN, own
-from graphport.ir.prune import prune
-from graphport.passes.contrib import expand_contrib
 from graphport.passes.lower import LOWER_ADVICE, backprop_ops, lower
+from graphport.passes.pipelines import for_translation
 
 
 def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], None]:
     """Turn a graph, which is changed, into something that writes it; or raise everything that is in the way."""
     backprop = {} if lowering else backprop_ops(graph)
     weights.fix_defaults(graph)
-    expand_contrib(graph)
-    prune(graph.model.graph)
-    weights.hoist(graph)
+    for_translation(graph)
     weights.mark_trainable(graph)
     lower(graph, keep=lambda node: (declared := own(node)) is not None and declared.tensorflow is not None)
     unfit = list(unfit_ports(graph))

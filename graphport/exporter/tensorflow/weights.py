@@ -30,18 +30,6 @@ def mark_trainable(graph: Graph) -> None:
         value.metadata_props["trainable"] = "true" if name in trainable else "false"
 
 
-def hoist(graph: Graph) -> None:
-    """Bring the weights of subgraphs to the main graph, where variables live."""
-    main = graph.model.graph
-    for body in list(values.graphs_in(main))[1:]:
-        for name, value in list(body.initializers.items()):
-            if not value.is_graph_output():
-                del body.initializers[name]
-                while value.name in main.initializers:
-                    value.name = f"{value.name}_"
-                main.register_initializer(value)
-
-
 def rearrange(graph: Graph) -> None:
     """Store each weight as the nodes that use it want it, if they agree: a shared weight must stay one variable."""
     for weight in graph.model.graph.initializers.values():

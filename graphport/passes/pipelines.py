@@ -1,0 +1,100 @@
+"""Every order in which passes are run, each named once. A `rewrite` is one sweep over the graph.
+
+The names that start with `for_` say what the graph is being made ready for.
+"""
+
+from __future__ import annotations
+
+from graphport.ir import Graph
+from graphport.ir.prune import prune
+from graphport.ir.rewrite import Rule, rewrite
+from graphport.passes import native
+from graphport.passes.complex import split_complex
+from graphport.passes.contrib import expand_contrib
+from graphport.passes.freeze import Folding, freeze, hoist_weights
+from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
+from graphport.passes.fusions.formulas import Formulas
+from graphport.passes.layout import cancel_transposes
+from graphport.passes.legalize import legalize
+from graphport.passes.lower import NodeTest, keep_none, lower
+from graphport.passes.opset import suit_runtime
+from graphport.passes.patterns import first_of
+from graphport.passes.prepare import prepare
+from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
+from graphport.passes.simplify import redundant, sharing
+
+_ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
+
+
+def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = False) -> None:
+    """A prepared graph, to be run here. The own ops to `keep` are left for graphport's kernels."""
+    if graph.origin != "onnx":
+        optimize_for_inference(graph, keep)
+    lower(graph, keep)
+    split_complex(graph)
+    suit_runtime(graph)
+    if on_kernels:
+        rewrite(graph, native.fusible_forms(graph))
+        simplify(graph, Folding())
+    legalize(graph)
+
+
+def for_onnx_file(graph: Graph, opset: int | None) -> None:
+    """Any graph, to be run by stock onnxruntime on any machine."""
+    prepare(graph)
+    if graph.origin != "onnx":
+        optimize_for_inference(graph)
+    lower(graph)
+    if opset is None:
+        suit_runtime(graph)
+    legalize(graph)
+
+
+def for_translation(graph: Graph) -> None:
+    """Any graph, for rules that know only standard ops and look for weights only in the main graph."""
+    expand_contrib(graph)
+    prune(graph.model.graph)
+    hoist_weights(graph)
+
+
+def for_differentiation(graph: Graph) -> None:
+    """Any graph, for the gradient rules, which know no complex numbers either."""
+    expand_contrib(graph)
+    split_complex(graph)
+    hoist_weights(graph)
+
+
+def for_training(graph: Graph) -> None:
+    """An optimized graph that is about to be differentiated: forms whose gradients cost less."""
+    rewrite(graph, native.plain_forms(graph))
+    rewrite(graph, native.cheap_gradient_forms(graph))
+
+
+def optimize(graph: Graph) -> None:
+    """For a prepared graph. Every weight stays as it is, so the result can be differentiated and trained."""
+    simplify(graph)
+    recognize(graph)
+    cancel_transposes(graph, _ELEMENTWISE_OWN_OPS)
+    simplify(graph, windows.rules)
+
+
+def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none) -> None:
+    """For a prepared graph whose weights will not change again. It lowers the own ops, but for those to `keep`."""
+    simplify(graph, Folding())
+    recognize(graph)
+    lower(graph, keep)
+    cancel_transposes(graph, _ELEMENTWISE_OWN_OPS)
+    simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
+    rewrite(graph, first_of(affine.rules, strides.rules, recurrent.guards))
+    strides.stride_early(graph)
+    freeze(graph)
+
+
+def simplify(graph: Graph, *more: Rule) -> None:
+    """Drop repeated and needless nodes, and apply `more` in the same sweep."""
+    rewrite(graph, sharing(first_of(redundant, *more, Sizes(), merged_reshapes)))
+
+
+def recognize(graph: Graph) -> None:
+    """In a simplified graph, find the spelled-out forms of GELU, layer norm, LSTM and the like."""
+    rewrite(graph, first_of(Formulas(), einsum.rules, windows.dilations, recurrent.fuse_loop))
