@@ -1,16 +1,19 @@
-"""Normalizations and their gradients in standard ops, for any axes."""
+"""Normalizations and their gradients, for any axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from graphport.ir import Tensor, along_channels, op, widened
+import numpy as np
+
+from graphport.ir import Tensor, along_channels, dims, full, op, widened
 
 
 @dataclass(frozen=True)
 class LocalResponse:
-    """y = x · (bias + alpha · Σ x²)^-beta, summing from `below` cells before to `above` cells after along `axis`."""
+    """y = x · (bias + alpha · Σ x²)^-beta, summing from `below` elements before to `above` after along `axis`."""
 
     axis: int
     below: int
@@ -39,30 +42,52 @@ class LocalResponse:
         return self.bias + self.alpha * self._window_sum(x * x)
 
     def _window_sum(self, x: Tensor) -> Tensor:
-        """Adds up blocks of 1, 2, 4... cells. A sliding sum would cancel catastrophically after one large value."""
+        """Adds up blocks of 1, 2, 4... elements. A sliding sum would cancel catastrophically after one large value."""
         channels = x.shape[self.axis]
-        below, above = (min(n, channels) if isinstance(channels, int) else n for n in (self.below, self.above))
-        size = below + above + 1
-        lead = (slice(None),) * (self.axis % x.rank)
-        blocks = op.Pad(x, [below, above], None, [self.axis])
+        pads = [self.below, self.above]
+        if isinstance(channels, int):
+            pads = [min(pad, channels) for pad in pads]
+        size = sum(pads) + 1
+
+        def cut(blocks: Tensor, front: int, back: int) -> Tensor:
+            leading = [slice(None)] * (self.axis % x.rank)
+            return blocks[*leading, slice(front or None, -back or None)]
+
+        blocks = op.Pad(x, pads, None, [self.axis])
         parts = []
         done = 0
-        for width in (1 << bit for bit in range(size.bit_length())):
+        for bit in range(size.bit_length()):
+            width = 1 << bit
             if size & width:
-                parts.append(blocks[(*lead, slice(done or None, (done + width - size) or None))].assume(x.shape))
+                parts.append(cut(blocks, done, size - done - width).assume(x.shape))
                 done += width
             if done < size:
-                blocks = blocks[(*lead, slice(-width))] + blocks[(*lead, slice(width, None))]
+                blocks = cut(blocks, 0, width) + cut(blocks, width, 0)
         return sum(parts[1:], parts[0])
 
 
-def beside_channels(x: Tensor) -> list[int]:
-    return [0, *range(2, x.rank)]
+class BatchNormalized(NamedTuple):
+    """A batch, normalized by its own statistics."""
+
+    y: Tensor
+    mean: Tensor
+    variance: Tensor
+    count: Tensor  # of the values in each channel
+
+
+def beside_channels(x: Tensor, axis: int = 1) -> list[int]:
+    """All axes but that of the channels."""
+    return [other for other in range(x.rank) if other != axis % x.rank]
 
 
 def trailing_axes(x: Tensor, first: int) -> range:
     """The axes from `first` on. Counted from the end, they need no known rank."""
     return range(first, 0 if first < 0 else x.rank)
+
+
+def per_channel(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A vector with an entry for each channel, made to broadcast against `x`, which has them along `axis`."""
+    return parameter.unsqueeze(range(1, x.rank - axis % x.rank))
 
 
 def moments(x: Tensor, axes: Sequence[int] | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,13 +111,58 @@ def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     return 1 / op.Sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
 
 
+def l2_normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """x over its norm. A squared norm below `epsilon` counts as that."""
+    wide = widened(x)
+    squares = (wide * wide).sum(axes, keepdims=True)
+    return (wide / op.Sqrt(op.Max(squares, epsilon))).astype(x.dtype)
+
+
 def scaled_by_channel(normal: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return normal * along_channels(scale, normal) + along_channels(bias, normal)
 
 
+def batch_norm(
+    x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor, epsilon: float, axis: int = 1
+) -> Tensor:
+    """By given statistics, in their type. The channels are along `axis`."""
+    wide = x.astype(scale.dtype).moveaxis(axis, 1)
+    y = op.BatchNormalization(wide, scale, offset, mean, variance, epsilon=epsilon)
+    return y.moveaxis(1, axis).astype(x.dtype)
+
+
+def normalize_batch(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, axis: int = 1) -> BatchNormalized:
+    """`batch_norm` by the batch's own statistics. Those of an empty batch are NaN."""
+    axes = beside_channels(x, axis)
+    count = x.dims()[axes].prod().astype(x.dtype)
+    mean = x.sum(axes) / count
+    centered = x - per_channel(mean, x, axis)
+    variance = (centered * centered).sum(axes) / count
+    spatial = x.shape[2:]
+    if axis == 1 and x.shape[0] == 1 and dims.static_size(spatial):  # with one sample, this is a layer norm
+        normal = op.LayerNormalization(x, full(spatial, 1, x.dtype), axis=2, epsilon=epsilon)
+        factor = scale
+    else:
+        normal = centered
+        factor = scale / op.Sqrt(variance + epsilon)
+    y = normal * per_channel(factor, x, axis) + per_channel(offset, x, axis)
+    return BatchNormalized(y, mean, variance, count)
+
+
+def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float, axis: int = 1) -> Tensor:
+    """x · (bias + alpha · Σ x²)^-beta, summing over the channels within `radius` of each."""
+    if x.dtype == np.float64:  # the op's attributes are only float32
+        return LocalResponse(axis, radius, radius, bias, alpha, beta).forward(x)
+    size = 2 * radius + 1
+    y = op.LRN(x.moveaxis(axis, 1), size=size, alpha=alpha * size, beta=beta, bias=bias)  # it scales the mean
+    return y.moveaxis(1, axis)
+
+
 def standardized_gradient(g: Tensor, normal: Tensor, reciprocal: Tensor, axes: Sequence[int]) -> Tensor:
     """The gradient of `standardized`, from its results."""
-    return (g - g.mean(axes, keepdims=True) - normal * (g * normal).mean(axes, keepdims=True)) * reciprocal
+    through_mean = g - g.mean(axes, keepdims=True)
+    through_variance = normal * (g * normal).mean(axes, keepdims=True)
+    return (through_mean - through_variance) * reciprocal
 
 
 def batch_norm_gradient(
@@ -104,11 +174,13 @@ def batch_norm_gradient(
     """
     normal = centered * reciprocal
     projected = g * normal
-    through = g - g.mean(axes, keepdims=True) - normal * projected.mean(axes, keepdims=True) if training else g
+    through = g
+    if training:
+        through = g - g.mean(axes, keepdims=True) - normal * projected.mean(axes, keepdims=True)
     return through * (scale * reciprocal), projected.sum(axes), g.sum(axes)
 
 
-# These have the signatures of ONNX's ops.
+# These have the signatures of the IR's ops.
 
 
 def training_batch_norm(
@@ -117,8 +189,10 @@ def training_batch_norm(
     """The result, then the new running mean and variance."""
     mean, centered, variance = moments(x, beside_channels(x))
     y = scaled_by_channel(centered / op.Sqrt(variance + epsilon), scale, bias)
-    pairs = zip(running, (mean, variance))
-    updated = [old * momentum + new.reshape(-1).astype(old.dtype) * (1 - momentum) for old, new in pairs]
+    updated = [
+        old * momentum + new.reshape(-1).astype(old.dtype) * (1 - momentum)
+        for old, new in zip(running, (mean, variance))
+    ]
     return [y.astype(x.dtype), *updated]
 
 

@@ -1,15 +1,11 @@
 """Activations and losses, and the gradient ops of these and of other elementwise functions."""
 
-import numpy as np
-
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, arange, op, where
+from graphport.ir import Tensor, op, where
+from graphport.maths import activations
+from graphport.maths.activations import SELU_SCALE, SELU_SCALED_ALPHA
 from graphport.maths.axes import ranked
 from graphport.maths.complex import conj
-from graphport.maths.elementary import expm1
-
-_SELU_SCALE = 1.0507009873554804934193349852946
-_SELU_SCALED_ALPHA = 1.7580993408473768599402175208123
 
 
 @tf_rule("Relu", "Elu", "Softplus", "Softsign")
@@ -24,7 +20,7 @@ def softmax(x: Tensor, *, op_name: str) -> Tensor:
 
 @tf_rule("Relu6")
 def relu6(x: Tensor) -> Tensor:
-    return op.Clip(x, 0, 6)
+    return activations.relu6(x)
 
 
 @tf_rule("LeakyRelu")
@@ -34,9 +30,7 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 @tf_rule("Selu")
 def selu(x: Tensor) -> Tensor:
-    if x.dtype == np.float64:  # ONNX's constants are only float32
-        return where(x < 0, _SELU_SCALED_ALPHA * expm1(x), _SELU_SCALE * x)
-    return op.Selu(x)
+    return activations.selu(x)
 
 
 @tf_rule("L2Loss")
@@ -46,16 +40,12 @@ def l2_loss(x: Tensor) -> Tensor:
 
 @tf_rule("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits = logits.expand(labels.dims())
-    return -(labels * op.LogSoftmax(logits, axis=-1)).sum(-1), op.Softmax(logits, axis=-1) - labels
+    return activations.cross_entropy(logits, labels)
 
 
 @tf_rule("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits = ranked(logits, 2)
-    labels = ranked(labels, 1).astype(np.int64)[:, None]
-    loss = -op.GatherElements(op.LogSoftmax(logits, axis=-1), labels, axis=1).squeeze(1)
-    return loss, op.Softmax(logits, axis=-1) - labels.eq(arange(logits.dim(1))).astype(logits.dtype)
+    return activations.sparse_cross_entropy(ranked(logits, 2), ranked(labels, 1))
 
 
 # These take the gradient, then the input x or the result y. A mask is a factor, so that NaN and infinity show through.
@@ -94,7 +84,7 @@ def elu_grad(g: Tensor, y: Tensor) -> Tensor:
 
 @tf_rule("SeluGrad")
 def selu_grad(g: Tensor, y: Tensor) -> Tensor:
-    return g * where(y < 0, y + _SELU_SCALED_ALPHA, _SELU_SCALE)
+    return g * where(y < 0, y + SELU_SCALED_ALPHA, SELU_SCALE)
 
 
 # These take the result, then the gradient. Of a complex result, the last three take the conjugate.

@@ -1,15 +1,15 @@
 """Convolutions and their gradients. TensorFlow's filters are [*kernel, in / groups, out]."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.windows import Layout, has_zero, output_sizes
+from graphport.importer.tensorflow.rules.windows import DataFormat
 from graphport.ir import Tensor, full
-from graphport.maths.axes import entries, ranked
-from graphport.maths.convolution import Size, convolve, input_gradient, sizes, weight_gradient
+from graphport.maths import convolution
+from graphport.maths.axes import Size, entries, ranked
+from graphport.maths.convolution import depthwise_filters, filters_first, filters_last
+from graphport.maths.windows import has_zero, sizes
 
 Ints = Sequence[int]
 
@@ -26,16 +26,13 @@ def conv(
     explicit_paddings: Ints = (),
     op_name: str = "",
 ) -> Tensor:
-    layout = Layout(data_format)
-    x = layout.enter(x)
-    w, group = _weights(ranked(w, x.rank), sizes(x)[1], op_name)
-    spatial = sizes(x, 2)
-    kernel = sizes(w, 2)
-    window = layout.window(spatial, kernel, strides, padding, explicit_paddings, dilations, group)
-    out = output_sizes(spatial, kernel, window)
-    if has_zero(*x.shape[1:], *w.shape, *out):
-        return layout.leave(full([x.dim(0), w.dim(0), out], 0, x.dtype))
-    return layout.leave(convolve(x, w, None, window))
+    order = DataFormat(data_format)
+    sliding = order.sliding(strides, padding, explicit_paddings, dilations)
+    x = order.enter(x)
+    w = ranked(w, x.rank)
+    if _is_depthwise(op_name):
+        return order.leave(convolution.depthwise_conv(x, w, sliding))
+    return order.leave(convolution.conv(x, filters_first(w), sliding))
 
 
 @tf_rule("Conv")
@@ -50,13 +47,14 @@ def any_conv(
     explicit_paddings: Ints,
     batch_dims: int,
 ) -> Tensor:
-    axes = "DHW"[batch_dims + 1 - x.rank :]
+    batched = x.reshape(x.dims(0, batch_dims).prod(), x.dims(batch_dims)) if batch_dims else x[None]
+    order = DataFormat.of_rank(batched.rank, channels_last=data_format == "CHANNELS_LAST")
     y = conv(
-        x.reshape(x.dims(0, batch_dims).prod(), x.dims(batch_dims)) if batch_dims else x[None],
+        batched,
         w,
         strides=strides,
         padding=padding,
-        data_format=f"N{axes}C" if data_format == "CHANNELS_LAST" else f"NC{axes}",
+        data_format=order.name,
         dilations=dilations,
         explicit_paddings=explicit_paddings,
     )
@@ -64,7 +62,9 @@ def any_conv(
 
 
 @tf_rule("FusedPadConv2D")
-def pad_conv(x: Tensor, pads: Tensor, w: Tensor, *, mode: str, strides: Ints, padding: str, importer: Importer) -> Any:
+def pad_conv(
+    x: Tensor, pads: Tensor, w: Tensor, *, mode: str, strides: Ints, padding: str, importer: Importer
+) -> Tensor:
     x = importer.apply("MirrorPad", x, pads, mode=mode)
     return conv(x, w, strides=strides, padding=padding, data_format="NHWC")
 
@@ -103,8 +103,8 @@ def backprop_input(
     explicit_paddings: Ints = (),
     op_name: str,
 ) -> Tensor:
-    layout = Layout(data_format)
-    g = layout.enter(g)
+    order = DataFormat(data_format)
+    g = order.enter(g)
     w = ranked(w, len(data_format))
     if op_name == "Conv2DBackpropInputV2":
         shape = shape.dims()
@@ -113,14 +113,12 @@ def backprop_input(
         channels = sizes(w)[-2]
     else:
         wanted = entries(shape.reshape(g.rank))
-        spatial = layout.spatial(wanted)
-        channels = wanted[layout.channel_axis]
-    w, group = _weights(w, channels, op_name)
-    window = layout.window(spatial, sizes(w, 2), strides, padding, explicit_paddings, dilations, group)
-    if has_zero(*g.shape[1:], *w.shape, *spatial):
-        return layout.leave(full([g.dim(0), channels, spatial], 0, g.dtype))
-    known = [size if isinstance(size, int) else None for size in spatial]
-    return layout.leave(input_gradient(g, w, spatial, window).assume([None, None, *known]))
+        spatial = order.spatial(wanted)
+        channels = wanted[order.channel_axis]
+    groups = _groups(channels, sizes(w)[-2], op_name)
+    w = depthwise_filters(w, groups) if _is_depthwise(op_name) else filters_first(w)
+    sliding = order.sliding(strides, padding, explicit_paddings, dilations)
+    return order.leave(convolution.transposed_conv(g, w, spatial, sliding, groups=groups))
 
 
 @tf_rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
@@ -137,35 +135,24 @@ def backprop_filter(
     explicit_paddings: Ints = (),
     op_name: str,
 ) -> Tensor:
-    layout = Layout(data_format)
-    x = layout.enter(x)
-    g = layout.enter(g)
+    order = DataFormat(data_format)
+    x = order.enter(x)
+    g = order.enter(g)
     if op_name == "Conv2DBackpropFilterV2":
         shape = shape.dims()
     if has_zero(*x.shape, *g.shape):
         return full(shape, 0, g.dtype)
     *kernel, depth, _ = entries(shape.reshape(x.rank))
-    group = _groups(sizes(x)[1], depth, op_name)
-    window = layout.window(sizes(x, 2), kernel, strides, padding, explicit_paddings, dilations, group)
-    return weight_gradient(x, g, kernel, window).transpose(*range(2, x.rank), 1, 0).reshape(shape)
+    groups = _groups(sizes(x)[1], depth, op_name)
+    window = order.sliding(strides, padding, explicit_paddings, dilations).window(sizes(x, 2), kernel, groups)
+    return filters_last(convolution.weight_gradient(x, g, kernel, window)).reshape(shape)
 
 
-def _weights(w: Tensor, channels: Size, op_name: str) -> tuple[Tensor, int]:
-    """ONNX's weights and number of groups, for an input with this many channels."""
-    group = _groups(channels, sizes(w)[-2], op_name)
-    if op_name.startswith("Depthwise"):
-        w = w.reshape(w.dims(0, 2), 1, w.dim(3) * group)
-    return w.transpose(-1, -2, *range(w.rank - 2)), group
+def _is_depthwise(op_name: str) -> bool:
+    return op_name.startswith("Depthwise")
 
 
 def _groups(channels: Size, depth: Size, op_name: str) -> int:
-    if op_name.startswith("Depthwise"):
-        group = depth if isinstance(depth, int) else channels
-        if not isinstance(group, int):
-            raise Unsupported("its number of channels must be known; --shape gives the inputs' shapes")
-        return max(group, 1)
-    if not (isinstance(channels, int) and isinstance(depth, int)) or has_zero(channels, depth):
-        return 1  # onnxruntime checks this
-    if channels % depth:
-        raise InvalidModel(f"its input has {channels} channels, which is no multiple of the filter's {depth}")
-    return channels // depth
+    if _is_depthwise(op_name):
+        return convolution.depthwise_group_count(channels, depth)
+    return convolution.group_count(channels, depth)

@@ -3,21 +3,21 @@
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.windows import Layout
-from graphport.ir import Tensor, constant, dims, full, op
+from graphport.importer.tensorflow.rules.windows import DataFormat
+from graphport.ir import Tensor, constant, op
+from graphport.maths import normalization
 from graphport.maths.axes import ranked
-from graphport.maths.normalization import LocalResponse, batch_norm_gradient
-from graphport.schemas import nd4j
+from graphport.maths.normalization import LocalResponse, batch_norm_gradient, beside_channels, per_channel
 
 
 @tf_rule("BiasAdd", "BiasAddV1")
 def bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
-    return x + (bias if data_format == "NHWC" else _per_channel(bias, x, 1))
+    return x + (bias if data_format == "NHWC" else per_channel(bias, x, 1))
 
 
 @tf_rule("BiasAddGrad")
 def bias_add_grad(g: Tensor, *, data_format: str) -> Tensor:
-    return g.sum(_other_axes(g, g.rank - 1 if data_format == "NHWC" else 1))
+    return g.sum(beside_channels(g, -1 if data_format == "NHWC" else 1))
 
 
 @tf_rule("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -34,32 +34,21 @@ def batch_norm(
     is_training: bool,
 ) -> tuple[Tensor, ...]:
     """The first two reserve spaces hold the statistics that were used, as on TensorFlow's CPU."""
-    layout = _layout(x, data_format)
+    x, axis = _with_channel_axis(x, data_format)
     unused = constant(0, scale.dtype)
-    wide = ranked(x, len(layout.name)).astype(scale.dtype)
     if not is_training:
-        y = op.BatchNormalization(layout.enter(wide), scale, offset, mean, variance, epsilon=epsilon)
-        return layout.leave(y).astype(x.dtype), mean, variance, mean, variance, unused
-    axis = layout.channel_axis
-    axes = _other_axes(wide, axis)
-    count = wide.dims()[axes].prod().astype(scale.dtype)
-    batch_mean = wide.sum(axes) / count  # NaN for no samples, where a mean would give 0
-    centered = wide - _per_channel(batch_mean, wide, axis)
-    batch_variance = (centered * centered).sum(axes) / count
-    cells = wide.shape[2:]
-    if axis == 1 and wide.shape[0] == 1 and dims.static_size(cells):  # how Keras 2 spells a layer norm
-        normal = op.LayerNormalization(wide, full(cells, 1, wide.dtype), axis=2, epsilon=epsilon)
-        factor = scale
-    else:
-        normal = centered
-        factor = scale / op.Sqrt(batch_variance + epsilon)
-    y = normal * _per_channel(factor, wide, axis) + _per_channel(offset, wide, axis)
+        y = normalization.batch_norm(x, scale, offset, mean, variance, epsilon, axis)
+        return y, mean, variance, mean, variance, unused
 
     def running(old: Tensor, new: Tensor) -> Tensor:
-        return new if exponential_avg_factor == 1 else old * (1 - exponential_avg_factor) + new * exponential_avg_factor
+        if exponential_avg_factor == 1:
+            return new
+        return old * (1 - exponential_avg_factor) + new * exponential_avg_factor
 
-    unbiased = batch_variance * (count / op.Max(count - 1, 1))
-    return y.astype(x.dtype), running(mean, batch_mean), running(variance, unbiased), batch_mean, batch_variance, unused
+    batch = normalization.normalize_batch(x.astype(scale.dtype), scale, offset, epsilon, axis)
+    unbiased = batch.variance * (batch.count / op.Max(batch.count - 1, 1))
+    y = batch.y.astype(x.dtype)
+    return y, running(mean, batch.mean), running(variance, unbiased), batch.mean, batch.variance, unused
 
 
 @tf_rule("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
@@ -75,14 +64,17 @@ def batch_norm_grad(
     data_format: str,
     is_training: bool,
 ) -> tuple[Tensor, ...]:
-    layout = _layout(x, data_format)
-    wide = ranked(x, len(layout.name)).astype(scale.dtype)
-    axis = layout.channel_axis
-    scale, mean, reciprocal = (_per_channel(p, wide, axis) for p in (scale, mean, 1 / op.Sqrt(variance + epsilon)))
+    x, axis = _with_channel_axis(x, data_format)
+    wide = x.astype(scale.dtype)
+    reciprocal = 1 / op.Sqrt(variance + epsilon)
+    scale = per_channel(scale, x, axis)
+    mean = per_channel(mean, x, axis)
+    reciprocal = per_channel(reciprocal, x, axis)
     dx, dscale, doffset = batch_norm_gradient(
-        g.astype(wide.dtype), wide - mean, scale, reciprocal, _other_axes(wide, axis), is_training
+        g.astype(wide.dtype), wide - mean, scale, reciprocal, beside_channels(x, axis), is_training
     )
-    return dx.astype(x.dtype), dscale, doffset, constant([], wide.dtype), constant([], wide.dtype)
+    nothing = constant([], wide.dtype)
+    return dx.astype(x.dtype), dscale, doffset, nothing, nothing
 
 
 @tf_rule("BatchNormWithGlobalNormalization")
@@ -103,7 +95,7 @@ def global_batch_norm(
 @tf_rule("LRN")
 def lrn(x: Tensor, *, depth_radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     wide = ranked(x, 4).astype(np.float32)
-    return nd4j.lrn(wide, depth=depth_radius, bias=bias, alpha=alpha, beta=beta).astype(x.dtype)
+    return normalization.local_response_norm(wide, depth_radius, bias, alpha, beta, axis=-1).astype(x.dtype)
 
 
 @tf_rule("LRNGrad")
@@ -111,16 +103,8 @@ def lrn_grad(g: Tensor, x: Tensor, y: Tensor, *, depth_radius: int, bias: float,
     return LocalResponse(3, depth_radius, depth_radius, bias, alpha, beta).backward(ranked(x, 4), g, y)
 
 
-def _layout(x: Tensor, data_format: str) -> Layout:
-    """The format's name need not match the rank."""
-    rank = len(data_format) if x.known_shape is None else x.rank
-    axes = "DHW"[2 - rank :]
-    return Layout(f"N{axes}C" if data_format.endswith("C") else f"NC{axes}")
-
-
-def _per_channel(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    return parameter.unsqueeze(range(1, x.rank - axis))
-
-
-def _other_axes(x: Tensor, axis: int) -> list[int]:
-    return [other for other in range(x.rank) if other != axis]
+def _with_channel_axis(x: Tensor, data_format: str) -> tuple[Tensor, int]:
+    """The format's name need not match the rank, but it tells one that is unknown."""
+    if x.known_shape is None:
+        x = ranked(x, len(data_format))
+    return x, DataFormat.of_rank(x.rank, channels_last=data_format.endswith("C")).channel_axis

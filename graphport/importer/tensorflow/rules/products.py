@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.reductions import reduce_sum
 from graphport.ir import Tensor, arange, op, vector, where
 from graphport.maths.axes import ranked
 from graphport.maths.complex import adjoint
+from graphport.maths.reductions import total
 
 
 @tf_rule("MatMul", "SparseMatMul")
@@ -55,4 +55,4 @@ def _presummed(x: Tensor, term: str, equation: str) -> tuple[Tensor, str]:
     lone = [i for i, label in enumerate(labels) if label != "..." and equation.count(label) == 1]
     axes = vector([i - len(labels) * ("..." in labels[:i]) for i in lone])
     kept = "".join(label for i, label in enumerate(labels) if i not in lone)
-    return reduce_sum(x, axes, keep_dims=False) if lone else x, kept
+    return total(x, axes) if lone else x, kept

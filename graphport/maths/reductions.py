@@ -1,0 +1,134 @@
+"""Reductions and running totals that are right for every type and value: NaN shows, and integers wrap around.
+
+`axes` is a sequence or a vector, which may be computed as the graph runs. An empty one reduces nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
+from graphport.ir.values import is_float
+from graphport.maths import wrapping
+from graphport.maths.arithmetic import log_add_exp
+from graphport.maths.axes import from_front, is_known
+from graphport.maths.checks import is_never_negative
+from graphport.maths.complex import squared_modulus
+
+Axes = Tensor | Sequence[int]
+
+
+def total(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    axes = _counted_from_front(x, axes)
+    if _may_overflow(x):
+        return wrapping.total(x, axes, keepdims)
+    return x.sum(axes, keepdims)
+
+
+def mean(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    """That of integers is rounded toward 0. That of no floats is NaN."""
+    axes = _counted_from_front(x, axes)
+    count = x.dims()[axes].prod()
+    if x.dtype.kind in "iu":
+        wide = np.dtype(f"{x.dtype.kind}8")
+        wide_total = total(x.astype(wide), axes, keepdims)
+        return (wide_total / op.Max(count, 1).astype(wide)).astype(x.dtype)
+    found = x.mean(axes, keepdims)
+    if count.const:
+        return found
+    return found / op.Min(count, 1).astype(x.dtype)  # onnxruntime's mean of nothing is 0
+
+
+def product(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    axes = _counted_from_front(x, axes)
+    if _may_overflow(x):
+        return wrapping.product(x, axes, keepdims)
+    return x.prod(axes, keepdims)
+
+
+def maximum(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    return _extreme("ReduceMax", x, axes, keepdims)
+
+
+def minimum(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    return _extreme("ReduceMin", x, axes, keepdims)
+
+
+def any_true(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    return any_of(x, _counted_from_front(x, axes), keepdims)
+
+
+def all_true(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    axes = _counted_from_front(x, axes)
+    return ~any_of(~x, axes, keepdims)
+
+
+def euclidean_norm(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
+    squares = total(squared_modulus(x), axes, keepdims)
+    if x.dtype.kind in "iu":
+        squares = squares.astype(np.float64)
+    return op.Sqrt(squares).astype(x.dtype)
+
+
+def argmax(x: Tensor, axis: int) -> Tensor:
+    """The first of the largest elements, NaNs aside."""
+    return op.ArgMax(_without_nan(x, -np.inf), axis=axis, keepdims=0)
+
+
+def argmin(x: Tensor, axis: int) -> Tensor:
+    """The first of the smallest elements, NaNs aside."""
+    return op.ArgMin(_without_nan(x, np.inf), axis=axis, keepdims=0)
+
+
+def cumulative_logsumexp(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    rows = x.moveaxis(axis, 0)
+    if reverse:
+        totals = _doubling_scan(log_add_exp, rows[::-1], exclusive, -np.inf)[::-1]
+    else:
+        totals = _doubling_scan(log_add_exp, rows, exclusive, -np.inf)
+    return totals.moveaxis(0, axis)
+
+
+def _doubling_scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, exclusive: bool, unit: float) -> Tensor:
+    """Running totals down the first axis, in log n steps."""
+
+    def delayed(rows: Tensor, by: Tensor | int) -> Tensor:
+        return op.Pad(rows, vector(by, 0), unit, [0])[: x.dim(0)].assume(x.shape)
+
+    def step(_: Tensor, totals: Tensor, reach: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        go_on = 2 * reach < x.dim(0)
+        return go_on, [combine(delayed(totals, reach), totals), 2 * reach], []
+
+    start = delayed(x, 1) if exclusive else x
+    return loop(step, [start, constant(1)])[0]
+
+
+def _extreme(op_type: str, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    axes = _counted_from_front(x, axes)
+    extreme = x.reduce(op_type, axes, keepdims)
+    if not is_float(x.dtype) or extreme == x or extreme.const is not None:
+        return extreme
+    # onnxruntime passes over most NaNs. A sum of magnitudes is NaN just when one of them is.
+    has_nan = op.IsNaN(abs(x).sum(axes, keepdims))
+    return where(has_nan, np.nan, extreme)
+
+
+def _without_nan(x: Tensor, replacement: float) -> Tensor:
+    """onnxruntime's search stops at a NaN that comes first."""
+    return where(op.IsNaN(x), replacement, x) if is_float(x.dtype) else x
+
+
+def _may_overflow(x: Tensor) -> bool:
+    """Constants are folded exactly, and sizes are small."""
+    return x.dtype.kind in "iu" and x.const is None and not is_known(x)
+
+
+def _counted_from_front(x: Tensor, axes: Axes) -> Tensor:
+    """onnxruntime ignores the negative axes of an empty tensor."""
+    if not isinstance(axes, Tensor):
+        axes = vector(axes)
+    if axes.const is None or (x.known_shape is None and not is_never_negative(axes)):
+        return vector(axes) % op.Max(rank_of(x), 1)
+    return vector(sorted({from_front(int(axis), x) for axis in axes.const.flat}))
