@@ -10,7 +10,7 @@ from types import ModuleType
 
 from onnx import ModelProto
 
-from graphport import formats
+from graphport import atomic, formats
 from graphport.errors import InvalidInput, InvalidModel, naming_file
 from graphport.importer import onnx
 from graphport.importer.selection import Selection, Sizes
@@ -82,7 +82,7 @@ def identify(path: Path, format: str | None = None) -> str:
 def _as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidInput(f"Expected a path or an onnx.ModelProto, not {type(path).__name__}")
-    return Path(path).expanduser()
+    return atomic.as_path(path)
 
 
 def _reader(format: str, selection: Selection) -> ModuleType:

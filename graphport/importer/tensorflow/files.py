@@ -77,7 +77,7 @@ def _parse(path: Path, kind: str) -> tuple[Message, sources.Contents]:
         if text is None:
             message.ParseFromString(without_large_tensors(data, message.DESCRIPTOR))
         else:
-            text_format.Parse(text, message, allow_unknown_field=True)
+            text_format.Parse(text, message, descriptor_pool=messages.pool())
     except (DecodeError, InvalidModel, UnicodeError):
         raise InvalidModel(
             f"{path.name} does not parse as a {kind}: it is truncated, or another kind of file"

@@ -100,10 +100,10 @@ class Attributes(dict[str, Any]):
 
     def __init__(self, proto: Message, opdef: OpDef) -> None:
         self._given = proto.attr
-        self._opdef = opdef
+        self.opdef = opdef
 
     def __missing__(self, name: str) -> Any:
-        attr = self._opdef.attrs[name]
+        attr = self.opdef.attrs[name]
         proto = self._given.get(name, attr.default)
         if proto is None:
             raise InvalidModel(f"the attribute {name!r} is missing")

@@ -7,12 +7,10 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
-from typing import Any, Self, TypeAlias
+from typing import Self
 
-from graphport.errors import GraphportError
+from graphport.importer.driver import Failed, Value
 from graphport.ir import Tensor
-
-Value: TypeAlias = Any
 
 
 class Composite:
@@ -57,13 +55,6 @@ class Deferred(ABC):
 
 def resolved(value: Value) -> Value:
     return value.read() if isinstance(value, Deferred) else value
-
-
-class Failed(Exception):
-    """Stands for the results of a node that was refused, so that the rest of the graph can still be checked."""
-
-    def __init__(self, error: GraphportError) -> None:
-        self.error = error
 
 
 class Restart(Exception):

@@ -1,9 +1,10 @@
-"""The messages of `tensorflow.proto`, as attributes of this module: `messages.GraphDef()`.
+"""The messages of TensorFlow's files, as attributes of this module: `messages.GraphDef()`.
 
 They live in a private descriptor pool, so they never clash with an imported TensorFlow. They are not
-TensorFlow's classes: exchange bytes with it.
+TensorFlow's classes: exchange bytes with it. tools/make_tensorflow_schema.py writes their descriptors.
 """
 
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,13 +15,16 @@ Message: TypeAlias = Any  # the classes are made at run time, so a type checker 
 
 
 @cache
-def _classes() -> dict[str, Any]:
-    (file,) = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("tensorflow.desc").read_bytes()).file
-    types = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString()).message_types_by_name
-    return {name: message_factory.GetMessageClass(descriptor) for name, descriptor in types.items()}
+def pool() -> descriptor_pool.DescriptorPool:
+    data = zlib.decompress(Path(__file__).with_name("messages.pb.zlib").read_bytes())
+    private = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(data).file:
+        private.AddSerializedFile(file.SerializeToString())
+    return private
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or name not in _classes():
-        raise AttributeError(f"tensorflow.proto has no message {name!r}")
-    return _classes()[name]
+@cache
+def __getattr__(name: str) -> Message:
+    if not name[0].isupper():
+        raise AttributeError(name)
+    return message_factory.GetMessageClass(pool().FindMessageTypeByName(f"tensorflow.{name}"))
