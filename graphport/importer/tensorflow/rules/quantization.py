@@ -1,74 +1,50 @@
 """Quantization, real and simulated. The arithmetic is in TensorFlow's order, since it decides which way ties fall."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, constant, op, where, zeros_like
+from graphport.maths import quantization
 from graphport.maths.elementary import round_half_away
+from graphport.maths.quantization import Levels, round_half_up
 
-
-@dataclass(frozen=True)
-class Grid:
-    """Evenly spaced levels from about `least` to `most`, shifted so that 0 is one of them."""
-
-    least: Tensor
-    most: Tensor
-    step: Tensor
-    inverse: Tensor
-
-    @classmethod
-    def nudged(cls, least: Tensor, most: Tensor, bits: int, narrow: bool) -> "Grid":
-        if not 2 <= bits <= 16:
-            raise InvalidModel(f"its num_bits must be from 2 to 16, not {bits}")
-        first = int(narrow)
-        last = 2**bits - 1
-        step = (most - least) / (last - first)
-        zero = round_half_away(op.Min(op.Max(first - least / step, first), last))
-        return cls((first - zero) * step, (last - zero) * step, step, (last - first) / (most - least))
-
-    def snap(self, x: Tensor) -> Tensor:
-        zero = op.Floor(-self.least * self.inverse + 0.5)
-        shifted = op.Max(op.Min(x, self.most), self.least) - self.least
-        return op.Floor(shifted * self.inverse - zero + 0.5) * self.step
+_ROUNDINGS: dict[str, quantization.Rounding] = {
+    "HALF_TO_EVEN": op.Round,
+    "HALF_UP": round_half_up,
+    "HALF_AWAY_FROM_ZERO": round_half_away,
+}
 
 
 @tf_rule("FakeQuantWithMinMaxArgs")
 def fake_quant_args(x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
-    return Grid.nudged(constant(min), constant(max), num_bits, narrow_range).snap(x)
+    return quantization.Grid.nudged(constant(min), constant(max), num_bits, narrow_range).snap(x)
 
 
 @tf_rule("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def fake_quant(x: Tensor, least: Tensor, most: Tensor, *, num_bits: int, narrow_range: bool) -> Tensor:
-    return where(least.eq(0) & most.eq(0), 0, Grid.nudged(least, most, num_bits, narrow_range).snap(x))
+    return quantization.fake_quant(x, least, most, num_bits, narrow_range)
 
 
 @tf_rule("FakeQuantWithMinMaxArgsGradient")
 def fake_quant_args_grad(g: Tensor, x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
-    return fake_quant_grad(g, x, constant(min), constant(max), num_bits=num_bits, narrow_range=narrow_range)[0]
+    return quantization.fake_quant_gradients(g, x, constant(min), constant(max), num_bits, narrow_range)[0]
 
 
 @tf_rule("FakeQuantWithMinMaxVarsGradient", "FakeQuantWithMinMaxVarsPerChannelGradient")
 def fake_quant_grad(
     g: Tensor, x: Tensor, least: Tensor, most: Tensor, *, num_bits: int, narrow_range: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grid = Grid.nudged(least, most, num_bits, narrow_range)
-    is_off = least.eq(0) & most.eq(0)
-    masks = is_off | ((x >= grid.least) & (x <= grid.most)), ~is_off & (x < grid.least), ~is_off & (x > grid.most)
-    within, below, above = (g * mask.astype(g.dtype) for mask in masks)
-    return within, below.sum_like(least), above.sum_like(most)
+    return quantization.fake_quant_gradients(g, x, least, most, num_bits, narrow_range)
 
 
 @tf_rule("QuantizeAndDequantize")
 def round_trip_v1(
     x: Tensor, *, input_min: float, input_max: float, signed_input: bool, num_bits: int, range_given: bool
 ) -> Tensor:
-    bounds = constant(input_min, x.dtype), constant(input_max, x.dtype)
-    return round_trip(x, *bounds, signed_input=signed_input, num_bits=num_bits, range_given=range_given)
+    least = constant(input_min, x.dtype)
+    most = constant(input_max, x.dtype)
+    return round_trip(x, least, most, signed_input=signed_input, num_bits=num_bits, range_given=range_given)
 
 
 @tf_rule("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4")
@@ -95,12 +71,8 @@ def round_trip(
         others = [other for other in range(x.rank) if other != axis]
         least = x.min(others, keepdims=True)
         most = x.max(others, keepdims=True)
-    first, last = (narrow_range - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed_input else (0, 2**bits - 1)
-    scale, by_least = _symmetric_scale(least, most, first, last)
-    step = where(by_least, least / first, most / last)
-    if range_given:
-        x = op.Max(op.Min(x, where(by_least, last * step, most)), where(by_least, least, first * step))
-    return (op.Round(x * scale) if round_mode == "HALF_TO_EVEN" else op.Floor(x * scale + 0.5)) * step
+    levels = Levels.of_bits(bits, signed_input, narrow=narrow_range and signed_input)
+    return quantization.fake_quant_symmetric(x, least, most, levels, _ROUNDINGS[round_mode], clamp=range_given)
 
 
 @tf_rule("QuantizeAndDequantizeV4Grad")
@@ -115,56 +87,53 @@ def quantize(
     least: Tensor,
     most: Tensor,
     *,
-    T: np.dtype[Any],
+    T: np.dtype,
     mode: str,
     round_mode: str,
     narrow_range: bool,
     axis: int,
     ensure_minimum_range: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    first = np.iinfo(T).min
-    last = np.iinfo(T).max
-    width = op.Max(abs(least), abs(most), 1) * ensure_minimum_range
+    """The levels, and the range that they stand for, which is widened to hold 0."""
+    least_width = op.Max(abs(least), abs(most), 1) * ensure_minimum_range
     least = op.Min(least, 0)
-    most = op.Max(most, least + width, 0)
+    most = op.Max(most, least + least_width, 0)
+    levels = Levels.of_type(T, narrow=narrow_range and mode == "SCALED")
     if mode == "SCALED":
-        scale = _symmetric_scale(least, most, first + narrow_range, last)[0]
-        least = (first + narrow_range) / scale
-        most = last / scale
+        scale, _ = quantization.symmetric_scale(least, most, levels)
+        least = levels.first / scale
+        most = levels.last / scale
     else:
-        scale = (last - first) / (most - least)
-    low, high, scale = (_along(bound, x, axis) for bound in (least, most, scale))
+        scale = levels.steps / (most - least)
+    low = _along(least, x, axis)
+    high = _along(most, x, axis)
+    scale = _along(scale, x, axis)
     if mode == "MIN_FIRST":
-        levels = round_half_away(x * scale) - (round_half_away(low * scale) - first)
+        whole = round_half_away(x * scale) - (round_half_away(low * scale) - levels.first)
     else:
         x = op.Max(op.Min(x, high), low)
-        levels = x * scale if mode == "SCALED" else (x - low) * scale + first
-        levels = op.Round(levels) if round_mode == "HALF_TO_EVEN" else round_half_away(levels)
-    return op.Clip(levels.astype(np.int64), first, last).astype(T), least, most
+        exact = x * scale if mode == "SCALED" else (x - low) * scale + levels.first
+        whole = _ROUNDINGS[round_mode](exact)
+    return quantization.saturate(whole, T), least, most
 
 
 @tf_rule("Dequantize")
 def dequantize(
-    x: Tensor, least: Tensor, most: Tensor, *, mode: str, narrow_range: bool, axis: int, dtype: np.dtype[Any]
+    x: Tensor, least: Tensor, most: Tensor, *, mode: str, narrow_range: bool, axis: int, dtype: np.dtype
 ) -> Tensor:
-    first = np.iinfo(x.dtype).min
-    last = np.iinfo(x.dtype).max
+    levels = Levels.of_type(x.dtype)
     least = _along(least, x, axis)
     most = _along(most, x, axis)
-    levels = x.astype(np.float32)
+    whole = x.astype(np.float32)
     if mode == "SCALED":
-        return (levels * (op.Max(least / (first + narrow_range), most / last) if first else most / last)).astype(dtype)
-    step = (most - least) / (last - first)
+        step = most / levels.last
+        if levels.first:
+            step = op.Max(least / (levels.first + narrow_range), step)
+        return (whole * step).astype(dtype)
+    step = (most - least) / levels.steps
     if mode == "MIN_FIRST":
         least = where(step.eq(0), least, round_half_away(least / step) * step)
-    return ((levels - first) * step + least).astype(dtype)
-
-
-def _symmetric_scale(least: Tensor, most: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
-    """The largest factor that keeps both bounds within the levels, and whether the lower one decides it."""
-    unlimited = float(ml_dtypes.finfo(least.dtype).max)
-    low, high = (where(level * bound > 0, level / bound, unlimited) for level, bound in ((first, least), (last, most)))
-    return op.Min(low, high), low < high
+    return ((whole - levels.first) * step + least).astype(dtype)
 
 
 def _along(bound: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -1,0 +1,182 @@
+"""Recurrent cells: single steps with their gradients, and whole layers as the IR's LSTM, GRU and RNN.
+
+Formats stack a cell's gates in different orders, which are spelled in letters: i, f, c and o for an LSTM's input,
+forget, candidate and output gates; z, r and h for a GRU's update, reset and candidate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from graphport.ir import Tensor, concat, op, stack, zeros
+
+Activation = Callable[[Tensor], Tensor]
+
+_GATE_ORDERS = {"LSTM": "iofc", "GRU": "zrh", "RNN": "h"}
+
+
+def split_gates(x: Tensor, order: str, axis: int = 1) -> dict[str, Tensor]:
+    """The gates that are stacked along an axis, by letter."""
+    if len(order) == 1:
+        return {order: x}
+    return dict(zip(order, op.Split(x, axis=axis, num_outputs=len(order), outputs=len(order))))
+
+
+def reorder_gates(x: Tensor, order: str, wanted: str, axis: int = 1) -> Tensor:
+    if order == wanted:
+        return x
+    gates = split_gates(x, order, axis)
+    return concat([gates[letter] for letter in wanted], axis)
+
+
+# Whole layers
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """Those of one direction. Each stacks the gates along its first axis, in this `order`."""
+
+    order: str
+    kernel: Tensor  # [gates · units, features]
+    recurrent: Tensor  # [gates · units, units]
+    bias: Tensor | None = None
+    recurrent_bias: Tensor | None = None
+
+
+def recurrent_layer(
+    op_type: str,
+    x: Tensor,
+    directions: Sequence[LayerWeights],
+    states: Sequence[Tensor | None],
+    lengths: Tensor | None = None,
+    **attributes: object,
+) -> tuple[Tensor, ...]:
+    """An "LSTM", "GRU" or "RNN" over [steps, batch, features], with that op's attributes and results.
+
+    `states` is h, and an LSTM's c, each as [directions, batch, units] or None for zeros. A second direction runs
+    backward. The results are all outputs, as [steps, directions, batch, units], and the last states.
+    """
+    wanted = _GATE_ORDERS[op_type]
+
+    def ordered(part: Tensor | None, weights: LayerWeights) -> Tensor:
+        if part is None:
+            return zeros(weights.kernel.dim(0), x.dtype)
+        return reorder_gates(part, weights.order, wanted, axis=0)
+
+    w = stack([ordered(each.kernel, each) for each in directions])
+    r = stack([ordered(each.recurrent, each) for each in directions])
+    b = stack([concat([ordered(each.bias, each), ordered(each.recurrent_bias, each)]) for each in directions])
+    if len(directions) == 2:
+        attributes["direction"] = "bidirectional"
+    if lengths is not None:
+        lengths = lengths.astype(np.int32)
+    layer = getattr(op, op_type)
+    return layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
+
+
+# Single steps
+
+
+class Peepholes(NamedTuple):
+    """The weights with which an LSTM's gates see its cell state."""
+
+    input: Tensor
+    forget: Tensor
+    output: Tensor
+
+
+class LSTMStep(NamedTuple):
+    """What one step computes. The gates are those after their activations."""
+
+    input: Tensor
+    c: Tensor
+    forget: Tensor
+    output: Tensor
+    candidate: Tensor
+    squashed_c: Tensor
+    h: Tensor
+
+
+class GRUStep(NamedTuple):
+    reset: Tensor
+    update: Tensor
+    candidate: Tensor
+    h: Tensor
+
+
+def lstm_step(
+    sums: dict[str, Tensor],
+    c: Tensor,
+    peepholes: Peepholes | None = None,
+    *,
+    forget_bias: float = 0,
+    clip: float = 0,
+    gate: Activation = op.Sigmoid,
+    squash: Activation = op.Tanh,
+) -> LSTMStep:
+    """`sums` holds each gate before its activation, by letter. A positive `clip` limits the new cell state."""
+    input_sum = sums["i"]
+    forget_sum = sums["f"]
+    output_sum = sums["o"]
+    if peepholes:
+        input_sum = input_sum + c * peepholes.input
+        forget_sum = forget_sum + c * peepholes.forget
+    if forget_bias:
+        forget_sum = forget_sum + forget_bias
+    input_gate = gate(input_sum)
+    candidate = squash(sums["c"])
+    forget_gate = gate(forget_sum)
+    c = candidate * input_gate + c * forget_gate
+    if clip > 0:
+        c = op.Clip(c, -clip, clip)
+    if peepholes:
+        output_sum = output_sum + c * peepholes.output
+    output_gate = gate(output_sum)
+    squashed_c = squash(c)
+    return LSTMStep(input_gate, c, forget_gate, output_gate, candidate, squashed_c, output_gate * squashed_c)
+
+
+def lstm_step_gradients(
+    step: LSTMStep, old_c: Tensor, peepholes: Peepholes | None, dc: Tensor, dh: Tensor
+) -> tuple[Tensor, dict[str, Tensor], Peepholes | None]:
+    """For the old cell state, the sums and the peepholes, with the usual activations. Clipping is passed through."""
+    doutput = step.output * (1 - step.output) * dh * step.squashed_c
+    dc = (1 - step.squashed_c * step.squashed_c) * dh * step.output + dc
+    if peepholes:
+        dc = dc + doutput * peepholes.output
+    dinput = step.input * (1 - step.input) * dc * step.candidate
+    dforget = step.forget * (1 - step.forget) * dc * old_c
+    dcandidate = (1 - step.candidate * step.candidate) * dc * step.input
+    dsums = {"i": dinput, "c": dcandidate, "f": dforget, "o": doutput}
+    if not peepholes:
+        return dc * step.forget, dsums, None
+    dold_c = dc * step.forget + dinput * peepholes.input + dforget * peepholes.forget
+    dpeepholes = Peepholes((dinput * old_c).sum(0), (dforget * old_c).sum(0), (doutput * step.c).sum(0))
+    return dold_c, dsums, dpeepholes
+
+
+def gru_step(x: Tensor, h: Tensor, w_gates: Tensor, w: Tensor, b_gates: Tensor, b: Tensor) -> GRUStep:
+    """The weights take x and h side by side. `w_gates` gives the reset and then the update gate, `w` the candidate."""
+    gates = split_gates(op.Sigmoid(concat([x, h], 1) @ w_gates + b_gates), "rz")
+    candidate = op.Tanh(concat([x, h * gates["r"]], 1) @ w + b)
+    return GRUStep(gates["r"], gates["z"], candidate, gates["z"] * (h - candidate) + candidate)
+
+
+def gru_step_gradients(
+    x: Tensor, h: Tensor, w_gates: Tensor, w: Tensor, reset: Tensor, update: Tensor, candidate: Tensor, g: Tensor
+) -> list[Tensor]:
+    """For x, for h, and for the candidate and the gates before their activations."""
+    width = x.dim(1)
+    dcandidate = g * (1 - update) * (1 - candidate * candidate)
+    via_candidate = dcandidate @ w.transpose(1, 0)
+    dreset = via_candidate[:, width:] * h * reset * (1 - reset)
+    dupdate = g * (h - candidate) * update * (1 - update)
+    dgates = concat([dreset, dupdate], 1)
+    via_gates = dgates @ w_gates.transpose(1, 0)
+    dh = via_gates[:, width:] + via_candidate[:, width:] * reset + g * update
+    dx = via_gates[:, :width] + via_candidate[:, :width]
+    return [dx, dh, dcandidate, dgates]
