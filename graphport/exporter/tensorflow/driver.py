@@ -77,7 +77,7 @@ class Driver:
 
 
 def _apply(rule: Rule, node: ir.Node) -> Results | None:
-    code = getattr(rule, "__code__", None)
+    code = getattr(getattr(rule, "function", rule), "__code__", None)
     wants_outputs = code is not None and code.co_varnames[:1] == ("outputs",)
     return call(rule, node, *[outputs_of(node)] * wants_outputs)
 
