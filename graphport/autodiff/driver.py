@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.autodiff import paths
-from graphport.autodiff.registry import DEFINITIONS, RULES, Gradients, Update
+from graphport.autodiff.registry import BROADCASTING_OPS, DEFINITIONS, RULES, SEVERAL_OUTPUTS, Gradients, Update
 from graphport.errors import GraphportError, NotDifferentiable
 from graphport.ir import Tensor, arange, dims, full, loop, op, rank_of, values, vector, where, zeros_like
 from graphport.ir.own import OWN_OPS, own
@@ -17,6 +17,7 @@ from graphport.ir.tensor import builder_of
 from graphport.schemas.nd4j import gradientbackwards
 
 Seeds = Iterable[tuple[Tensor, Tensor | None]]
+Incoming = Sequence[Tensor | None]
 
 _BACKPROP_ADVICE = "A backprop op has none; lower the graph first (`gp.lower`, or --lower) to get higher orders."
 _ADVICE = "Differentiate for tensors that lie after these nodes, or cut them off with --inputs or --outputs."
@@ -131,26 +132,46 @@ def _require_derivatives(
     return path, reached
 
 
-def _differentiate(
-    node: ir.Node, incoming: list[Tensor | None], sources: list[Tensor | None], is_screened: bool
-) -> Gradients:
+def _differentiate(node: ir.Node, incoming: Incoming, sources: Incoming, is_screened: bool) -> Gradients:
+    """`sources` has each operand that needs a gradient, and None for the others."""
     rule = RULES.get(node.op_type)
-    if rule is None or not (rule.several or all(g is None for g in incoming[1:])):
+    takes_lists = node.op_type in SEVERAL_OUTPUTS
+    uses_later_outputs = any(g is not None for g in incoming[1:])
+    if rule is None or (uses_later_outputs and not takes_lists):
         return pullback(lambda: _define(node), incoming, sources)
-    leading = (incoming, outputs_of(node)) if rule.several else (incoming[0], outputs_of(node)[0])
-    extras = {"wanted": [x is not None for x in sources], "node": node}
-    gradients = call(rule.function, node, *leading, **{name: extras[name] for name in rule.extras})
-    if is_screened and (g := incoming[0]) is not None:
-        gradients = [where(op.IsNaN(d) & g.eq(0), 0, d) if isinstance(d, Tensor) else d for d in gradients]
-    if not rule.broadcasts:
-        return gradients
-    return [unbroadcast(g, x) if x is not None and isinstance(g, Tensor) else None for g, x in zip(gradients, sources)]
+    offered = {"wanted": [x is not None for x in sources], "node": node}
+    extras = {name: extra for name, extra in offered.items() if name in rule.keywords}
+    if takes_lists:
+        gradients = call(rule.function, node, incoming, outputs_of(node), **extras)
+    else:
+        gradients = call(rule.function, node, incoming[0], outputs_of(node)[0], **extras)
+    if is_screened and incoming[0] is not None:
+        gradients = [_without_dropped_nans(g, incoming[0]) for g in gradients]
+    if node.op_type in BROADCASTING_OPS:
+        gradients = [_summed_back(g, x) for g, x in zip(gradients, sources)]
+    return gradients
+
+
+def _without_dropped_nans(g: Tensor | Update | None, incoming: Tensor) -> Tensor | Update | None:
+    if not isinstance(g, Tensor):
+        return g
+    return where(op.IsNaN(g) & incoming.eq(0), 0, g)
+
+
+def _summed_back(g: Tensor | Update | None, x: Tensor | None) -> Tensor | None:
+    if x is None or not isinstance(g, Tensor):
+        return None
+    return unbroadcast(g, x)
 
 
 def _define(node: ir.Node) -> Results:
-    declared = own(node)
-    function = declared.body if declared else DEFINITIONS.get(node.op_type)
-    results = expand(node) if function is None else call(function, node)
+    """Add the node's computation again, in simpler ops."""
+    if declared := own(node):
+        results = call(declared.body, node)
+    elif node.op_type in DEFINITIONS:
+        results = call(DEFINITIONS[node.op_type].function, node)
+    else:
+        results = expand(node)
     if results is None:
         raise NotDifferentiable({node.op_type: [str(node.name)]}, _ADVICE)
     return results

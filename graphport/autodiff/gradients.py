@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from graphport.autodiff.driver import backward
+from graphport.autodiff.pytorch import restore_parameters
 from graphport.autodiff.weights import parameters
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
@@ -59,6 +60,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
 def differentiable_copy(graph: Graph) -> Graph:
     """A copy that is ready for `GraphBuilder` and `backward`."""
     copy = graph.copy()
+    restore_parameters(copy)
     for_differentiation(copy)
     return copy
 

@@ -11,30 +11,21 @@ an own op's lowering, or the function by which ONNX defines it.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from graphport.ir import Tensor
-from graphport.ir.rules import RuleTable, op_set
+from graphport.ir.rules import RuleFunction, RuleTable, op_set
 from graphport.ir.shapes import BROADCASTING
 
 Update = Callable[[Tensor | None], Tensor]  # adds to an input's gradient so far, where that beats making a whole one
 Gradients = Sequence[Tensor | Update | None]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=RuleFunction)
 
-
-@dataclass(frozen=True)
-class Rule:
-    function: Callable[..., Gradients]
-    extras: frozenset[str]
-    broadcasts: bool
-    several: bool
-
-
-RULES: dict[str, Rule] = {}
+RULES = RuleTable()
 DEFINITIONS = RuleTable()
+BROADCASTING_OPS = set(BROADCASTING)
+SEVERAL_OUTPUTS = set[str]()
 
 # Ops whose results do not change with a small change of their inputs. So do all that give no floats.
 FLAT = op_set(
@@ -48,14 +39,11 @@ def gradient(*op_types: str, broadcasts: bool = False, several: bool = False) ->
 
     With `several`, the incoming gradient and the result are lists with an entry for each output.
     """
-
-    def register(function: _Function) -> _Function:
-        extras = frozenset({"wanted", "node"} & inspect.signature(function).parameters.keys())
-        for op_type in op_types:
-            RULES[op_type] = Rule(function, extras, broadcasts or op_type in BROADCASTING, several)
-        return function
-
-    return register
+    if broadcasts:
+        BROADCASTING_OPS.update(op_types)
+    if several:
+        SEVERAL_OUTPUTS.update(op_types)
+    return RULES.on(*op_types)
 
 
 def definition(op_type: str) -> Callable[[_Function], _Function]:

@@ -12,7 +12,7 @@ from graphport.errors import InvalidInput, naming_file
 from graphport.exporter import gport, onnx
 from graphport.ir import Graph
 from graphport.ir.graph import require_graph
-from graphport.passes.lower import lower as lower_in_place
+from graphport.passes.lower import lower_keeping_stops
 from graphport.passes.opset import set_opset
 
 Writer = Callable[[Path], None]
@@ -41,7 +41,7 @@ def translate(graph: Graph, format: str, lower: bool = False, opset: int | None 
             return onnx.translate(graph, lower, opset).write
         if format == "gport":
             if lower:
-                lower_in_place(graph)
+                lower_keeping_stops(graph)
             if opset is not None:
                 set_opset(graph, opset)
             return functools.partial(gport.write, graph)

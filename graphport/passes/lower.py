@@ -12,6 +12,7 @@ from graphport.ir import Graph
 from graphport.ir.graph import require_graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import Results, call, rewrite
+from graphport.passes.gradient_stops import is_stop, write_stops
 from graphport.passes.prepare import prepare
 
 NodeTest = Callable[[ir.Node], bool]
@@ -25,8 +26,15 @@ def lowered(graph: Graph) -> Graph:
     """The same function in standard ops only."""
     require_graph(graph)
     copy = graph.copy()
-    lower(copy)
+    lower_keeping_stops(copy)
     return copy
+
+
+def lower_keeping_stops(graph: Graph) -> None:
+    """As `lower`, for a result that may yet be differentiated."""
+    lower(graph, is_stop)
+    write_stops(graph)
+    lower(graph)  # which now only drops our domain, if nothing is left in it
 
 
 def lower(graph: Graph, keep: NodeTest = keep_none) -> None:

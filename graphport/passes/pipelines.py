@@ -14,9 +14,10 @@ from graphport.passes.contrib import expand_contrib
 from graphport.passes.freeze import Folding, freeze, hoist_weights
 from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
 from graphport.passes.fusions.formulas import Formulas
+from graphport.passes.gradient_stops import is_stop, read_stops
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.legalize import legalize
-from graphport.passes.lower import NodeTest, keep_none, lower
+from graphport.passes.lower import NodeTest, keep_none, lower, lower_keeping_stops
 from graphport.passes.opset import suit_runtime
 from graphport.passes.patterns import first_of
 from graphport.passes.prepare import prepare
@@ -42,9 +43,10 @@ def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = 
 def for_onnx_file(graph: Graph, opset: int | None) -> None:
     """Any graph, to be run by stock onnxruntime on any machine."""
     prepare(graph)
+    read_stops(graph)
     if graph.origin != "onnx":
-        optimize_for_inference(graph)
-    lower(graph)
+        optimize_for_inference(graph, is_stop)
+    lower_keeping_stops(graph)
     if opset is None:
         suit_runtime(graph)
     legalize(graph)
@@ -53,6 +55,7 @@ def for_onnx_file(graph: Graph, opset: int | None) -> None:
 def for_translation(graph: Graph) -> None:
     """Any graph, for rules that know only standard ops and look for weights only in the main graph."""
     expand_contrib(graph)
+    read_stops(graph)
     prune(graph.model.graph)
     hoist_weights(graph)
 
@@ -60,6 +63,7 @@ def for_translation(graph: Graph) -> None:
 def for_differentiation(graph: Graph) -> None:
     """Any graph, for the gradient rules, which know no complex numbers either."""
     expand_contrib(graph)
+    read_stops(graph)
     split_complex(graph)
     hoist_weights(graph)
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphport as gp
 from graphport.autodiff.registry import DEFINITIONS, RULES
-from tests.autodiff.helper import Varied, build, check_differences
+from tests.autodiff.helper import build, check_differences
 from tests.autodiff.programs import PROGRAMS
 from tests.autodiff.rows import ROWS as OPS
 
@@ -28,14 +28,8 @@ def test_every_rule_has_a_row():
     assert not {*RULES, *DEFINITIONS} - {case.op_type for case in ROWS}
 
 
-def is_twice_differentiable(case):
-    """The gradient of a product is exact where a factor is zero, but its own slope there is not."""
-    is_product = "Prod" in case.op_type or case.attributes.get("reduction") == "mul"
-    return not (is_product and isinstance(case.inputs[0], Varied))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("case", list(filter(is_twice_differentiable, ROWS)), ids=lambda case: case.op_type)
+@pytest.mark.parametrize("case", ROWS, ids=lambda case: case.op_type)
 def test_the_lowered_gradient_can_be_differentiated_again(case, rng):
     graph, feeds, varied = build(case, rng, dynamic=False)
     first = gp.lower(gp.grad(graph, wrt=varied, seed=True))

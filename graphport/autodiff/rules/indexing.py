@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from graphport.autodiff.factors import Factors
 from graphport.autodiff.registry import Gradients, gradient
-from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, where, zeros_like
 
 
@@ -131,12 +131,15 @@ def _scattered(
     if reduction == "add":
         return g, take(g)
     if reduction == "mul":
-        x_is_zero, x = split_zeros(x)
-        update_is_zero, updates = split_zeros(updates)
-        zeros = put(x_is_zero, update_is_zero, "add")
-        scaled = g * put(x, updates, "mul")
-        dx = where(zeros.eq(x_is_zero), scaled / x, 0)
-        return dx, where(take(zeros).eq(update_is_zero), take(scaled) / updates, 0)
+        old = Factors.of(x)
+        new = Factors.of(updates)
+        totals = Factors(
+            put(old.nonzero, new.nonzero, "mul"),
+            put(old.zero_count, new.zero_count, "add"),
+            put(old.zero_sum, new.zero_sum, "add"),
+        )
+        at_updates = Factors(take(totals.nonzero), take(totals.zero_count), take(totals.zero_sum))
+        return g * totals.without(old), take(g) * at_updates.without(new)
     # Those that count towards a mean, or that tie for a maximum or minimum, share its gradient.
     if reduction == "mean":
         x_counts = ones_like(x)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from graphport.autodiff.factors import Factors, product_of_zeros
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, constant, dims, op, where
 
@@ -79,9 +80,13 @@ def reduce_extreme(g: Tensor, out: Tensor, x: Tensor, over: _Reduction) -> Tenso
 
 @_reduction("ReduceProd")
 def reduce_prod(g: Tensor, out: Tensor, x: Tensor, over: _Reduction) -> Tensor:
-    is_zero, nonzero = split_zeros(x)
-    others_are_nonzero = over.again("ReduceSum", is_zero).eq(is_zero)
-    return where(others_are_nonzero, g * over.again("ReduceProd", nonzero) / nonzero, 0)
+    factors = Factors.of(x)
+    totals = Factors(
+        over.again("ReduceProd", factors.nonzero),
+        over.again("ReduceSum", factors.zero_count),
+        over.again("ReduceSum", factors.zero_sum),
+    )
+    return g * totals.without(factors)
 
 
 @_reduction("ReduceSumSquare")
@@ -116,12 +121,19 @@ def cumsum(g: Tensor, out: Tensor, x: Tensor, axis: Tensor, *, exclusive: int = 
 
 @gradient("CumProd")
 def cumprod(g: Tensor, out: Tensor, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Gradients:
-    """Dividing by x will not do at the first zero, for which the products are taken again without it."""
-    is_zero, nonzero = split_zeros(x)
-    first = x.eq(0) & op.CumSum(is_zero, axis, reverse=reverse).eq(1)
-    without = op.CumProd(where(first, 1, x), axis, exclusive=exclusive, reverse=reverse)
-    at_first, elsewhere = (op.CumSum(g * y, axis, exclusive=exclusive, reverse=not reverse) for y in (without, out))
-    return (where(first, at_first, elsewhere / nonzero),)
+    def before(terms: Tensor) -> Tensor:
+        return op.CumSum(terms, axis, exclusive=exclusive, reverse=reverse)
+
+    def after(terms: Tensor) -> Tensor:
+        return op.CumSum(terms, axis, exclusive=exclusive, reverse=not reverse)
+
+    # Dividing by x will not do at a zero, for which the products are taken again without the zeros.
+    factors = Factors.of(x)
+    scaled = g * op.CumProd(factors.nonzero, axis, exclusive=exclusive, reverse=reverse)
+    other_zeros = before(factors.zero_count) - 1
+    with_own_zero = after(scaled * product_of_zeros(other_zeros, before(factors.zero_sum)))
+    own_zero = factors.zero_sum * after(where(other_zeros.eq(1), scaled, 0))
+    return (where(x.eq(0), with_own_zero - own_zero, after(g * out) / factors.nonzero),)
 
 
 @gradient("Softmax")
