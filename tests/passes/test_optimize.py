@@ -7,9 +7,9 @@ import pytest
 
 import graphport as gp
 from graphport.ir import arange, channels_first, channels_last, concat, cond, full, loop, op, vector, weight, where
+from graphport.maths.blocks import batch_to_space, space_to_batch
 from graphport.passes.pipelines import optimize, optimize_for_inference
 from graphport.schemas import nd4j
-from graphport.schemas.blocks import batch_to_space, space_to_batch
 from tests.passes.helper import build, check, ops, random, w
 
 IMAGES, TOKENS = ("n", 4, "h", "w"), ("n", "t", 4)

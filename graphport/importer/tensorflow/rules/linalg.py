@@ -9,11 +9,11 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.diagonals import Band
 from graphport.ir import Tensor, any_of, arange, concat, dims, op, where, zeros_like
 from graphport.maths import linalg
 from graphport.maths.complex import adjoint as adjoint_of
 from graphport.maths.complex import is_complex, modulus, real
+from graphport.maths.diagonals import Band
 
 
 @tf_rule("MatrixInverse")

@@ -16,11 +16,11 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.importer.tensorflow.rules.sorting import search
 from graphport.importer.tensorflow.variables import Variable
 from graphport.ir import Tensor, any_of, concat, constant, full, loop, op, stack, vector, where
 from graphport.maths import philox, special
 from graphport.maths.axes import index, ranked, scalar
+from graphport.maths.sorting import search
 
 DType = np.dtype[Any]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.shapes import transpose
 from graphport.ir import Tensor, arange, op, stack, where
 from graphport.maths.axes import entries, ranked
 from graphport.maths.complex import angle, complex_of, conj, imag, modulus, real
+from graphport.maths.reshaping import transpose
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Complex": complex_of,
