@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from graphport.autodiff.driver import pullback
 from graphport.autodiff.registry import Gradients, definition, gradient
-from graphport.ir import Tensor, zeros_like
+from graphport.errors import NotDifferentiable
+from graphport.ir import Array, Tensor, zeros_like
 from graphport.maths import recurrent, sampling
 from graphport.maths.lstm import lstm_cells_bp
 from graphport.schemas import layers
+from graphport.schemas.gradients import apply_backward
 
 definition("RNN")(recurrent.rnn)
 definition("GRU")(recurrent.gru)
@@ -18,6 +22,20 @@ definition("AffineGrid")(sampling.affine_grid)
 definition("DeformConv")(sampling.deform_conv)
 definition("RoiAlign")(sampling.roi_align)
 definition("MaxRoiPool")(sampling.max_roi_pool)
+
+
+@gradient("custom_gradient")
+def custom_gradient(g: Tensor, out: Tensor, *inputs: Tensor, backward: Array) -> Gradients:
+    return apply_backward(backward, g, inputs)
+
+
+@gradient("prevent_gradient")
+def prevent_gradient(g: Tensor, out: Tensor, x: Tensor, *, node: ir.Node) -> Gradients:
+    advice = (
+        "The model's author replaced or forbade this gradient, and the file does not hold another. "
+        "A SavedModel keeps the function of a tf.custom_gradient with one result, and so does a .gport made from it."
+    )
+    raise NotDifferentiable({"PreventGradient": [str(node.name)]}, advice)
 
 
 @gradient("lstm_cells", several=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
+from graphport.importer.tensorflow import branches, custom_gradient, loops  # noqa: F401  (they enter their rules)
 from graphport.importer.tensorflow.files import open_source
 from graphport.importer.tensorflow.frames import FRAME_OPS
 from graphport.importer.tensorflow.program import CALLS, CASES, IDENTITIES, IFS, WHILES

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.errors import Unsupported
-from graphport.importer.tensorflow.program import IFS, Function, Node
+from graphport.importer.tensorflow.driver import STRUCTURES, Importer
+from graphport.importer.tensorflow.program import CASES, IFS, Function, Node
 from graphport.importer.tensorflow.values import Composite, Resource, Value, resolved
 from graphport.ir import Tensor, op, rank_of, where
 from graphport.ir.prune import prune
 
-if TYPE_CHECKING:
-    from graphport.importer.tensorflow.driver import Importer
-
 Branch = Callable[[], dict[int, Value]]
 
 
+@STRUCTURES.on(*IFS, *CASES)
 def import_branches(
     importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]
 ) -> dict[int, Value]:

@@ -13,7 +13,7 @@ import numpy as np
 from graphport import progress
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.driver import Driver, Failed, Value, pass_on_failure
-from graphport.importer.tensorflow import branches, loops
+from graphport.importer.tensorflow.gradients import gradient_override, overridden
 from graphport.importer.tensorflow.liveness import Planner, Step
 from graphport.importer.tensorflow.program import (
     IDENTITIES,
@@ -30,11 +30,14 @@ from graphport.importer.tensorflow.source import Source
 from graphport.importer.tensorflow.values import Deferred, Reference, Resource, Store
 from graphport.ir import GraphBuilder, Tensor, dims
 from graphport.ir.prune import detach
-from graphport.ir.rules import Rule
+from graphport.ir.rules import Rule, RuleTable
 from graphport.schemas.tensorflow.dtypes import VARIANT, dtype_name
 from graphport.schemas.tensorflow.opdefs import OpDef, find_op
 
 T = TypeVar("T")
+
+# Ops that run other functions. Their rules take the importer, the node, its live inputs and its wanted outputs.
+STRUCTURES = RuleTable()
 
 
 @dataclass
@@ -145,20 +148,20 @@ class Importer(Driver):
                 inputs[position] = self.fail(missing.at(node.op, node.name))
         if node.op in IDENTITIES:
             return inputs
-        if node.callees:
-            return self._apply_control_flow(step, inputs)
+        if node.op in STRUCTURES:
+            return self._apply_structure(step, inputs)
         if find_rule(node.op) is None or find_op(node.op) is None:
             raise self.unknown(node.op, node.name)
         pass_on_failure(inputs.values())
         return self._apply_rule(step, list(inputs.values()))
 
-    def _apply_control_flow(self, step: Step, inputs: dict[int, Value]) -> dict[int, Value]:
-        importing = loops.import_loop if step.node.op in WHILES else branches.import_branches
+    def _apply_structure(self, step: Step, inputs: dict[int, Value]) -> dict[int, Value]:
         try:
             pass_on_failure(inputs.values())
             if self._steps_left < 0:
                 raise Unsupported("its loops are nested so deeply that their shapes do not settle in reasonable time")
-            return importing(self, step.node, inputs, step.outputs)
+            outputs: dict[int, Value] = STRUCTURES[step.node.op](self, step.node, inputs, step.outputs)
+            return outputs
         except Failed as failure:
             self._look_for_unknown_ops(step, failure)
             raise
@@ -183,6 +186,8 @@ class Importer(Driver):
         _refuse_unread(rule, node, attrs)
         keywords = {name: attrs[name] for name in opdef.attrs if rule.reads(name)}
         results = self.invoke(rule, arguments, self._offered(rule, node.op, step.outputs) | keywords)
+        if override := gradient_override(node.proto):
+            results = [overridden(result, inputs, override) for result in results]
         return _checked_outputs(opdef, attrs, results, step.outputs)
 
     def _offered(self, rule: Rule, op: str, wanted: frozenset[int]) -> dict[str, object]:

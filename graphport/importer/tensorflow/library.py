@@ -5,7 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.importer.tensorflow.frames import check_depth, make_function
-from graphport.importer.tensorflow.program import CALLS, CASES, IFS, WHILES, Attributes, Function, Node, Ref, parse_ref
+from graphport.importer.tensorflow.gradients import gradient_override, saved_gradient
+from graphport.importer.tensorflow.program import (
+    CALLS,
+    CASES,
+    CUSTOM_GRADIENT,
+    IFS,
+    WHILES,
+    Attributes,
+    Backward,
+    Function,
+    Node,
+    Ref,
+    parse_ref,
+)
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.opdefs import find_op
 
@@ -18,7 +31,10 @@ _FUNCTION_ATTRS = {
 
 
 class Library:
-    def __init__(self, graph: Message) -> None:
+    def __init__(self, graph: Message, objects: Message) -> None:
+        """`objects` is a SavedModel's object graph, which other files leave empty."""
+        self._graph = graph
+        self._objects = objects
         self.nodes = _by_name(graph.node, "the graph")
         self.definitions = {function.signature.name: function for function in graph.library.function}
         self._functions: dict[str, Function] = {}
@@ -38,7 +54,9 @@ class Library:
         attrs = [proto.attr[name] for name in _FUNCTION_ATTRS.get(proto.op, ()) if name in proto.attr]
         return [func.name for attr in attrs for func in attr.list.func or [attr.func]]
 
-    def _finder(self, protos: dict[str, Message], parse: Callable[[str], list[Ref]]) -> Callable[[str], Node | None]:
+    def _finder(
+        self, protos: dict[str, Message], parse: Callable[[str], list[Ref]], owner: Message = None
+    ) -> Callable[[str], Node | None]:
         def find(name: str) -> Node | None:
             if name not in protos:
                 return None
@@ -54,11 +72,30 @@ class Library:
                         raise InvalidModel(f"its control input {text!r} does not exist")
                 if node.op in _FUNCTION_ATTRS:
                     node.callees = self._callees(node)
+                elif node.op == "IdentityN" and gradient_override(proto):
+                    node.op = CUSTOM_GRADIENT
+                    self._attach_backward(node, owner)
             except GraphportError as error:
                 node.error = error
             return node
 
         return find
+
+    def _attach_backward(self, node: Node, owner: Message) -> None:
+        saved = owner and saved_gradient(self._graph, self._objects, node.proto, owner)
+        if not saved:
+            return
+        try:
+            function = self._function(saved.function)
+        except GraphportError:  # the forward pass can do without it
+            return
+        count = len(node.inputs)
+        fits = len(function.params) == count + len(saved.captures) and len(function.results) == len(saved.positions)
+        if fits and max(saved.positions, default=count) < count:
+            arguments = {arg.name for arg in owner.signature.input_arg}
+            for name, number in map(parse_ref, saved.captures):
+                node.inputs.append((name, -1 if name in arguments else number))
+            node.backward = Backward(function, count, saved.positions)
 
     def _callees(self, node: Node) -> list[Function]:
         callees = [self._function(name) for name in self.callee_names(node.proto)]
@@ -114,7 +151,7 @@ class Library:
         params = [(arg.name, -1) for arg in definition.signature.input_arg]
         results = [ref for arg in definition.signature.output_arg for ref in parse(definition.ret.get(arg.name, ""))]
         targets = sorted(definition.control_ret.values())
-        return make_function(name, params, self._finder(protos, parse), results, targets, len(self._open))
+        return make_function(name, params, self._finder(protos, parse, definition), results, targets, len(self._open))
 
     def _output_range(self, proto: Message, output: str) -> range:
         """Which of a node's outputs make up one output argument."""

@@ -10,23 +10,21 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
+from graphport.importer.tensorflow.driver import STRUCTURES, Importer
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
-from graphport.importer.tensorflow.program import Attributes, Function, Node, Ref
+from graphport.importer.tensorflow.program import WHILES, Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
 from graphport.ir.builder import placeholder
 from graphport.schemas.tensorflow.opdefs import find_op
 
-if TYPE_CHECKING:
-    from graphport.importer.tensorflow.driver import Importer
 
-
+@STRUCTURES.on(*WHILES)
 def import_loop(
     importer: Importer, node: Node, inputs: Mapping[int, Value], wanted: frozenset[int]
 ) -> dict[int, Value]:

@@ -22,6 +22,7 @@ CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
+CUSTOM_GRADIENT = "tf.custom_gradient"  # stands for an IdentityN that names a gradient
 # Output i is input i.
 IDENTITIES = frozenset({"Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy"})
 
@@ -36,6 +37,7 @@ class Node:
     controls: list[str] = field(default_factory=list)
     proto: Message = None  # None for a node that stands for others
     callees: Sequence[Function] = ()  # then and else; the cases; a loop's condition and body; a call's function
+    backward: Backward | None = None  # of a custom gradient, if the file holds it
     error: GraphportError | None = None  # what is wrong with it, to be reported if it is needed
 
     @property
@@ -93,6 +95,15 @@ class Function:
                 break
             ref = node.inputs[ref[1]]
         return ref
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A custom gradient. Its node's first `count` inputs are passed on, and the rest are what `function` captured."""
+
+    function: Function
+    count: int
+    positions: Sequence[int]  # for each result of the function, the input that it is the gradient for
 
 
 class Attributes(dict[str, Any]):
@@ -167,6 +178,6 @@ def tensor_name(ref: Ref) -> str:
 def _writes_state(op: str) -> bool:
     opdef = find_op(op)
     if opdef is None:
-        return True  # for all we know
+        return op != CUSTOM_GRADIENT  # for all we know
     takes_handle = any(arg.is_ref or arg.type == encode_dtype(RESOURCE) for arg in opdef.inputs)
     return takes_handle and not op.startswith("Ref") and not any(verb in op for verb in _READS)

@@ -48,7 +48,7 @@ class Source:
         self.graph = graph
         self.file = file
         self.meta = messages.MetaGraphDef() if meta is None else meta
-        self.library = Library(graph)
+        self.library = Library(graph, self.meta.object_graph_def)
         self._path = path
         self._prefix = prefix
         if not graph.node:

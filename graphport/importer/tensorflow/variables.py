@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphport.errors import InvalidModel
+from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.values import Deferred, Resource, Store, Value
 from graphport.ir import Array, Tensor, dims
 from graphport.schemas.tensorflow.dtypes import dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
-
-if TYPE_CHECKING:
-    from graphport.importer.tensorflow.driver import Importer
 
 
 def add_weight(importer: Importer, name: str, array: Array, trainable: bool | None) -> Tensor:

@@ -9,11 +9,13 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import truth
 from graphport.importer.tensorflow.driver import Importer
+from graphport.importer.tensorflow.gradients import is_varying_float
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Composite, Value, resolved
 from graphport.importer.tensorflow.variables import add_weight
 from graphport.ir import Array, Tensor, constant, dims, op, zeros
 from graphport.ir.values import is_float
+from graphport.schemas.gradients import prevent_gradient
 from graphport.schemas.nd4j import stop_gradient
 from graphport.schemas.tensorflow.tensors import MAX_CONSTANT_BYTES, Shape, decode_tensor
 
@@ -63,10 +65,15 @@ def pass_on(x: Value) -> Value:
     return x
 
 
-@tf_rule("StopGradient", "PreventGradient")
+@tf_rule("PreventGradient")
+def refuse_gradient(x: Tensor) -> Tensor:
+    return prevent_gradient(x) if is_varying_float(x) else x
+
+
+@tf_rule("StopGradient")
 def block_gradient(x: Value) -> Value:
     x = resolved(x)
-    return stop_gradient(x) if isinstance(x, Tensor) and is_float(x.dtype) and x.const is None else x
+    return stop_gradient(x) if is_varying_float(x) else x
 
 
 @tf_rule("Print")
