@@ -112,7 +112,7 @@ def pass_on_failure(values: Iterable[Value]) -> None:
 def flattened(values: Iterable[Value]) -> list[Value]:
     flat = []
     for value in values:
-        if type(value) in (list, tuple):
+        if isinstance(value, list | tuple):
             flat += flattened(value)
         else:
             flat.append(value)

@@ -1,6 +1,7 @@
 """Declarations: graphport's own ops, and the schemas of file formats. Importing this registers the own ops."""
 
 from graphport.maths import blocks, checks, complex, lstm, special
-from graphport.schemas import formatting, layers, nd4j
+from graphport.maths.text import numerals
+from graphport.schemas import layers, nd4j
 
-__all__ = ["blocks", "checks", "complex", "formatting", "layers", "lstm", "nd4j", "special"]
+__all__ = ["blocks", "checks", "complex", "layers", "lstm", "nd4j", "numerals", "special"]

@@ -1,36 +1,25 @@
 """Lookup tables. They are filled on import, as TensorFlow fills them on loading, and never change after that."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.values import Failed, Resource, Store, Value, resolved
-from graphport.importer.tensorflow.variables import Saved, add_weight
-from graphport.ir import Array, Tensor, attributes, constant, op, where
-from graphport.ir.builder import placeholder
-from graphport.ir.tensor import builder_of
+from graphport.importer.tensorflow.variables import Saved
+from graphport.ir import Array, Tensor, constant
+from graphport.maths.tables import Entries, lookup
 from graphport.schemas.tensorflow.tensors import Shape
 
-Dtype = np.dtype[Any]
-
-_ML_DOMAIN = "ai.onnx.ml"
 # In place of a column's index
 _WHOLE_LINE = -2
 _LINE_NUMBER = -1
 
 
-@dataclass(frozen=True)
-class Entries:
-    keys: Array
-    values: Array  # one row for each key
-
-
 class Table(Resource):
-    def __init__(self, store: Store, name: str, key_dtype: Dtype, value_dtype: Dtype, reserved: list[Any]) -> None:
+    def __init__(
+        self, store: Store, name: str, key_dtype: np.dtype, value_dtype: np.dtype, reserved: list[int | bytes]
+    ) -> None:
         """`reserved` has the keys that mark a dense table's empty and deleted buckets."""
         super().__init__(store, name)
         self.key_dtype = key_dtype
@@ -53,8 +42,8 @@ class Table(Resource):
 @tf_rule("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2", "MutableDenseHashTable", "MutableDenseHashTableV2")
 def table(
     *reserved: Static[Array],
-    key_dtype: Dtype,
-    value_dtype: Dtype,
+    key_dtype: np.dtype,
+    value_dtype: np.dtype,
     shared_name: str,
     value_shape: Shape = (),
     op_name: str,
@@ -70,7 +59,8 @@ def table(
             Unsupported(f"the table {name!r} is never filled: its initializer is not in the model")
         )
         if op_name.startswith("Mutable"):
-            contents = Entries(np.empty(0, key_dtype), np.empty((0, *(n or 0 for n in value_shape or ())), value_dtype))
+            row = [size or 0 for size in value_shape or ()]
+            contents = Entries(np.empty(0, key_dtype), np.empty((0, *row), value_dtype))
         importer.store.contents.maps[-1][made] = contents
         return made
 
@@ -83,7 +73,8 @@ def fill(table: Table, keys: Value, values: Value, *, op_name: str, importer: Im
     keys = _contents(keys)
     values = _contents(values)
     if table.reserved and keys.ndim == 2:  # a dense table saves its buckets, with scalars as columns
-        keys, values = keys[:, 0], values.reshape(len(keys), *table.get().values.shape[1:])
+        keys = keys[:, 0]
+        values = values.reshape(len(keys), *table.get().values.shape[1:])
     table.fill(keys, values, importer, keep="Insert" in op_name)
 
 
@@ -114,7 +105,7 @@ def fill_from_file(
     if b"" in lines:
         raise InvalidModel(f"line {lines.index(b'') + 1} of the asset {filename!r} is empty")
 
-    def column(index: int, dtype: Dtype) -> Array:
+    def column(index: int, dtype: np.dtype) -> Array:
         if index == _LINE_NUMBER:
             return (np.arange(len(lines)) + offset).astype(dtype)
         fields = lines if index == _WHOLE_LINE else [line.split(delimiter.encode())[index] for line in lines]
@@ -139,40 +130,5 @@ def export(table: Table) -> tuple[Tensor, Tensor]:
 
 
 @tf_rule("LookupTableFind", "LookupTableFindV2")
-def find(table: Table, keys: Tensor, default: Tensor, *, importer: Importer) -> Tensor:
-    entries: Entries = table.get()
-    row = entries.values.shape[1:]
-    fallback = default.known
-    if not len(entries.keys):
-        return default.expand(keys.dims(), row)
-    if entries.values.dtype.kind == "i" and not row and fallback is not None and fallback.ndim == 0:
-        return _encode(keys, entries.keys, entries.values, int(fallback)).astype(table.value_dtype)
-    count = len(entries.keys)
-    numbers = _encode(keys, entries.keys, np.arange(count), count)
-    if fallback is not None and fallback.shape == row:
-        return _rows(table, np.concatenate([entries.values, fallback[None]]), importer)[numbers]
-    missing = numbers.eq(count).unsqueeze(range(-len(row), 0))
-    return where(missing, default, _rows(table, entries.values, importer)[op.Min(numbers, count - 1)])
-
-
-def _rows(table: Table, values: Array, importer: Importer) -> Tensor:
-    return constant(values) if values.dtype.kind == "O" else add_weight(importer, table.name, values, trainable=False)
-
-
-def _encode(x: Tensor, keys: Array, numbers: Array, default: int) -> Tensor:
-    """The int64 that each element of `x` is paired with."""
-    if keys.dtype.kind not in "Oi":
-        raise Unsupported(f"the table's keys are {keys.dtype}")
-    x, kind = (x, "strings") if keys.dtype.kind == "O" else (x.astype(np.int64), "int64s")
-    given: dict[str, Any] = {"values_int64s": numbers.tolist(), "default_int64": default}
-    builder = builder_of([x])
-    builder.model.opset_imports.setdefault(_ML_DOMAIN, 2)
-    try:
-        given[f"keys_{kind}"] = [key.decode() if isinstance(key, bytes) else key for key in keys.tolist()]
-    except UnicodeDecodeError:  # only the newer form of the op holds arbitrary bytes
-        given["keys_tensor"] = keys
-        builder.model.opset_imports[_ML_DOMAIN] = 4
-    encoded = {name: attributes.encode(name, value) for name, value in given.items()}
-    result = placeholder("", np.int64, x.known_shape)
-    builder.add(_ML_DOMAIN, "LabelEncoder", [x.value], encoded, [result])
-    return Tensor(result, builder)
+def find(table: Table, keys: Tensor, default: Tensor) -> Tensor:
+    return lookup(table.get(), keys, default, table.name)

@@ -1,0 +1,1 @@
+"""What string ops compute, with no more than the few string ops that ONNX has."""
