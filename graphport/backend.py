@@ -54,6 +54,18 @@ def lags_behind(op_type: str, since: int) -> bool:
     return bool(ranges) and not any(first == since or first < since <= last < _OPEN for first, last in ranges)
 
 
+@functools.cache
+def saturates() -> bool:
+    """Whether this processor's products of uint8 and int8 saturate, as on x86 without VNNI."""
+    model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["": 13]>
+        product (uint8[2, 16] a, int8[16, 16] b) => (int32[2, 16] y) { y = MatMulInteger(a, b) }""")
+    options = _options(model)
+    options.intra_op_num_threads = 1
+    feeds = {"a": np.full((2, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
+    (product,) = _open(model, options, CPU).run(None, feeds)
+    return bool((product != 16 * 255 * 127).any())
+
+
 def provider_named(name: str | None) -> str:
     """The full name of an execution provider that is present. "cuda" will do for CUDAExecutionProvider."""
     available = runtime().get_available_providers()

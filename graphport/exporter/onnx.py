@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import logging
 from collections.abc import Iterator
@@ -11,14 +12,15 @@ from pathlib import Path
 import onnx
 
 from graphport import atomic, backend, progress
-from graphport.errors import Unsupported, raise_all
+from graphport.errors import InvalidModel, Unsupported, raise_all
 from graphport.exporter import weights
-from graphport.ir import Graph
+from graphport.ir import Graph, dims, values
+from graphport.ir.analysis import analyze
 from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.passes import legalize, pipelines
 from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import unnamed_in_onnx
-from graphport.passes.opset import set_opset, stranded
+from graphport.passes.opset import lower_ir_version, set_opset, stranded
 from graphport.schemas.varint import encode_varints
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
@@ -86,33 +88,68 @@ def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
     split_complex(graph)
     unnamed = unnamed_in_onnx(graph, lowering)
     if not graph.analyzed and unnamed is None and opset in (None, graph.opset):
-        try:  # an ONNX file that onnxruntime takes is left exactly as it is
-            return _checked(graph)
-        except Unsupported:
-            pass
+        with contextlib.suppress(Unsupported):
+            return _copy(graph, opset)
     pipelines.for_onnx_file(graph, opset)
     raise_all([unnamed, *legalize.refusals(graph), *complex_ports(graph), *_rankless(graph)])
     set_opset(graph, opset)
     raise_all(stranded(graph))
-    model = _checked(graph)
-    if graph.origin != "onnx":  # which may hold onnxruntime's extensions, unknown to ONNX's checker
-        try:
-            onnx.checker.check_model(without_weights(model.proto, model.large), full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise Unsupported(
-                f"The result would not pass ONNX's checker: {' '.join(str(error).split())[:500]}"
-            ) from None
+    _restore_dimension_names(graph)
+    model = _loadable(graph)
+    if not graph.verbatim:  # an author's nodes may be onnxruntime's extensions, which ONNX's checker does not know
+        _check(model)
     return model
 
 
-def _checked(graph: Graph) -> Model:
+def _copy(graph: Graph, opset: int | None) -> Model:
+    """An ONNX file that onnxruntime takes is left as it is, but for declared shapes that its own nodes contradict."""
+    if opset is not None:
+        lower_ir_version(graph)
+    model = _loadable(graph)
+    if _shapes_agree(model):
+        return model
+    corrected = graph.copy()
+    try:
+        analyze(corrected)
+    except InvalidModel:
+        return model
+    corrected.forget_analysis()
+    return _loadable(corrected)
+
+
+def _loadable(graph: Graph) -> Model:
     model = Model(*to_proto(graph))
     backend.check_loads(model.proto, model.large)
     return model
 
 
+def _shapes_agree(model: Model) -> bool:
+    try:
+        onnx.shape_inference.infer_shapes(without_weights(model.proto, model.large), strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        return "existing" not in str(error)  # as in "Inferred shape and existing shape differ"
+    return True
+
+
+def _check(model: Model) -> None:
+    try:
+        onnx.checker.check_model(without_weights(model.proto, model.large), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        cause = " ".join(str(error).split())[:500]
+        raise Unsupported(f"The result would not pass ONNX's checker: {cause}") from None
+
+
+def _restore_dimension_names(graph: Graph) -> None:
+    """The inputs get back the names that analysis told apart."""
+    shapes = [values.shape_of(value) or () for value in graph.model.graph.inputs]
+    if any(dims.public(dim) not in (dim, None) for shape in shapes for dim in shape):
+        graph.forget_analysis()
+
+
 def _rankless(graph: Graph) -> Iterator[Unsupported]:
-    for port in (*graph.inputs, *graph.outputs) if graph.origin != "onnx" else ():
+    if graph.verbatim:
+        return
+    for port in (*graph.inputs, *graph.outputs):
         if port.shape is None and port.dtype is not None:
             yield Unsupported(
                 f"ONNX needs the rank of {port.name!r}, which is unknown; give the inputs' shapes with --shape"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -16,20 +17,36 @@ from graphport.ir.own import own
 from graphport.ir.signatures import signature
 
 
-def analyze(graph: Graph, *, trust: bool = False) -> None:
+def analyze(graph: Graph, *, trust: bool = False, trust_names: bool = False) -> None:
     """Type the graph in place, from its inputs on.
 
     Files often keep inner shapes that an edit made stale, so unless told to `trust` them we take only their ranks.
+    Nor do equal names among their inputs mean equal sizes, unless the caller will check that and so can `trust_names`.
     """
     main = graph.model.graph
     if not graph.analyzed:
         graph.declared = {str(value.name): value.shape for value in main.outputs if value.shape is not None}
     for value in main.inputs:
         values.set_shape(value, values.shape_of(value))
+    if not (graph.analyzed or trust or trust_names):
+        _tell_names_apart(main.inputs)
     analysis = _Analysis(graph.model.opset_imports, trust, strict=not (trust or graph.analyzed))
     analysis.sweep(main)
     raise_all(analysis.faults.values())
     graph.analyzed = True
+
+
+def _tell_names_apart(inputs: Iterable[ir.Value]) -> None:
+    counts = Counter[str]()
+    for value in inputs:
+        if value.shape is None:
+            continue
+        shape = list(values.shape_of(value) or ())
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, str):
+                counts[dim] += 1
+                shape[axis] = dims.repeated(dim, counts[dim])
+        values.set_shape(value, tuple(shape))
 
 
 class _Analysis:
@@ -76,7 +93,7 @@ class _Analysis:
         inferred = values.shape_of(result)
         if self.trust:
             inferred = dims.both(inferred, stated)
-        elif inferred is None and stated is not None:
+        elif inferred is None and stated is not None and not _is_last_branching(output):
             inferred = dims.named([None] * len(stated))
         output.type = result.type or output.type
         output.const_value = result.const_value
@@ -110,6 +127,12 @@ class _Analysis:
             self.sweep(body)
             if not loosen(shapes, first, results):
                 return
+
+
+def _is_last_branching(output: ir.Value) -> bool:
+    """Where the branches differ in rank, exporters declare that of one. If no node needs it, it is better unknown."""
+    node = output.producer()
+    return node is not None and node.op_type == "If" and not output.uses()
 
 
 def _check_types(node: ir.Node, results: Sequence[ir.Value], opset: int) -> None:

@@ -1,6 +1,7 @@
 """Dimensions: an int, or a name that stands for one unknown size.
 
 Equal names mean equal sizes; different names mean nothing. Names that start with "?" are ours and never reach a file.
+Exporters reuse a name for different sizes, so where a file's inputs repeat one, each repeat gets a number: "n′2".
 Products and broadcasts get a canonical name, so that the same size computed twice is seen to be the same.
 """
 
@@ -17,6 +18,7 @@ Shape = tuple[Dim, ...]
 
 _numbers = itertools.count()
 _LONGEST_NAME = 120
+_REPEAT = "′"
 _MEANS_UNKNOWN = {"", "?", "None", "none", "-1"}  # exporters use these for sizes that have nothing in common
 
 
@@ -26,6 +28,18 @@ def fresh() -> str:
 
 def is_generated(dim: Dim | None) -> bool:
     return isinstance(dim, str) and dim.startswith("?") and dim != "?"
+
+
+def repeated(name: str, count: int) -> str:
+    """A name of its own for the `count`-th dimension that a file calls `name`."""
+    return name if count == 1 else f"{name}{_REPEAT}{count}"
+
+
+def public(dim: Dim | None) -> Dim | None:
+    """What users and files know a dimension as."""
+    if not isinstance(dim, str):
+        return dim
+    return None if is_generated(dim) else dim.partition(_REPEAT)[0]
 
 
 def named(dims: Iterable[Dim | None]) -> Shape:
@@ -98,7 +112,7 @@ def names_in(shape: Iterable[Dim | None]) -> set[str]:
 def show(shape: Sequence[Dim | None] | None) -> str:
     if shape is None:
         return "[...]"
-    return "[" + ", ".join("?" if dim is None or is_generated(dim) else str(dim) for dim in shape) + "]"
+    return "[" + ", ".join("?" if dim is None else str(dim) for dim in map(public, shape)) + "]"
 
 
 def _says_nothing(dim: Dim) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,10 @@ class Graph:
 
     model: ir.Model
     source: str | None = None  # the file that it was read from
-    origin: str = "builder"  # the format that it was read from
+    origin: str = "builder"  # the format that it was read from, for messages
     analyzed: bool = False  # whether every value carries inferred types, with a name for each unknown dimension
     declared: dict[str, ir.Shape] = field(default_factory=dict)  # outputs' shapes as their author named them
+    verbatim: bool = False  # whether its nodes are an ONNX author's own, which are optimized only on request
 
     @property
     def inputs(self) -> list[Port]:
@@ -79,10 +80,10 @@ class Graph:
         declared = self.declared.get(str(value.name)) if value.is_graph_output() else None
         if value.shape is None:
             return None if declared is None else tuple(map(_plain, declared))
-        if declared is None or len(declared) != len(value.shape):
-            return tuple(None if dims.is_generated(dim) else dim for dim in map(_plain, value.shape))
-        pairs = zip(map(_plain, value.shape), map(_plain, declared))
-        return tuple(theirs if dims.is_generated(ours) else ours for ours, theirs in pairs)
+        inferred = [dims.public(_plain(dim)) for dim in value.shape]
+        if declared is None or len(declared) != len(inferred):
+            return tuple(inferred)
+        return tuple(_plain(theirs) if ours is None else ours for ours, theirs in zip(inferred, declared))
 
     def forget_analysis(self) -> None:
         """Keep the inferred shapes as a file would, without the names and contents that inference added."""
@@ -97,7 +98,7 @@ class Graph:
 
     def copy(self) -> Graph:
         """A graph that can be edited freely. It shares the weights' memory."""
-        return Graph(self.model.clone(), self.source, self.origin, self.analyzed, dict(self.declared))
+        return replace(self, model=self.model.clone(), declared=dict(self.declared))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))

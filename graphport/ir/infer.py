@@ -41,6 +41,8 @@ def infer(
     if op_type in _CONTROL:
         _CONTROL[op_type](inputs, outputs, **plain)
         return outputs
+    if plain.get("ceil_mode") and not domain:
+        opset = max(opset, 22)  # earlier ones count a window that starts in the padding, which runtimes drop
     _ask_onnx(found, inputs, given, outputs, opset)
     if opset >= OPSET and not domain:  # our own rules are written for today's signatures
         if rule := shapes.RULES.get(op_type):
@@ -192,11 +194,15 @@ def _type(proto: onnx.TypeProto) -> Type | None:
 
 
 def _if(inputs: Inputs, outputs: list[ir.Value], then_branch: ir.Graph, else_branch: ir.Graph) -> None:
+    condition = None if inputs[0] is None else values.const(inputs[0])
     for output, a, b in zip(outputs, then_branch.outputs, else_branch.outputs):
         if a.dtype != b.dtype and a.type and b.type:
             raise InvalidModel(f"the branches give {values.describe(a)} and {values.describe(b)}")
         output.type = a.type
-        values.set_shape(output, dims.either(values.shape_of(a), values.shape_of(b)))
+        if condition is None:
+            values.set_shape(output, dims.either(values.shape_of(a), values.shape_of(b)))
+        else:
+            values.set_shape(output, values.shape_of(a if condition.all() else b))
 
 
 def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:

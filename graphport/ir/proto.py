@@ -74,12 +74,14 @@ def _pickle(graph: Graph) -> tuple[Any, ...]:
     require_graph(graph)
     proto, weights = to_proto(graph.copy())
     arrays = {name: tensor.numpy() for name, tensor in weights.items()}
-    return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analyzed)
+    return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analyzed, graph.verbatim)
 
 
-def _unpickle(model: bytes, arrays: dict[str, Array], source: str | None, origin: str, analyzed: bool) -> Graph:
+def _unpickle(
+    model: bytes, arrays: dict[str, Array], source: str | None, origin: str, analyzed: bool, verbatim: bool
+) -> Graph:
     weights: Weights = {name: ir.Tensor(array) for name, array in arrays.items()}
-    graph = Graph(from_proto(onnx.ModelProto.FromString(model), weights), source, origin)
+    graph = Graph(from_proto(onnx.ModelProto.FromString(model), weights), source, origin, verbatim=verbatim)
     if analyzed:
         analyze(graph, trust=True)
     return graph

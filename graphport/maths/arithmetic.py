@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, loop, ones_like, op, where
+from graphport.ir import Tensor, op, where
 from graphport.ir.values import is_float
 from graphport.maths import elementary
 from graphport.maths.checks import is_never_negative
@@ -49,25 +49,6 @@ def truncate_mod(x: Tensor, y: Tensor) -> Tensor:
     if is_float(x.dtype):
         return op.Mod(x, y, fmod=1)
     return x - x / y * y
-
-
-def power(x: Tensor, y: Tensor) -> Tensor:
-    if x.dtype.kind not in "iu":
-        return op.Pow(x, y)
-
-    # onnxruntime raises integers as doubles, which neither holds 64 bits nor wraps around. So square and multiply.
-    def step(_: Tensor | None, result: Tensor, base: Tensor, exponent: Tensor) -> tuple[Tensor, list[Tensor], list]:
-        half = exponent / 2
-        go_on = any_of(half > 0)
-        factor = 1 + (base - 1) * (exponent % 2)
-        return go_on, [result * factor, base * base, half], []
-
-    state = [ones_like(x * y), x, y]
-    if y.const is None:
-        return loop(step, state)[0]
-    for _ in range(int(y.const.max(initial=0)).bit_length()):
-        state = step(None, *state)[1]
-    return state[0]
 
 
 def clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:

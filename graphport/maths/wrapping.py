@@ -1,4 +1,4 @@
-"""Sums and products of integers that are exact and wrap around. onnxruntime reduces in doubles, and saturates."""
+"""Sums, products and powers of integers that are exact and wrap around, where onnxruntime goes through doubles."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, full, op
+from graphport.ir import Tensor, any_of, arange, constant, full, loop, op
 
 
 def total(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
@@ -26,3 +26,30 @@ def product(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
     ones = full(kept.prod(), 1, np.int64)
     products = op.ScatterElements(ones, groups.reshape(x.size()), wide.reshape(x.size()), reduction="mul")
     return products.reshape(wide.prod(axes, keepdims).dims()).astype(x.dtype)
+
+
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring and multiplying. The exponent holds whole numbers that are not negative."""
+
+    def step(_: Tensor | None, result: Tensor, base: Tensor, bits: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        factor = 1 + (base - 1) * (bits % 2).astype(base.dtype)
+        higher = bits / 2
+        return any_of(higher > 0), [result * factor, base * base, higher], []
+
+    known = exponent.known
+    if known is not None and known.ndim == 0 and known >= 1:
+        return _power_of_number(x, int(known))
+    bits = exponent.astype(np.int64) if known is None else constant(known, np.int64)
+    state = [full(x.dims(), 1, x.dtype).expand(bits.dims()), x, bits]
+    if known is None:
+        return loop(step, state)[0]
+    for _ in range(int(known.max(initial=0)).bit_length()):
+        state = step(None, *state)[1]
+    return state[0]
+
+
+def _power_of_number(x: Tensor, exponent: int) -> Tensor:
+    if exponent == 1:
+        return x
+    even_part = _power_of_number(x * x, exponent // 2)
+    return even_part * x if exponent % 2 else even_part

@@ -109,7 +109,7 @@ def _put_channels_first(graph: Graph, inputs: set[str], outputs: set[str]) -> No
             if declared := graph.declared.get(name):
                 graph.declared[name] = ir.Shape(_channels_second(declared))
         builder.set_outputs(results)
-    if graph.origin == "onnx":  # others are optimized as a whole when they are written or run
+    if graph.verbatim:  # others are optimized as a whole when they are written or run
         cancel_transposes(graph)
 
 

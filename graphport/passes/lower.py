@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -13,9 +12,8 @@ from graphport.ir.graph import require_graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import Results, call, rewrite
 from graphport.passes.gradient_stops import is_stop, write_stops
+from graphport.passes.patterns import NodeTest
 from graphport.passes.prepare import prepare
-
-NodeTest = Callable[[ir.Node], bool]
 
 
 def keep_none(node: ir.Node) -> bool:

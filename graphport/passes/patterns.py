@@ -16,6 +16,7 @@ from graphport.ir.rewrite import Results, Rule, attributes_of, call, inputs_of
 from graphport.ir.tensor import builder_of
 
 Function = Callable[..., Any]
+NodeTest = Callable[[ir.Node], bool]
 
 
 class Rules:

@@ -5,6 +5,7 @@ The names that start with `for_` say what the graph is being made ready for.
 
 from __future__ import annotations
 
+from graphport.errors import GraphportError
 from graphport.ir import Graph
 from graphport.ir.prune import prune
 from graphport.ir.rewrite import Rule, rewrite
@@ -16,10 +17,10 @@ from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
 from graphport.passes.fusions.formulas import Formulas
 from graphport.passes.gradient_stops import is_stop, read_stops
 from graphport.passes.layout import cancel_transposes
-from graphport.passes.legalize import legalize
-from graphport.passes.lower import NodeTest, keep_none, lower, lower_keeping_stops
-from graphport.passes.opset import suit_runtime
-from graphport.passes.patterns import first_of
+from graphport.passes.legalize import legalize, needs_repair
+from graphport.passes.lower import keep_none, lower, lower_keeping_stops
+from graphport.passes.opset import prefer_default_opset, suit_runtime
+from graphport.passes.patterns import NodeTest, first_of
 from graphport.passes.prepare import prepare
 from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
 from graphport.passes.simplify import redundant, sharing
@@ -27,9 +28,21 @@ from graphport.passes.simplify import redundant, sharing
 _ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
 
 
+def runs_as_it_is(graph: Graph) -> bool:
+    """Whether onnxruntime, if it loads this graph at all, computes it rightly on this machine."""
+    if graph.analyzed:
+        return False
+    typed = graph.copy()
+    try:
+        prepare(typed)
+    except GraphportError:  # it could not be repaired either, and onnxruntime is more lenient than ONNX
+        return True
+    return not needs_repair(typed, portable=False)
+
+
 def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = False) -> None:
     """A prepared graph, to be run here. The own ops to `keep` are left for graphport's kernels."""
-    if graph.origin != "onnx":
+    if not graph.verbatim:
         optimize_for_inference(graph, keep)
     lower(graph, keep)
     split_complex(graph)
@@ -37,17 +50,19 @@ def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = 
     if on_kernels:
         rewrite(graph, native.fusible_forms(graph))
         simplify(graph, Folding())
-    legalize(graph)
+    legalize(graph, portable=False)
 
 
 def for_onnx_file(graph: Graph, opset: int | None) -> None:
     """Any graph, to be run by stock onnxruntime on any machine."""
     prepare(graph)
     read_stops(graph)
-    if graph.origin != "onnx":
+    if not graph.verbatim:
         optimize_for_inference(graph, is_stop)
     lower_keeping_stops(graph)
     if opset is None:
+        if not graph.verbatim:
+            prefer_default_opset(graph)
         suit_runtime(graph)
     legalize(graph)
 
@@ -60,8 +75,9 @@ def for_translation(graph: Graph) -> None:
     hoist_weights(graph)
 
 
-def for_differentiation(graph: Graph) -> None:
-    """Any graph, for the gradient rules, which know no complex numbers either."""
+def for_differentiation(graph: Graph, *, trust_names: bool = False) -> None:
+    """Any graph, for the gradient rules, which know no complex numbers either. `trust_names` is as for `prepare`."""
+    prepare(graph, trust_names=trust_names)
     expand_contrib(graph)
     read_stops(graph)
     split_complex(graph)
@@ -89,7 +105,7 @@ def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none) -> None:
     lower(graph, keep)
     cancel_transposes(graph, _ELEMENTWISE_OWN_OPS)
     simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
-    rewrite(graph, first_of(affine.rules, strides.rules, recurrent.guards))
+    rewrite(graph, first_of(affine.rules, strides.rules))
     strides.stride_early(graph)
     freeze(graph)
 

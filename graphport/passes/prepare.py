@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx.version_converter
@@ -13,21 +13,25 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.analysis import analyze
-from graphport.ir.proto import from_proto, to_proto, without_weights
-from graphport.ir.signatures import NEWEST_OPSET, OPSET
+from graphport.ir.proto import from_proto, graph_protos, to_proto, without_weights
+from graphport.ir.signatures import NEWEST_OPSET, OPSET, signature
+
+_ASIDE = "graphport.aside"  # a domain in which ops wait while ONNX's converter runs
+_FIRST_WITH_FREE_WEIGHTS = 4  # the IR version before which every weight had to be listed as an input
 
 
-def prepare(graph: Graph) -> None:
+def prepare(graph: Graph, *, trust_names: bool = False) -> None:
+    """`trust_names` is for a caller that checks, on every run, that inputs' dimensions of one name are equal."""
     if graph.analyzed and graph.opset >= OPSET:
         return
     inline_functions(graph)
     graph.model.opset_imports.setdefault("", OPSET)
     if graph.opset < OPSET:
-        convert_opset(graph, OPSET)
+        _raise_opset(graph)
     for node in graph.nodes():  # so that a refusal can always say which
         node.name = node.name or next((output.name for output in node.outputs if output.name), node.op_type)
     _name_uniquely(graph.model.graph)
-    analyze(graph)
+    analyze(graph, trust_names=trust_names)
     if graph.opset > NEWEST_OPSET:
         from graphport.passes.downgrade import move_to_opset
 
@@ -42,29 +46,35 @@ def inline_functions(graph: Graph) -> None:
         InlinePass()(graph.model)
 
 
-def convert_opset(graph: Graph, opset: int) -> None:
+def without_declared_shapes(graph: Graph) -> Graph:
+    """A copy in which results have no shapes. Editors leave stale ones, and onnxruntime folds `Shape` by them."""
+    copy = graph.copy()
+    for node in copy.nodes():
+        for value in node.outputs:
+            value.shape = None
+    return copy
+
+
+def _raise_opset(graph: Graph) -> None:
     """Run ONNX's version converter, which sees no large weights, and give back the metadata that it drops."""
-    inline_functions(graph)  # it would drop those too
-    if graph.opset < 9 <= opset and any(node.op_type == "Scan" for node in graph.nodes()):
+    if graph.opset < 9 and any(node.op_type == "Scan" for node in graph.nodes()):
         raise Unsupported(
             "The Scan of opset 8 has a batch axis, which later opsets lack; export the model at a newer one"
         )
-    old = graph.model
     proto, weights = to_proto(graph)
-    try:
-        converted = onnx.version_converter.convert_version(without_weights(proto, weights), opset)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        cause = re.sub(r"^.*failed: ", "", str(error), flags=re.DOTALL)
-        raise Unsupported(f"The model cannot be taken from opset {graph.opset} to {opset}: {cause}") from None
-    defaults = {info.name for info in proto.graph.input}
-    if proto.ir_version < 4:  # such files had to list every weight as an input
-        defaults -= {tensor.name for tensor in proto.graph.initializer}
-    inputs = [info for info in proto.graph.input if info.name in defaults]
-    for field, kept in ((converted.graph.input, inputs), (converted.graph.output, proto.graph.output)):
-        del field[:]
-        field.extend(kept)
+    inputs = list(proto.graph.input)
+    if proto.ir_version < _FIRST_WITH_FREE_WEIGHTS:
+        stored = {tensor.name for tensor in proto.graph.initializer}
+        inputs = [info for info in inputs if info.name not in stored]
+
+    converted = _converted(without_weights(proto, weights), graph.opset)
+    del converted.graph.input[:]
+    del converted.graph.output[:]
+    converted.graph.input.extend(inputs)
+    converted.graph.output.extend(proto.graph.output)
     converted.graph.initializer.extend(tensor for tensor in proto.graph.initializer if tensor.name in weights)
-    converted.ir_version = max(4, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+
+    old = graph.model
     graph.model = from_proto(converted, weights)
     graph.model.metadata_props.update(old.metadata_props)
     for name, value in old.graph.initializers.items():
@@ -73,10 +83,35 @@ def convert_opset(graph: Graph, opset: int) -> None:
     graph.analyzed = False
 
 
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """onnxruntime's optimizer writes ops such as LayerNormalization into opsets that lack them; those are kept."""
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
+    model.opset_import.add(domain=_ASIDE, version=1)
+    for node in _nodes(model):
+        if not node.domain and signature(node.op_type, opset) is None:
+            node.domain = _ASIDE
+    try:
+        converted = onnx.version_converter.convert_version(model, OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = re.sub(r"^.*failed: ", "", str(error), flags=re.DOTALL)
+        raise Unsupported(f"The model cannot be taken from opset {opset} to {OPSET}: {cause}") from None
+    for node in _nodes(converted):
+        if node.domain == _ASIDE:
+            node.domain = ""
+    converted.opset_import.remove(next(entry for entry in converted.opset_import if entry.domain == _ASIDE))
+    return converted
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for graph in graph_protos(model.graph):
+        yield from graph.node
+
+
 def _name_uniquely(main: ir.Graph) -> None:
     """Sibling subgraphs may reuse names, which would collide once a pass moves nodes between them."""
-    _rename_repeats([value for graph in values.graphs_in(main) for value in values.values_in(graph)])
-    _rename_repeats([node for graph in values.graphs_in(main) for node in graph])
+    graphs = list(values.graphs_in(main))
+    _rename_repeats([value for graph in graphs for value in values.values_in(graph)])
+    _rename_repeats([node for graph in graphs for node in graph])
 
 
 def _rename_repeats(things: Sequence[ir.Value | ir.Node]) -> None:

@@ -16,10 +16,9 @@ class Feeds:
     def __init__(self, graph: Graph, optional: Collection[str] = ()) -> None:
         self._ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
         self._required = [port.name for port in graph.inputs if port.name not in optional]
-        self._names_bind = graph.analyzed  # its rewrites rely on equal names meaning equal sizes
-        # onnxruntime aborts the process on these with no samples. Only graphs that we optimize get a guard.
-        unguarded = graph.nodes() if graph.origin == "onnx" else ()
-        self._recurrent = next((node for node in unguarded if node.op_type in ("LSTM", "GRU")), None)
+        # The rewrites of an analyzed graph rely on equal names meaning equal sizes.
+        inputs = graph.model.graph.inputs if graph.analyzed else ()
+        self._binding = {str(value.name): values.shape_of(value) or () for value in inputs}
 
     def conform(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays under their inputs' exact names. Every misfit is reported at once."""
@@ -46,9 +45,6 @@ class Feeds:
         return feeds
 
     def _check_shape(self, array: Array, port: Port, sizes: dict[str, tuple[int, str]]) -> None:
-        if self._recurrent is not None and not array.size:
-            message = f"The input {port.name!r} is empty, and onnxruntime cannot run this node on an empty batch"
-            raise InvalidInput(message, op=self._recurrent.op_type, node=self._recurrent.name)
         if port.shape is None or port.shape == array.shape:
             return
         pairs = list(zip(port.shape, array.shape))
@@ -56,7 +52,7 @@ class Feeds:
             raise InvalidInput(
                 f"The input {port.name!r} must have the shape {dims.show(port.shape)}, not {list(array.shape)}"
             )
-        for dim, size in pairs if self._names_bind else ():
+        for dim, size in zip(self._binding.get(port.name, ()), array.shape):
             if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, port.name)))[0] != size:
                 raise InvalidInput(f"The dimension {dim!r} is {first[0]} in {first[1]!r}, but {size} in {port.name!r}")
 

@@ -146,7 +146,7 @@ class Plan:
             inputs, outputs, nodes=nodes, initializers=fixed, opset_imports=dict(model.opset_imports), name="part"
         )
         part = ir.Model(view.clone(), ir_version=max(model.ir_version, 4))
-        return Graph(part, origin=self._graph.origin, analyzed=True), inputs
+        return Graph(part, analyzed=True), inputs
 
 
 def _names(tensors: Sequence[ir.Value]) -> list[str]:

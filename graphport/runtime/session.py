@@ -12,9 +12,9 @@ from graphport import backend
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, dims, values
 from graphport.ir.graph import require_graph
-from graphport.passes import legalize, pipelines
+from graphport.passes import pipelines
 from graphport.passes.lower import backprop_ops
-from graphport.passes.prepare import prepare
+from graphport.passes.prepare import prepare, without_declared_shapes
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.plan import Plan
@@ -83,10 +83,10 @@ class Session:
 
     def _as_it_is(self, graph: Graph) -> backend.Program | None:
         """An ONNX model that onnxruntime runs rightly is handed over untouched."""
-        if graph.analyzed or any(map(legalize.is_mistreated, graph.nodes())):
+        if not pipelines.runs_as_it_is(graph):
             return None
         try:
-            return self._open(graph, alone=True)
+            return self._open(without_declared_shapes(graph), alone=True)
         except Unsupported:
             return None
 

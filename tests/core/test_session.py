@@ -61,8 +61,8 @@ def test_a_failure_at_run_time_names_its_node():
 
 def test_an_empty_batch_does_not_reach_the_op_that_would_abort_on_it():
     text = "g (float[2, n, 1] x) => (float[2, 1, n, 1] y) { [cell] y = LSTM <hidden_size = 1> (x, w, w) }"
-    with pytest.raises(gp.InvalidInput, match=r"'cell'.*'x' is empty"):
-        gp.Session(gp.load(model(text, w=np.ones((1, 4, 1), "f")))).run({"x": np.ones((2, 0, 1), "f")})
+    session = gp.Session(gp.load(model(text, w=np.ones((1, 4, 1), "f"))))
+    assert session.run({"x": np.ones((2, 0, 1), "f")})["y"].shape == (2, 1, 0, 1)
 
 
 def test_an_input_with_a_default_may_be_fed():

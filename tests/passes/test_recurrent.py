@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphport.ir import concat, full, loop, op, where, zeros_like
-from graphport.passes.pipelines import optimize, optimize_for_inference
+from graphport.passes.pipelines import for_onnx_file, optimize, optimize_for_inference
 from tests.passes.helper import SIZES, build, check, feeds_for, ops, run, w
 
 INPUTS, UNITS = 3, 4
@@ -122,7 +122,7 @@ def test_a_state_of_one_sample_is_broadcast():
 @pytest.mark.parametrize("name", ["lstm", "gru", "simple"])
 def test_empty_batches_and_sequences(name, mask):
     graph = graph_of(layer(*CELLS[name][:2], mask))
-    optimize_for_inference(graph)
+    for_onnx_file(graph, None)
     for steps, samples in [(0, 2), (3, 0), (0, 0)]:
         feeds = feeds_for(graph, {"t": steps, "n": samples})
         _, h, *_, outputs = run(graph, feeds)

@@ -57,6 +57,7 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
     if not faults:
         if own_ops:
             graph.origin = graph.model.metadata_props.pop(gport.ORIGIN, format)
+            graph.verbatim = graph.origin == "onnx"  # the file has no other word for it
             if graph.model.metadata_props.pop(gport.ANALYZED, None):
                 analyze(graph, trust=True)
         if selection != Selection():
@@ -78,7 +79,7 @@ def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
     if data is not None:
         tensors.attach(model, data)
     structure.sort(model)
-    return Graph(model, origin="onnx")
+    return Graph(model, origin="onnx", verbatim=True)
 
 
 def _type_clashes(graph: Graph, reported: set[str | None]) -> list[GraphportError]:

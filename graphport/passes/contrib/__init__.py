@@ -17,11 +17,11 @@ EXPANSIONS = layers.EXPANSIONS | attention.EXPANSIONS
 
 def expand_contrib(graph: Graph) -> None:
     """Call this in place of `prepare`. Other ops, and variants that have no expansion, stay as they are."""
+    prepare(graph)
     for node in graph.nodes():
-        if node.op_type == "SimplifiedLayerNormalization" and not node.domain:  # where ONNX's converter rejects it
+        if node.op_type == "SimplifiedLayerNormalization" and not node.domain:  # onnxruntime keeps it among ONNX's
             node.domain = _DOMAIN
             graph.model.opset_imports.setdefault(_DOMAIN, 1)
-    prepare(graph)
     if not any(map(_is_fused, graph.nodes())):
         return
     is_stale = False

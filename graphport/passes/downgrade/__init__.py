@@ -15,6 +15,7 @@ from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.signatures import OPSET, signature
 from graphport.passes.downgrade.rules import RULES
 from graphport.passes.legalize import rules as legalizing
+from graphport.passes.legalize.repairs.windows import may_drop_a_window
 from graphport.passes.legalize.support import runs, types_of
 from graphport.passes.legalize.widen import widen
 
@@ -35,7 +36,7 @@ def move_to_opset(graph: Graph, opset: int) -> None:
         for since, function in RULES.get(node.op_type, ()):
             if opset < since <= current and (results := call(function, node)) is not None:
                 return results
-        if opset < 22 <= current and _may_drop_a_window(node):
+        if opset < 22 <= current and may_drop_a_window(node):
             return call(legalizing.RULES[node.op_type], node)
         if opset > current and _is_new_function(node, current):
             return expand(node)
@@ -79,15 +80,6 @@ def _is_new_function(node: ir.Node, current: int) -> bool:
     found = signature(node.op_type, current)
     is_new = found is not None and signature(node.op_type, OPSET) is None
     return is_new and not backend.kernels("", node.op_type, found.schema.since_version)  # type: ignore[union-attr]
-
-
-def _may_drop_a_window(node: ir.Node) -> bool:
-    """Whether `ceil_mode` can add a window that starts beyond the input, which opsets before 22 count."""
-    if not node.op_type.endswith("Pool") or not node.attributes.get_int("ceil_mode") or len(node.outputs) > 1:
-        return False
-    kernel, strides, pads = (node.attributes.get_ints(name, ()) for name in ("kernel_shape", "strides", "pads"))
-    ends = pads[len(kernel) :] or [0] * len(kernel)
-    return any(end + stride > size for size, stride, end in zip(kernel, strides or [1] * len(kernel), ends))
 
 
 def _is_implied(node: ir.Node, name: str, value: object) -> bool:

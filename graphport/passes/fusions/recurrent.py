@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, arange, concat, op, values, vector, where
+from graphport.ir import Tensor, arange, concat, op, values, where
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import inputs_of
 from graphport.passes.fusions.cells import Body, Cell, find_cell
-from graphport.passes.patterns import Rules, filling, made_by, op_of, parts_of, producer, reversed_axis
-
-guards = Rules()
+from graphport.passes.patterns import filling, made_by, parts_of, reversed_axis
 
 _LARGEST_BODY = 200  # nodes; no cell needs as many
 
@@ -110,21 +108,3 @@ class _Run:
         if other in self.start:
             return latest
         return where(self.live, latest, self.body.outside(other) if self.body.is_invariant(other) else 0)
-
-
-@guards.on("LSTM", "GRU", "RNN")
-def _never_empty(y: Tensor, x: Tensor, *rest: Tensor | None, layout: int = 0, **given: Any) -> list[Tensor] | None:
-    """onnxruntime aborts the whole process on an empty batch, so one that may be empty gets a spare sample and step."""
-    if layout or all(isinstance(dim, int) and dim for dim in x.shape[:2]):
-        return None
-    w, r, bias, lengths, *starts, peepholes = [*rest, *[None] * 5][:7]
-    sizes = x.dims(0, 2)
-    spare = sizes.eq(0).astype(np.int64)
-    lengths = None if lengths is None else op.Pad(lengths, vector(0, spare[1:]), 1)
-    padded = [None if start is None else op.Pad(start, vector(0, 0, 0, 0, spare[1:], 0)) for start in starts]
-    inputs = op.Pad(x, vector(0, 0, 0, spare, 0)), w, r, bias, lengths, *padded, peepholes
-    whole, *last = getattr(op, str(op_of(y)))(*inputs, outputs=len(producer(y).outputs), **given)
-    ran = sizes[:1] > 0
-    samples = sizes[1:]
-    last = [where(ran, state[:, :samples], 0 if start is None else start) for state, start in zip(last, starts)]
-    return [op.Slice(whole, [0, 0], sizes, [0, 2]), *last]

@@ -11,37 +11,53 @@ from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.rewrite import Results, call, expand, rewrite
 from graphport.passes.legalize.repairs import repair_of
-from graphport.passes.legalize.rules import RULES, is_mistreated
+from graphport.passes.legalize.repairs.flow import link_subgraphs
+from graphport.passes.legalize.rules import RULES
 from graphport.passes.legalize.support import runs
 from graphport.passes.legalize.widen import widen
 
-__all__ = ["is_mistreated", "legalize", "refusals", "runs"]
+__all__ = ["legalize", "needs_repair", "refusals", "runs"]
 
 
-def legalize(graph: Graph) -> None:
-    """For a prepared graph. A node that cannot be helped stays as it is."""
+def legalize(graph: Graph, *, portable: bool = True) -> None:
+    """For a prepared graph. One that need not be `portable` is spared the repairs for other processors.
+
+    A node that cannot be helped stays as it is.
+    """
     opset = graph.opset
 
     def rule(node: ir.Node) -> Results | None:
-        if node.domain or (runs(node, opset) and not is_mistreated(node)):
+        repair = repair_of(node, portable)
+        if repair is not None:
+            return repair(node)
+        if runs(node, opset):
             return None
-        if repair := repair_of(node):
-            return call(repair, node)
-        if not is_mistreated(node) and (widened := widen(node, opset)) is not None:
+        widened = widen(node, opset)
+        if widened is not None:
             return widened
-        return call(RULES[node.op_type], node) if node.op_type in RULES else expand(node)
+        if node.op_type in RULES:
+            return call(RULES[node.op_type], node)
+        return expand(node)
 
-    if not all(runs(node, opset) and not is_mistreated(node) for node in graph.nodes()):
+    if needs_repair(graph, portable=portable) or not all(runs(node, opset) for node in graph.nodes()):
         rewrite(graph, rule, again=True)
+
+
+def needs_repair(graph: Graph, *, portable: bool) -> bool:
+    """Whether onnxruntime would accept a node of this prepared graph, and could then get it wrong."""
+    link_subgraphs(graph.model.graph)
+    return any(repair_of(node, portable) for node in graph.nodes())
 
 
 def refusals(graph: Graph) -> Iterator[Unsupported]:
     """An error for each node that stock onnxruntime cannot run."""
     for node in graph.nodes():
-        if not runs(node, graph.opset):
-            dtypes = dict.fromkeys(v.dtype.numpy() for v in (*node.inputs, *node.outputs) if v and v.dtype)
-            narrowing = " --float32 would convert it, with less precision." if np.dtype("float64") in dtypes else ""
-            message = f"onnxruntime has no {node.op_type} for {', '.join(map(values.dtype_name, dtypes))}."
-            yield Unsupported(
-                f"{message}{narrowing} `graphport execute` runs it as it is.", op=node.op_type, node=node.name
-            )
+        if runs(node, graph.opset):
+            continue
+        typed = [value.dtype for value in (*node.inputs, *node.outputs) if value and value.dtype]
+        dtypes = [dtype.numpy() for dtype in dict.fromkeys(typed)]
+        sentences = [f"onnxruntime has no {node.op_type} for {', '.join(map(values.dtype_name, dtypes))}."]
+        if np.dtype(np.float64) in dtypes:
+            sentences.append("--float32 would convert it, with less precision.")
+        sentences.append("`graphport execute` runs it as it is.")
+        yield Unsupported(" ".join(sentences), op=node.op_type, node=node.name)

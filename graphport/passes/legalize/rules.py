@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, full, op, rank_of, values, where
-from graphport.ir.rewrite import attributes_of
 from graphport.ir.rules import RuleTable
-from graphport.maths import convolution, elementary, linalg, normalization, wrapping
+from graphport.maths import convolution, elementary, linalg, normalization
 from graphport.maths.convolution import Window, patches, sizes, window_of
 from graphport.maths.pooling import lowest, pooling_window
-from graphport.passes.legalize.repairs import repair_of
 
 RULES = RuleTable(
     Acos=elementary.acos,
@@ -42,35 +39,9 @@ RULES = RuleTable(
     Relu=lambda x: where(x < 0, 0, x),
 )
 
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
-
-
-def is_mistreated(node: ir.Node) -> bool:
-    """Whether onnxruntime refuses or miscomputes a node for its attributes, whatever its types."""
-    if repair_of(node):
-        return True
-    if node.domain or node.op_type not in ("LRN", "Pad", "Conv", "ConvTranspose", *_POOLS):
-        return False
-    if node.op_type == "LRN":  # its sliding sum gives NaN after one large value
-        return True
-    if node.op_type == "Pad":  # its optimizer moves transposes across it without regard to `axes`
-        return len(node.inputs) > 3 and node.inputs[3] is not None
-    given = {name: value for name, value in attributes_of(node).items() if value is not None}
-    strides = given.get("strides", ())
-    kernel = given.get("kernel_shape", ())
-    if node.op_type == "ConvTranspose":
-        return any(extra >= stride for extra, stride in zip(given.get("output_padding", ()), strides or [1] * 8))
-    weights = node.inputs[1] if len(node.inputs) > 1 else None
-    kernel = kernel or ((weights and values.shape_of(weights)) or ())[2:]
-    sparse = any(isinstance(size, str) or stride > size for stride, size in zip(strides, kernel) if stride > 1)
-    if given.get("auto_pad", "").startswith("SAME") and (sparse or max(given.get("dilations", [1])) > 1):
-        return True
-    overhangs = any(pad >= size for pad, size in zip(given.get("pads", ()), kernel * 2) if isinstance(size, int))
-    return node.op_type in _POOLS and len(node.outputs) == 1 and (overhangs or len(kernel) > 3)
-
 
 @RULES.on("Pad")
-def _pad(
+def pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor | None:
     if axes is None and x.dtype == values.STRING:  # pad the positions instead; the last is the filler's
@@ -81,25 +52,6 @@ def _pad(
     rank = rank_of(x)
     chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
     return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
-
-
-def _integer_reduction(
-    exact: Callable[..., Tensor],
-    x: Tensor,
-    axes: Tensor | None = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Tensor | None:
-    if x.dtype.kind not in "biu":
-        return None
-    if axes is None or axes.known_shape == (0,):
-        return x if noop_with_empty_axes else exact(x, None, bool(keepdims))
-    return exact(x, axes, bool(keepdims))
-
-
-RULES["ReduceSum"] = functools.partial(_integer_reduction, wrapping.total)
-RULES["ReduceProd"] = functools.partial(_integer_reduction, wrapping.product)
 
 
 @RULES.on("SpaceToDepth")

@@ -1,0 +1,125 @@
+"""8-bit products.
+
+On x86 without VNNI, onnxruntime multiplies uint8 by int8 with an instruction that adds pairs of products in 16 bits,
+and saturates. Weights within ±64 are safe, and so is uint8 by uint8, which the same numbers become when they and their
+zero point move up by 128.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from graphport.ir import Tensor, full, op, values
+from graphport.ir.rewrite import inputs_of, repeat
+from graphport.ir.tensor import builder_of
+from graphport.passes.freeze import derived
+from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs, small_constant
+
+SAFE_WEIGHT = 64  # 2 · 255 · 64 < 2¹⁵
+
+# For each op, onnxruntime's own too: the positions of its weights, each with that of its zero point.
+_WEIGHTS = {
+    "ConvInteger": {1: 3},
+    "DequantizeLinear": {0: 2},
+    "DynamicQuantizeLSTM": {1: 9, 2: 11},
+    "DynamicQuantizeMatMul": {1: 3},
+    "MatMulInteger": {1: 3},
+    "MatMulIntegerToFloat": {1: 5},
+    "QAttention": {1: 7},
+    "QGemm": {3: 5},
+    "QLinearConv": {3: 5},
+    "QLinearMatMul": {3: 5},
+}
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")  # which its optimizer quantizes
+
+
+def _may_saturate(node: ir.Node) -> bool:
+    weights = [input_of(node, position) for position in _WEIGHTS[node.op_type]]
+    if not all(w is not None and w.dtype == ir.DataType.INT8 for w in weights):
+        return False
+    if node.op_type == "DequantizeLinear":
+        is_exposed = _enters_a_fused_product(node.outputs[0])
+    else:
+        data = node.inputs[0]
+        is_exposed = data is not None and data.dtype != ir.DataType.INT8 and not _is_depthwise(node, weights[0])
+    return is_exposed and any(map(_is_large, weights))
+
+
+def _enters_a_fused_product(w: ir.Value) -> bool:
+    """Its optimizer makes one integer op of a product and the DequantizeLinear nodes before it."""
+    for user, position in w.uses():
+        if user.op_type in _MOVERS and position == 0 and _enters_a_fused_product(user.outputs[0]):
+            return True
+        is_weight = user.op_type in _PRODUCTS and position == 1
+        if is_weight and _is_dequantized(user.inputs[0]) and not _is_depthwise(user, w):
+            return True
+    return False
+
+
+def _is_dequantized(x: ir.Value | None) -> bool:
+    node = None if x is None else x.producer()
+    while node is not None and node.op_type in _MOVERS and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    return node is not None and node.op_type == "DequantizeLinear"
+
+
+def _is_depthwise(node: ir.Node, w: ir.Value | None) -> bool:
+    """Those kernels widen to 16 bits before they multiply."""
+    groups = node.attributes.get_int("group", 1)
+    shape = None if w is None else values.shape_of(w)
+    return node.op_type != "ConvInteger" and groups > 1 and shape is not None and shape[:2] == (groups, 1)
+
+
+def _is_large(w: ir.Value | None) -> bool:
+    numbers = None if w is None else values.known(w)
+    return numbers is None or numbers.min(initial=0) < -SAFE_WEIGHT or numbers.max(initial=0) > SAFE_WEIGHT
+
+
+def _with_unsigned_weights(node: ir.Node) -> list[Tensor]:
+    inputs = inputs_of(node)
+    for position, zero_position in _WEIGHTS[node.op_type].items():
+        inputs += [None] * (zero_position + 1 - len(inputs))
+        inputs[position] = _unsigned(inputs[position])
+        if inputs[zero_position] is not None:
+            inputs[zero_position] = _unsigned(inputs[zero_position])
+        elif node.op_type == "DequantizeLinear":
+            inputs[zero_position] = full(inputs[1].dims(), 128, np.uint8)
+        else:
+            inputs[zero_position] = full([], 128, np.uint8)
+    return repeat(node, inputs)
+
+
+def _unsigned(x: Tensor) -> Tensor:
+    """x + 128."""
+    if x.known is None:
+        return (x.astype(np.int32) + 128).astype(np.uint8)
+    shifted = x.value.meta.get("unsigned")  # a weight that is shared stays so
+    if shifted is None or shifted.graph is not builder_of(()).model.graph:
+        shifted = derived(np.asarray(x.known.view(np.uint8) ^ np.uint8(128)), [x.value]).value
+        x.value.meta["unsigned"] = shifted
+    return Tensor(shifted)
+
+
+add_repair(Repair("saturation", _may_saturate, _with_unsigned_weights, for_saturation=True), *_WEIGHTS)
+
+
+def _spreads_int8(node: ir.Node) -> bool:
+    x = node.inputs[0]
+    if x is None or x.dtype != ir.DataType.INT8 or x.const_value is not None:
+        return False
+    if small_constant(node.inputs[1], 1) is None:
+        return False
+    moved = [user.outputs[0] for user in node.outputs[0].consumers() if user.op_type in _MOVERS]
+    return any({user.op_type for user in value.consumers()} != {"QuantizeLinear"} for value in moved)
+
+
+@repairs("DequantizeLinear", when=_spreads_int8)
+def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_dtype: int = 0) -> Tensor:
+    """Its optimizer quantizes again after a Transpose or the like, and from opset 21 on gives that node two types."""
+    steps = x.astype(np.float32)
+    if zero is not None:
+        steps = steps - zero.astype(np.float32).reshape(())
+    dtype = ir.DataType(output_dtype).numpy() if output_dtype else scale.dtype
+    return op.Mul(steps, scale.astype(np.float32).reshape(())).astype(dtype)
