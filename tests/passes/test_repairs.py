@@ -63,7 +63,8 @@ CASES = {
     "squares": ("y = ReduceSumSquare <keepdims = 0> (x)", {"x": np.int64([3**19, 2])}, {}, np.int64(3**38 + 4)),
     "einsum": ('y = Einsum <equation = "ij,k->ik"> (x, one)', {"x": WIDE}, ONE, WIDE.sum(1, keepdims=True)),
     "power": (
-        "y = Pow(x, p)", {"x": np.int64([3, 2, -1, 1]), "p": np.int64([39, -1, -3, 0])}, {}, np.int64([3**39, 0, -1, 1]),
+        "y = Pow(x, p)", {"x": np.int64([3, 2, -1, 1]), "p": np.int64([39, -1, -3, 0])}, {},
+        np.int64([3**39, 0, -1, 1]),
     ),
     "fixed_power": ("y = Pow(x, p)", {"x": np.int64([7])}, {"p": np.float32(21)}, np.int64([7**21])),
     "vector": ("t = Transpose(a) y = MatMul(t, v)", {"a": MATRIX, "v": MATRIX[1]}, {}, MATRIX.T @ MATRIX[1]),
