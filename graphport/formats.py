@@ -25,6 +25,7 @@ class Format:
     files: tuple[str, ...] = ()  # any of these marks a folder as a model
     entry: str | None = None  # marks a zip file as a model
     magic: tuple[int, bytes] | None = None  # an offset, and the bytes that lie there
+    wraps: tuple[str, ...] = ()  # the formats that it is a container for, whose readers its own may import
     has_signatures: bool = False
     holds_backprop_ops: bool = False
 
