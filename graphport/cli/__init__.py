@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport.cli import compare, convert, execute, grad, inspect, ops, train, validate
+from graphport.cli import bench, compare, convert, execute, grad, inspect, ops, train, validate
 from graphport.cli.printing import say
 
 COMMANDS = (
@@ -20,6 +20,7 @@ COMMANDS = (
     validate.validate,
     inspect.inspect,
     compare.compare,
+    bench.bench,
     grad.grad,
     train.train,
     ops.ops,

@@ -12,6 +12,7 @@ import click
 import graphport as gp
 from graphport.cli.options import (
     PATH,
+    Part,
     data_option,
     json_option,
     reads_model,
@@ -28,12 +29,15 @@ from graphport.cli.printing import say
 @seed_option
 @click.option("--rtol", type=click.FloatRange(min=0), default=1e-3, show_default=True, help="Relative tolerance.")
 @click.option("--atol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="Absolute tolerance.")
+@click.option(
+    "--max-error", type=click.FloatRange(min=0), metavar="E", help="Judge a lossy model by its relative RMS error."
+)
 @click.option("--reference", type=click.Choice(["tensorflow"]), help="Run the TensorFlow model in TensorFlow.")
 @json_option
 def compare(
     model: Path,
     other: Path | None,
-    part: dict[str, Any],
+    part: Part,
     data: Sequence[str],
     reference: str | None,
     as_json: bool,
@@ -55,7 +59,7 @@ def compare(
         model, other, part["format"] = other, model, None
         say(f"{model} runs in TensorFlow, and so counts as the first model", err=True)
     graph = gp.load(model, **part)
-    runner = reference and TensorFlow(model, part["format"], part["signature"], part["tag"])
+    runner = TensorFlow(model, part["format"], part["signature"], part["tag"]) if reference else None
     second = graph if other is None else counterpart(other, part)
     comparison = gp.compare(graph, second, arrays.loaded(arrays.gather(data, graph)), reference=runner, **options)
     say(text.as_json(comparison) if as_json else text.comparison(comparison))

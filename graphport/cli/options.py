@@ -14,6 +14,7 @@ import graphport as gp
 from graphport import atomic, formats, sources, startup
 from graphport.destinations import Destinations
 
+Part = dict[str, Any]  # the keywords of `load` that choose a part of a model
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 POSITIVE = click.IntRange(min=1)
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport import arrays
-from graphport.diagnostics.difference import Difference, difference
+from graphport import arrays, formats
+from graphport.diagnostics.difference import Difference, Tolerance, difference
 from graphport.diagnostics.divergence import Divergence, first_divergence, traced
+from graphport.diagnostics.layers import LayerError, is_lossy, worst_layers
+from graphport.diagnostics.reference import TensorFlow
 from graphport.diagnostics.samples import fill_in, owning_up
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.importer import Source, identify, load
@@ -26,10 +28,14 @@ RTOL = 1e-3
 ATOL = 1e-4
 
 
+Results = dict[str, Array]
+
+
 @dataclass(frozen=True)
 class Comparison:
     outputs: list[Difference]
     first_divergence: Divergence | None = None
+    layers: list[LayerError] = field(default_factory=list)  # for a lossy model, those that add the most error
 
     @property
     def ok(self) -> bool:
@@ -39,6 +45,13 @@ class Comparison:
         return self.ok
 
 
+@dataclass(frozen=True)
+class _Run:
+    graph: Graph
+    feeds: Mapping[str, Array]  # as the model takes them
+    results: Results
+
+
 def compare(
     model: Source | Graph,
     other: Source | Graph | Mapping[str, Array],
@@ -46,67 +59,100 @@ def compare(
     *,
     rtol: float = RTOL,
     atol: float = ATOL,
+    max_error: float | None = None,
     seed: int = 0,
-    reference: Any = None,
+    reference: TensorFlow | None = None,
 ) -> Comparison:
     """Compare a model with another, of any format, or with saved outputs. Inputs not in `feeds` are random.
 
-    Inputs and outputs are paired by name, and those that remain by position. `reference` runs in place of `model`.
+    Inputs and outputs are paired by name, and those that remain by position. `max_error` judges each output by its
+    relative RMS error, as suits a lossy model, rather than value by value. `reference` runs in place of `model`.
     """
     first = _seeded(model, seed)
     feeds = feeds or {}
+    tolerance = Tolerance(rtol, atol, max_error)
     if isinstance(other, Mapping):
-        return _against_saved(first, other, feeds, reference, rtol, atol)
+        return _against_saved(first, other, feeds, reference, tolerance)
 
     second = _seeded(other, seed)
-    fed = [str(v.name) for v in first.model.graph.inputs if not v.is_initializer() or v.name in feeds]
+    expected, actual = _run_both(first, second, feeds, seed, reference)
+    unseen = {port.name for port in first.outputs} - set(expected.results)  # such as state, which TensorFlow keeps
+    offered = [port.name for port in second.outputs if port.name not in unseen]
+    outputs = _pair(list(expected.results), offered, "outputs", partly=False)
+    differences = [
+        difference(ours, expected.results[ours], actual.results[theirs], tolerance) for ours, theirs in outputs.items()
+    ]
+    if all(found.ok and not found.size for found in differences):
+        raise InvalidInput("Every output of both models is empty, which shows nothing; give other inputs")
+    failed = {outputs[found.name]: found for found in differences if not found.ok}
+    if failed:
+        _note_noise(second)
+    if max_error is not None:
+        return Comparison(differences, layers=_layers(expected, actual))
+    if not failed:
+        return Comparison(differences)
+    layers = _layers(expected, actual) if is_lossy(second) else []
+    return Comparison(differences, _divergence(expected, actual, failed, reference), layers)
+
+
+def _run_both(
+    first: Graph, second: Graph, feeds: Mapping[str, Array], seed: int, reference: TensorFlow | None
+) -> tuple[_Run, _Run]:
+    fed = [str(value.name) for value in first.model.graph.inputs if not value.is_initializer() or value.name in feeds]
     inputs = _pair([port.name for port in second.inputs], fed, "inputs", partly=True)
     with naming_file(first.source):
         filled = fill_in(first, feeds, seed, {inputs[port.name]: port for port in second.inputs})
     with owning_up(feeds, filled):
-        given, results = _run(first, filled, reference)
-    names = list(results)
-    extra = {port.name for port in first.outputs} - set(names)
-    outputs = _pair(names, [port.name for port in second.outputs if port.name not in extra], "outputs", partly=False)
-    with owning_up(feeds, filled):
-        passed, answers = _run(second, {theirs: given[ours] for theirs, ours in inputs.items()}, None)
-    differences = [difference(ours, results[ours], answers[theirs], rtol, atol) for ours, theirs in outputs.items()]
-    failed = [found for found in differences if not found.ok]
-    if not failed:
-        return Comparison(differences)
-
-    _note_noise(second)
-    expected = dict(results)
-    with contextlib.suppress(Unsupported):  # TensorFlow cannot lay open every model, such as one with tables
-        expected |= traced(first, given, None)[1] if reference is None else reference.trace(given, names)
-    expected |= {
-        outputs[found.name]: results[found.name] for found in failed if isinstance(results[found.name], np.ndarray)
-    }
-    # A fault may be fainter where it arises than at the outputs, but rounding must not count as one.
-    tolerance = float(np.clip(max(found.max_rel or 1 for found in failed) / 30, 3e-5, 1e-3))
-    graph, actual = traced(second, passed, None)
-    expected = {name: array for name, array in expected.items() if isinstance(array, np.ndarray)}
-    return Comparison(
-        differences, first_divergence(expected, graph, actual, [outputs[d.name] for d in failed], tolerance)
-    )
+        expected = _run(first, filled, reference)
+        actual = _run(second, {theirs: expected.feeds[ours] for theirs, ours in inputs.items()}, None)
+    return expected, actual
 
 
-def _run(graph: Graph, feeds: Mapping[str, Array], reference: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The feeds as the model takes them, and its results."""
+def _run(graph: Graph, feeds: Mapping[str, Array], reference: TensorFlow | None) -> _Run:
     with naming_file(graph.source):
         given = Feeds(graph).conform(feeds)
-        names = [port.name for port in graph.outputs]
-        return given, Session(graph).run(given) if reference is None else reference.run(given, names)
+        if reference is None:
+            return _Run(graph, given, Session(graph).run(given))
+        return _Run(graph, given, reference.run(given, [port.name for port in graph.outputs]))
+
+
+def _divergence(
+    expected: _Run, actual: _Run, failed: Mapping[str, Difference], reference: TensorFlow | None
+) -> Divergence | None:
+    """`failed` has the second model's names."""
+    wanted = dict(expected.results)
+    with contextlib.suppress(Unsupported):  # TensorFlow cannot lay open every model, such as one with tables
+        if reference is None:
+            wanted |= traced(expected.graph, expected.feeds, None)[1]
+        else:
+            wanted |= reference.trace(expected.feeds, list(expected.results))
+    wanted |= {name: expected.results[found.name] for name, found in failed.items()}
+    tensors = {name: array for name, array in wanted.items() if isinstance(array, np.ndarray)}
+    # A fault may be fainter where it arises than at the outputs, but rounding must not count as one.
+    largest = max(found.max_rel or 1 for found in failed.values())
+    tolerance = float(np.clip(largest / 30, 3e-5, 1e-3))
+    graph, trace = traced(actual.graph, actual.feeds, None)
+    return first_divergence(tensors, graph, trace, list(failed), tolerance)
+
+
+def _layers(expected: _Run, actual: _Run) -> list[LayerError]:
+    graph, wanted = traced(expected.graph, expected.feeds, None)
+    _, found = traced(actual.graph, actual.feeds, None)
+    return worst_layers(graph, wanted, found)
 
 
 def _against_saved(
-    graph: Graph, saved: Mapping[str, Array], feeds: Mapping[str, Array], reference: Any, rtol: float, atol: float
+    graph: Graph,
+    saved: Mapping[str, Array],
+    feeds: Mapping[str, Array],
+    reference: TensorFlow | None,
+    tolerance: Tolerance,
 ) -> Comparison:
     if len(feeds) < len(graph.inputs):
         raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
-    results = _run(graph, feeds, reference)[1]
+    results = _run(graph, feeds, reference).results
     pairs = _pair(list(saved), list(results), "outputs", partly=True)
-    comparison = Comparison([difference(ours, saved[key], results[ours], rtol, atol) for key, ours in pairs.items()])
+    comparison = Comparison([difference(ours, saved[key], results[ours], tolerance) for key, ours in pairs.items()])
     if not comparison.ok:
         _note_noise(graph)
     return comparison
@@ -122,7 +168,9 @@ def counterpart(path: Path, part: Mapping[str, Any]) -> Graph | dict[str, Array]
         return arrays.loaded(
             arrays.in_file(path) if path.suffix.lower() == ".npz" else {path.stem: arrays.Stored(path)}
         )
-    keys = ["inputs", "outputs", "shapes", *(["signature", "tag"] if identify(path) == "savedmodel" else [])]
+    keys = ["inputs", "outputs", "shapes"]
+    if formats.FORMATS[identify(path)].has_signatures:
+        keys += ["signature", "tag"]
     with contextlib.suppress(InvalidInput):  # it may have been converted from that very part, under other names
         return load(path, **{key: part[key] for key in keys})
     return load(path)
@@ -154,8 +202,11 @@ def _note_noise(graph: Graph) -> None:
 
 def _pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: bool) -> dict[str, str]:
     """Map each wanted name to an offered one. With `partly`, offered names may be left over."""
-    plain = {name.removesuffix(":0"): name for name in offered} | {name: name for name in offered}
-    pairs = {name: found for name in wanted if (found := plain.get(name) or plain.get(name.removesuffix(":0")))}
+    spellings = {name.removesuffix(":0"): name for name in offered} | {name: name for name in offered}
+    pairs = {}
+    for name in wanted:
+        if namesake := spellings.get(name) or spellings.get(name.removesuffix(":0")):
+            pairs[name] = namesake
     unpaired = [name for name in wanted if name not in pairs]
     spare = [name for name in offered if name not in pairs.values()]
     if (len(unpaired) != len(spare) and (unpaired or not partly)) or (kind == "outputs" and not wanted):

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from graphport import measures
 from graphport.ir import Array, values
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Floats agree within atol + rtol · |expected| each or, given `max_error`, by their relative RMS error."""
+
+    rtol: float
+    atol: float
+    max_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,9 @@ class Difference:
     size: int = 0
     mismatch: str | None = None
     not_finite: int = 0  # differing values that are NaN or infinite on a side, which `max_abs` leaves out
+    rms_error: float | None = None  # relative; None if it is not finite
+    cosine: float | None = None
+    top1: float | None = None
 
     def __str__(self) -> str:
         if self.mismatch is not None:
@@ -33,35 +46,60 @@ class Difference:
             text += f"; max error {self.max_abs:.3g} ({self.max_rel:.3g} relative)"
         return text
 
+    def closeness(self) -> str:
+        """The figures by which a lossy model is judged."""
+        figures = {"RMS error {:.3g}": self.rms_error, "cosine {:.5f}": self.cosine, "top-1 {:.1%}": self.top1}
+        return ", ".join(template.format(figure) for template, figure in figures.items() if figure is not None)
 
-def difference(name: str, expected: Any, actual: Any, rtol: float, atol: float) -> Difference:
-    """Floats agree within atol + rtol · |expected|, and NaN with NaN. Everything else must be equal."""
-    expected = _comparable(expected)
-    actual = _comparable(actual)
-    if expected.shape != actual.shape:
-        return Difference(name, False, mismatch=f"the shapes differ: {list(expected.shape)} and {list(actual.shape)}")
-    if (expected.dtype == object) != (actual.dtype == object):
+
+def difference(name: str, expected: object, actual: object, tolerance: Tolerance) -> Difference:
+    """NaN agrees with NaN. Strings must be equal, and so must integers unless `max_error` is given."""
+    wanted = _comparable(expected)
+    found = _comparable(actual)
+    if wanted.shape != found.shape:
+        return Difference(name, False, mismatch=f"the shapes differ: {list(wanted.shape)} and {list(found.shape)}")
+    if (wanted.dtype == object) != (found.dtype == object):
         return Difference(name, False, mismatch="one holds strings and the other numbers")
-    if expected.dtype.kind not in "fc" and actual.dtype.kind not in "fc":
-        differing = int(np.count_nonzero(expected != actual))
-        return Difference(name, not differing, differing=differing, size=expected.size)
+    if wanted.dtype.kind in "fc" or found.dtype.kind in "fc":
+        return _of_floats(name, wanted, found, tolerance)
+    if wanted.dtype.kind in "iu" and wanted.itemsize <= 2 and tolerance.max_error is not None:  # quantized scores
+        return _of_floats(name, wanted.astype(np.float32), found.astype(np.float32), tolerance)
+    differing = int(np.count_nonzero(wanted != found))
+    allowed = (tolerance.max_error or 0) * wanted.size  # labels have no size, so the error is the share that differs
+    return Difference(name, differing <= allowed, differing=differing, size=wanted.size)
+
+
+def _of_floats(name: str, expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
     with np.errstate(all="ignore"):
-        wrong = ~np.isclose(actual, expected, rtol, atol, equal_nan=True)
+        wrong = ~np.isclose(actual, expected, tolerance.rtol, tolerance.atol, equal_nan=True)
         finite = np.isfinite(expected) & np.isfinite(actual)
-        error = float(np.abs(np.where(finite, actual - expected, 0)).max(initial=0))
+        max_abs = float(np.abs(np.where(finite, actual - expected, 0)).max(initial=0))
         largest = float(np.abs(np.where(finite, expected, 0)).max(initial=0))
+        rms_error = measures.relative_error(expected, actual)
+        cosine = measures.cosine(expected, actual)
     if expected.size and not wrong.any() and np.isnan(expected).all():
         return Difference(name, False, mismatch="both are NaN throughout, which shows nothing; give other inputs")
-    differing = int(wrong.sum())
-    not_finite = int((wrong & ~finite).sum())
-    return Difference(name, not differing, error, error / (largest or 1), differing, expected.size, None, not_finite)
+    return Difference(
+        name,
+        ok=not wrong.any() if tolerance.max_error is None else rms_error <= tolerance.max_error,
+        max_abs=max_abs,
+        max_rel=max_abs / (largest or 1),
+        differing=int(wrong.sum()),
+        size=expected.size,
+        not_finite=int((wrong & ~finite).sum()),
+        rms_error=rms_error if math.isfinite(rms_error) else None,
+        cosine=cosine,
+        top1=measures.top1_agreement(expected, actual),
+    )
 
 
-def _comparable(data: Any) -> Array:
+def _comparable(data: object) -> Array:
     if isinstance(data, list):  # an ONNX sequence, of tensors or of maps
         parts = [np.ravel(list(item.values()) if isinstance(item, dict) else item) for item in data]
         data = np.concatenate(parts) if parts else np.empty(0)
     array = np.asarray(data)
     if array.dtype.kind in "OSU":
         return values.as_bytes(array)
-    return array.astype(np.float32) if values.is_extension(array.dtype) or array.dtype == np.float16 else array
+    if values.is_extension(array.dtype) or array.dtype == np.float16:
+        return array.astype(np.float32)
+    return array

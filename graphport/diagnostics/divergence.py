@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport.diagnostics.difference import Difference, difference
+from graphport.diagnostics.difference import Difference, Tolerance, difference
 from graphport.ir import Array, Graph, values
 from graphport.passes.prepare import inline_functions
 from graphport.runtime.session import Session
@@ -35,7 +34,7 @@ class Divergence:
     weights: list[str]  # those of the node's weights that differ too
 
 
-def traced(graph: Graph, feeds: Mapping[str, Any], threads: int | None) -> tuple[Graph, Trace]:
+def traced(graph: Graph, feeds: Mapping[str, Array], threads: int | None) -> tuple[Graph, Trace]:
     """Run the graph, keeping its weights and every tensor outside subgraphs."""
     graph = graph.copy()
     inline_functions(graph)
@@ -65,10 +64,10 @@ def first_divergence(
             if value in suspects and not agrees:
                 suspects.update(values.reads(node))
                 # A tensor with no namesake may only be a step that the other model does not spell out.
-                if name in actual and (
-                    name in failed or pairing.has_namesake(name) or (value not in upheld and value in varying)
-                ):
-                    blamed = (node, name) if name in failed or pairing.nearest(name) else blamed
+                is_step = value in upheld or value not in varying
+                is_comparable = name in actual and (pairing.has_namesake(name) or not is_step)
+                if (name in actual and name in failed) or (is_comparable and pairing.nearest(name)):
+                    blamed = (node, name)
     if blamed is None:
         return None
     node, name = blamed
@@ -138,15 +137,11 @@ class _Pairing:
             return None
         array = self.actual[name]
         view = min(self._views(counterpart, array), key=lambda view: _distance(view, array))
-        return difference(name, view.reshape(array.shape), array, self.tolerance, self.tolerance * _scale(view))
+        tolerance = Tolerance(self.tolerance, self.tolerance * _scale(view))
+        return difference(name, view.reshape(array.shape), array, tolerance)
 
     def _views(self, name: str, like: Array) -> Iterator[Array]:
-        """An expected tensor as it is, and with its channels moved if that gives the shape of `like`."""
-        array = self.expected[name]
-        yield array
-        if array.ndim == like.ndim > 1:
-            moved = (np.moveaxis(array, -1, 1), np.moveaxis(array, 1, -1), array.swapaxes(-1, -2))
-            yield from (view for view in moved if view.shape == like.shape)
+        return layouts(self.expected[name], like)
 
     def _close(self, expected: Array, actual: Array) -> bool:
         if expected.dtype.kind not in "fc" or actual.dtype.kind not in "fc":
@@ -157,6 +152,14 @@ class _Pairing:
             return False
         slack = self.tolerance * _scale(expected)
         return bool(np.allclose(actual.ravel(), expected.ravel(), self.tolerance, slack, equal_nan=True))
+
+
+def layouts(array: Array, like: Array) -> Iterator[Array]:
+    """A tensor as it is, and with its channels moved if that gives the shape of `like`."""
+    yield array
+    if array.ndim == like.ndim > 1:
+        moved = (np.moveaxis(array, -1, 1), np.moveaxis(array, 1, -1), array.swapaxes(-1, -2))
+        yield from (view for view in moved if view.shape == like.shape)
 
 
 def _scale(array: Array) -> float:

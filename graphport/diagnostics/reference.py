@@ -16,7 +16,6 @@ from google.protobuf import text_format
 from graphport.diagnostics.divergence import Trace
 from graphport.errors import GraphportError, InvalidInput, Unsupported
 from graphport.importer import identify
-from graphport.importer.tensorflow.files import saved_model_file
 from graphport.ir import Array
 
 
@@ -41,6 +40,8 @@ class TensorFlow:
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with _reporting():
             if format == "savedmodel":
+                from graphport.importer.tensorflow.files import saved_model_file
+
                 self._model = tf.saved_model.load(str(saved_model_file(path).parent), tag and tag.split(","))
                 keys = list(self._model.signatures)
                 self._function = self._model.signatures[signature or (keys[0] if len(keys) == 1 else "serving_default")]

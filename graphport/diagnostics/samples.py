@@ -13,9 +13,11 @@ import onnx_ir as ir
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, Port, values
+from graphport.ir.rules import op_set
 
 MOST_ELEMENTS = 1 << 27
 
+_PASSING = op_set("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze check")  # they keep indices as they are
 _WORDS = np.array(["the", "quick", "brown fox", "Jumps", "over", "lazy dogs!"], object)
 
 
@@ -56,17 +58,20 @@ def _fitting(port: Port, twin: Port | None) -> Port:
     """The port with what its twin knows besides: a size rather than a name, and a name rather than nothing."""
     if twin is None or twin.shape is None or (port.shape is not None and len(port.shape) != len(twin.shape)):
         return port
-    pairs = zip(port.shape or twin.shape, twin.shape)
-    shape = tuple(b if a is None or (isinstance(a, str) and isinstance(b, int)) else a for a, b in pairs)
+    shape = tuple(max(pair, key=_detail) for pair in zip(port.shape or twin.shape, twin.shape))
     return Port(port.name, port.dtype, shape)
+
+
+def _detail(dim: int | str | None) -> int:
+    return [type(None), str, int].index(type(dim))
 
 
 def _shape(port: Port, sizes: dict[object, int]) -> list[int]:
     if port.shape is None or port.dtype is None:
         raise InvalidInput(f"No random data can be made for {port}; give it with -i, or its shape with --shape")
-    # Two rows, so that mixing them up shows.
-    usual = [2 if axis == 0 else 32 if len(port.shape) > 3 else 8 for axis in range(len(port.shape))]
-    shape = [_size(dim, size, sizes) for dim, size in zip(port.shape, usual)]
+    usual = 32 if len(port.shape) > 3 else 8  # an image must survive its strides
+    shape = [_size(dim, 2, sizes) for dim in port.shape[:1]]  # two rows, so that mixing them up shows
+    shape += [_size(dim, usual, sizes) for dim in port.shape[1:]]
     if math.prod(shape) > MOST_ELEMENTS:
         raise InvalidInput(f"The input {port} is too large to fill with random data (over {MOST_ELEMENTS:,} elements)")
     return shape
@@ -81,7 +86,11 @@ def _size(dim: int | str | None, usual: int, sizes: dict[object, int]) -> int:
     terms = [[factor.strip() for factor in term.split("*")] for term in dim.split("+")]
     if not all(factor.isidentifier() or factor.isdecimal() for term in terms for factor in term):
         return sizes.setdefault(dim, usual)
-    return sum(math.prod(int(f) if f.isdecimal() else sizes.setdefault(f, usual) for f in term) for term in terms)
+
+    def value(factor: str) -> int:
+        return int(factor) if factor.isdecimal() else sizes.setdefault(factor, usual)
+
+    return sum(math.prod(map(value, term)) for term in terms)
 
 
 def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int) -> Array:
@@ -89,7 +98,7 @@ def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: 
     if port.dtype == values.STRING:
         return np.asarray(rng.choice(_WORDS, shape), object)
     if "mask" in port.name.lower():
-        return np.ones(shape, port.dtype)
+        return _padding_mask(rng, shape).astype(port.dtype)
     if port.dtype.kind == "c":
         return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), port.dtype)
     if values.is_float(port.dtype):
@@ -97,10 +106,25 @@ def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: 
     return rng.integers(256 if port.dtype == np.uint8 else table_size, size=shape).astype(port.dtype)
 
 
+def _padding_mask(rng: np.random.Generator, shape: list[int]) -> Array:
+    """Ones and then zeros along the last axis. All ones would pass a model that ignores its mask."""
+    if not shape or shape[-1] < 2:
+        return np.ones(shape, bool)
+    lengths = rng.integers(shape[-1] // 2, shape[-1], size=(*shape[:-1], 1))
+    if lengths.size > 1:
+        lengths.flat[0] = shape[-1]  # as in a batch that is padded to its longest row
+    return np.arange(shape[-1]) < lengths
+
+
 def _table_size(value: ir.Value) -> int:
     """How many rows the tables have that an input indexes. Otherwise only 0 and 1 are likely to be valid."""
     sizes = []
-    for node, position in value.uses():
-        shape = values.shape_of(node.inputs[0]) if (node.op_type, position) == ("Gather", 1) else None  # type: ignore[arg-type]
-        sizes += [shape[node.attributes.get_int("axis", 0)]] if shape else []
+    pending = [value]
+    while pending:
+        for node, position in pending.pop().uses():
+            if node.op_type in _PASSING and position == 0:
+                pending.append(node.outputs[0])
+            elif node.op_type == "Gather" and position == 1 and node.inputs[0] is not None:
+                shape = values.shape_of(node.inputs[0])
+                sizes += [shape[node.attributes.get_int("axis", 0)]] if shape else []
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=2)

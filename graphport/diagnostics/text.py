@@ -14,6 +14,7 @@ import numpy as np
 from graphport.ir import Port, values
 
 if TYPE_CHECKING:
+    from graphport.diagnostics.bench import Measurement
     from graphport.diagnostics.compare import Comparison
     from graphport.diagnostics.profile import Timing
     from graphport.diagnostics.validate import Report
@@ -81,6 +82,12 @@ def report(found: Report, subject: str) -> str:
 
 def comparison(found: Comparison) -> str:
     lines = [table(("ok" if output.ok else "DIFFERS", output.name, str(output)) for output in found.outputs)]
+    for output in found.outputs:
+        if output.differing and output.closeness():
+            lines.append(f"{output.name}: {output.closeness()}")
+    if found.layers:
+        rows = [(f"{layer.before:.3g} → {layer.after:.3g}", layer.op, layer.node) for layer in found.layers]
+        lines.append("\n" + _section("Layers that add the most RMS error", table(rows).splitlines()))
     first = found.first_divergence
     if first and first.difference is not None and first.difference.ok:
         lines.append("\nNo node stands out: the errors are as small as rounding leaves. A larger --atol accepts them.")
@@ -116,6 +123,20 @@ def timings(found: Sequence[Timing]) -> str:
     ops = table((*cost(seconds), op, f"× {counts[op]}") for op, seconds in by_op.most_common())
     nodes = table((*cost(timing.seconds), timing.op, timing.node) for timing in found[:_SLOWEST])
     return f"Time by op\n{ops}\n\nSlowest nodes\n{nodes}"
+
+
+def measurements(found: Sequence[Measurement]) -> str:
+    rows: list[Sequence[str]] = [("model", "load", "first run", "p50", "p90", "p99", "peak memory", "inputs")]
+    for each in found:
+        times = map(duration, (each.load, each.first_run, each.p50, each.p90, each.p99))
+        rows.append((each.model, *times, size(each.peak_bytes), textwrap.shorten(", ".join(each.inputs), 60)))
+    return table(rows)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms"
 
 
 def catalog(found: Mapping[str, Any]) -> str:

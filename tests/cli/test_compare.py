@@ -155,3 +155,50 @@ def test_rounding_is_laid_at_no_node(run):
     for name, bias in (("a.onnx", 0), ("b.onnx", 3e-4)):
         saved(model(text, b=np.float32([1, bias])), name)
     assert "No node stands out" in run("compare", "a.onnx", "b.onnx", "-i", "x=100,0", status=1).stdout
+
+
+def test_a_model_that_ignores_its_mask_does_not_pass(run):
+    ports = "g (float[n, t] x, int64[n, t] attention_mask) => (float[n, t] y)"
+    saved(model(ports + "{ kept = Cast<to = 1>(attention_mask)  y = Mul(x, kept) }"), "masked.onnx")
+    saved(model(ports + "{ y = Identity(x) }"), "careless.onnx")
+    for shape in "1,4", "3,2":
+        run(
+            "compare",
+            "masked.onnx",
+            "careless.onnx",
+            "--shape",
+            f"attention_mask={shape}",
+            "--shape",
+            f"x={shape}",
+            status=1,
+        )
+
+
+def test_made_up_ids_reach_the_whole_table(run, rng):
+    text = "g (int32[n, 64] ids) => (float[n, 64, 2] y) { wide = Cast<to = 7>(ids)  y = Gather(table, wide) }"
+    table = rng.normal(size=(10, 2)).astype("f")
+    saved(model(text, table=table), "a.onnx")
+    table[9] += 1
+    saved(model(text, table=table), "b.onnx")
+    run("compare", "a.onnx", "b.onnx", status=1)
+
+
+def test_outputs_that_are_all_empty_show_nothing(run):
+    saved(model("g (float[n] x) => (float[m] y) { never = IsNaN(x)  y = Compress(x, never) }"), "m.onnx")
+    assert "shows nothing" in run("compare", "m.onnx", "m.onnx", status=1).stderr
+
+
+def test_a_lossy_model_is_judged_by_its_rms_error(run, rng):
+    feeds = {"x": rng.normal(size=(50, 128)).astype("f")}
+    np.savez("in.npz", **feeds)
+    want = stock(saved(perceptron(), "m.onnx"), feeds)["y"]
+    got = stock(saved(scaled(perceptron(), "w1", 1.05), "lossy.onnx"), feeds)["y"]
+    error = np.sqrt(np.mean((got - want) ** 2) / np.mean(want**2))
+    command = "compare", "m.onnx", "lossy.onnx", "-i", "in.npz", "--max-error"
+    assert "Layers that add the most" in run(*command, 0.9 * error, status=1).stdout
+    report = json.loads(run(*command, 1.1 * error, "--json").stdout)
+    (output,) = report["outputs"]
+    assert output["rms_error"] == pytest.approx(error, 1e-3)
+    assert output["cosine"] == pytest.approx(np.vdot(got, want) / np.linalg.norm(got) / np.linalg.norm(want), 1e-5)
+    assert output["top1"] == np.mean(got.argmax(1) == want.argmax(1))
+    assert report["layers"][0]["node"] == "dense1"
