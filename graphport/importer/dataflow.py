@@ -11,7 +11,7 @@ from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.driver import Driver, Failed, Value, pass_on_failure
 from graphport.importer.program import Input, Node, Program, Stored
 from graphport.importer.selection import Selection
-from graphport.ir import Graph, GraphBuilder, Port, Tensor, constant, values
+from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, constant, values
 from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.ir.rules import Rule, RuleTable
@@ -86,6 +86,11 @@ class DataflowDriver(Driver):
 
     # What a format may override
 
+    def rule_for(self, node: Node) -> Rule:
+        if node.op not in self.rules:
+            raise self.unknown(node.op, node.name)
+        return self.rules[node.op]
+
     def apply(self, node: Node, rule: Rule, inputs: list[Value], keywords: dict[str, object]) -> list[Value]:
         """A value for each of the node's outputs. None stands for one that cannot be computed."""
         return self.invoke(rule, inputs, keywords)
@@ -118,9 +123,7 @@ class DataflowDriver(Driver):
     def _results(self, program: Program, node: Node, known: Mapping[str, Value]) -> list[Value]:
         if node.error is not None:
             raise node.error
-        rule = self.rules.get(node.op)
-        if rule is None:
-            raise self.unknown(node.op, node.name)
+        rule = self.rule_for(node)
         rule.refuse_unread({**node.attributes, **node.keyword_inputs}, node.defaults)
         inputs = [self._lookup(program, given, known) for given in node.inputs]
         named_inputs = {key: self._lookup(program, given, known) for key, given in node.keyword_inputs.items()}
@@ -184,6 +187,15 @@ class DataflowDriver(Driver):
             main.inputs.clear()
             main.inputs.extend(used)
             prune(main)
+
+
+def input_with_default(builder: GraphBuilder, name: str, default: Array) -> Tensor:
+    """An input that need not be fed, such as a model's state."""
+    fed = builder.input(name, default.dtype, default.shape)
+    fed.value.const_value = values.stored(default)
+    fed.value.metadata_props["trainable"] = "false"
+    builder.model.graph.register_initializer(fed.value)
+    return fed
 
 
 def distinct_from(inputs: Collection[str], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

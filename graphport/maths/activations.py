@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Literal
+
 import numpy as np
 
 from graphport.ir import Tensor, arange, op, where
@@ -39,6 +42,56 @@ def hard_sigmoid(x: Tensor, slope: float = 1 / 6) -> Tensor:
 
 def log_sigmoid(x: Tensor) -> Tensor:
     return -op.Softplus(-x)
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x)
+
+
+def thresholded(x: Tensor, threshold: float) -> Tensor:
+    """0 up to the threshold, and x above it."""
+    return where(x > threshold, x, 0)
+
+
+def hard_shrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    return where(abs(x) > threshold, x, 0)
+
+
+def soft_shrink(x: Tensor, threshold: float = 0.5) -> Tensor:
+    return x - op.Clip(x, -threshold, threshold)
+
+
+def squareplus(x: Tensor, b: float = 4) -> Tensor:
+    return (x + op.Sqrt(x * x + b)) / 2
+
+
+def sparse_plus(x: Tensor) -> Tensor:
+    """ReLU, with a parabola between -1 and 1."""
+    rise = op.Relu(x + 1)
+    return where(x < 1, rise * rise / 4, x)
+
+
+def glu(x: Tensor, axis: int = -1) -> Tensor:
+    """The first half of an axis, gated by the second."""
+    value, gate = op.Split(x, axis=axis, num_outputs=2, outputs=2)
+    return value * op.Sigmoid(gate)
+
+
+def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
+    """The nearest probabilities: x less a threshold, or 0. Each count of largest elements proposes a threshold."""
+    rows = x.moveaxis(axis, -1)
+    falling, _ = op.TopK(rows, rows.dims(-1))
+    counts = arange(1, rows.dim(-1) + 1).astype(x.dtype)
+    threshold = ((op.CumSum(falling, -1) - 1) / counts).max(-1, keepdims=True)
+    return op.Relu(rows - threshold).moveaxis(-1, axis)
+
+
+def over_axes(op_type: Literal["Softmax", "LogSoftmax"], x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A softmax over several axes at once."""
+    if len(axes) == 1:
+        return getattr(op, op_type)(x, axis=axes[0])
+    logarithms = x - x.reduce("ReduceLogSumExp", axes, keepdims=True)
+    return op.Exp(logarithms) if op_type == "Softmax" else logarithms
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

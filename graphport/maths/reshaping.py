@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphport.errors import InvalidModel
 from graphport.ir import Dim, Shape, Tensor, arange, concat, constant, dims, full, op, vector, where
 from graphport.ir.values import is_float
-from graphport.maths.axes import entries, from_front, index, length, ranked, scalar
+from graphport.maths.axes import Size, entries, from_front, index, length, ranked, scalar
 
 Target = list[Dim | None]  # what is known of the sizes that a reshape asks for
 
@@ -113,6 +113,14 @@ def tile(x: Tensor, multiples: Tensor) -> Tensor:
     if multiples.const is not None and (multiples.const == 1).all():
         return x
     return op.Tile(x, vector(multiples))
+
+
+def repeat(x: Tensor, count: Size, axis: int) -> Tensor:
+    """Each slice along an axis, which is counted from the front, so many times in a row."""
+    if isinstance(count, int) and count == 1:
+        return x
+    copies = x.unsqueeze(axis + 1).expand(count, [1] * (x.rank - axis - 1))
+    return reshape(copies, vector(x.dims(0, axis), x.dim(axis) * count, x.dims(axis + 1)))
 
 
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:

@@ -1,0 +1,47 @@
+"""Reads the models of Keras 2.0 to 3, without Keras.
+
+`files` opens a model, `config` reads its layers and `weights` finds theirs. `unfolding` turns them into one program
+with explicit masks, and `driver` runs that through the rules in `layers/` and `ops/`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from graphport.importer.keras.custom import CustomLayers
+from graphport.importer.keras.driver import KerasDriver
+from graphport.importer.keras.files import SavedModel, open_model
+from graphport.importer.keras.registry import RULES
+from graphport.importer.keras.unfolding import unfold
+from graphport.importer.selection import Selection
+from graphport.importer.summary import Summary, summarize_program
+from graphport.ir import Graph
+from graphport.ir.rules import load_rules
+
+load_rules(f"{__name__}.layers")
+load_rules(f"{__name__}.ops")
+
+
+def read(path: Path, format: str, selection: Selection) -> Graph:
+    custom = CustomLayers(selection.custom_layers)
+    return import_model(open_model(path, custom.claims), custom, selection)
+
+
+def summarize(path: Path, format: str, selection: Selection) -> Summary:
+    custom = CustomLayers(selection.custom_layers)
+    return summarize_model(open_model(path, custom.claims), custom, selection)
+
+
+def import_model(saved: SavedModel, custom: CustomLayers, selection: Selection) -> Graph:
+    return KerasDriver(saved, custom).read(unfold(saved.model, saved.version, custom), selection)
+
+
+def summarize_model(saved: SavedModel, custom: CustomLayers, selection: Selection) -> Summary:
+    summary = summarize_program(unfold(saved.model, saved.version, custom))
+    return dataclasses.replace(summary, producer=saved.producer)
+
+
+def supported_ops() -> list[str]:
+    """The layers, ops and functions that can be imported, sorted."""
+    return sorted(kind for kind in RULES if not kind.startswith(("mask.", "steps.")))

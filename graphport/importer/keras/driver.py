@@ -1,0 +1,197 @@
+"""Runs a model's calls through the rules, with the conventions that Keras's own `Layer.__call__` applies."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphport.errors import InvalidInput, InvalidModel, Unsupported
+from graphport.importer.dataflow import DataflowDriver, input_with_default
+from graphport.importer.driver import Value
+from graphport.importer.keras.activations import activation_named
+from graphport.importer.keras.config import FUNCTION_LAYERS, Layer
+from graphport.importer.keras.custom import CustomFunction, CustomLayers, Weights
+from graphport.importer.keras.files import SavedModel
+from graphport.importer.keras.nodes import LayerNode, Use
+from graphport.importer.keras.policies import Policy
+from graphport.importer.keras.registry import RULES, Activation, kind_of
+from graphport.importer.keras.values import flatten, map_leaves
+from graphport.importer.program import Node
+from graphport.ir import GraphBuilder, Tensor
+from graphport.ir.rules import Rule
+
+log = logging.getLogger("graphport")
+
+_ACTIVATION_KEYS = ("activation", "recurrent_activation")
+
+
+class KerasDriver(DataflowDriver):
+    format = "keras"
+    advice = (
+        "A Lambda or a class of your own is Python code, which graphport never runs from a file. Give each as a "
+        'function over Tensors, by its class or its name: gp.load(path, custom_layers={"Name": function}).'
+    )
+    rules = RULES
+
+    def __init__(self, saved: SavedModel, custom: CustomLayers) -> None:
+        super().__init__()
+        self.saved = saved
+        self.custom = custom
+        self._states: dict[Layer, _State] = {}
+
+    def state_of(self, layer: Layer, name: str) -> _State:
+        return self._states.setdefault(layer, _State(self.builder, name))
+
+    def further_outputs(self) -> dict[str, Tensor]:
+        outputs = {f"{name}_out": value for state in self._states.values() for name, value in state.values.items()}
+        if outputs:
+            log.warning(
+                "The model is stateful. To go on from one run to the next, feed each NAME_out to NAME_in: %s",
+                ", ".join(outputs),
+            )
+        return outputs
+
+    def fresh(self) -> KerasDriver:
+        return KerasDriver(self.saved, self.custom)
+
+    def rule_for(self, node: Node) -> Rule:
+        assert isinstance(node, LayerNode)
+        # Ahead of the inputs, so that one report also names what lies behind a layer that has failed.
+        self._require_known(node.layer, node.name)
+        return _CALL
+
+    def _require_known(self, layer: Layer, node: str) -> None:
+        if self.custom.find(layer) is not None:
+            return
+        if kind_of(layer) not in RULES:
+            is_own = layer.kind.startswith("ops.") or kind_of(layer) != layer.kind
+            raise self.unknown(kind_of(layer) if is_own else layer.class_name, node)
+        for part in layer.parts.values():
+            self._require_known(part, node)
+        if layer.error is not None:
+            raise layer.error
+
+
+@dataclass
+class _State:
+    """A graph is a pure function, so each state is an input NAME_in, zeros by default, and an output NAME_out."""
+
+    builder: GraphBuilder
+    owner: str
+    values: dict[str, Tensor] = field(default_factory=dict)
+
+    def read(self, name: str, zeros: Tensor) -> Tensor:
+        name = f"{self.owner}/{name}"
+        if name in self.values:  # from an earlier call of the same layer
+            return self.values[name]
+        if not all(isinstance(size, int) for size in zeros.shape):
+            raise Unsupported("it is stateful, so its batch size must be known; --shape gives the inputs' shapes")
+        return input_with_default(self.builder, f"{name}_in", np.zeros(zeros.shape, zeros.dtype))  # type: ignore[arg-type]
+
+    def write(self, name: str, value: Tensor) -> None:
+        self.values[f"{self.owner}/{name}"] = value
+
+
+def _call(*inputs: Value, node: LayerNode, driver: KerasDriver) -> list[Value]:
+    tensors = dict(zip(node.inputs, inputs))
+    args, kwargs = map_leaves(lambda use: tensors[use.name], Use, [node.args, node.kwargs])
+    return flatten(_listed(BoundLayer(driver, node.layer, node.name, node.training)(*args, **kwargs)))
+
+
+_CALL = Rule(_call)
+
+
+@dataclass(frozen=True)
+class BoundLayer:
+    """A layer as a function of tensors."""
+
+    driver: KerasDriver
+    layer: Layer
+    name: str  # of this call
+    training: bool | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        policy = Policy.of(self.layer)
+        args, kwargs = map_leaves(policy.cast, Tensor, [list(args), kwargs])
+        weights = {role: self.driver.tensor(stored) for role, stored in self.layer.weights.items()}
+        function = self.driver.custom.find(self.layer)
+        if function is not None:
+            return self._call_custom(function, args, kwargs, map_leaves(policy.cast, Tensor, weights))
+
+        rule = RULES[kind_of(self.layer)]
+        parameters = rule.signature.parameters
+        if "Normalization" not in self.layer.kind:  # those keep their weights in full precision
+            weights = map_leaves(policy.cast, Tensor, weights)
+        options = self._options() | kwargs
+        unread = {key: value for key, value in options.items() if key not in parameters}
+        rule.refuse_unread(unread, dict.fromkeys(unread, False))
+        options |= {key: self._activation(options[key]) for key in _ACTIVATION_KEYS if key in options}
+        offered = options | weights | self._parts() | self._context(policy)
+        keywords = {key: value for key, value in offered.items() if key in parameters}
+        return rule(*args, **keywords)
+
+    def _options(self) -> dict[str, Any]:
+        """The configuration, less what has been read already. An op's dtype is an argument like any other."""
+        if self.layer.kind in FUNCTION_LAYERS:
+            return {}
+        if self.layer.kind.startswith("ops."):
+            return self.layer.config
+        return {key: value for key, value in self.layer.config.items() if key != "dtype"}
+
+    def _parts(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {}
+        for path, part in self.layer.parts.items():
+            bound = BoundLayer(self.driver, part, f"{self.name}/{part.name}", self.training)
+            container, _, key = path.rpartition("/")
+            if container:
+                parts.setdefault(container, []).append(bound)
+            else:
+                parts[key] = bound
+        return parts
+
+    def _context(self, policy: Policy) -> dict[str, Any]:
+        saved = self.driver.saved
+        return {
+            "version": saved.version,
+            "backend": saved.backend,
+            "policy": policy,
+            "training": self.training,
+            "kind": kind_of(self.layer),
+            "state": self.driver.state_of(self.layer, self.name),
+        }
+
+    def _activation(self, given: Any) -> Activation:
+        is_own = isinstance(given, dict) and given.get("module") in ("builtins", "__main__")
+        name = given.get("config") if isinstance(given, dict) else given
+        if name is not None and not isinstance(name, str):
+            raise InvalidModel(f"{name!r:.60} is no activation")
+        name = (name or "linear").rpartition(">")[2]
+        function = self.driver.custom.named(name)
+        if function is not None:
+            return lambda x: function.function(x, {}, Weights({}))
+        builtin = None if is_own else activation_named(name, self.driver.saved.version)
+        if builtin is None:
+            raise self.driver.unknown(name, self.name)
+        return builtin
+
+    def _call_custom(
+        self, custom: CustomFunction, args: list[Any], kwargs: dict[str, Any], weights: dict[str, Tensor]
+    ) -> Any:
+        if self.layer.error is not None:
+            raise self.layer.error
+        x = args[0] if len(args) == 1 else args
+        keywords = {key: value for key, value in kwargs.items() if value is not None or custom.takes(key)}
+        try:
+            result = custom.function(x, self.layer.config, Weights(weights), **keywords)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise InvalidInput(f"its function in custom_layers raised {error!r}") from error
+        if not all(isinstance(each, Tensor) for each in flatten(_listed(result))):
+            raise InvalidInput(f"its function in custom_layers must return Tensors, not {result!r:.60}")
+        return result
+
+
+def _listed(result: Any) -> Any:
+    return list(result) if isinstance(result, tuple) else result

@@ -1,0 +1,153 @@
+"""HDF5 files from strangers. The format can point at other files, and declare more data than it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import ml_dtypes
+import numpy as np
+
+from graphport.errors import InvalidModel
+from graphport.importer.archive import LARGEST_RATIO, SMALL_ENOUGH
+from graphport.ir import Array
+
+DEEPEST = 100  # groups inside one another
+
+# Any other filter would make the library look for a plugin.
+_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
+_DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
+
+
+class Hdf5File:
+    """Paths have no leading slash. Arrays are views of `contents` wherever the file stores them plainly."""
+
+    def __init__(self, contents: Array, name: str) -> None:
+        self._contents = contents
+        self._name = name
+        self._allowance = max(SMALL_ENOUGH, LARGEST_RATIO * contents.size)
+        with self._naming_damage():
+            self._file = h5py.File(_Stream(contents), "r")
+        self._groups: dict[str, h5py.Group | None] = {"": self._file}
+
+    def close(self) -> None:
+        with self._naming_damage():
+            self._file.close()
+
+    def has_group(self, path: str) -> bool:
+        with self._naming_damage():
+            return self._group(path) is not None
+
+    def members(self, path: str) -> list[str]:
+        """The names in a group; none if it is not there."""
+        with self._naming_damage():
+            group = self._group(path)
+            return [] if group is None else [name.decode() for name in group.id]
+
+    def text(self, path: str, key: str) -> str | None:
+        """A string attribute of a group."""
+        with self._naming_damage():
+            value = self._attribute(path, key)
+            return None if value is None else _as_text(value)
+
+    def texts(self, path: str, key: str) -> list[str]:
+        """A list of strings. Keras splits a long one into the attributes KEY0, KEY1..."""
+        with self._naming_damage():
+            whole = self._attribute(path, key)
+            if whole is not None:
+                return [_as_text(item) for item in whole]
+            pieces = (self._attribute(path, f"{key}{number}") for number in itertools.count())
+            present = itertools.takewhile(lambda piece: piece is not None, pieces)
+            return [_as_text(item) for item in itertools.chain.from_iterable(present)]
+
+    def array(self, path: str) -> Array:
+        with self._naming_damage():
+            dataset = self._member(path)
+            if not isinstance(dataset, h5py.Dataset):
+                raise InvalidModel(f"{self._name} lacks the weight {path}")
+            self._require_contained(dataset, path)
+            dtype = _dtype_of(dataset, path)
+            size = math.prod(dataset.shape) * dtype.itemsize
+            self._allowance -= size
+            if self._allowance < 0:
+                raise InvalidModel(f"The weights in {self._name} would unpack to over {LARGEST_RATIO} times its size")
+            offset = dataset.id.get_offset()
+            if offset is not None and dtype.isnative and dataset.id.get_storage_size() == size:
+                plain = self._contents[offset : offset + size].view(dtype).reshape(dataset.shape)
+                return np.require(plain, requirements="A")
+            if size and not dataset.id.get_storage_size():
+                raise InvalidModel(f"The weight {path} in {self._name} was never written")
+            return np.asarray(dataset[()]).view(dtype).astype(dtype.newbyteorder("="), copy=False)
+
+    def _attribute(self, path: str, key: str) -> Any:
+        group = self._group(path)
+        return None if group is None or key not in group.attrs else group.attrs[key]
+
+    def _group(self, path: str) -> h5py.Group | None:
+        if path not in self._groups:
+            member = self._member(path)
+            self._groups[path] = member if isinstance(member, h5py.Group) else None
+        return self._groups[path]
+
+    def _member(self, path: str) -> h5py.HLObject | None:
+        """Follows one link at a time, since the library would follow any kind."""
+        if path.count("/") > DEEPEST:
+            raise InvalidModel(f"The groups in {self._name} are nested more than {DEEPEST} deep")
+        folder, _, name = path.rpartition("/")
+        group = self._group(folder)
+        if group is None or not name or not group.id.links.exists(name.encode()):
+            return None
+        if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+            raise InvalidModel(f"{path} in {self._name} is a link, which could lead out of the file")
+        return group[name]
+
+    def _require_contained(self, dataset: h5py.Dataset, path: str) -> None:
+        properties = dataset.id.get_create_plist()
+        if properties.get_external_count() or properties.get_layout() == h5py.h5d.VIRTUAL:
+            raise InvalidModel(f"The weight {path} in {self._name} is stored in another file")
+        if any(properties.get_filter(index)[0] not in _FILTERS for index in range(properties.get_nfilters())):
+            raise InvalidModel(f"The weight {path} in {self._name} is compressed in a way that needs a plugin")
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise InvalidModel(f"{self._name} is truncated or damaged: {error}") from None
+
+
+class _Stream(io.RawIOBase):
+    """Bytes in memory as a file, which `BytesIO` would copy."""
+
+    def __init__(self, contents: Array) -> None:
+        self._contents = contents.data
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._contents)}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        piece = self._contents[self._position : self._position + len(target)]
+        memoryview(target).cast("B")[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+
+def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = dataset.dtype
+    if dtype.kind == "V" and dtype.itemsize == 2 and dtype.names is None:  # HDF5 has no bfloat16
+        return np.dtype(ml_dtypes.bfloat16)
+    if dtype.kind not in "biuf" or dtype.itemsize > 8 or dataset.shape is None:
+        raise InvalidModel(f"The weight {path} holds {dtype}, not numbers")
+    return dtype
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else value.decode()

@@ -1,0 +1,1 @@
+"""The rules for the functions that a model applies between its layers."""

@@ -1,0 +1,62 @@
+"""The table of rules, for layers (`Dense`), Keras 3's ops (`ops.Add`) and TensorFlow's functions (`tf.concat`).
+
+A rule gets a call's arguments as Keras's own `call` would, with Tensors for tensors. It names as keywords what else it
+needs: entries of the layer's configuration; its weights, by their roles; its parts, as functions; and `kind`,
+`version`, `backend`, `policy`, `training` or `state`. An activation arrives as a function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from graphport.importer.keras.config import Layer
+from graphport.ir import Tensor
+from graphport.ir.rules import RuleTable
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+Part: TypeAlias = Callable[..., Any]  # a layer inside another, to be called as in Keras
+
+
+class State(Protocol):
+    """What a stateful layer keeps from one batch to the next."""
+
+    def read(self, name: str, zeros: Tensor) -> Tensor: ...
+
+    def write(self, name: str, value: Tensor) -> None: ...
+
+
+# What serves only to build a layer, to train it or to choose among kernels. `use_bias` shows in the weights.
+RULES = RuleTable(
+    ignores=(
+        "name",
+        "trainable",
+        "seed",
+        "use_bias",
+        "batch_input_shape",
+        "input_shape",
+        "input_dim",
+        "input_length",
+        "autocast",
+        "*initializer",
+        "*regularizer",
+        "*constraint",
+        "lora_*",  # Keras merges these into the kernel as it saves
+    )
+)
+rule = RULES.on
+
+# Keras 2 knows many functions by their names in `compat.v1`. These compute something else there.
+_CHANGED_IN_V2 = ("compat.v1.where", "compat.v1.image.resize")
+
+
+def kind_of(layer: Layer) -> str:
+    """The layer's key in the table."""
+    config = layer.config
+    match layer.kind:
+        case "TFOpLambda" | "SlicingOpLambda":
+            function = str(config.get("function"))
+            return "tf." + (function if function in _CHANGED_IN_V2 else function.removeprefix("compat.v1."))
+        case "InstanceProperty" | "InstanceMethod":
+            return f"tf.Tensor.{config.get('attr_name')}"
+    return layer.kind
