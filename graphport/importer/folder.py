@@ -21,6 +21,10 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return os.path.isfile(self._locate(name))  # noqa: PTH113  (this takes a name of any length)
 
+    def identify(self, name: str) -> str:
+        """The same for all names of one file."""
+        return os.path.realpath(self._locate(name))
+
     def read(self, name: str) -> bytes:
         """A configuration or a vocabulary."""
         contents = self.contents(name)
