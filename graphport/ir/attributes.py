@@ -35,7 +35,7 @@ def encode(name: str, value: Any, declared: ir.AttributeType | None = None) -> i
 
 def decode(attributes: Mapping[str, ir.Attr]) -> dict[str, Any]:
     """Lists become tuples and tensors arrays; subgraphs stay as they are."""
-    return {name: _decoded(attribute) for name, attribute in attributes.items()}
+    return {name: _decoded(attributes[name]) for name in attributes}
 
 
 def _decoded(attribute: ir.Attr) -> Any:

@@ -44,7 +44,7 @@ def public(dim: Dim | None) -> Dim | None:
 
 def named(dims: Iterable[Dim | None]) -> Shape:
     """Give every unknown dimension a name of its own."""
-    return tuple(fresh() if dim is None or _says_nothing(dim) else dim for dim in dims)
+    return tuple([fresh() if dim is None or _says_nothing(dim) else dim for dim in dims])
 
 
 def is_static(shape: Sequence[Dim | None] | None) -> bool:
@@ -61,8 +61,10 @@ def may_broadcast(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> bool:
 
 
 def static_size(shape: Shape | None) -> int | None:
-    size = None if shape is None else product(shape)
-    return size if isinstance(size, int) else None
+    if shape is None:
+        return None
+    sizes = [dim for dim in shape if isinstance(dim, int)]
+    return math.prod(sizes) if len(sizes) == len(shape) or 0 in sizes else None
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -79,6 +81,8 @@ def quotient(dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
     return tuple(_broadcast_dim(set(column) - {1}) for column in columns)[::-1]
 
@@ -117,7 +121,9 @@ def show(shape: Sequence[Dim | None] | None) -> str:
 
 def _says_nothing(dim: Dim) -> bool:
     """A name such as "2" promises no size, and within a product it would pass for one."""
-    return dim in _MEANS_UNKNOWN or dim.isdecimal() if isinstance(dim, str) else dim < 0
+    if isinstance(dim, str):
+        return dim in _MEANS_UNKNOWN or dim.isdecimal()
+    return dim < 0
 
 
 def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:

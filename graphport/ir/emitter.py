@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import onnx_ir as ir
 
 from graphport.errors import InvalidInput
 from graphport.ir import values
+
+T = TypeVar("T")
 
 _active: ContextVar[Emitter | None] = ContextVar("emitter", default=None)
 
@@ -28,11 +31,15 @@ class _Scope:
 
 
 class _Names:
-    """Names that are unique across a model and its subgraphs."""
+    """Names that are unique across a model and its subgraphs. They are gathered only once one is needed."""
 
-    def __init__(self) -> None:
-        self.taken: set[str | None] = set()
+    def __init__(self, existing: Iterable[ir.Value | ir.Node]) -> None:
+        self._existing = existing
         self._repeats: dict[str, int] = {}
+
+    @functools.cached_property
+    def taken(self) -> set[str | None]:
+        return {thing.name for thing in self._existing}
 
     def new(self, stem: str) -> str:
         name = stem
@@ -43,6 +50,11 @@ class _Names:
         return name
 
 
+def _everywhere(model: ir.Model, things_in: Callable[[ir.Graph], Iterable[T]]) -> Iterator[T]:
+    for graph in values.graphs_in(model.graph):
+        yield from things_in(graph)
+
+
 class Emitter:
     """Inside `with emitter:`, ops whose inputs name no builder add their nodes here."""
 
@@ -51,13 +63,10 @@ class Emitter:
         self.unnamed: set[ir.Value] = set()  # new values whose names nobody depends on yet
         self.added: list[ir.Node] = []
         self._scopes = [_Scope(model.graph)]
-        self._label = ""
+        self.label: str | None = None  # what new nodes and values are named after
         self._tokens: list[Token[Emitter | None]] = []
-        self.value_names = _Names()
-        self.node_names = _Names()
-        for graph in values.graphs_in(model.graph):
-            self.value_names.taken.update(value.name for value in values.values_in(graph))
-            self.node_names.taken.update(node.name for node in graph)
+        self.value_names = _Names(_everywhere(model, values.values_in))
+        self.node_names = _Names(_everywhere(model, iter))
 
     def __enter__(self) -> Self:
         self._tokens.append(_active.set(self))
@@ -78,12 +87,12 @@ class Emitter:
     @contextlib.contextmanager
     def labeled(self, label: str | None) -> Iterator[None]:
         """Name new nodes and values after `label`, such as the source node that they come from."""
-        outer = self._label
-        self._label = f"{label}/" if label else ""
+        outer = self.label
+        self.label = label
         try:
             yield
         finally:
-            self._label = outer
+            self.label = outer
 
     @contextlib.contextmanager
     def within(self, graph: ir.Graph) -> Iterator[None]:
@@ -100,7 +109,10 @@ class Emitter:
         self._scopes[-1].before = before
 
     def new_name(self, stem: str) -> str:
-        return self.value_names.new(self._label + stem)
+        return self.value_names.new(self._labeled(stem))
+
+    def _labeled(self, stem: str) -> str:
+        return f"{self.label}/{stem}" if self.label else stem
 
     def add(
         self,
@@ -113,7 +125,7 @@ class Emitter:
         operands = [value and self.place(value) for value in inputs]
         for output in outputs:
             output.name = self.new_name(op_type)
-        name = self.node_names.new(self._label + op_type)
+        name = self.node_names.new(self._labeled(op_type))
         node = ir.Node(domain, op_type, operands, attributes, outputs=outputs, name=name)
         scope = self._scopes[-1]
         if scope.before is None:
@@ -132,7 +144,7 @@ class Emitter:
         if tensor is None or value.is_initializer() or (producer is not None and producer.op_type == "Constant"):
             return value
         small = tensor.size <= values.SMALL and tensor.dtype != ir.DataType.STRING
-        key: Any = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
+        key: Hashable = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
         constants = self._scopes[-1].constants
         if key not in constants:
             constants[key] = placed = values.holding(tensor)

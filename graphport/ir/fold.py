@@ -42,7 +42,7 @@ def _evaluate(
         shape = values.shape_of(inputs[0]) if inputs[0] else None
         return None if shape is None else _OF_SHAPES[op_type](shape, **attributes)
     function = MOVES.get(op_type) or COMPUTES.get(op_type)
-    size = dims.static_size(values.shape_of(outputs[0]))
+    size = function and dims.static_size(values.shape_of(outputs[0]))
     if function is None or size is None:
         return None
     arrays = [None if value is None else values.const(value) for value in inputs]

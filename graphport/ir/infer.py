@@ -21,6 +21,14 @@ Type = ir.DataType | ir.TypeProtocol  # a tensor's is just its element type, whi
 Inputs = Sequence[ir.Value | None]
 
 
+_Answer = list[tuple[ir.DataType, Shape]]
+
+_MAY_HOLD_SIZES = (ir.DataType.INT32, ir.DataType.INT64)
+_PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
+_MOST_ANSWERS = 4096
+_answers: dict[Hashable, _Answer] = {}  # a deep model asks the same few questions over and over
+
+
 class _Operand(NamedTuple):
     type: Type
     shape: Shape | None
@@ -31,6 +39,53 @@ def infer(
     op_type: str, inputs: Inputs, given: Mapping[str, ir.Attr], count: int, opset: int, domain: str = ""
 ) -> list[ir.Value]:
     """Describe the `count` outputs of an op as new values. What cannot be inferred is left unset."""
+    question = _question(inputs, given)
+    if question is None:
+        return _infer(op_type, inputs, given, count, opset, domain)
+    key = (op_type, count, opset, domain, question)
+    if answer := _answers.get(key):
+        return [values.typed(dtype, shape) for dtype, shape in answer]
+    outputs = _infer(op_type, inputs, given, count, opset, domain)
+    if answer := _answer(inputs, outputs):
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        _answers[key] = answer
+    return outputs
+
+
+def _question(inputs: Inputs, given: Mapping[str, ir.Attr]) -> Hashable | None:
+    """All that a node's inference depends on, if that is no more than types, shapes and plain attributes."""
+    parts: list[Hashable] = []
+    for value in inputs:
+        if value is None or value.const_value is not None or type(value.type) is not ir.TensorType:
+            return None
+        if value.dtype in _MAY_HOLD_SIZES:
+            return None
+        parts += (value.dtype, values.shape_of(value))
+    for name in given:
+        if given[name].type not in _PLAIN_ATTRIBUTES:
+            return None
+        parts += (name, _hashable(given[name]))
+    return tuple(parts)
+
+
+def _answer(inputs: Inputs, outputs: Sequence[ir.Value]) -> _Answer | None:
+    """The outputs' types, unless they hold for this node alone: a name that was made up for a size is not shared."""
+    known = {dim for value in inputs if value is not None for dim in values.shape_of(value) or ()}
+    answer = []
+    for output in outputs:
+        shape = values.shape_of(output)
+        if type(output.type) is not ir.TensorType or shape is None or output.type.dtype in _MAY_HOLD_SIZES:
+            return None
+        if output.const_value is not None or not all(isinstance(dim, int) or dim in known for dim in shape):
+            return None
+        answer.append((output.type.dtype, shape))
+    return answer
+
+
+def _infer(
+    op_type: str, inputs: Inputs, given: Mapping[str, ir.Attr], count: int, opset: int, domain: str
+) -> list[ir.Value]:
     outputs = [ir.Value() for _ in range(count)]
     found = signature(op_type, opset, domain)
     if found is None or any(value is not None and value.type is None for value in inputs):
@@ -134,10 +189,10 @@ def _operand(value: ir.Value) -> _Operand:
 
 
 def _hashable(attribute: ir.Attr) -> Hashable:
-    if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
-        return attribute.value
     if attribute.type == ir.AttributeType.INTS:
         return tuple(attribute.value)
+    if attribute.type in _PLAIN_ATTRIBUTES:
+        return attribute.value
     return (ir.serde.serialize_attribute(attribute).SerializeToString(),)
 
 

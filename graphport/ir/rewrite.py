@@ -40,11 +40,11 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
         builder.seek(node)
         builder.unnamed.clear()
         builder.added.clear()
+        builder.label = node.name or node.outputs[0].name
         try:
-            with builder.labeled(node.name or node.outputs[0].name):
-                results = rule(node)
-                if results is not None:
-                    _splice(builder, node, as_list(results))
+            results = rule(node)
+            if results is not None:
+                _splice(builder, node, as_list(results))
         except GraphportError as error:
             faults.append(error.at(node.op_type, node.name))
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,10 +63,26 @@ def contents(tensor: ir.TensorProtocol) -> Array:
     return tensor.numpy()
 
 
+class _SharedShape(ir.Shape):
+    """A frozen shape that keeps its plain form at hand. Graphs have few distinct shapes, and read them very often."""
+
+    __slots__ = ("plain",)
+
+    def __init__(self, plain: Shape) -> None:
+        super().__init__(plain, frozen=True)
+        self.plain = plain
+
+
+_shared_shape = functools.lru_cache(4096)(_SharedShape)
+
+
 def holding(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
-    return ir.Value(
-        name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
-    )
+    shape = _shared_shape(tensor.shape.numpy())
+    return ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
+
+
+def typed(dtype: ir.DataType, shape: Shape) -> ir.Value:
+    return ir.Value(type=ir.TensorType(dtype), shape=_shared_shape(shape))
 
 
 def shape_of(value: ir.Value) -> Shape | None:
@@ -73,11 +90,13 @@ def shape_of(value: ir.Value) -> Shape | None:
     shape = value.shape
     if shape is None:
         return None
+    if type(shape) is _SharedShape:
+        return shape.plain
     return dims.named([dim if isinstance(dim, int) else dim.value for dim in shape.dims])
 
 
 def set_shape(value: ir.Value, shape: Shape | None) -> None:
-    value.shape = None if shape is None else ir.Shape(shape)
+    value.shape = None if shape is None else _shared_shape(dims.named(shape))
 
 
 def is_used(value: ir.Value) -> bool:
@@ -125,7 +144,7 @@ def describe(value: ir.Value | None) -> str:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
+    for attribute in node.attributes.data.values():  # the plain dict, since every sweep asks this of every node
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield attribute.as_graph()
         elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
@@ -136,8 +155,9 @@ def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph, then all that are nested in it."""
     yield graph
     for node in graph:
-        for subgraph in subgraphs(node):
-            yield from graphs_in(subgraph)
+        if node.attributes.data:
+            for subgraph in subgraphs(node):
+                yield from graphs_in(subgraph)
 
 
 def graphs_of(model: ir.Model) -> Iterator[ir.Graph]:

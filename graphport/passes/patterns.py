@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,23 @@ class Rules:
         functions = self._functions.get(node.op_type)
         if not functions or node.domain not in ("", DOMAIN):
             return None
-        tensors = [value for value in (*node.inputs, node.outputs[0]) if value is not None]
-        if not all(isinstance(value.type, ir.TensorType) and value.shape is not None for value in tensors):
-            return None
-        return _first(call(function, node, Tensor(node.outputs[0])) for function in functions)
+        for value in (*node.inputs, node.outputs[0]):
+            if value is not None and (value.shape is None or type(value.type) is not ir.TensorType):
+                return None
+        for function in functions:
+            if (results := call(function, node, Tensor(node.outputs[0]))) is not None:
+                return results
+        return None
 
 
 def first_of(*rules: Rule) -> Rule:
-    return lambda node: _first(rule(node) for rule in rules)
+    def first(node: ir.Node) -> Results | None:
+        for rule in rules:
+            if (results := rule(node)) is not None:
+                return results
+        return None
 
-
-def _first(attempts: Iterator[Results | None]) -> Results | None:
-    return next((results for results in attempts if results is not None), None)
+    return first
 
 
 def op_of(x: Tensor) -> str | None:
@@ -61,7 +66,10 @@ def op_of(x: Tensor) -> str | None:
 
 def made_by(x: Tensor, *op_types: str) -> list[Any]:
     """The inputs from which one of these ops makes `x`; empty if another op does."""
-    return inputs_of(producer(x)) if op_of(x) in op_types else []
+    node = x.value.producer()
+    if node is None or node.op_type not in op_types or op_of(x) is None:
+        return []
+    return inputs_of(node)
 
 
 def parts_of(x: Tensor, count: int, *op_types: str) -> list[Any]:

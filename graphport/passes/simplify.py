@@ -57,7 +57,7 @@ def _identity_of(node: ir.Node) -> Hashable | None:
     if node.domain or node.op_type in (*values.RANDOM, "Dropout", "Identity"):
         return None
     given = []
-    for name, attribute in node.attributes.items():
+    for name, attribute in node.attributes.data.items():
         value = attribute.value
         if (
             attribute.type == ir.AttributeType.TENSOR
@@ -68,8 +68,8 @@ def _identity_of(node: ir.Node) -> Hashable | None:
         elif attribute.type.name not in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS"):
             return None
         given.append((name, repr(value)))
-    ranks = tuple((bool(output.name), None if output.shape is None else len(output.shape)) for output in node.outputs)
-    return node.graph, node.op_type, tuple(node.inputs), frozenset(given), ranks
+    outputs = [(bool(output.name), None if output.shape is None else output.shape.rank()) for output in node.outputs]
+    return node.graph, node.op_type, *node.inputs, frozenset(given), *outputs
 
 
 def _constants(node: ir.Node) -> list[Tensor] | None:

@@ -118,13 +118,15 @@ def _equals(found: Polynomial, expected: Polynomial) -> bool:
 
 def _variable(argument: Tensor, formula: Callable[[Tensor], Polynomial]) -> Tensor | None:
     """The x of which `argument` is this polynomial."""
-    candidates = [argument]
+    level = [argument]
+    upstream: list[Tensor] = []
     for _ in range(3):
-        candidates = [x for y in candidates for x in made_by(y, *_ARITHMETIC) if scalar(x) is None]
-        for x in candidates:
-            if _equals(_expanded(argument, [x]), formula(x)):
-                return x
-    return None
+        level = [x for y in dict.fromkeys(level) for x in made_by(y, *_ARITHMETIC)]
+        upstream += level
+    candidates = [x for x in upstream if scalar(x) is None]
+    if len(candidates) == len(upstream):  # every formula has a coefficient, and expanding is slow
+        return None
+    return next((x for x in dict.fromkeys(candidates) if _equals(_expanded(argument, [x]), formula(x))), None)
 
 
 def _formula(x: Tensor, telltale: Tensor, expected: Polynomial, fused: Callable[[], Tensor]) -> Formula:
