@@ -21,6 +21,7 @@ from graphport.passes import legalize, pipelines
 from graphport.passes.complex import complex_ports, split_complex
 from graphport.passes.lower import unnamed_in_onnx
 from graphport.passes.opset import lower_ir_version, set_opset, stranded
+from graphport.schemas.onnx_text import to_text
 from graphport.schemas.varint import encode_varints
 
 LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF - (1 << 24)
@@ -38,8 +39,9 @@ class Model:
         if path.suffix.lower() == ".onnxtxt":
             if external:
                 raise Unsupported("ONNX's text syntax cannot hold more than 2 GiB; write a .onnx file")
+            text = to_text(onnx.ModelProto.FromString(b"".join(self._embedded())))
             with atomic.new_file(path) as file:
-                file.write(onnx.printer.to_text(onnx.ModelProto.FromString(b"".join(self._embedded()))).encode())
+                file.write(text.encode())
             return
         data = self._write_data(path) if external else None
         with atomic.new_file(path) as file:

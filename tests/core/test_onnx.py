@@ -7,6 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import graphport as gp
+from graphport.ir import op
+from graphport.schemas.nd4j import stop_gradient
 from tests.models import model, perceptron, saved, stock
 
 RICH = """
@@ -127,3 +129,27 @@ def test_minilm_gives_onnxruntimes_outputs(name, hub, rng, tmp_path):
     expected = stock(source, feeds)["last_hidden_state"]
     np.testing.assert_array_equal(gp.Session(gp.load(tmp_path / "m.gport")).run(feeds)["last_hidden_state"], expected)
     np.testing.assert_array_equal(stock(tmp_path / "m.onnx", feeds)["last_hidden_state"], expected)
+
+
+def test_text_keeps_constants_gradient_stops_and_frozen_weights(tmp_path):
+    builder = gp.GraphBuilder()
+    x = builder.input("a/x:0", np.float32, [2])
+    w = builder.weight("a/w", np.float32([2, 3]))
+    w.value.metadata_props["trainable"] = "false"
+    with builder, builder.labeled("a/b"):
+        y = (stop_gradient(x) * x * w)[None].sum() + op.ConstantOfShape(
+            x.dims().astype(bool).astype(np.int64), value=np.float32([1.5])
+        )
+    gp.save(builder.build({"y": y}), tmp_path / "m.onnxtxt")
+    graph = gp.load(tmp_path / "m.onnxtxt")
+    assert graph.model.graph.initializers["a/w"].metadata_props["trainable"] == "false"
+    results = gp.Session(gp.grad(graph, wrt="a/x:0")).run({"a/x:0": np.float32([5, 7])})
+    assert [value.tolist() for value in results.values()] == [[198.5], [10, 21]]
+
+
+def test_text_that_would_not_load_again_is_refused(tmp_path):
+    text = "g (float[2] x) => (float[2] y) { w = DequantizeLinear(q, s)  y = Mul(x, w) }"
+    graph = gp.load(model(text, q=np.array([1, -2], ml_dtypes.int4), s=np.float32(0.5)))
+    with pytest.raises(gp.Unsupported, match="text syntax"):
+        gp.save(graph, tmp_path / "m.onnxtxt")
+    assert not list(tmp_path.iterdir())

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import re
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
 import onnx
-import onnx.parser
 from google.protobuf.message import DecodeError
 
 from graphport import formats, sources
 from graphport.errors import InvalidModel, Unsupported
 from graphport.ir import Array
-from graphport.schemas import gport
-
-DEEPEST_TEXT = 64  # nested brackets; ONNX's text parser recurses without a limit
+from graphport.schemas import gport, onnx_text
 
 
 def parse(path: Path, format: str) -> onnx.ModelProto:
@@ -80,18 +76,9 @@ def _parse_bytes(data: bytes) -> onnx.ModelProto:
 
 def _parse_text(path: Path) -> onnx.ModelProto:
     try:
-        text = path.read_text("utf-8-sig")
-        depth = 0
-        for bracket in re.findall(r"[{}()]", re.sub(r'"(?:\\.|[^"\\])*"|#.*', "", text)):
-            depth += 1 if bracket in "{(" else -1
-            if depth > DEEPEST_TEXT:
-                raise InvalidModel(f"The text is nested more than {DEEPEST_TEXT} deep")
-        return onnx.parser.parse_model(text)
-    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise InvalidModel(
-            f"This is not a model in ONNX's text syntax (UTF-8): {' '.join(cause.split())[:300]}"
-        ) from None
+        return onnx_text.from_text(path.read_text("utf-8-sig"))
+    except UnicodeError:
+        raise InvalidModel("This is not a model in ONNX's text syntax, which is UTF-8") from None
 
 
 def _model_in_gport(path: Path) -> bytes:
