@@ -24,7 +24,12 @@ _PASSING = ("Add", "Cast", "Identity", "Neg", "Sub", "Sum", "Where")  # their gr
 def varying(nodes: Iterable[ir.Node], sources: Iterable[ir.Value], opset: int) -> set[ir.Value]:
     """`sources`, and the values that change smoothly with them."""
     found = set(sources)
+    dependent = set(found)  # smoothly or not
     for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not dependent.isdisjoint(operands(node)):
+            dependent.update(node.outputs)
+            if node.op_type == "prevent_gradient":  # the gradient that it hides may well lead around a rounding
+                found.update(value for value in node.inputs if value is not None)
         if not _is_flat(node, opset) and not found.isdisjoint(operands(node)):
             found.update(value for value in node.outputs if _carries(node, value))
     return found

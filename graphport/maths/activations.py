@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from graphport.ir import Tensor, arange, op, where
+from graphport.maths.checks import non_negative
 from graphport.maths.elementary import expm1
 
 SELU_SCALE = 1.0507009873554804934193349852946
@@ -103,7 +104,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def sparse_cross_entropy(logits: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     """The same for a matrix of logits, given each row's class."""
-    classes = classes.astype(np.int64)[:, None]
+    classes = non_negative(classes, "labels").astype(np.int64)[:, None]
     loss = -op.GatherElements(op.LogSoftmax(logits, axis=-1), classes, axis=1).squeeze(1)
     probabilities = op.Softmax(logits, axis=-1)
     one_hot = classes.eq(arange(logits.dim(1))).astype(logits.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.ir import Tensor, cond, constant, full, op, rank_of
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
+from graphport.maths.checks import in_range
 
 Size = int | Tensor  # an int if it is known, and else an integer scalar
 
@@ -92,7 +93,7 @@ def along(axis: Tensor, x: Tensor, build: Callable[[int], Tensor | Sequence[Tens
     """`build(axis)` for an axis of `x`. One that is not a constant picks a branch, among those that fit the shapes."""
     if axis.known is not None:
         return as_list(build(from_front(axis.known.item(), x)))
-    chosen = index(scalar(axis)) % x.rank
+    chosen = in_range(index(scalar(axis)) + x.rank, 2 * x.rank, "the axis") % x.rank
 
     def pick(first: int, *others: int) -> list[Tensor]:
         if not others:

@@ -6,7 +6,11 @@ from graphport.ir import Tensor, concat, constant, op, where
 
 
 def rgb_to_hsv(rgb: Tensor) -> Tensor:
-    hue, chroma, value = _hue_chroma_value(rgb)
+    """A NaN channel hides those before it from the search for the largest and the smallest."""
+    red, green, blue = _channels(rgb)
+    value = _larger(_larger(red, green), blue)
+    chroma = value + _larger(_larger(-red, -green), -blue)
+    hue = _hue(red, green, blue, value, chroma)
     return concat([hue, _saturation(chroma, value), value], -1)
 
 
@@ -38,9 +42,17 @@ def _hue_chroma_value(rgb: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     red, green, blue = _channels(rgb)
     value = op.Max(red, green, blue)
     chroma = value - op.Min(red, green, blue)
+    return _hue(red, green, blue, value, chroma), chroma, value
+
+
+def _hue(red: Tensor, green: Tensor, blue: Tensor, value: Tensor, chroma: Tensor) -> Tensor:
     unless_red = where(green.eq(value), (blue - red) / chroma + 2, (red - green) / chroma + 4)
     hue = where(chroma > 0, where(red.eq(value), (green - blue) / chroma, unless_red), 0) / 6
-    return where(hue < 0, hue + 1, hue), chroma, value
+    return where(hue < 0, hue + 1, hue)
+
+
+def _larger(a: Tensor, b: Tensor) -> Tensor:
+    return where(a > b, a, b)
 
 
 def _saturation(chroma: Tensor, value: Tensor) -> Tensor:

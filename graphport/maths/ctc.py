@@ -8,6 +8,7 @@ import numpy as np
 
 from graphport.ir import Tensor, arange, op, stack, vector, where
 from graphport.maths.axes import Size
+from graphport.maths.checks import checked
 
 
 class Decoded(NamedTuple):
@@ -20,13 +21,20 @@ class Decoded(NamedTuple):
 
 def greedy_decode(logits: Tensor, lengths: Tensor, blank: Size, merge_repeated: bool) -> tuple[Decoded, Tensor]:
     """The best class at each step, without the blanks; and the sum of those classes' logits, as [batch, 1]."""
+    lengths = _checked_lengths(lengths, logits)
     logits = logits.swapaxes(0, 1)
     labels = op.ArgMax(logits, axis=2, keepdims=0)
-    is_live = arange(logits.dim(1)) < vector(lengths)[:, None]
+    is_live = arange(logits.dim(1)) < lengths[:, None]
     is_kept = is_live & ~labels.eq(blank)
     if merge_repeated:
         is_kept &= ~_repeats(labels)
     return _compacted(labels, is_kept), where(is_live, logits.max(2), 0).sum(1, keepdims=True)
+
+
+def _checked_lengths(lengths: Tensor, logits: Tensor) -> Tensor:
+    lengths = vector(lengths)
+    lengths = checked(lengths, lengths.size().eq(logits.dim(1)), "there must be a length for each sample")
+    return checked(lengths, lengths <= logits.dim(0), "a length must not exceed the number of steps")
 
 
 def _repeats(labels: Tensor) -> Tensor:

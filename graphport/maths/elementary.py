@@ -20,6 +20,11 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     return total
 
 
+def lerp(start: Tensor, end: Tensor, fraction: Tensor) -> Tensor:
+    """Linear interpolation, in the form that is exact between equal values."""
+    return start + (end - start) * fraction
+
+
 def expm1(x: Tensor) -> Tensor:
     # Dividing by log(u) cancels the rounding error of u = exp(x), which is all there is of u - 1 for small x.
     u = op.Exp(x)

@@ -6,151 +6,206 @@ Each step updates every matrix of the batch whole, through masks, so that no sha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, constant, full, loop, op, where
+from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, where, zeros_like
+from graphport.maths.axes import Size
 from graphport.maths.complex import adjoint, conj, imag, modulus, real, squared_modulus
 
 _SWEEPS = 40  # Jacobi's method converges quadratically, and needs about ten
+_MOST_ROOT_STEPS = 200
 
 
 def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, beta: float = 1, **flips: int) -> Tensor:
-    """ONNX's Gemm. As in BLAS, c is not read if beta is 0."""
-    y = (a.transpose() if flips.get("transA") else a) @ (b.transpose() if flips.get("transB") else b)
-    y = y if alpha == 1 else y * alpha
-    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+    """The IR's Gemm. As in BLAS, c is not read if beta is 0."""
+    if flips.get("transA"):
+        a = a.transpose()
+    if flips.get("transB"):
+        b = b.transpose()
+    y = _scaled(a @ b, alpha)
+    if c is None or beta == 0:
+        return y
+    return y + _scaled(c, beta)
 
 
-def eye(rows: Any, columns: Any) -> Tensor:
+def tridiagonal_product(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -> Tensor:
+    """Each diagonal is a column, with an entry for each row of the matrix."""
+    blank_row = zeros_like(b[..., :1, :])
+    from_above = concat([above[..., :-1, :] * b[..., 1:, :], blank_row], -2)
+    from_below = concat([blank_row, below[..., 1:, :] * b[..., :-1, :]], -2)
+    return (from_above + main * b + from_below).assume(b.shape)
+
+
+def eye(rows: Size, columns: Size) -> Tensor:
     """Where the diagonal is."""
     return arange(rows)[:, None].eq(arange(columns))
 
 
-def identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
+def identity(like: Tensor, rows: Size, columns: Size) -> Tensor:
     """An identity matrix for each of the batch."""
     return eye(rows, columns).astype(like.dtype).expand(like.dims(0, -2), rows, columns)
 
 
 def diagonal(a: Tensor) -> Tensor:
-    rows = a.dim(-2)
     columns = a.dim(-1)
-    count = rows if a.shape[-1] == a.shape[-2] else op.Min(rows, columns)
-    return op.Gather(a.reshape(a.dims(0, -2), rows * columns), arange(count) * (columns + 1), axis=-1)
+    flat = a.reshape(a.dims(0, -2), a.dim(-2) * columns)
+    return op.Gather(flat, arange(_shorter_side(a)) * (columns + 1), axis=-1)
 
 
-def lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """L (less its unit diagonal) and U in one matrix, the order of the rows, and that permutation's sign."""
+# Elimination
+
+
+class LU(NamedTuple):
+    """A square matrix with its rows in `order`, as the product of a lower and an upper triangle."""
+
+    packed: Tensor  # both triangles; the lower one's diagonal is all ones, and left out
+    order: Tensor
+    sign: Tensor  # of that permutation
+
+    def solve(self, b: Tensor) -> Tensor:
+        size = self.packed.dim(-1)
+        lower = where(eye(size, size), 1, self.packed)
+        halfway = solve_triangular(lower, _take(b, self.order[..., None], -2), lower=True)
+        return solve_triangular(self.packed, halfway, lower=False)
+
+    def inverse(self) -> Tensor:
+        size = self.packed.dim(-1)
+        return self.solve(identity(self.packed, size, size))
+
+    def log_determinant(self) -> tuple[Tensor, Tensor]:
+        """The determinant's sign, and the logarithm of its modulus."""
+        pivots = diagonal(self.packed)
+        last = pivots.rank - 1
+        return self.sign * op.Sign(pivots).prod(last), op.Log(modulus(pivots)).sum(last)
+
+    def is_singular(self, source_type: np.dtype) -> Tensor:
+        """Whether a pivot is 0, or only the rounding error of the terms that cancelled in it.
+
+        The matrix was of `source_type` before it became double. No rows or columns count as small for their scale.
+        """
+        at = arange(self.packed.dim(-1))
+        sizes = modulus(self.packed)
+        terms = where(at[:, None] > at, sizes * sizes.swapaxes(-1, -2), 0).sum(sizes.rank - 1)
+        # Narrower numbers leave room for errors to add up, far below anything that they can tell apart.
+        noise = max(float(ml_dtypes.finfo(source_type).eps) / 4096, _epsilon(sizes) / 2)
+        return any_of(diagonal(sizes) <= terms * noise, sizes.rank - 2)
+
+
+def lu(a: Tensor) -> LU:
     at = arange(a.dim(-1))
 
-    def step(k: Tensor, a: Tensor, order: Tensor, sign: Tensor) -> list[Tensor]:
-        pivot = op.ArgMax(where(at >= k, modulus(a[..., k]), -1), axis=a.rank - 2)
-        swap = where(at.eq(k), pivot, where(at.eq(pivot), k, at))
+    def eliminate(k: Tensor, a: Tensor, order: Tensor, sign: Tensor) -> list[Tensor]:
+        sizes = modulus(a[..., k])
+        sizes = where(op.IsNaN(sizes), np.inf, sizes)  # so that it spreads, and is not swapped for a finished row
+        best = op.ArgMax(where(at >= k, sizes, -1), axis=a.rank - 2)
+        swap = where(at.eq(k), best, where(at.eq(best), k, at))
         a = _take(a, swap[..., None], -2)
         row = a[..., None, k, :]
         column = a[..., k, None]
-        factors = where(row[..., k, None].eq(0), column, column / row[..., k, None])
-        a = where(at[:, None] > k, where(at > k, a - factors * row, where(at.eq(k), factors, a)), a)
-        return [a, _take(order, swap, -1), where(pivot[..., 0].eq(k), sign, -sign)]
+        pivot = row[..., k, None]
+        factors = where(pivot.eq(0), column, column / pivot)
+        lower_rows = where(at > k, a - factors * row, where(at.eq(k), factors, a))
+        a = where(at[:, None] > k, lower_rows, a)
+        return [a, _take(order, swap, -1), where(best[..., 0].eq(k), sign, -sign)]
 
     start = [a, at.expand(a.dims(0, -1)), full(a.dims(0, -2), 1, a.dtype)]
-    packed, order, sign = _repeat(step, start, a.dim(-1))
-    return packed, order, sign
+    return LU(*_repeat(eliminate, start, a.dim(-1)))
 
 
 def determinant(a: Tensor) -> Tensor:
-    packed, _, sign = lu(a)
-    return sign * diagonal(packed).prod(a.rank - 2)
+    factors = lu(a)
+    return factors.sign * diagonal(factors.packed).prod(a.rank - 2)
 
 
 def solve_triangular(a: Tensor, b: Tensor, *, lower: bool) -> Tensor:
     """The other triangle is not read. The batches broadcast."""
     size = a.dim(-1)
-    at = arange(a.dim(-1))[:, None]
+    rows = arange(size)[:, None]
 
-    def step(i: Tensor, b: Tensor) -> list[Tensor]:
+    def substitute(i: Tensor, b: Tensor) -> list[Tensor]:
         k = i if lower else size - 1 - i
+        is_pending = rows > k if lower else rows < k
         solved = b[..., None, k, :] / a[..., k, k, None, None]
-        return [where(at.eq(k), solved, where(at > k if lower else at < k, b - a[..., k, None] * solved, b))]
+        return [where(rows.eq(k), solved, where(is_pending, b - a[..., k, None] * solved, b))]
 
-    return _repeat(step, [b.expand(a.dims(0, -2), 1, 1)], size)[0]
-
-
-def solve(a: Tensor, b: Tensor) -> Tensor:
-    packed, order, _ = lu(a)
-    unit = where(eye(a.dim(-1), a.dim(-1)), 1, packed)
-    return solve_triangular(packed, solve_triangular(unit, _take(b, order[..., None], -2), lower=True), lower=False)
-
-
-def inverse(a: Tensor) -> Tensor:
-    return solve(a, identity(a, a.dim(-1), a.dim(-1)))
+    return _repeat(substitute, [b.expand(a.dims(0, -2), 1, 1)], size)[0]
 
 
 def square_root(a: Tensor) -> Tensor:
     """The principal root, by Denman and Beavers's iteration; NaN where that does not settle, as if there is none."""
-    matrix = [a.rank - 2, a.rank - 1]
 
-    def is_far(x: Tensor, y: Tensor, tolerance: float) -> Tensor:
-        return modulus(x - y).sum(matrix, keepdims=True) > modulus(y).sum(matrix, keepdims=True) * tolerance
+    def is_near(x: Tensor, y: Tensor, tolerance: float) -> Tensor:
+        return _matrix_sums(modulus(x - y)) <= _matrix_sums(modulus(y)) * tolerance
 
-    def step(_: Tensor, root: Tensor, reciprocal: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        better = [((x + inverse(y)) / 2).assume(a.shape) for x, y in ((root, reciprocal), (reciprocal, root))]
-        return any_of(is_far(better[0], root, 1e-12)), better, []
+    def step(_: Tensor, root: Tensor, inverse_root: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        new_root = ((root + lu(inverse_root).inverse()) / 2).assume(a.shape)
+        new_inverse_root = ((inverse_root + lu(root).inverse()) / 2).assume(a.shape)
+        is_lost = op.IsNaN(_matrix_sums(modulus(new_root)))
+        return any_of(~(is_near(new_root, root, 1e-12) | is_lost)), [new_root, new_inverse_root], []
 
-    root = loop(step, [a, identity(a, a.dim(-1), a.dim(-1))], trips=200)[0]
-    return where(is_far(root @ root, a, 1e-8), np.nan, root)
+    root, _ = loop(step, [a, identity(a, a.dim(-1), a.dim(-1))], trips=_MOST_ROOT_STEPS)
+    return where(is_near(root @ root, a, 1e-8), root, np.nan)
 
 
 def cholesky(a: Tensor) -> Tensor:
-    """From the lower triangle. A matrix that is not positive definite leaves NaNs on the diagonal."""
+    """From the lower triangle. That of the result is all NaN if the matrix is not positive definite."""
     at = arange(a.dim(-1))
 
-    def step(k: Tensor, a: Tensor) -> list[Tensor]:
+    def eliminate(k: Tensor, a: Tensor) -> list[Tensor]:
         column = a[..., k, None] / op.Sqrt(real(a[..., k, k, None, None])).astype(a.dtype)
         finished = where(at[:, None] >= k, column, 0)
-        return [where(at.eq(k), finished, where(at > k, a - column * adjoint(column), a))]
+        pending = where(at > k, a - column * adjoint(column), a)
+        return [where(at.eq(k), finished, pending)]
 
-    return _repeat(step, [a], a.dim(-1))[0]
+    [factor] = _repeat(eliminate, [a], a.dim(-1))
+    failed = any_of(~(real(diagonal(factor)) > 0), a.rank - 2)
+    return where(failed[..., None, None] & (at[:, None] >= at), np.nan, factor)
+
+
+# Orthogonal factors
 
 
 def qr(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor]:
     """By Householder reflections, with LAPACK's signs."""
-    rows = a.dim(-2)
     count = _shorter_side(a)
-    down = arange(rows)[:, None]
-    across = arange(a.dim(-1))
+    rows = arange(a.dim(-2))[:, None]
+    columns = arange(a.dim(-1))
 
-    def reflect(k: Tensor, r: Tensor, vectors: Tensor, scales: Tensor) -> list[Tensor]:
+    def reflect(k: Tensor, r: Tensor, normals: Tensor, scales: Tensor) -> list[Tensor]:
         head = r[..., k, k, None, None]
-        tail = where(down > k, r[..., k, None], 0)
-        rest = squared_modulus(tail).sum(a.rank - 2, keepdims=True)
-        length = op.Sqrt(rest + squared_modulus(head))
-        is_done = rest.eq(0) & imag(head).eq(0)
+        tail = where(rows > k, r[..., k, None], 0)
+        tail_squares = squared_modulus(tail).sum(a.rank - 2, keepdims=True)
+        length = op.Sqrt(tail_squares + squared_modulus(head))
+        is_done = tail_squares.eq(0) & imag(head).eq(0)
         target = where(real(head) >= 0, -length, length).astype(a.dtype)
-        v = where(down.eq(k), 1, tail / where(is_done, 1, head - target))
+        normal = where(rows.eq(k), 1, tail / where(is_done, 1, head - target))
         scale = where(is_done, 0, (target - head) / target)
-        r = r - conj(scale) * v * (adjoint(v) @ r)
-        return [r, where(across.eq(k), v, vectors), where(across.eq(k), scale, scales)]
+        r = r - conj(scale) * normal * (adjoint(normal) @ r)
+        return [r, where(columns.eq(k), normal, normals), where(columns.eq(k), scale, scales)]
 
-    r, vectors, scales = _repeat(reflect, [a, a, full([a.dims(0, -2), 1, a.dim(-1)], 0, a.dtype)], count)
+    no_scales = full([a.dims(0, -2), 1, a.dim(-1)], 0, a.dtype)
+    r, normals, scales = _repeat(reflect, [a, a, no_scales], count)
 
     def unreflect(i: Tensor, q: Tensor) -> list[Tensor]:
-        v = vectors[..., count - 1 - i, None]
+        normal = normals[..., count - 1 - i, None]
         scale = scales[..., count - 1 - i, None]
-        return [q - scale * v * (adjoint(v) @ q)]
+        return [q - scale * normal * (adjoint(normal) @ q)]
 
-    (q,) = _repeat(unreflect, [identity(a, rows, rows if complete else count)], count)
-    r = where(down <= across, r, 0)
+    width = a.dim(-2) if complete else count
+    [q] = _repeat(unreflect, [identity(a, a.dim(-2), width)], count)
+    r = where(rows <= columns, r, 0)
     return q, r if complete else r[..., :count, :]
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, of which only the lower triangle is read."""
     size = a.dim(-1)
-    at = arange(a.dim(-1))
+    at = arange(size)
     a = where(at[:, None] >= at, a, adjoint(a))
-    negligible = modulus(a).max([a.rank - 2, a.rank - 1], keepdims=True) * _epsilon(a)
+    negligible = modulus(a).max(_matrix_axes(a), keepdims=True) * _epsilon(a)
 
     def step(partners: Tensor, a: Tensor, v: Tensor) -> tuple[Tensor, list[Tensor]]:
         couplings = diagonal(a[..., partners])[..., None, :]
@@ -171,16 +226,17 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
     size = a.dim(-1)
     count = _shorter_side(a)
     down = a.rank - 2
-    scale = op.Max(modulus(a).max([down, down + 1], keepdims=True), 1e-300)  # so that squares stay in range
+    scale = op.Max(modulus(a).max(_matrix_axes(a), keepdims=True), 1e-300)  # so that squares stay in range
     a = a / scale.astype(a.dtype)
-    noise = squared_modulus(a).sum([down, down + 1], keepdims=True) * _epsilon(a) ** 2
+    noise = _matrix_sums(squared_modulus(a)) * _epsilon(a) ** 2
 
     # Rotate pairs of columns until all are orthogonal. Their lengths are then the singular values.
     def step(partners: Tensor, a: Tensor, v: Tensor) -> tuple[Tensor, list[Tensor]]:
         squares = squared_modulus(a).sum(down, keepdims=True)
         couplings = (conj(a) * a[..., partners]).sum(down, keepdims=True)
-        negligible = op.Max(op.Sqrt(squares) * op.Sqrt(squares[..., partners]) * _epsilon(a), noise * _epsilon(a))
-        turning, rotate = _rotation(squares, couplings, partners, 4 * negligible)
+        length_products = op.Sqrt(squares) * op.Sqrt(squares[..., partners])
+        negligible = op.Max(length_products, noise) * (4 * _epsilon(a))
+        turning, rotate = _rotation(squares, couplings, partners, negligible)
         return turning, [rotate(a), rotate(v)]
 
     a, v = _jacobi(step, [a, identity(a, size, size)], size)
@@ -189,8 +245,9 @@ def svd(a: Tensor, *, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
     v = _take(v, order[..., None, :], -1)
     # Dividing by the lengths would fail for the columns that are zero; reflections complete the basis.
     u, r = qr(a[..., :count], complete=complete)
-    flipped = op.Pad(real(diagonal(r)) < 0, op.Concat([0], (u.dim(-1) - count)[None], axis=0), None, [down])
-    u = where(flipped[..., None, :], -u, u).assume(u.shape)
+    added_columns = (u.dim(-1) - count)[None]
+    is_flipped = op.Pad(real(diagonal(r)) < 0, op.Concat([0], added_columns, axis=0), None, [down])
+    u = where(is_flipped[..., None, :], -u, u).assume(u.shape)
     return lengths[..., :count] * scale[..., 0], u, v if complete else v[..., :count]
 
 
@@ -200,12 +257,13 @@ def _jacobi(step: Callable[..., tuple[Tensor, list[Tensor]]], state: Sequence[Te
     In round r, i and j are partners if i + j ≡ r: the pairs of a round are disjoint, and `size` rounds meet them all.
     """
 
-    def body(r: Tensor, calm: Tensor, *state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        turning, following = step((r - arange(size)) % op.Max(size, 1), *state)
-        calm = where(any_of(turning), 0, calm + 1)
-        return calm < size, [calm, *following], []
+    def one_round(r: Tensor, calm_rounds: Tensor, *state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        partners = (r - arange(size)) % op.Max(size, 1)
+        turning, following = step(partners, *state)
+        calm_rounds = where(any_of(turning), 0, calm_rounds + 1)
+        return calm_rounds < size, [calm_rounds, *following], []
 
-    return loop(body, [constant(0), *state], trips=_SWEEPS * size)[1:]
+    return loop(one_round, [constant(0), *state], trips=_SWEEPS * size)[1:]
 
 
 def _rotation(
@@ -221,7 +279,11 @@ def _rotation(
     tangent = where(turning, op.Sign(side) / (abs(gap) + op.Sqrt(1 + gap * gap)), 0)
     cosine = 1 / op.Sqrt(1 + tangent * tangent)
     sine = where(turning, (cosine * tangent / strength).astype(couplings.dtype) * conj(couplings), 0)
-    return turning, lambda x: x * cosine.astype(x.dtype) - x[..., partners] * sine
+
+    def rotate(x: Tensor) -> Tensor:
+        return x * cosine.astype(x.dtype) - x[..., partners] * sine
+
+    return turning, rotate
 
 
 def _repeat(step: Callable[..., list[Tensor]], state: Sequence[Tensor], trips: Tensor) -> list[Tensor]:
@@ -231,12 +293,26 @@ def _repeat(step: Callable[..., list[Tensor]], state: Sequence[Tensor], trips: T
 
 
 def _sorted(x: Tensor, *, falling: bool) -> tuple[Tensor, Tensor]:
-    """The values and their places, along the last axis. TopK refuses a count that it can see is 0."""
-    return (x, full(x.dims(), 0, np.int64)) if x.shape[-1] == 0 else op.TopK(x, x.dims(-1), largest=falling)
+    """The values and their places, along the last axis."""
+    if x.shape[-1] == 0:  # TopK refuses a count that it can see is 0
+        return x, full(x.dims(), 0, np.int64)
+    return op.TopK(x, x.dims(-1), largest=falling)
 
 
 def _take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return op.GatherElements(x, positions.expand(x.dims()), axis=axis).assume(x.shape)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _matrix_axes(a: Tensor) -> list[int]:
+    return [a.rank - 2, a.rank - 1]
+
+
+def _matrix_sums(a: Tensor) -> Tensor:
+    return a.sum(_matrix_axes(a), keepdims=True)
 
 
 def _shorter_side(a: Tensor) -> Tensor:

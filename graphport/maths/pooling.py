@@ -12,6 +12,7 @@ import numpy as np
 from graphport.ir import Tensor, arange, constant, full, op, values, vector, where, zeros_like
 from graphport.maths.axes import Size
 from graphport.maths.convolution import input_gradient
+from graphport.maths.provenance import may_mark_gaps
 from graphport.maths.windows import Window, extents, has_zero, pad_spatial, patches, sizes, window_of
 
 
@@ -49,6 +50,27 @@ def empty_result(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor | N
     return None
 
 
+def whole_windows(pooled: Tensor, x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
+    """A pool of `x`, less the window that onnxruntime makes up for an input a little shorter than the kernel."""
+    if not window.is_static:
+        return pooled
+    counts = window.output_sizes(sizes(x, 2), kernel)
+    crops = []
+    for axis, count in enumerate(counts):
+        padded_kernel = kernel[axis] - window.begins[axis] - window.ends[axis]
+        may_be_short = isinstance(count, Tensor) and window.strides[axis] > 1 and padded_kernel > 1
+        crops.append(slice(count) if may_be_short else slice(None))
+    return pooled[:, :, *crops]
+
+
+def without_gaps(x: Tensor) -> Tensor:
+    """x with the lowest number for each NaN that marks a missing value, so that a max pool passes over it."""
+    if not may_mark_gaps(x):
+        return x
+    floor = _lowest_finite(x.dtype)
+    return where(x > floor, x, floor)
+
+
 def max_pool(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     if not window.is_static:
         x = pad_spatial(x, window.pads, lowest(x.dtype))
@@ -57,8 +79,14 @@ def max_pool(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
 
 def average_pool(x: Tensor, kernel: Sequence[int], window: Window, count_pads: bool = False) -> Tensor:
     """The mean of each window. Padding is left out, or with `count_pads` taken as zeros."""
+    if _is_global(x, kernel, window):
+        return op.GlobalAveragePool(x)  # onnxruntime sums it faster, and with less rounding
     if window.is_static:
         return op.AveragePool(x, count_include_pad=count_pads or None, **_attributes(kernel, window))
+    leaves_no_gaps = max(window.dilations) == 1 and all(size >= step for size, step in zip(kernel, window.strides))
+    if window.is_same and leaves_no_gaps:  # only then does onnxruntime pad rightly; and it divides once, exactly
+        attributes = _attributes(kernel, window)
+        return op.AveragePool(x, auto_pad="SAME_UPPER", count_include_pad=count_pads or None, **attributes)
     padded_means = op.AveragePool(pad_spatial(x, window.pads), **_attributes(kernel, window))
     if count_pads:
         return padded_means
@@ -111,8 +139,7 @@ def max_pool_gradient(x: Tensor, g: Tensor, kernel: Sequence[int], window: Windo
 def average_pool_gradient(
     g: Tensor, spatial: Sequence[Size], kernel: Sequence[int], window: Window, count_pads: bool = False
 ) -> Tensor:
-    is_padded = not all(has_zero(pad) for pad in window.pads)
-    if is_padded and not count_pads:
+    if window.is_padded and not count_pads:
         g = g / _coverage(spatial, kernel, window, g.dtype)
     return spread(g / math.prod(kernel), spatial, kernel, window)
 
@@ -155,6 +182,10 @@ def _raised_windows(x: Tensor, w: Tensor, window: Window) -> tuple[Tensor, Tenso
     positions = taps(arange(x.dims(2).prod()).reshape(1, 1, x.dims(2)), -1)
     raised = taps(x, 0) + w.moveaxis(2, 0).reshape(w.dim(2), 1, 1, w.dim(0) * w.dim(1))
     return where(positions < 0, _lowest_finite(x.dtype), raised), positions
+
+
+def _is_global(x: Tensor, kernel: Sequence[int], window: Window) -> bool:
+    return not window.is_padded and x.shape[2:] == tuple(kernel) and max(window.dilations) == 1
 
 
 def _lowest_finite(dtype: np.dtype) -> float:

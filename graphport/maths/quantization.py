@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel
-from graphport.ir import Tensor, op, where
+from graphport.ir import Tensor, op, own_op, where
 from graphport.maths.elementary import round_half_away
 
 Rounding = Callable[[Tensor], Tensor]
@@ -60,16 +60,24 @@ class Grid:
     def snap(self, x: Tensor) -> Tensor:
         zero = round_half_up(-self.least * self.inverse_step)
         shifted = _clamped(x, self.least, self.most) - self.least
-        return round_half_up(shifted * self.inverse_step - zero) * self.step
+        return floor_through(shifted * self.inverse_step - zero + 0.5) * self.step
 
 
 def round_half_up(x: Tensor) -> Tensor:
     return op.Floor(x + 0.5)
 
 
-def fake_quant(x: Tensor, least: Tensor, most: Tensor, bits: int = 8, narrow: bool = False) -> Tensor:
-    """x at the nearest value of the nudged grid. A range from 0 to 0 is one that training has yet to set."""
-    return where(_is_unset(least, most), 0, Grid.nudged(least, most, bits, narrow).snap(x))
+@own_op()
+def floor_through(x: Tensor) -> Tensor:
+    """x rounded down, with the gradient of x itself."""
+    return op.Floor(x)
+
+
+@own_op()
+def fake_quant(x: Tensor, least: Tensor, most: Tensor, *, bits: int = 8, narrow: bool = False) -> Tensor:
+    """x at the nearest of evenly spaced values from about least to most. Gradients pass as if it only clamped x."""
+    snapped = Grid.nudged(least, most, bits, narrow).snap(x)
+    return where(_is_unset(least, most), 0, snapped)
 
 
 def fake_quant_gradients(
@@ -115,6 +123,7 @@ def saturate(whole: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def _is_unset(least: Tensor, most: Tensor) -> Tensor:
+    """A range from 0 to 0 is one that training has yet to set."""
     return least.eq(0) & most.eq(0)
 
 

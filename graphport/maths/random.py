@@ -13,6 +13,7 @@ from graphport.ir import Tensor, any_of, constant, full, loop, op, stack, vector
 from graphport.maths import philox, special
 from graphport.maths.arithmetic import is_finite
 from graphport.maths.axes import Size, index
+from graphport.maths.checks import checked
 from graphport.maths.sorting import search
 
 Sizes = Tensor | Sequence[Size]
@@ -81,6 +82,7 @@ Source = Stateful | Stateless
 
 def integers(source: Source, shape: Sizes, low: Tensor, high: Tensor) -> Tensor:
     """From `low` up to, but without, `high`."""
+    high = checked(high, (low < high) | vector(shape).prod().eq(0), "the range must not be empty")
     span = (index(high) - index(low)).astype(np.uint64)
     return low + (source.bits(shape, low.dtype) % span).astype(low.dtype)
 
@@ -99,6 +101,7 @@ def truncated_normal(
 ) -> Tensor:
     dtype = mean.dtype
     mean, deviation, low, high = (x.astype(_DOUBLE) for x in (mean, deviation, low, high))
+    mean = checked(mean, (deviation > 0) & (low < high), "the deviation must be positive, and the range not empty")
     standard = normal_between(source, shape, (low - mean) / deviation, (high - mean) / deviation)
     return (mean + deviation * standard).astype(dtype)
 

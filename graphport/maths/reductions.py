@@ -1,4 +1,4 @@
-"""Reductions and running totals that are right for every type and value: NaN shows, and integers wrap around.
+"""Reductions and running totals.
 
 `axes` is a sequence or a vector, which may be computed as the graph runs. An empty one reduces nothing.
 """
@@ -11,20 +11,16 @@ import numpy as np
 
 from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
 from graphport.ir.values import is_float
-from graphport.maths import wrapping
 from graphport.maths.arithmetic import log_add_exp
-from graphport.maths.axes import from_front, is_known
-from graphport.maths.checks import is_never_negative
+from graphport.maths.axes import from_front
+from graphport.maths.checks import checked, is_never_negative
 from graphport.maths.complex import squared_modulus
 
 Axes = Tensor | Sequence[int]
 
 
 def total(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
-    axes = _counted_from_front(x, axes)
-    if _may_overflow(x):
-        return wrapping.total(x, axes, keepdims)
-    return x.sum(axes, keepdims)
+    return x.sum(_counted_from_front(x, axes), keepdims)
 
 
 def mean(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
@@ -42,18 +38,15 @@ def mean(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
 
 
 def product(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
-    axes = _counted_from_front(x, axes)
-    if _may_overflow(x):
-        return wrapping.product(x, axes, keepdims)
-    return x.prod(axes, keepdims)
+    return x.prod(_counted_from_front(x, axes), keepdims)
 
 
 def maximum(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
-    return _extreme("ReduceMax", x, axes, keepdims)
+    return x.max(_counted_from_front(x, axes), keepdims)
 
 
 def minimum(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
-    return _extreme("ReduceMin", x, axes, keepdims)
+    return x.min(_counted_from_front(x, axes), keepdims)
 
 
 def any_true(x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
@@ -105,30 +98,19 @@ def _doubling_scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, exclu
     return loop(step, [start, constant(1)])[0]
 
 
-def _extreme(op_type: str, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
-    axes = _counted_from_front(x, axes)
-    extreme = x.reduce(op_type, axes, keepdims)
-    if not is_float(x.dtype) or extreme == x or extreme.const is not None:
-        return extreme
-    # onnxruntime passes over most NaNs. A sum of magnitudes is NaN just when one of them is.
-    has_nan = op.IsNaN(abs(x).sum(axes, keepdims))
-    return where(has_nan, np.nan, extreme)
-
-
 def _without_nan(x: Tensor, replacement: float) -> Tensor:
     """onnxruntime's search stops at a NaN that comes first."""
     return where(op.IsNaN(x), replacement, x) if is_float(x.dtype) else x
 
 
-def _may_overflow(x: Tensor) -> bool:
-    """Constants are folded exactly, and sizes are small."""
-    return x.dtype.kind in "iu" and x.const is None and not is_known(x)
-
-
 def _counted_from_front(x: Tensor, axes: Axes) -> Tensor:
-    """onnxruntime ignores the negative axes of an empty tensor."""
+    """Each of the axes once, as far as they are known."""
     if not isinstance(axes, Tensor):
         axes = vector(axes)
     if axes.const is None or (x.known_shape is None and not is_never_negative(axes)):
-        return vector(axes) % op.Max(rank_of(x), 1)
+        axes = vector(axes)
+        rank = rank_of(x)
+        if axes.const is None:
+            axes = checked(axes, (axes >= -rank) & (axes < rank), "the axes must be in range").assume(axes.shape)
+        return axes % op.Max(rank, 1)
     return vector(sorted({from_front(int(axis), x) for axis in axes.const.flat}))

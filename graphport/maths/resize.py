@@ -14,8 +14,10 @@ import numpy as np
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, dims, full, op, stack, vector, where
 from graphport.maths.axes import single
-from graphport.maths.elementary import round_half_away
+from graphport.maths.checks import checked
+from graphport.maths.elementary import lerp, round_half_away
 from graphport.maths.filters import Filter, keys_cubic
+from graphport.maths.provenance import may_mark_gaps
 
 _CUBIC_STEPS = 1024  # between two pixels: image libraries read their cubic weights from a table
 _NEGLIGIBLE = 1000 * float(np.finfo(np.float32).tiny)  # weights that sum to less are not normalized
@@ -76,12 +78,19 @@ class Stretch:
         points = self._points()
         return points - 0.5 if self.alignment is Alignment.HALF_PIXEL else points
 
+    def neighbors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The old pixels before and after each new one, and how far it lies from the first."""
+        centers = self.centers()
+        below = op.Floor(centers)
+        return self.clamp(below), self.clamp(op.Ceil(centers)), centers - below
+
     def nearest(self) -> Tensor:
         rounded = round_half_away if self.alignment is Alignment.CORNERS else op.Floor
         return self.clamp(rounded(self._points()))
 
     def clamp(self, pixels: Tensor) -> Tensor:
-        return op.Min(op.Max(pixels.astype(np.int64), 0), self.old - 1)
+        inside = op.Min(op.Max(pixels.astype(np.int64), 0), self.old - 1)
+        return checked(inside, self.new > 0, "the new size must be positive")
 
     def _points(self) -> Tensor:
         counted = single(arange(self.new))
@@ -94,7 +103,26 @@ Method = Callable[[Stretch], Taps]
 
 
 def bilinear(x: Tensor, size: Tensor, alignment: Alignment) -> Tensor:
+    # Where a new pixel lies right on an old one, the IR's Resize reads the next one too, and 0 · NaN is NaN.
+    if may_mark_gaps(x) and any(map(_may_hit_a_pixel, _stretches(x.dims(1, 3), size, alignment))):
+        return exact_bilinear(x, size, alignment)
     return _resize_op(x, size, mode="linear", coordinate_transformation_mode=alignment.value)
+
+
+def exact_bilinear(x: Tensor, size: Tensor, alignment: Alignment) -> Tensor:
+    """Slower than the IR's Resize, but even areas keep their value to the last bit."""
+    rows, columns = _stretches(x.dims(1, 3), size, alignment)
+
+    def across(image: Tensor) -> Tensor:
+        left, right, fraction = columns.neighbors()
+        return lerp(image[:, :, left], image[:, :, right], fraction[:, None].astype(x.dtype))
+
+    top, bottom, fraction = rows.neighbors()
+    fraction = fraction[:, None, None].astype(x.dtype)
+    if (rows.old < 2 * rows.new).const:  # then fewer rows are interpolated before they are picked than after
+        x = across(x)
+        return lerp(x[:, top], x[:, bottom], fraction)
+    return lerp(across(x[:, top]), across(x[:, bottom]), fraction)
 
 
 def nearest(x: Tensor, size: Tensor, alignment: Alignment) -> Tensor:
@@ -117,8 +145,16 @@ def nearest_gradient(g: Tensor, old_size: Tensor, alignment: Alignment) -> Tenso
     return g
 
 
+def area(x: Tensor, size: Tensor, alignment: Alignment = Alignment.HALF_PIXEL) -> Tensor:
+    """Each new pixel is the mean of what it covers."""
+    rows, columns = _stretches(x.dims(1, 3), size, alignment)
+    totals = _overlaps(rows).forward(_overlaps(columns).forward(x, columns.axis), rows.axis)
+    height, width = (where(stretch.step > 0, stretch.step, 1) for stretch in (rows, columns))
+    return totals * (1 / (height * width)).astype(x.dtype)
+
+
 def resample(x: Tensor, size: Tensor, method: Method, alignment: Alignment = Alignment.HALF_PIXEL) -> Tensor:
-    """`method` is `linear`, `cubic`, `area` or a result of `filtered`."""
+    """`method` is `linear`, `cubic` or a result of `filtered`."""
     for stretch in _stretches(x.dims(1, 3), size, alignment):
         x = method(stretch).forward(x, stretch.axis)
     return x
@@ -133,11 +169,8 @@ def resample_gradient(
 
 
 def linear(stretch: Stretch) -> Taps:
-    centers = stretch.centers()
-    below = op.Floor(centers)
-    fraction = centers - below
-    weights = stack([1 - fraction, fraction], 1)
-    return Taps(stretch.clamp(stack([below, op.Ceil(centers)], 1)), weights)
+    before, after, fraction = stretch.neighbors()
+    return Taps(stack([before, after], 1), stack([1 - fraction, fraction], 1))
 
 
 def cubic(stretch: Stretch) -> Taps:
@@ -147,26 +180,13 @@ def cubic(stretch: Stretch) -> Taps:
     below = op.Floor(centers)
     offsets = constant([-1.0, 0.0, 1.0, 2.0])
     fraction = op.Round((centers - below) * _CUBIC_STEPS) / _CUBIC_STEPS
-    distances = abs(fraction - offsets)
+    distances = abs(fraction - offsets).astype(np.float64)
     pixels = stretch.clamp(below + offsets)
     if not is_half_pixel:
-        return Taps(pixels, keys_cubic(distances, -0.75))
-    weights = keys_cubic(distances, -0.5)
+        return Taps(pixels, single(keys_cubic(distances, -0.75)))
+    weights = single(keys_cubic(distances, -0.5))
     is_inside = single(pixels).eq(below + offsets)
     return Taps(pixels, _normalized(where(is_inside, weights, 0)))
-
-
-def area(stretch: Stretch) -> Taps:
-    """Each new pixel is the mean of what it covers."""
-    counted = single(arange(stretch.new))[:, None]
-    start = counted * stretch.step
-    end = (counted + 1) * stretch.step
-    first = op.Floor(start)
-    widest = op.Max((op.Ceil(end) - first).max(), 1)
-    pixels = first + single(arange(widest))
-    overlap = op.Max(op.Min(pixels + 1, end) - op.Max(pixels, start), 0)
-    weights = where(stretch.step > 0, overlap / stretch.step, 1)  # aligned corners on a single pixel cover no area
-    return Taps(stretch.clamp(op.Min(pixels, op.Ceil(end) - 1)), weights)
 
 
 def filtered(kernel: Filter, antialias: bool, scale: Tensor | None = None, shift: Tensor | None = None) -> Method:
@@ -177,7 +197,7 @@ def filtered(kernel: Filter, antialias: bool, scale: Tensor | None = None, shift
 
     def taps(stretch: Stretch) -> Taps:
         factor = single(stretch.new) / single(stretch.old) if scale is None else scale[stretch.axis - 1]
-        step = 1 / factor
+        step = 1 / checked(factor, factor > 0, "the scale must be positive")
         widening = op.Max(step, 1) if antialias else constant(1.0)
         points = (single(arange(stretch.new)) + 0.5) * step
         if shift is not None:
@@ -193,8 +213,27 @@ def filtered(kernel: Filter, antialias: bool, scale: Tensor | None = None, shift
     return taps
 
 
+def _overlaps(stretch: Stretch) -> Taps:
+    """How much of each old pixel a new one covers."""
+    counted = single(arange(stretch.new))[:, None]
+    start = counted * stretch.step
+    end = (counted + 1) * stretch.step
+    first = op.Floor(start)
+    widest = op.Max((op.Ceil(end) - first).max(), 1)
+    pixels = first + single(arange(widest))
+    overlap = op.Max(op.Min(pixels + 1, end) - op.Max(pixels, start), 0)
+    overlap = where((pixels < start) & (pixels + 1 > end), stretch.step, overlap)  # end - start would be rounded
+    overlap = where(stretch.step > 0, overlap, 1)  # aligned corners on a single pixel cover no area
+    return Taps(stretch.clamp(op.Min(pixels, op.Ceil(end) - 1)), overlap)
+
+
 def _stretches(old_size: Tensor, new_size: Tensor, alignment: Alignment) -> list[Stretch]:
     return [Stretch(i + 1, vector(old_size)[i], vector(new_size)[i], alignment) for i in (0, 1)]
+
+
+def _may_hit_a_pixel(stretch: Stretch) -> bool:
+    centers = stretch.centers().const
+    return centers is None or bool(((centers < 0) | (centers % 1 == 0)).any())
 
 
 def _repeats(pixels: Tensor, factor: int, alignment: Alignment) -> bool:
@@ -238,4 +277,4 @@ def _add_at(x: Tensor, pixels: Tensor, axis: int, size: Tensor) -> Tensor:
 
 def _normalized(weights: Tensor) -> Tensor:
     total = weights.sum(1, keepdims=True)
-    return where(abs(total) >= _NEGLIGIBLE, weights / total, 0)
+    return where(abs(total) >= _NEGLIGIBLE, weights * (1 / total), 0)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphport.ir import Tensor, arange, full, op, stack, vector, where
+from graphport.maths.arithmetic import is_finite
 from graphport.maths.axes import single
-from graphport.maths.elementary import round_half_away
+from graphport.maths.checks import checked, in_range
+from graphport.maths.elementary import lerp, round_half_away
 
 
 class Fill(enum.Enum):
@@ -82,8 +84,10 @@ def crop_and_resize(x: Tensor, boxes: Tensor, images: Tensor, size: Tensor, near
     points = _crop_points(x.dims(), boxes, images, size)
     if nearest:
         return points.keep(points.rounded().read(x), fill)
-    shares = [corner.points.read(x) * (corner.row_weight * corner.column_weight) for corner in points.corners()]
-    return points.keep(op.Sum(*shares), fill)
+    corners = points.corners()
+    top_left, top_right, bottom_left, bottom_right = (corner.points.read(x) for corner in corners)
+    _, down, across = corners[-1]
+    return points.keep(lerp(lerp(top_left, top_right, across), lerp(bottom_left, bottom_right, across), down), fill)
 
 
 def crop_image_gradient(g: Tensor, boxes: Tensor, images: Tensor, shape: Tensor, nearest: bool) -> Tensor:
@@ -125,7 +129,8 @@ def crop_boxes_gradient(g: Tensor, x: Tensor, boxes: Tensor, images: Tensor) -> 
 
 
 def _crop_points(shape: Tensor, boxes: Tensor, images: Tensor, size: Tensor) -> Points:
-    boxes = boxes.reshape(-1, 4)
+    boxes = checked(boxes, is_finite(boxes), "the boxes must be finite").reshape(-1, 4)
+    boxes = checked(boxes, size > 0, "the crop size must be positive")
 
     def spaced(axis: int) -> Tensor:
         start = boxes[:, axis : axis + 1]
@@ -135,7 +140,7 @@ def _crop_points(shape: Tensor, boxes: Tensor, images: Tensor, size: Tensor) -> 
         step = (end - start) * last / single(count - 1)
         return where(count > 1, start * last + single(arange(count)) * step, 0.5 * (start + end) * last)
 
-    images = images.reshape(-1, 1, 1).astype(np.int64)
+    images = in_range(images, shape[0], "box indices").reshape(-1, 1, 1).astype(np.int64)
     return Points(vector(shape), images, spaced(0)[:, :, None], spaced(1)[:, None])
 
 
@@ -146,6 +151,7 @@ def projective_transform(
 
     There is one for each image, or one for all. `blank` is the value of `Fill.CONSTANT`.
     """
+    transforms = checked(transforms, size > 0, "the output size must be positive")
     down = single(arange(size[0]))[:, None]
     across = single(arange(size[1]))
     t = op.Split(transforms.reshape(-1, 8, 1), axis=1, num_outputs=8, outputs=8)

@@ -37,6 +37,7 @@ class Window:
     pads: Sequence[Size]
     dilations: Sequence[int]
     group: int = 1
+    is_same: bool = False  # whether the pads are those of `Padding.SAME`
 
     @property
     def begins(self) -> Sequence[Size]:
@@ -49,6 +50,10 @@ class Window:
     @property
     def is_static(self) -> bool:
         return all(isinstance(pad, int) for pad in self.pads)
+
+    @property
+    def is_padded(self) -> bool:
+        return not all(has_zero(pad) for pad in self.pads)
 
     def output_sizes(self, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Size]:
         """How many windows fit along each axis."""
@@ -82,7 +87,7 @@ class Sliding:
                 pads = [*(span - 1 for span in extents(kernel, dilations)), *none]
             case _:
                 pads = self.padding
-        return Window(self.strides, pads, dilations, group)
+        return Window(self.strides, pads, dilations, group, is_same=self.padding is Padding.SAME)
 
 
 def sizes(x: Tensor, start: int = 0) -> list[Size]:

@@ -19,6 +19,7 @@ from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.ir.rules import op_set
 from graphport.maths import linalg
+from graphport.maths.checks import check
 from graphport.maths.complex import (
     angle,
     complex_of,
@@ -98,6 +99,9 @@ def _rule(node: ir.Node) -> Results | None:
     if own(node) in (real_part, imaginary_part):
         known = _known_parts(inputs[0])
         return known and known[own(node) is imaginary_part]
+    if own(node) is check:
+        z, ok = inputs
+        return complex_of(*repeat(node, [real(z), ok]), *repeat(node, [imag(z), ok]))
     if node.domain:
         return None
     if node.op_type in _LINEAR and attributes_of(node).get("reduction") != "mul":

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Array, Graph, Tensor, attributes, constant, dims, fold, values, weight
+from graphport.ir.own import DOMAIN
 from graphport.ir.proto import LARGE
 
 _HEIR = "heir"  # in a computed weight's `meta`: the name that it takes if the weight that it came from is gone
@@ -37,6 +38,7 @@ _COMPUTES: dict[str, Callable[..., Any]] = fold.COMPUTES | {
     "Sin": np.sin,
     "Tanh": np.tanh,
 }
+_OWN_COMPUTES: dict[str, Callable[[Array], Array]] = {"floor_through": np.floor}
 
 
 class Folding:
@@ -47,7 +49,9 @@ class Folding:
         self._copies: dict[ir.Value, int] = {}  # how many large arrays lie behind each result
 
     def __call__(self, node: ir.Node) -> list[Tensor] | None:
-        function = None if node.domain else _MOVES.get(node.op_type) or _COMPUTES.get(node.op_type)
+        function = _OWN_COMPUTES.get(node.op_type) if node.domain == DOMAIN else None
+        if not node.domain:
+            function = _MOVES.get(node.op_type) or _COMPUTES.get(node.op_type)
         given = [value for value in node.inputs if value is not None]
         if function is None or any(value.const_value is None or value.is_graph_input() for value in given):
             return None

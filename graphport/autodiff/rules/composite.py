@@ -10,6 +10,7 @@ from graphport.errors import NotDifferentiable
 from graphport.ir import Array, Tensor, zeros_like
 from graphport.maths import recurrent, sampling
 from graphport.maths.lstm import lstm_cells_bp
+from graphport.maths.quantization import fake_quant_gradients
 from graphport.schemas import layers
 from graphport.schemas.gradients import apply_backward
 
@@ -52,3 +53,13 @@ def dot_product_attention(g: Tensor, out: Tensor, *inputs: Tensor, scale: float,
     if any(wanted[3:]):  # a learnt bias needs the gradient of every score
         return pullback(lambda: layers.dot_product_attention.body(*inputs, scale=scale), [g], inputs)
     return layers.dot_product_attention_bp(*inputs[:3], g, *inputs[3:], scale=scale)
+
+
+@gradient("fake_quant")
+def fake_quant(g: Tensor, out: Tensor, x: Tensor, least: Tensor, most: Tensor, *, bits: int, narrow: bool) -> Gradients:
+    return fake_quant_gradients(g, x, least, most, bits, narrow)
+
+
+@gradient("floor_through")
+def floor_through(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
+    return (g,)

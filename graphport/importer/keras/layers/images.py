@@ -53,7 +53,7 @@ def resized(images: Tensor, size: Tensor, method: str, antialias: bool = False) 
         return resize.nearest(images, size, resize.Alignment.HALF_PIXEL)
     images = images.astype(np.float32)
     if method == "area":
-        return resize.resample(images, size, resize.area, resize.Alignment.ASYMMETRIC)
+        return resize.area(images, size, resize.Alignment.ASYMMETRIC)
     if method == "bilinear" and not antialias:
         return resize.bilinear(images, size, resize.Alignment.HALF_PIXEL)
     if method == "bicubic" and not antialias:

@@ -5,11 +5,13 @@ import operator
 from collections.abc import Callable, Sequence
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, constant, dims, op, where
+from graphport.ir import Tensor, constant, dims, op, vector, where
 from graphport.ir.rules import op_set
 from graphport.maths import arithmetic, special
 from graphport.maths.axes import align_front
+from graphport.maths.checks import non_negative
 from graphport.maths.complex import modulus
+from graphport.maths.operands import checked_sizes
 
 _SAME_NAME = op_set(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Erf Exp Floor Greater "
@@ -20,7 +22,6 @@ _ONE_TO_ONE = {name: name for name in _SAME_NAME} | {
     "RealDiv": "Div",
     "Inv": "Reciprocal",
     "Maximum": "Max",
-    "Pow": "Pow",
     "Minimum": "Min",
     "Rint": "Round",
     "IsNan": "IsNaN",
@@ -36,7 +37,6 @@ _ONE_TO_ONE = {name: name for name in _SAME_NAME} | {
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Atan2": special.atan2,
     "ClipByValue": arithmetic.clip,
-    "Cross": arithmetic.cross,
     "DivNoNan": arithmetic.divide_no_nan,
     "Expm1": arithmetic.expm1,
     "FloorDiv": arithmetic.floor_div,
@@ -75,7 +75,23 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 
 @tf_rule("AddN", "AccumulateNV2")
 def add_n(terms: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(operator.add, terms)
+    first, *others = terms
+    others = [checked_sizes(x, x.dims(), first.dims(), "the terms must have one shape") for x in others]
+    return functools.reduce(operator.add, others, first)
+
+
+@tf_rule("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if y.dtype.kind == "i":
+        y = non_negative(y, "an integer exponent")
+    return op.Pow(x, y)
+
+
+@tf_rule("Cross")
+def cross(a: Tensor, b: Tensor) -> Tensor:
+    a = checked_sizes(a, a.dims(-1), vector(3), "the vectors must have 3 elements")
+    b = checked_sizes(b, b.dims(), a.dims(), "the operands must have one shape")
+    return arithmetic.cross(a, b)
 
 
 @tf_rule("Equal", "NotEqual")
@@ -93,4 +109,10 @@ def approximate_equal(x: Tensor, y: Tensor, *, tolerance: float) -> Tensor:
 @tf_rule("Select")
 def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Unlike in SelectV2, a vector picks whole rows."""
-    return where(condition if condition.known_shape == () else align_front(condition, x), x, y)
+    if condition.known_shape == ():
+        return where(condition, x, y)
+    if condition.known_shape is not None:
+        rows = x.dims(0, condition.rank)
+        condition = checked_sizes(condition, condition.dims(), rows, "the condition must have the choices' shape")
+    condition = checked_sizes(condition, x.dims(), y.dims(), "the choices must have one shape")
+    return where(align_front(condition, x), x, y)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.rules.random import seeded, stateful
 from graphport.ir import Tensor, concat, constant, op, vector, where
 from graphport.maths import detection
 from graphport.maths.axes import ranked, single
+from graphport.maths.checks import checked, non_negative
 from graphport.maths.detection import Suppression
+from graphport.maths.random import Source
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16
@@ -43,7 +45,7 @@ def suppress(
     *,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    rule = Suppression(limit, overlap, constant(_LOWEST) if floor is None else floor)
+    rule = _suppression(limit, overlap, constant(_LOWEST) if floor is None else floor)
     kept = detection.suppress(ranked(boxes, 2), ranked(scores, 1), rule)
     numbers = kept.astype(np.int32)
     if pad_to_max_output_size:
@@ -62,8 +64,9 @@ def suppress_softly(
     *,
     pad_to_max_output_size: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    scores = checked(scores, sigma >= 0, "soft_nms_sigma must not be negative")
     numbers, final = detection.suppress_softly(
-        ranked(boxes, 2), ranked(scores, 1), Suppression(limit, overlap, floor), sigma
+        ranked(boxes, 2), ranked(scores, 1), _suppression(limit, overlap, floor), sigma
     )
     count = numbers.dim(0).astype(np.int32)
     if pad_to_max_output_size:
@@ -93,12 +96,18 @@ def suppress_combined(
 ) -> tuple[Tensor, ...]:
     boxes = ranked(boxes, 4).swapaxes(1, 2)
     scores = ranked(scores, 3).swapaxes(1, 2)
+    scores = checked(scores, (class_limit > 0) & (limit > 0), "the numbers of boxes to keep must be positive")
     total = vector(limit)
     if pad_per_class:
         total = op.Min(total, vector(class_limit) * scores.dim(1))
     found = detection.detect(boxes, scores, Suppression(class_limit, overlap, floor), total)
     chosen = op.Clip(found.boxes, 0, 1) if clip_boxes else found.boxes
     return chosen, found.scores, single(found.classes), found.counts
+
+
+def _suppression(limit: Tensor, overlap: Tensor, floor: Tensor) -> Suppression:
+    overlap = checked(overlap, (overlap >= 0) & (overlap <= 1), "iou_threshold must be from 0 to 1")
+    return Suppression(non_negative(limit, "max_output_size"), overlap, floor)
 
 
 @tf_rule("DrawBoundingBoxes", "DrawBoundingBoxesV2")
@@ -115,48 +124,30 @@ def draw(images: Tensor, boxes: Tensor, colors: Tensor | None = None) -> Tensor:
     return detection.draw(images, boxes, lambda box: palette[box % period])
 
 
-@tf_rule("SampleDistortedBoundingBox")
-def sample_v1(
-    size: Tensor,
-    boxes: Tensor,
-    *,
-    min_object_covered: float,
-    aspect_ratio_range: Sequence[float],
-    area_range: Sequence[float],
-    max_attempts: int,
-    importer: Importer,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return sample(
-        size,
-        boxes,
-        constant(min_object_covered),
-        aspect_ratio_range=aspect_ratio_range,
-        area_range=area_range,
-        max_attempts=max_attempts,
-        importer=importer,
-    )
-
-
-@tf_rule("SampleDistortedBoundingBoxV2", "StatelessSampleDistortedBoundingBox")
+@tf_rule("SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2", "StatelessSampleDistortedBoundingBox")
 def sample(
     size: Tensor,
     boxes: Tensor,
-    cover: Tensor,
+    cover: Tensor | None = None,
     key: Tensor | None = None,
     *,
     aspect_ratio_range: Sequence[float],
     area_range: Sequence[float],
     max_attempts: int,
-    importer: Importer,
+    use_image_if_no_bounding_boxes: bool,
+    min_object_covered: float = 0,
+    seed: int = 0,
+    seed2: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not 0 < max_attempts <= _MOST_ATTEMPTS:
         raise Unsupported(f"its max_attempts must be from 1 to {_MOST_ATTEMPTS}, not {max_attempts}")
-    shape = constant([4, max_attempts], np.int32)
-    dtype = np.dtype(np.float32)
-    if key is None:
-        draws = importer.apply("RandomUniform", shape, dtype=dtype)
-    else:
-        draws = importer.apply("StatelessRandomUniform", shape, key, dtype=dtype)
+    if cover is None:
+        cover = constant(min_object_covered)
+    if not use_image_if_no_bounding_boxes:
+        boxes = checked(boxes, boxes.size() > 0, "there must be a bounding box")
+    boxes = checked(boxes, (boxes >= 0) & (boxes <= 1), "the boxes' coordinates must be from 0 to 1")
+    source: Source = stateful(seed, seed2) if key is None else seeded(key)
+    draws = source.uniform([4, max_attempts], np.dtype(np.float32))
     image = single(size[:2])
     corner, extent = detection.random_crop(image, boxes, draws, cover, aspect_ratio_range, area_range)
     box = concat([corner, corner + extent]) / concat([image, image])

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.windows import DataFormat
-from graphport.ir import Tensor, full
+from graphport.ir import Tensor, full, vector
 from graphport.maths import convolution
-from graphport.maths.axes import Size, entries, ranked
+from graphport.maths.axes import Size, entries, is_known, ranked
 from graphport.maths.convolution import depthwise_filters, filters_first, filters_last
+from graphport.maths.operands import checked_sizes
 from graphport.maths.windows import has_zero, sizes
 
 Ints = Sequence[int]
@@ -46,9 +48,13 @@ def any_conv(
     dilations: Ints,
     explicit_paddings: Ints,
     batch_dims: int,
+    groups: int,
 ) -> Tensor:
     batched = x.reshape(x.dims(0, batch_dims).prod(), x.dims(batch_dims)) if batch_dims else x[None]
     order = DataFormat.of_rank(batched.rank, channels_last=data_format == "CHANNELS_LAST")
+    channels = sizes(batched)[order.channel_axis]
+    if groups not in (1, convolution.group_count(channels, sizes(w)[-2])):
+        raise InvalidModel(f"its filter does not split the input's channels into {groups} groups")
     y = conv(
         batched,
         w,
@@ -118,6 +124,9 @@ def backprop_input(
     groups = _groups(channels, sizes(w)[-2], op_name)
     w = depthwise_filters(w, groups) if _is_depthwise(op_name) else filters_first(w)
     sliding = order.sliding(strides, padding, explicit_paddings, dilations)
+    counts = sliding.window(spatial, sizes(w, 2)).output_sizes(spatial, sizes(w, 2))
+    if shape.const is not None or not is_known(shape):  # sizes that are multiples of others are taken to be g's
+        g = checked_sizes(g, g.dims(2), vector(counts), "the input does not have the size that the output calls for")
     return order.leave(convolution.transposed_conv(g, w, spatial, sliding, groups=groups))
 
 

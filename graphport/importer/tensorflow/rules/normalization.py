@@ -8,11 +8,15 @@ from graphport.ir import Tensor, constant, op
 from graphport.maths import normalization
 from graphport.maths.axes import ranked
 from graphport.maths.normalization import LocalResponse, batch_norm_gradient, beside_channels, per_channel
+from graphport.maths.operands import checked_sizes
 
 
 @tf_rule("BiasAdd", "BiasAddV1")
 def bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
-    return x + (bias if data_format == "NHWC" else per_channel(bias, x, 1))
+    is_last = data_format == "NHWC"
+    channels = x.dims(-1) if is_last else x.dims(1, 2)
+    bias = checked_sizes(bias, bias.dims(), channels, "there must be a bias for each channel")
+    return x + (bias if is_last else per_channel(bias, x, 1))
 
 
 @tf_rule("BiasAddGrad")

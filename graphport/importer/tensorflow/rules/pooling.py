@@ -10,6 +10,7 @@ from graphport.importer.tensorflow.rules.windows import DataFormat
 from graphport.ir import Tensor, arange, channels_last, full, op, zeros_like
 from graphport.maths import pooling
 from graphport.maths.axes import entries, ranked
+from graphport.maths.checks import non_negative
 from graphport.maths.windows import Window, has_zero, patches, sizes
 
 Ints = Sequence[int]
@@ -49,8 +50,11 @@ def pool(
     empty = pooling.empty_result(x, kernel, window)
     if empty is not None:
         return order.leave(empty)
+    if is_max:
+        x = pooling.without_gaps(x)
     reduce = pooling.max_pool if is_max else pooling.average_pool
-    return order.leave(reduce(x, kernel, window))
+    y = reduce(x, kernel, window)
+    return order.leave(pooling.whole_windows(y, x, kernel, window))
 
 
 @tf_rule("MaxPoolV2")
@@ -87,7 +91,7 @@ def max_pool_grad_grad_with_argmax(x: Tensor, g: Tensor, argmax: Tensor, *, incl
 
 def _batch_positions(argmax: Tensor, x: Tensor, includes_batch: bool) -> Tensor:
     """Indices into the whole of x, flattened."""
-    positions = argmax.astype(np.int64)
+    positions = non_negative(argmax, "argmax").astype(np.int64)
     return positions if includes_batch else positions + _image_starts(x)
 
 

@@ -6,8 +6,11 @@ from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, constant, op, where, zeros_like
 from graphport.maths import quantization
+from graphport.maths.checks import checked
 from graphport.maths.elementary import round_half_away
 from graphport.maths.quantization import Levels, round_half_up
+from graphport.schemas.gradients import straight_through
+from graphport.schemas.nd4j import stop_gradient
 
 _ROUNDINGS: dict[str, quantization.Rounding] = {
     "HALF_TO_EVEN": op.Round,
@@ -18,12 +21,12 @@ _ROUNDINGS: dict[str, quantization.Rounding] = {
 
 @tf_rule("FakeQuantWithMinMaxArgs")
 def fake_quant_args(x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
-    return quantization.Grid.nudged(constant(min), constant(max), num_bits, narrow_range).snap(x)
+    return fake_quant(x, constant(min), constant(max), num_bits=num_bits, narrow_range=narrow_range)
 
 
 @tf_rule("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def fake_quant(x: Tensor, least: Tensor, most: Tensor, *, num_bits: int, narrow_range: bool) -> Tensor:
-    return quantization.fake_quant(x, least, most, num_bits, narrow_range)
+    return quantization.fake_quant(x, least, most, bits=num_bits, narrow=narrow_range)
 
 
 @tf_rule("FakeQuantWithMinMaxArgsGradient")
@@ -60,25 +63,29 @@ def round_trip(
     round_mode: str = "HALF_TO_EVEN",
     narrow_range: bool = False,
     axis: int = -1,
+    op_name: str = "",
 ) -> Tensor:
     bits = bits or num_bits
     if not 0 < bits < 63:
         raise InvalidModel(f"its num_bits must be from 1 to 62, not {bits}")
+    passing = x  # what the gradient goes to
+    if op_name.endswith("V4"):
+        passing = where(_is_within(x, least, most, axis), x, stop_gradient(x))
     if range_given:
-        least = _along(least, x, axis)
+        least = _along(_ordered(least, most), x, axis)
         most = _along(most, x, axis)
     else:
         others = [other for other in range(x.rank) if other != axis]
         least = x.min(others, keepdims=True)
         most = x.max(others, keepdims=True)
     levels = Levels.of_bits(bits, signed_input, narrow=narrow_range and signed_input)
-    return quantization.fake_quant_symmetric(x, least, most, levels, _ROUNDINGS[round_mode], clamp=range_given)
+    y = quantization.fake_quant_symmetric(x, least, most, levels, _ROUNDINGS[round_mode], clamp=range_given)
+    return straight_through(y, passing)
 
 
 @tf_rule("QuantizeAndDequantizeV4Grad")
 def round_trip_grad(g: Tensor, x: Tensor, least: Tensor, most: Tensor, *, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    within = (x >= _along(least, x, axis)) & (x <= _along(most, x, axis))
-    return g * within.astype(g.dtype), zeros_like(least), zeros_like(most)
+    return g * _is_within(x, least, most, axis).astype(g.dtype), zeros_like(least), zeros_like(most)
 
 
 @tf_rule("QuantizeV2")
@@ -96,7 +103,7 @@ def quantize(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The levels, and the range that they stand for, which is widened to hold 0."""
     least_width = op.Max(abs(least), abs(most), 1) * ensure_minimum_range
-    least = op.Min(least, 0)
+    least = op.Min(_ordered(least, most), 0)
     most = op.Max(most, least + least_width, 0)
     levels = Levels.of_type(T, narrow=narrow_range and mode == "SCALED")
     if mode == "SCALED":
@@ -134,6 +141,14 @@ def dequantize(
     if mode == "MIN_FIRST":
         least = where(step.eq(0), least, round_half_away(least / step) * step)
     return ((whole - levels.first) * step + least).astype(dtype)
+
+
+def _ordered(least: Tensor, most: Tensor) -> Tensor:
+    return checked(least, ~(least > most), "the range must not end before it begins")
+
+
+def _is_within(x: Tensor, least: Tensor, most: Tensor, axis: int) -> Tensor:
+    return (x >= _along(least, x, axis)) & (x <= _along(most, x, axis))
 
 
 def _along(bound: Tensor, x: Tensor, axis: int) -> Tensor:

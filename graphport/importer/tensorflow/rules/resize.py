@@ -36,7 +36,7 @@ def bicubic(x: Tensor, size: Tensor, *, align_corners: bool, half_pixel_centers:
 
 @tf_rule("ResizeArea")
 def area(x: Tensor, size: Tensor, *, align_corners: bool) -> Tensor:
-    return resize.resample(single(ranked(x, 4)), size, resize.area, Alignment.of(align_corners))
+    return resize.area(single(ranked(x, 4)), size, Alignment.of(align_corners))
 
 
 @tf_rule("ResizeBilinearGrad", "ResizeBicubicGrad")

@@ -22,7 +22,7 @@ def crop_grad_image(g: Tensor, boxes: Tensor, images: Tensor, shape: Tensor, *, 
     return warping.crop_image_gradient(ranked(g, 4), boxes, images, shape, method == "nearest").astype(T)
 
 
-@tf_rule("CropAndResizeGradBoxes")
+@tf_rule("CropAndResizeGradBoxes", ignores=["method"])  # which can only be "bilinear"
 def crop_grad_boxes(g: Tensor, x: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
     return warping.crop_boxes_gradient(ranked(g, 4), single(ranked(x, 4)), boxes, images)
 
