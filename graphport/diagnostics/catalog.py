@@ -16,7 +16,7 @@ def catalog() -> dict[str, Any]:
     return {
         "own": [_entry(declared) for _, declared in sorted(OWN_OPS.items())],
         "tensorflow_import": tensorflow_importer.supported_ops(),
-        "tensorflow_export": _standard(tensorflow_exporter.supported_ops()),
+        "tensorflow_export": _standard(tensorflow_exporter.TARGET.supported_ops()),
         "differentiable": _standard(autodiff.differentiable_ops()),
     }
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
 
 from graphport import atomic, destinations
-from graphport.errors import InvalidInput, naming_file
-from graphport.exporter import gport, onnx
+from graphport.errors import naming_file
+from graphport.exporter import onnx
+from graphport.exporter.request import Request, Writer
+from graphport.formats import FORMATS
 from graphport.ir import Graph
 from graphport.ir.graph import require_graph
-from graphport.passes.lower import lower_keeping_stops
-from graphport.passes.opset import set_opset
-
-Writer = Callable[[Path], None]
 
 
 def save(
@@ -36,17 +31,7 @@ def translate(graph: Graph, format: str, lower: bool = False, opset: int | None 
     """Do all of `save` but the writing, so that `validate` refuses exactly what `save` does."""
     require_graph(graph)
     with naming_file(graph.source):
-        graph = graph.copy()
         if format == "onnx":
-            return onnx.translate(graph, lower, opset).write
-        if format == "gport":
-            if lower:
-                lower_keeping_stops(graph)
-            if opset is not None:
-                set_opset(graph, opset)
-            return functools.partial(gport.write, graph)
-        if opset is not None:
-            raise InvalidInput("Only ONNX has opsets")
-        from graphport.exporter import tensorflow
-
-        return tensorflow.translate(graph, format, lower)
+            return onnx.translate(graph.copy(), lower, opset).write
+        writer: Writer = FORMATS[format].load_writer().translate(graph.copy(), Request(format, lower, opset))
+        return writer

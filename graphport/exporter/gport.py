@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 from graphport import atomic
 from graphport.exporter import weights
+from graphport.exporter.request import Request, Writer
 from graphport.ir import Graph
 from graphport.ir.proto import to_proto
+from graphport.passes.lower import lower_keeping_stops
+from graphport.passes.opset import set_opset
 from graphport.schemas import gport
+
+
+def translate(graph: Graph, request: Request) -> Writer:
+    if request.lower:
+        lower_keeping_stops(graph)
+    if request.opset is not None:
+        set_opset(graph, request.opset)
+    return functools.partial(write, graph)
 
 
 def write(graph: Graph, path: Path) -> None:

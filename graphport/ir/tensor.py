@@ -316,14 +316,19 @@ def emit(op_type: str, *inputs: Any, outputs: int | None = None, **given: Any) -
     return tensors if outputs is not None or len(tensors) > 1 else tensors[0]
 
 
-class _Ops:
+class OpNamespace:
+    """Makes `namespace.Name(...)` mean `add_op("Name", ...)`."""
+
+    def __init__(self, add_op: Callable[..., Any]) -> None:
+        self._add_op = add_op
+
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if not op_type[0].isupper():
             raise AttributeError(op_type)
-        return functools.partial(emit, op_type)
+        return functools.partial(self._add_op, op_type)
 
 
-op = _Ops()
+op = OpNamespace(emit)
 
 
 def _newer(op_type: str, builder: Emitter) -> Signature:

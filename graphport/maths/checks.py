@@ -13,6 +13,7 @@ import numpy as np
 
 from graphport.errors import InvalidInput
 from graphport.ir import Dim, Tensor, constant, op, own_op, values, where, zero
+from graphport.ir.own import DOMAIN
 from graphport.ir.tensor import builder_of
 
 _ALARM_NAME = re.compile(r"(?P<node>.*?)(?:/check(?:_\d+)?)?/?check failed \[(?P<cause>.*)\]", re.DOTALL)
@@ -86,12 +87,18 @@ def is_never_negative(x: Tensor, depth: int = 12) -> bool:
         return bool((x.const >= 0).all())
     if x.items is not None and all(map(_is_size, x.items.flat)):
         return True
+    if depth == 0:
+        return False
+    if x.value.meta.get(_NEVER_NEGATIVE):
+        return True
     node = x.value.producer()
-    if node is None or depth == 0:
+    if node is None or node.domain not in ("", DOMAIN):
         return False
     if node.op_type in _COUNTING or (node.op_type in _INDEXING and x.value is not node.outputs[0]):
         return True
     operands = [Tensor(value) for value in node.inputs if value is not None]
+    if node.op_type == "Max":
+        return any(is_never_negative(operand, depth - 1) for operand in operands)
     if node.op_type in _MOVING:
         operands = operands[:1]
     elif node.op_type == "Range":
@@ -101,13 +108,20 @@ def is_never_negative(x: Tensor, depth: int = 12) -> bool:
     return all(is_never_negative(operand, depth - 1) for operand in operands)
 
 
-_COUNTING = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size")
+def assume_never_negative(x: Tensor) -> Tensor:
+    """Record what the caller knows of these integers, beyond what their ops show."""
+    x.value.meta[_NEVER_NEGATIVE] = True
+    return x
+
+
+_NEVER_NEGATIVE = "never_negative"  # in a value's `meta`
+_COUNTING = ("Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size")
 _INDEXING = ("TopK", "Unique")  # all outputs but the first
 _MOVING = (
     "Compress", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Reshape", "Slice", "Split", "Squeeze",
     "Tile", "Transpose", "Unsqueeze", "check",
 )  # fmt: skip
-_KEEPING_SIGN = ("Add", "Cast", "Concat", "Div", "Max", "Min", "Mod", "Mul")
+_KEEPING_SIGN = ("Add", "Cast", "Concat", "Div", "Min", "Mod", "Mul")
 
 
 def _is_size(item: Dim | None) -> bool:

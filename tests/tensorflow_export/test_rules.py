@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import graphport as gp
-from graphport.exporter.tensorflow import supported_ops
+from graphport.exporter.tensorflow import TARGET
 from graphport.exporter.tensorflow.kernels import KERNELS
 from graphport.schemas.tensorflow.dtypes import encode_dtype
 from tests.models import model
@@ -80,7 +80,7 @@ def test_the_kernel_table_promises_only_what_tensorflow_registers():
 
 def test_few_standard_ops_are_left_out():
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain and not schema.deprecated}
-    assert standard - set(supported_ops()) == {"DequantizePacked", "ImageDecoder"}
+    assert standard - set(TARGET.supported_ops()) == {"DequantizePacked", "ImageDecoder"}
 
 
 def test_sums_of_halves_are_kept_in_single_precision(tmp_path):

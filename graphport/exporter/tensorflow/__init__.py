@@ -1,54 +1,54 @@
 """Writes GraphDefs and SavedModels, without TensorFlow.
 
-The `driver` has `rules` rewrite the graph into nodes of TensorFlow's own `ops`. `nodes` turns those into NodeDefs, to
-which `graphdef` and `savedmodel` add the weights.
+The export driver has `rules` rewrite the graph into nodes of TensorFlow's own `ops`. `nodes` turns those into NodeDefs,
+to which `graphdef` and `savedmodel` add the weights.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from pathlib import Path
-
-import onnx
-
-from graphport.errors import NoOpNameFound, raise_all
-from graphport.exporter.tensorflow import graphdef, savedmodel, weights
-from graphport.exporter.tensorflow.driver import Driver
+from graphport.errors import raise_all
+from graphport.exporter.driver import Target, translate_ops
+from graphport.exporter.inputs import unlist_weights
+from graphport.exporter.request import Request, Writer
+from graphport.exporter.tensorflow import graphdef, ops, savedmodel, weights
+from graphport.exporter.tensorflow.empty_batches import ensure_output_shapes
 from graphport.exporter.tensorflow.model import unfit_ports
-from graphport.exporter.tensorflow.nodes import STRUCTURAL
-from graphport.exporter.tensorflow.registry import COMPOSITES, PRIMITIVES, is_function
+from graphport.exporter.tensorflow.registry import EARLY_RULES, LATE_RULES
+from graphport.exporter.tensorflow.rules.own import enter_declared_ops
 from graphport.ir import Graph
-from graphport.ir.own import DOMAIN, own
-from graphport.passes.lower import LOWER_ADVICE, backprop_ops, lower
-from graphport.passes.pipelines import for_translation
+from graphport.ir.rewrite import rewrite
+from graphport.ir.rules import load_rules
+from graphport.passes import pipelines
+from graphport.passes.fusions.formulas import Formulas
+from graphport.passes.layout import cancel_transposes
+
+_ELEMENTWISE_OWN_OPS = ("atan2", "erfc", "squaredsubtract", "stop_gradient")
+
+load_rules(f"{__name__}.rules")
 
 
-def translate(graph: Graph, format: str, lowering: bool) -> Callable[[Path], None]:
+def _arrange(graph: Graph) -> None:
+    cancel_transposes(graph, _ELEMENTWISE_OWN_OPS)
+    weights.rearrange(graph)
+
+
+TARGET = Target(ops.DOMAIN, "TensorFlow", EARLY_RULES, LATE_RULES, _arrange)
+
+
+def translate(graph: Graph, request: Request) -> Writer:
     """Turn a graph, which is changed, into something that writes it; or raise everything that is in the way."""
-    backprop = {} if lowering else backprop_ops(graph)
-    weights.fix_defaults(graph)
-    for_translation(graph)
+    request.refuse_opset()
+    backprop = request.unlowered_ops(graph)
+    unlist_weights(graph)
+    pipelines.for_translation(graph)
     weights.mark_trainable(graph)
-    lower(graph, keep=lambda node: (declared := own(node)) is not None and declared.tensorflow is not None)
+    weights.inline_scalars(graph)
+    if any(node.op_type in ("Erf", "erfc") for node in graph.nodes()):
+        rewrite(graph, Formulas())  # GELU must be spelled in the one way that TensorFlow's own tools know
     unfit = list(unfit_ports(graph))
-    driver = Driver()
-    driver.run(graph)
-    oversized = graphdef.oversized(graph) if format == "graphdef" else None
-    raise_all([_no_names(backprop, driver.unnamed), *unfit, *driver.faults, oversized])
-    return (graphdef if format == "graphdef" else savedmodel).build(graph)
-
-
-def supported_ops() -> list[str]:
-    """The ONNX ops that have a TensorFlow form: by a rule, or by the function with which ONNX defines them."""
-    functions = {schema.name for schema in onnx.defs.get_all_schemas() if is_function(schema.name)}
-    ruled = {key.rpartition(".")[2] for key in (*COMPOSITES, *PRIMITIVES) if not key.startswith(DOMAIN)}
-    return sorted(ruled | STRUCTURAL | functions)
-
-
-def _no_names(backprop: dict[str, list[str]], others: dict[str, list[str]]) -> NoOpNameFound | None:
-    advice = [LOWER_ADVICE] if backprop else []
-    if others:
-        advice.append(
-            f"graphport has no TensorFlow form for {', '.join(sorted(others))}; --inputs and --outputs can cut it off."
-        )
-    return NoOpNameFound("tensorflow", backprop | others, " ".join(advice)) if advice else None
+    enter_declared_ops()
+    faults = translate_ops(graph, TARGET, backprop)
+    is_frozen = request.format == "graphdef"
+    raise_all([*unfit, *faults, graphdef.oversized(graph) if is_frozen else None])
+    ensure_output_shapes(graph)
+    return graphdef.build(graph) if is_frozen else savedmodel.build(graph)

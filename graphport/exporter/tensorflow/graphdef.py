@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
+import onnx_ir as ir
+
 from graphport import atomic, progress
-from graphport.errors import Unsupported
+from graphport.errors import Unsupported, raise_all
+from graphport.exporter.request import Writer
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.model import assemble, serialize
@@ -22,8 +24,7 @@ _NODE_OVERHEAD = 1024  # bytes: more than a constant's name, shape and framing t
 
 def oversized(graph: Graph, nodes: int = 0) -> Unsupported | None:
     """The error if the weights, with so many bytes of other nodes, do not fit."""
-    tensors = [(value.const_value, dtype_of(value)) for value in weights.stored(graph) if value.const_value]
-    size = nodes + sum(max(tensor.nbytes, tensor.size * dtype.itemsize) + _NODE_OVERHEAD for tensor, dtype in tensors)
+    size = nodes + sum(map(_size_as_constant, weights.stored(graph)))
     if size <= LARGEST_MESSAGE:
         return None
     return Unsupported(
@@ -32,11 +33,17 @@ def oversized(graph: Graph, nodes: int = 0) -> Unsupported | None:
     )
 
 
-def build(graph: Graph) -> Callable[[Path], None]:
-    slots = names.slots([port.name for port in graph.inputs], [port.name for port in graph.outputs])
+def _size_as_constant(weight: ir.Value) -> int:
+    tensor = weight.const_value
+    assert tensor is not None
+    return max(tensor.nbytes, tensor.size * dtype_of(weight).itemsize) + _NODE_OVERHEAD
+
+
+def build(graph: Graph) -> Writer:
+    main = graph.model.graph
+    slots = names.slots([str(value.name) for value in main.inputs], [str(value.name) for value in main.outputs])
     model = assemble(graph, messages.GraphDef(), slots, lambda scope, name, value: Ref(name, dtype_of(value)))
-    if error := oversized(graph, model.proto.ByteSize()):
-        raise error
+    raise_all([oversized(graph, model.proto.ByteSize())])
 
     def write(path: Path) -> None:
         as_text = path.suffix.lower() == ".pbtxt"

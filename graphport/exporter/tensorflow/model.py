@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,13 +13,15 @@ from graphport.errors import Unsupported
 from graphport.exporter.tensorflow import weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.names import Names, Slot
-from graphport.exporter.tensorflow.nodes import Body, static_shape
+from graphport.exporter.tensorflow.nodes import Body, array_of, static_shape
 from graphport.exporter.tensorflow.scope import Ref, Scope
 from graphport.ir import Graph, values
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.tensors import encode_shape
 
 _PRODUCER = 1286  # TensorFlow 2.11's graph version. Below 22, a scalar placeholder would have an unknown shape.
+
+WeightReader = Callable[[Scope, str, ir.Value], Ref]  # gives the tensor by which nodes see the weight of this name
 
 
 @dataclass
@@ -29,21 +32,27 @@ class Model:
     stored: dict[str, ir.Value]  # the weights, by the name of the node that is to hold each
 
     def tensor_name(self, port: str) -> str:
-        return "{}:{}".format(*self.slots[port])
+        slot = self.slots[port]
+        return f"{slot.node}:{slot.output}"
 
 
-def assemble(
-    graph: Graph, proto: Message, slots: dict[str, Slot], read: Callable[[Scope, str, ir.Value], Ref]
-) -> Model:
-    """Fill the GraphDef `proto`. `read` gives the tensor by which nodes see the weight of a given name."""
+class _Port(NamedTuple):
+    ref: Ref
+    value: ir.Value
+
+
+def assemble(graph: Graph, proto: Message, slots: dict[str, Slot], read: WeightReader) -> Model:
+    """Fill the GraphDef `proto`."""
     main = graph.model.graph
     proto.versions.producer = _PRODUCER
-    scope = Scope(proto.node, Names(node for node, _ in slots.values()))
+    scope = Scope(proto.node, Names(slot.node for slot in slots.values()))
     stored = {scope.names.new(value.name): value for value in weights.stored(graph)}
     refs = _feed(scope, {slots[str(value.name)]: value for value in main.inputs})
-    refs |= {value: read(scope, name, value) for name, value in stored.items()}
-    results = zip(main.outputs, Body(scope, proto.library, refs).write(main))
-    _expose(scope, {slots[str(value.name)]: (ref, value) for value, ref in results if not value.is_graph_input()})
+    for name, value in stored.items():
+        refs[value] = read(scope, name, value)
+    results = Body(scope, proto.library, refs).write(main)
+    computed = [_Port(ref, value) for ref, value in zip(results, main.outputs) if not value.is_graph_input()]
+    _expose(scope, {slots[str(port.value.name)]: port for port in computed})
     return Model(proto, scope, slots, stored)
 
 
@@ -55,31 +64,39 @@ def unfit_ports(graph: Graph) -> Iterator[Unsupported]:
 
 def _feed(scope: Scope, inputs: Mapping[Slot, ir.Value]) -> dict[ir.Value, Ref]:
     """A placeholder has one output, so inputs called `n:1` and the like are fed at an IdentityN behind theirs."""
-    shared = {node for node, index in inputs if index}
+    shared = {slot.node for slot in inputs if slot.output}
     refs = {}
     hidden = {}
-    for (node, index), value in inputs.items():
-        name = scope.names.new(f"{node}/input") if node in shared else node
+    for slot, value in inputs.items():
         dtype = dtype_of(value)
-        scope.add(name, "Placeholder", dtype=dtype, shape=static_shape(value))
-        refs[value] = Ref(f"{node}:{index}" if index else node, dtype)
-        if node in shared:
-            hidden[node, index] = Ref(name, dtype), value
+        name = slot.node
+        if slot.node in shared:
+            name = scope.names.new(f"{slot.node}/input")
+            hidden[slot] = _Port(Ref(name, dtype), value)
+        if value.is_initializer():
+            default = scope.constant(array_of(value))
+            scope.add(name, "PlaceholderWithDefault", [default.name], dtype=dtype, shape=static_shape(value))
+        else:
+            scope.add(name, "Placeholder", dtype=dtype, shape=static_shape(value))
+        refs[value] = Ref(f"{slot.node}:{slot.output}" if slot.output else slot.node, dtype)
     _expose(scope, hidden)
     return refs
 
 
-def _expose(scope: Scope, tensors: Mapping[Slot, tuple[Ref, ir.Value]]) -> None:
+def _expose(scope: Scope, ports: Mapping[Slot, _Port]) -> None:
     """Put tensors at their slots, with their shapes: TensorFlow's own inference often finds less."""
-    nodes: dict[str, dict[int, tuple[Ref, ir.Value]]] = defaultdict(dict)
-    for (name, index), tensor in tensors.items():
-        nodes[name][index] = tensor
+    nodes: dict[str, dict[int, _Port]] = defaultdict(dict)
+    for slot, port in ports.items():
+        nodes[slot.node][slot.output] = port
     for name, given in nodes.items():
         last = max(given)
-        refs, held = zip(*(given.get(index, given[last]) for index in range(last + 1)))
-        op_type, dtypes = ("IdentityN", [ref.dtype for ref in refs]) if last else ("Identity", refs[0].dtype)
-        node = scope.add(name, op_type, [ref.name for ref in refs], T=dtypes)
-        node.attr["_output_shapes"].list.shape.extend(encode_shape(static_shape(value)) for value in held)
+        filled = [given.get(output, given[last]) for output in range(last + 1)]
+        inputs = [port.ref.name for port in filled]
+        if last:
+            node = scope.add(name, "IdentityN", inputs, T=[port.ref.dtype for port in filled])
+        else:
+            node = scope.add(name, "Identity", inputs, T=filled[0].ref.dtype)
+        node.attr["_output_shapes"].list.shape.extend(encode_shape(static_shape(port.value)) for port in filled)
 
 
 def serialize(message: Message, as_text: bool) -> bytes:

@@ -5,12 +5,19 @@ from __future__ import annotations
 import keyword
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-
-Slot = tuple[str, int]  # a node, and one of its outputs
+from typing import NamedTuple
 
 _SLOT = re.compile(r"(?P<node>[A-Za-z0-9.][A-Za-z0-9_./>-]*)(:(?P<index>0|[1-9][0-9]{0,3}))?")
 _LONGEST = 200
+
+
+class Slot(NamedTuple):
+    """Where a tensor of a GraphDef is."""
+
+    node: str
+    output: int = 0
 
 
 class Names:
@@ -18,14 +25,15 @@ class Names:
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = {name.lower() for name in taken}
-        self._repeats: dict[str, int] = {}
+        self._repeats = Counter[str]()
 
     def new(self, wish: str | None) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_./-]", "_", wish or "").lstrip("_./-")[-_LONGEST:].strip("_/-") or "node"
+        legal = re.sub(r"[^A-Za-z0-9_./-]", "_", wish or "").lstrip("_./-")
+        stem = legal[-_LONGEST:].strip("_/-") or "node"
         name = stem
         while name.lower() in self._taken:
-            self._repeats[stem] = count = self._repeats.get(stem, 0) + 1
-            name = f"{stem}_{count}"
+            self._repeats[stem] += 1
+            name = f"{stem}_{self._repeats[stem]}"
         self._taken.add(name.lower())
         return name
 
@@ -33,19 +41,21 @@ class Names:
 def slots(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Slot]:
     """Where each input is fed and each output fetched in a GraphDef: `n` and `n:0` at node n, `n:k` at its output k."""
     found: dict[str, Slot] = {}
-    roles: dict[str, bool] = {}
+    is_fed: dict[str, bool] = {}  # by node: one cannot be both fed and computed from what is fed
     taken: set[Slot] = set()
     fed = set(inputs)
-    everything = list(dict.fromkeys([*inputs, *outputs]))
-    for name in everything:
-        if match := _SLOT.fullmatch(name):
-            slot = match["node"], int(match["index"] or 0)
-            # One node cannot be both fed and computed from what is fed.
-            if slot not in taken and roles.setdefault(slot[0], name in fed) == (name in fed):
-                found[name] = slot
-                taken.add(slot)
-    names = Names(roles)
-    return {name: found.get(name) or (names.new(name), 0) for name in everything}
+    ports = list(dict.fromkeys([*inputs, *outputs]))
+    for name in ports:
+        match = _SLOT.fullmatch(name)
+        if match is None:
+            continue
+        slot = Slot(match["node"], int(match["index"] or 0))
+        is_input = name in fed
+        if slot not in taken and is_fed.setdefault(slot.node, is_input) == is_input:
+            found[name] = slot
+            taken.add(slot)
+    names = Names(is_fed)
+    return {name: found.get(name) or Slot(names.new(name)) for name in ports}
 
 
 def input_keys(names: Sequence[str]) -> dict[str, str]:

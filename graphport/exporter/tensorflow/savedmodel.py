@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport import atomic, progress
+from graphport.exporter.inputs import signatures
+from graphport.exporter.request import Writer
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.model import Model, assemble, serialize
@@ -24,7 +25,7 @@ from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.bundle import write_bundle
 from graphport.schemas.tensorflow.dtypes import encode_dtype
 from graphport.schemas.tensorflow.messages import Message
-from graphport.schemas.tensorflow.tensors import encode_shape
+from graphport.schemas.tensorflow.tensors import encode_shape, encode_tensor
 
 # The files that describe the model that is being replaced. Any other file in its folder is the user's.
 _SUPERSEDED = re.compile(
@@ -33,31 +34,21 @@ _SUPERSEDED = re.compile(
 )
 
 
-def build(graph: Graph) -> Callable[[Path], None]:
+def build(graph: Graph) -> Writer:
+    main = graph.model.graph
     saved = messages.SavedModel(saved_model_schema_version=1)
     meta = saved.meta_graphs.add(meta_info_def={"tags": ["serve"]})
-    main = graph.model.graph
-    reads: dict[str, str] = {}
-
-    def read(scope: Scope, name: str, value: ir.Value) -> Ref:
-        dtype = dtype_of(value)
-        reads[name] = scope.names.new(f"{name}/Read/ReadVariableOp")
-        scope.add(name, "VarHandleOp", dtype=dtype, shape=static_shape(value), shared_name=name)
-        scope.add(reads[name], "ReadVariableOp", [name], dtype=dtype)
-        return Ref(reads[name], dtype)
-
-    nodes = names.Names()
-    ports = dict.fromkeys(port.name for port in (*graph.inputs, *graph.outputs))
-    model = assemble(graph, meta.graph_def, {port: (nodes.new(port), 0) for port in ports}, read)
+    node_names = names.Names()
+    ports = dict.fromkeys(str(value.name) for value in (*main.inputs, *main.outputs))
+    slots = {port: names.Slot(node_names.new(port)) for port in ports}
+    saver = _Saver(meta)
+    model = assemble(graph, meta.graph_def, slots, saver.add_variable)
     if model.stored:
-        _add_saver(meta, model, reads)
+        saver.finish(model)
     keys = names.input_keys([str(value.name) for value in main.inputs])
-    signature = meta.signature_def["serving_default"]
-    signature.method_name = "tensorflow/serving/predict"
-    for value in main.inputs:
-        signature.inputs[keys[str(value.name)]].CopyFrom(_tensor_info(model, value))
-    for value in main.outputs:
-        signature.outputs[str(value.name)].CopyFrom(_tensor_info(model, value))
+    for name, inputs in signatures(graph).items():
+        keyed = {keys[str(value.name)]: value for value in inputs}
+        _describe(meta.signature_def[name], model, keyed, main.outputs)
 
     def write(path: Path) -> None:
         _write(saved, model, path)
@@ -66,44 +57,76 @@ def build(graph: Graph) -> Callable[[Path], None]:
     return write
 
 
+def _describe(signature: Message, model: Model, inputs: Mapping[str, ir.Value], outputs: Sequence[ir.Value]) -> None:
+    signature.method_name = "tensorflow/serving/predict"
+    for key, value in inputs.items():
+        signature.inputs[key].CopyFrom(_tensor_info(model, value))
+        if value.is_initializer():  # TensorFlow Serving feeds these where a request has none
+            signature.defaults[key].CopyFrom(encode_tensor(array_of(value)))
+    for value in outputs:
+        signature.outputs[str(value.name)].CopyFrom(_tensor_info(model, value))
+
+
 def _tensor_info(model: Model, value: ir.Value) -> Message:
     dtype = encode_dtype(dtype_of(value))
     shape = encode_shape(static_shape(value))
     return messages.TensorInfo(name=model.tensor_name(str(value.name)), dtype=dtype, tensor_shape=shape)
 
 
-def _add_saver(meta: Message, model: Model, reads: dict[str, str]) -> None:
-    """The nodes that restore and save the variables, and the collections that tell Python about them."""
-    scope = model.scope
-    keys = list(model.stored)
+class _Saver:
+    """The variables, the nodes that restore and save them, and the collections that tell Python about them."""
 
-    def add(stem: str, op_type: str, *inputs: str, **attributes: Any) -> str:
-        return str(scope.add(scope.names.new(f"save/{stem}"), op_type, inputs, **attributes).name)
+    def __init__(self, meta: Message) -> None:
+        self._meta = meta
+        self._reads: dict[str, str] = {}  # the node that reads each variable
 
-    def strings(texts: Any) -> str:
-        return scope.constant(values.as_bytes(np.array(texts, object))).name
+    def add_variable(self, scope: Scope, name: str, value: ir.Value) -> Ref:
+        dtype = dtype_of(value)
+        self._reads[name] = scope.names.new(f"{name}/Read/ReadVariableOp")
+        scope.add(name, "VarHandleOp", dtype=dtype, shape=static_shape(value), shared_name=name)
+        scope.add(self._reads[name], "ReadVariableOp", [name], dtype=dtype)
+        return Ref(self._reads[name], dtype)
 
-    prefix = add("Const", "PlaceholderWithDefault", strings("model"), dtype=values.STRING, shape=())
-    whole = strings([""])
-    assignments = []
-    for key, value in model.stored.items():  # one op each, so that TensorFlow need not hold every tensor twice
-        restored = add("RestoreV2", "RestoreV2", prefix, strings([key]), whole, dtypes=[dtype_of(value)])
-        assignments.append(add("AssignVariableOp", "AssignVariableOp", key, restored, dtype=dtype_of(value)))
+    def finish(self, model: Model) -> None:
+        scope = model.scope
+        default = _strings(scope, "model")
+        prefix = _add(scope, "Const", "PlaceholderWithDefault", [default], dtype=values.STRING, shape=())
+        unsliced = _strings(scope, [""])
+        assignments = []
+        for key, value in model.stored.items():  # one op each, so that TensorFlow need not hold every tensor twice
+            dtype = dtype_of(value)
+            restored = _add(scope, "RestoreV2", "RestoreV2", [prefix, _strings(scope, [key]), unsliced], dtypes=[dtype])
+            assignments.append(_add(scope, "AssignVariableOp", "AssignVariableOp", [key, restored], dtype=dtype))
+            self._collect(key, assignments[-1], weights.is_trainable(value))
+        keys = list(model.stored)
+        saved = [prefix, _strings(scope, keys), _strings(scope, [""] * len(keys)), *self._reads.values()]
+        save = _add(scope, "SaveV2", "SaveV2", saved, dtypes=[dtype_of(value) for value in model.stored.values()])
+        after_saving = _add(scope, "control_dependency", "Identity", [prefix, f"^{save}"], T=values.STRING)
+        saver = self._meta.saver_def
+        saver.filename_tensor_name = f"{prefix}:0"
+        saver.save_tensor_name = f"{after_saving}:0"
+        saver.restore_op_name = _add(scope, "restore_all", "NoOp", [f"^{name}" for name in assignments])
+        saver.version = messages.SaverDef.V2
+
+    def _collect(self, key: str, assignment: str, is_trainable: bool) -> None:
         variable = messages.VariableDef(
             variable_name=f"{key}:0",
-            initializer_name=assignments[-1],
-            snapshot_name=f"{reads[key]}:0",
+            initializer_name=assignment,
+            snapshot_name=f"{self._reads[key]}:0",
             is_resource=True,
-            trainable=weights.is_trainable(value),
+            trainable=is_trainable,
         )
-        for collection in ("variables", "trainable_variables")[: 1 + variable.trainable]:
-            meta.collection_def[collection].bytes_list.value.append(variable.SerializeToString())
-    dtypes = [dtype_of(value) for value in model.stored.values()]
-    save = add("SaveV2", "SaveV2", prefix, strings(keys), strings([""] * len(keys)), *reads.values(), dtypes=dtypes)
-    meta.saver_def.filename_tensor_name = f"{prefix}:0"
-    meta.saver_def.save_tensor_name = add("control_dependency", "Identity", prefix, f"^{save}", T=values.STRING) + ":0"
-    meta.saver_def.restore_op_name = add("restore_all", "NoOp", *(f"^{name}" for name in assignments))
-    meta.saver_def.version = messages.SaverDef.V2
+        collections = ["variables", "trainable_variables"] if is_trainable else ["variables"]
+        for collection in collections:
+            self._meta.collection_def[collection].bytes_list.value.append(variable.SerializeToString())
+
+
+def _add(scope: Scope, stem: str, op_type: str, inputs: Sequence[str], **attributes: object) -> str:
+    return str(scope.add(scope.names.new(f"save/{stem}"), op_type, inputs, **attributes).name)
+
+
+def _strings(scope: Scope, texts: str | Sequence[str]) -> str:
+    return scope.constant(values.as_bytes(np.array(texts, object))).name
 
 
 def _write(saved: Message, model: Model, path: Path) -> None:
@@ -116,7 +139,7 @@ def _write(saved: Message, model: Model, path: Path) -> None:
         if model.stored:
             tensors = progress.track(model.stored.items(), "Writing weights")
             write_bundle(draft / "variables" / "variables", ((key, array_of(value)) for key, value in tensors))
-        (draft / SAVED_MODEL_FILES[as_text]).write_bytes(serialize(saved, as_text))
+        (draft / ("saved_model.pbtxt" if as_text else "saved_model.pb")).write_bytes(serialize(saved, as_text))
         if folder.exists():
             _link_others(folder, draft)
 

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from graphport.autodiff.weights import parameters
-from graphport.ir import Array, Graph, dims, values
-from graphport.ir.rewrite import attributes_of
+from graphport.ir import Graph, GraphBuilder, values
+from graphport.ir.rules import op_set
 
 _LARGEST_CONSTANT = 1 << 20  # bytes; larger ones would count against protobuf's limit
-_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity")
+_REARRANGING = op_set("Identity Reshape Squeeze Transpose Unsqueeze")
 
 
-def fix_defaults(graph: Graph) -> None:
-    """A signature has no optional inputs, so an input that has a default becomes a weight."""
-    main = graph.model.graph
-    fed = [value for value in main.inputs if not value.is_initializer()]
-    main.inputs.clear()
-    main.inputs.extend(fed)
+class _Arrangement(NamedTuple):
+    """A weight's axes in another order, or with None its elements in the same order, in this shape."""
+
+    order: tuple[int, ...] | None
+    shape: tuple[int, ...]
+
+    def applied_to(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """Nothing is read, let alone copied, until the weight is written."""
+
+        def read() -> ir.Tensor:
+            array = tensor.numpy()
+            return ir.Tensor(array.reshape(self.shape) if self.order is None else array.transpose(self.order))
+
+        return ir.LazyTensor(read, tensor.dtype, ir.Shape(self.shape))
 
 
 def mark_trainable(graph: Graph) -> None:
@@ -30,52 +37,66 @@ def mark_trainable(graph: Graph) -> None:
         value.metadata_props["trainable"] = "true" if name in trainable else "false"
 
 
-def rearrange(graph: Graph) -> None:
-    """Store each weight as the nodes that use it want it, if they agree: a shared weight must stay one variable."""
-    for weight in graph.model.graph.initializers.values():
-        while not weight.is_graph_output() and (users := [use.node for use in weight.uses()]):
-            moves = {_move(node, weight) for node in users}
-            if len(moves) > 1 or (move := moves.pop()) is None:
-                break
-            perm, shape = move
-            weight.const_value = _rearranged(weight.const_value, perm, shape)  # type: ignore[arg-type]
-            weight.shape = ir.Shape(shape)
-            for node in users:
-                node.outputs[0].replace_all_uses_with(weight)
-                node.graph.remove(node, safe=True)  # type: ignore[union-attr]
-
-
-def stored(graph: Graph) -> list[ir.Value]:
-    """Weights and large constants. A scalar counts only if it is trainable: files keep every ε as an initializer."""
-    main = graph.model.graph
-    weights = [v for v in main.initializers.values() if values.is_weight(v) and (v.shape or is_trainable(v))]
-    constants = [node.outputs[0] for node in main if node.op_type == "Constant"]
-    large = [v for v in constants if v.const_value and v.const_value.nbytes > _LARGEST_CONSTANT and _is_dense(v)]
-    return weights + large
-
-
 def is_trainable(value: ir.Value) -> bool:
     return value.metadata_props.get("trainable") == "true"
 
 
-def _is_dense(value: ir.Value) -> bool:
-    return any(values.contents(value.const_value).strides)  # type: ignore[arg-type]
+def inline_scalars(graph: Graph) -> None:
+    """Files keep every ε as an initializer. Those that are not trainable become constants."""
+    main = graph.model.graph
+    builder = GraphBuilder(graph)
+    builder.seek(next(iter(main), None))
+    for value in list(main.initializers.values()):
+        is_port = value.is_graph_input() or value.is_graph_output()
+        if value.const_value is not None and not (value.shape or is_trainable(value) or is_port):
+            value.replace_all_uses_with(builder.place(values.holding(value.const_value)))
 
 
-def _move(node: ir.Node, weight: ir.Value) -> tuple[tuple[int, ...] | None, tuple[int, ...]] | None:
-    """The order and shape in which a node puts the weight, if that is all that it does."""
+def stored(graph: Graph) -> list[ir.Value]:
+    """Weights and large constants."""
+    main = graph.model.graph
+    weights = [value for value in main.initializers.values() if values.is_weight(value) and not value.is_graph_input()]
+    constants = [node.outputs[0] for node in main if node.op_type == "Constant"]
+    return [*weights, *filter(_is_large, constants)]
+
+
+def _is_large(constant: ir.Value) -> bool:
+    """One value that is repeated takes no room."""
+    tensor = constant.const_value
+    return tensor is not None and tensor.nbytes > _LARGEST_CONSTANT and any(values.contents(tensor).strides)
+
+
+def rearrange(graph: Graph) -> None:
+    """Store each weight as the nodes that use it want it, if they agree: a shared weight must stay one variable."""
+    for weight in graph.model.graph.initializers.values():
+        if not (weight.is_graph_input() or weight.is_graph_output() or weight.dtype == ir.DataType.STRING):
+            _absorb_readers(weight)
+
+
+def _absorb_readers(weight: ir.Value) -> None:
+    while weight.shape and weight.const_value is not None:
+        readers = [use.node for use in weight.uses()]
+        wanted = {_arrangement_by(node, weight) for node in readers}
+        arrangement = wanted.pop() if len(wanted) == 1 else None
+        if arrangement is None:
+            return
+        weight.const_value = arrangement.applied_to(weight.const_value)
+        weight.shape = ir.Shape(arrangement.shape)
+        for node in readers:
+            assert node.graph is not None
+            node.outputs[0].replace_all_uses_with(weight)
+            node.graph.remove(node, safe=True)
+
+
+def _arrangement_by(node: ir.Node, weight: ir.Value) -> _Arrangement | None:
+    """How a node arranges the weight, if that is all that it does."""
     if node.domain or node.op_type not in _REARRANGING or weight in node.inputs[1:]:
         return None
-    shape = values.shape_of(node.outputs[0])
-    if shape is None or not dims.is_static(shape) or node.outputs[0].is_graph_output() or not (shape and weight.shape):
+    result = node.outputs[0]
+    if not result.shape or not result.shape.is_static() or result.is_graph_output():
         return None
-    if weight.dtype == ir.DataType.STRING:
-        return None
-    perm = attributes_of(node).get("perm", range(len(shape))[::-1]) if node.op_type == "Transpose" else None
-    return perm and tuple(perm), shape  # type: ignore[return-value]
-
-
-def _rearranged(tensor: ir.TensorProtocol, perm: tuple[int, ...] | None, shape: tuple[int, ...]) -> ir.TensorProtocol:
-    """Nothing is read, let alone copied, until the weight is written."""
-    move: Callable[[Array], Array] = (lambda x: x.transpose(perm)) if perm else (lambda x: np.reshape(x, shape))
-    return ir.LazyTensor(lambda: ir.Tensor(move(tensor.numpy())), tensor.dtype, ir.Shape(shape))
+    shape = result.shape.numpy()
+    if node.op_type != "Transpose":
+        return _Arrangement(None, shape)
+    order = node.attributes.get_ints("perm") or reversed(range(len(shape)))
+    return _Arrangement(tuple(order), shape)

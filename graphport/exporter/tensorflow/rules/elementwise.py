@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.exporter.tensorflow.ops import emit, tf
-from graphport.exporter.tensorflow.registry import PRIMITIVES, composite, primitive, setting
-from graphport.ir import Tensor, constant, dims, full, op, values, where
+from graphport.exporter.tensorflow.registry import LATE_RULES, rule
+from graphport.ir import Tensor, constant, dims, op, values
+from graphport.ir.rules import op_set
+from graphport.passes.decompose.arithmetic import known_bounds, safe_divisor, shifted_out
+from graphport.passes.decompose.facts import is_size
 
-_SAME_NAME = (
-    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Neg Relu Sigmoid Sin Sinh Softplus Softsign "
-    "Sqrt Tan Tanh"
+_SAME_NAME = op_set(
+    "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round Sigmoid "
+    "Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
 )
-_UNARY = {name: name for name in _SAME_NAME.split()} | {"BitwiseNot": "Invert", "Not": "LogicalNot"}
+_UNARY = {name: name for name in _SAME_NAME} | {"BitwiseNot": "Invert", "IsNaN": "IsNan"}
 _BINARY = {
     "Add": "AddV2",
     "And": "LogicalAnd",
@@ -31,7 +33,8 @@ _BINARY = {
     "GreaterOrEqual": "GreaterEqual",
     "Less": "Less",
     "LessOrEqual": "LessEqual",
-    "Mul": "Mul",
+    "Max": "Maximum",
+    "Min": "Minimum",
     "Or": "LogicalOr",
     "StringConcat": "Add",
     "Sub": "Sub",
@@ -39,198 +42,128 @@ _BINARY = {
 }
 
 _MOST_RUNS = 5  # of neighboring axes that broadcast alike; TensorFlow's kernels take no more
-_STEPS = ("Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round")
-_PASSING = ("Add", "Clip", "Identity", "Max", "Min", "Mul", "Neg", "Reshape", "Sub", "Transpose", "Unsqueeze", "Where")
+_STEPS = op_set("Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Round")
+_PASSING = op_set("Add Clip Identity Max Min Mul Neg Reshape Sub Transpose Unsqueeze Where")
+_REACH = 4  # how many nodes, and readers of each, are searched for a step
 
 
-def binary(op_type: str, x: Tensor, y: Tensor) -> Tensor:
-    return emit(op_type, *_within_reach(x, y))
+def _binary(op_type: str, x: Tensor, y: Tensor) -> Tensor:
+    result: Tensor = emit(op_type, *_within_reach(x, y))
+    return result
+
+
+LATE_RULES.add({ours: functools.partial(emit, theirs) for ours, theirs in _UNARY.items()})
+LATE_RULES.add({ours: functools.partial(_binary, theirs) for ours, theirs in _BINARY.items()})
 
 
 def _within_reach(*operands: Tensor) -> Sequence[Tensor]:
     """The operands, broadcast in full beforehand if their pattern is too intricate for TensorFlow to do it."""
-    shapes = [x.known_shape for x in operands]
-    if None in shapes or max(x.rank for x in operands) <= _MOST_RUNS:
+    if any(x.known_shape is None for x in operands) or _count_runs(operands) <= _MOST_RUNS:
         return operands
-    result = dims.broadcast(*(x.shape for x in operands))
-    columns = zip(result[::-1], itertools.zip_longest(*(x.shape[::-1] for x in operands), fillvalue=1))
-    patterns = [tuple(dim == whole or dim for dim in column) for whole, column in columns if whole != 1]
-    if len(list(itertools.groupby(map(repr, patterns)))) <= _MOST_RUNS:
-        return operands
-    target = functools.reduce(tf.BroadcastArgs, [x.dims() for x in operands]).assume([len(result)])
+    rank = max(x.rank for x in operands)
+    target = functools.reduce(tf.BroadcastArgs, [x.dims() for x in operands]).assume([rank])
     return [op.Expand(x, target) for x in operands]
 
 
-PRIMITIVES.update({ours: functools.partial(emit, theirs) for ours, theirs in _UNARY.items()})
-PRIMITIVES.update({ours: functools.partial(binary, theirs) for ours, theirs in _BINARY.items()})
+def _count_runs(operands: Sequence[Tensor]) -> int:
+    result = dims.broadcast(*(x.shape for x in operands))
+    shapes = [(1,) * (len(result) - x.rank) + x.shape for x in operands]
+    patterns = []
+    for whole, *sizes in zip(result, *shapes):
+        if whole != 1:
+            patterns.append([None if size == whole else size for size in sizes])
+    return len(list(itertools.groupby(patterns)))
 
 
-def _of_floats(op_type: str, x: Tensor) -> Tensor:
-    return emit(op_type, x) if values.is_float(x.dtype) else x
+@rule("Not")
+def logical_not(x: Tensor) -> Tensor:
+    """TensorFlow's optimizer would turn LogicalNot(a < b) into a >= b, which is not the same for NaN."""
+    return tf.Equal(x, False)
 
 
-PRIMITIVES.update({name: functools.partial(_of_floats, name) for name in ("Ceil", "Floor", "Round")})
-
-
-@primitive("Abs")
+@rule("Abs")
 def absolute(x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
         return tf.ComplexAbs(x, Tout=np.finfo(x.dtype).dtype).astype(x.dtype)
-    return x if x.dtype.kind == "u" else tf.Abs(x)
+    return tf.Abs(x)
 
 
-@primitive("Sign")
-def sign(x: Tensor) -> Tensor:
-    return (x > 0).astype(x.dtype) if x.dtype.kind == "u" else tf.Sign(x)
+@rule("Mul")
+def multiply(x: Tensor, y: Tensor) -> Tensor:
+    """TensorFlow's optimizer takes a product with zeros for zeros, though NaN and infinity give NaN."""
+    for factor, other in ((x, y), (y, x)):
+        numbers = factor.known if factor.known_shape == () else factor.const
+        if values.is_float(x.dtype) and numbers is not None and numbers.size and not numbers.any():
+            infinities = np.copysign(np.inf, numbers.astype(np.float32))
+            return _binary("DivNoNan", other, constant(infinities, x.dtype))
+    return _binary("Mul", x, y)
 
 
-@primitive("Reciprocal")
-def reciprocal(x: Tensor) -> Tensor:
-    return 1 / x if x.dtype.kind in "iu" else tf.Reciprocal(x)
-
-
-@primitive("IsNaN")
-def is_nan(x: Tensor) -> Tensor:
-    return full(x.dims(), False, bool) if x.dtype.kind in "iub" else tf.IsNan(x)
-
-
-@primitive("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    if x.dtype.kind in "iub" or not (detect_negative or detect_positive):
-        return full(x.dims(), False, bool)
-    if detect_negative and detect_positive:
-        return tf.IsInf(x)
-    return (x.astype(np.float32) if x.dtype.itemsize == 1 else x).eq(np.inf if detect_positive else -np.inf)
-
-
-@primitive("Div")
+@rule("Div")
 def divide(outputs: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == np.int64 and is_size(x) and is_size(y):  # TensorFlow's TFLite converter divides no int64
+        return _binary("Div", x.astype(np.int32), y.astype(np.int32)).astype(np.int64)
     if x.dtype.kind in "iu":
-        return binary("TruncateDiv", x, y)
+        return _binary("Div" if x.dtype == np.int32 else "TruncateDiv", x, y)
     # TensorFlow's optimizer turns RealDiv by a constant into a product. That last bit matters if it is then rounded.
-    exact = y.known is not None and y.known.all() and _meets_a_step(outputs[0].value, depth=4)
-    return binary("DivNoNan" if exact else "RealDiv", x, y)
+    must_be_exact = y.known is not None and y.known.all() and _meets_a_step(outputs[0].value, _REACH)
+    return _binary("DivNoNan" if must_be_exact else "RealDiv", x, y)
 
 
 def _meets_a_step(value: ir.Value, depth: int) -> bool:
-    for node in itertools.islice((use.node for use in value.uses()), 4):
+    for node, _ in itertools.islice(value.uses(), _REACH):
         result = node.outputs[0]
-        if node.op_type in _STEPS or (node.op_type == "Cast" and result.dtype and result.dtype.is_integer()):
+        is_truncation = node.op_type == "Cast" and result.dtype is not None and result.dtype.is_integer()
+        if node.op_type in _STEPS or is_truncation:
             return True
         if node.op_type in _PASSING and depth and _meets_a_step(result, depth - 1):
             return True
     return False
 
 
-@primitive("Mod")
-def modulo(x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
-    if fmod and values.is_float(x.dtype):  # TensorFlow's Mod has no gradient
-        rest = binary("FloorMod", abs(x), abs(y))
-        return where(x < 0, -rest, rest)
-    if x.dtype.kind == "i":  # the lowest integer's remainder by -1 would trap
-        y = where(y.eq(-1), 1, y)
-    return binary("Mod" if fmod and x.dtype.kind != "u" else "FloorMod", x, y)
+@rule("Mod")
+def modulo(x: Tensor, y: Tensor) -> Tensor:
+    return _binary("FloorMod", x, safe_divisor(y))
 
 
-@primitive("Pow")
+@rule("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
-    exponent = y.known
-    if exponent is not None and exponent.ndim == 0 and exponent == 2:
+    if y.known_shape == () and y.known == 2:
         return tf.Square(x)
-    if x.dtype.kind not in "iu":
-        wide = np.result_type(x.dtype, np.float32) if y.dtype.kind in "iu" or y.dtype.itemsize > 2 else x.dtype
-        return binary("Pow", x.astype(wide), y.astype(wide)).astype(x.dtype)
-    if y.dtype.kind not in "iu":
-        return binary("Pow", x.astype(np.float64), y.astype(np.float64)).astype(x.dtype)
-    # TensorFlow refuses negative exponents; in ONNX the result is truncated.
-    base = x.astype(np.int64)
-    count = y.astype(np.int64)
-    whole = binary("Pow", base, abs(count))
-    return where((count < 0) & (abs(base) > 1), 0, whole).astype(x.dtype)
+    if x.dtype == np.uint64:
+        return _binary("Pow", x.astype(np.int64), y.astype(np.int64)).astype(np.uint64)
+    return _binary("Pow", x, y)
 
 
-@primitive("Max")
-def maximum(*xs: Tensor) -> Tensor:
-    return xs[0] if len(xs) == 1 else binary("Maximum", *xs) if len(xs) == 2 else functools.reduce(op.Max, xs)
-
-
-@primitive("Min")
-def minimum(*xs: Tensor) -> Tensor:
-    return xs[0] if len(xs) == 1 else binary("Minimum", *xs) if len(xs) == 2 else functools.reduce(op.Min, xs)
-
-
-@composite("Sum")
-def total(*xs: Tensor) -> Tensor:
-    return functools.reduce(operator.add, xs)
-
-
-@composite("Mean")
-def mean(*xs: Tensor) -> Tensor:
-    return total(*xs) / len(xs)
-
-
-@primitive("Where")
+@rule("Where")
 def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return tf.SelectV2(*_within_reach(condition, x, y))
 
 
-@primitive("BitShift")
-def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
-    """TensorFlow clamps the count to the width; ONNX then shifts every bit out."""
-    right = direction == "RIGHT"
-    shifted = binary("RightShift" if right else "LeftShift", x, y)
-    fill = -(x < 0).astype(x.dtype) if right and x.dtype.kind == "i" else 0
-    return where((y < 0) | (y >= 8 * x.dtype.itemsize), fill, shifted)
+@rule("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    shifted = _binary("RightShift" if direction == "RIGHT" else "LeftShift", x, count)
+    return shifted_out(shifted, x, count, direction)
 
 
-@primitive("Clip")
-def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    low, high = (None if bound is None else setting(bound).reshape() for bound in (low, high))
-    if low is not None and high is not None and (low.const, high.const) == (0, 6):
-        return tf.Relu6(x)
-    x = x if low is None else op.Max(x, low)
-    return x if high is None else op.Min(x, high)
+@rule("Clip")
+def relu6(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor | None:
+    return tf.Relu6(x) if known_bounds(low, high) == (0, 6) else None
 
 
-@composite("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    if np.float32(alpha) == np.float32(1 / 6) and beta == 0.5:  # as Keras writes it, which TensorFlow fuses
-        return op.Clip(x + 3, 0, 6) * (1 / 6)
-    return op.Clip(x * alpha + beta, 0, 1)
+@rule("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor | None:
+    return tf.LeakyRelu(x, alpha=alpha) if 0 <= alpha <= 1 else None
 
 
-@composite("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * op.HardSigmoid(x, alpha=1 / 6)
+@rule("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor | None:
+    return tf.Elu(x) if alpha == 1 else None
 
 
-@primitive("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return tf.LeakyRelu(x, alpha=alpha) if 0 <= alpha <= 1 else where(x < 0, x * alpha, x)
-
-
-def _exponential_unit(x: Tensor, alpha: float, scale: float = 1) -> Tensor:
-    """The exponential never sees a positive value, whose overflow would put NaN into the gradient."""
-    negative = where(x > 0, 0, x)
-    return where(x > 0, x, alpha * tf.Expm1(negative if scale == 1 else negative / scale).assume(x.known_shape))
-
-
-@primitive("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return tf.Elu(x) if alpha == 1 else _exponential_unit(x, alpha)
-
-
-@primitive("Celu")
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _exponential_unit(x, alpha, alpha)
-
-
-@primitive("Selu")
-def selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Tensor:
-    return gamma * _exponential_unit(x, alpha)
-
-
-@composite("Shrink")
-def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    wide: Any = x if values.is_float(x.dtype) else x.astype(np.float64)
-    return where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, constant(0, wide.dtype))).astype(x.dtype)
+@rule("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor | None:
+    """Spelled as `tf.nn.gelu` was, which TensorFlow's optimizer and its TFLite converter both recognize."""
+    if approximate != "none":
+        return None
+    return x * 0.5 * (op.Erf(x * math.sqrt(0.5)) + 1)

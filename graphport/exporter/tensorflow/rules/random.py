@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
-from graphport.exporter.tensorflow.registry import composite, setting
-from graphport.ir import Tensor, constant, full, op, values, vector, where
+from graphport.exporter.tensorflow.registry import early_rule
+from graphport.ir import Tensor, vector
 
 
 def _seeds(seed: float | None) -> dict[str, int]:
@@ -17,7 +16,7 @@ def _seeds(seed: float | None) -> dict[str, int]:
     return {} if seed is None else {"seed": 1, "seed2": int(np.float32(seed).view(np.int32))}
 
 
-@composite("RandomUniform", "RandomUniformLike")
+@early_rule("RandomUniform", "RandomUniformLike", ignores=["dtype"])
 def uniform(
     outputs: Sequence[Tensor],
     like: Tensor | None = None,
@@ -27,11 +26,12 @@ def uniform(
     high: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    unit = tf.RandomUniform(vector(shape) if like is None else like.dims(), dtype=outputs[0].dtype, **_seeds(seed))
+    sizes = vector(shape) if like is None else like.dims()
+    unit: Tensor = tf.RandomUniform(sizes, dtype=outputs[0].dtype, **_seeds(seed))
     return unit * (high - low) + low
 
 
-@composite("RandomNormal", "RandomNormalLike")
+@early_rule("RandomNormal", "RandomNormalLike", ignores=["dtype"])
 def normal(
     outputs: Sequence[Tensor],
     like: Tensor | None = None,
@@ -41,30 +41,13 @@ def normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    unit = tf.RandomStandardNormal(
-        vector(shape) if like is None else like.dims(), dtype=outputs[0].dtype, **_seeds(seed)
-    )
+    sizes = vector(shape) if like is None else like.dims()
+    unit: Tensor = tf.RandomStandardNormal(sizes, dtype=outputs[0].dtype, **_seeds(seed))
     return unit * scale + mean
 
 
-@composite("Multinomial")
+@early_rule("Multinomial", ignores=["dtype"])
 def multinomial(
     outputs: Sequence[Tensor], logits: Tensor, *, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
     return tf.Multinomial(logits, sample_size, output_dtype=outputs[0].dtype, **_seeds(seed))
-
-
-@composite("Dropout")
-def dropout(
-    outputs: Sequence[Tensor],
-    x: Tensor,
-    ratio: Tensor | None = None,
-    training: Tensor | None = None,
-    *,
-    seed: int | None = None,
-) -> list[Any]:
-    if training is None or (training.known is not None and not training.known.any()):
-        return [x, full(x.dims(), True, bool) if any(values.is_used(output.value) for output in outputs[1:]) else None]
-    ratio = where(training, constant(0.5) if ratio is None else setting(ratio).astype(np.float32), 0)
-    kept = op.RandomUniformLike(x, dtype=np.float32, seed=seed) >= ratio
-    return [where(kept, x / (1 - ratio).astype(x.dtype), 0), kept]

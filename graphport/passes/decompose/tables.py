@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphport.exporter.tensorflow.ops import tf
-from graphport.exporter.tensorflow.registry import composite
-from graphport.exporter.tensorflow.rules.indexing import scatter_rows
 from graphport.ir import Array, Tensor, arange, concat, constant, full, op, values, where
+from graphport.passes.decompose.indexing import scatter_rows
+from graphport.passes.decompose.registry import decomposition
 
-_DTYPES: dict[str, Any] = {"string": values.STRING, "int64": np.int64, "float": np.float32}
-_DEFAULTS = {"O": b"_Unused", "i": -1, "f": -0.0}
+_DTYPES = {"string": values.STRING, "int64": np.dtype(np.int64), "float": np.dtype(np.float32)}
+# By the kind of the entries: the attribute that gives the default, and its own default.
+_DEFAULTS = {"O": ("default_string", b"_Unused"), "i": ("default_int64", -1), "f": ("default_float", -0.0)}
 
 
-def look_up(x: Tensor, keys: Array, entries: Array, default: Any) -> Tensor:
+def look_up(x: Tensor, keys: Array, entries: Array, default: object) -> Tensor:
     """The entry for each element of `x`. Of equal keys, the last counts.
 
     A hash table would need an initializer, which a GraphDef cannot name. Unique needs none, and numbers what it meets
@@ -24,34 +24,36 @@ def look_up(x: Tensor, keys: Array, entries: Array, default: Any) -> Tensor:
     """
     table = dict(zip(keys.tolist(), entries.tolist()))
     distinct = constant(np.array(list(table), keys.dtype))
-    numbers = tf.Unique(concat([distinct, x.reshape(-1)]))[1].assume([None])[len(table) :]
+    _, _, numbers = op.Unique(concat([distinct, x.reshape(-1)]), sorted=0, outputs=3)
+    places = op.Min(numbers.assume([None])[len(table) :], len(table))
     results = constant(np.array([*table.values(), default], entries.dtype))
-    return tf.GatherV2(results, op.Min(numbers, len(table)), 0).assume([None]).reshape(x.dims())
+    return results[places].reshape(x.dims())
 
 
-def _column(attributes: dict[str, Any], prefix: str, suffix: str = "s") -> Array | None:
+def _column(attributes: Mapping[str, Any], prefix: str) -> Array | None:
     """Whichever of `keys_strings`, `keys_tensor` and the like is given."""
     for kind, dtype in _DTYPES.items():
-        if (given := attributes.get(f"{prefix}_{kind}{suffix}")) is not None:
+        given = attributes.get(f"{prefix}_{kind}s")
+        if given is not None:
             return constant(given, dtype).const
     return attributes.get(f"{prefix}_tensor")
 
 
-@composite("ai.onnx.ml.LabelEncoder")
+@decomposition("ai.onnx.ml.LabelEncoder")
 def label_encoder(x: Tensor, **attributes: Any) -> Tensor | None:
     keys = _column(attributes, "keys")
     entries = _column(attributes, "values")
     if keys is None or entries is None:
         return None
-    name = {"O": "default_string", "i": "default_int64", "f": "default_float"}[entries.dtype.kind]
-    default = attributes.get("default_tensor", attributes.get(name, _DEFAULTS[entries.dtype.kind]))
-    y = look_up(x, keys, entries, np.ravel(constant(default, entries.dtype).const)[0])  # type: ignore[arg-type]
+    default = attributes.get("default_tensor", attributes.get(*_DEFAULTS[entries.dtype.kind]))
+    stored = np.asarray(constant(default, entries.dtype).const)
+    y = look_up(x, keys, entries, stored.flat[0])
     if keys.dtype.kind == "f" and np.isnan(keys).any():
         return where(op.IsNaN(x), constant(entries[np.isnan(keys)][-1], entries.dtype), y)
     return y
 
 
-@composite("ai.onnx.ml.CategoryMapper")
+@decomposition("ai.onnx.ml.CategoryMapper")
 def category_mapper(
     x: Tensor,
     *,
@@ -67,23 +69,23 @@ def category_mapper(
     return look_up(x, numbers, texts, default_string.encode())
 
 
-@composite("ai.onnx.ml.ArrayFeatureExtractor")
+@decomposition("ai.onnx.ml.ArrayFeatureExtractor")
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     return op.Gather(x.unsqueeze(0) if x.rank == 1 else x, indices.reshape(-1), axis=-1)
 
 
-@composite("ai.onnx.ml.Binarizer")
+@decomposition("ai.onnx.ml.Binarizer")
 def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
     return (x.astype(np.float64) > threshold).astype(x.dtype)
 
 
-@composite("ai.onnx.ml.Scaler")
+@decomposition("ai.onnx.ml.Scaler")
 def scaler(x: Tensor, *, offset: Sequence[float], scale: Sequence[float]) -> Tensor:
     wide = x if x.dtype == np.float64 else x.astype(np.float32)
     return ((wide - offset) * scale).astype(np.float32)
 
 
-@composite("TfIdfVectorizer")
+@decomposition("TfIdfVectorizer")
 def tf_idf_vectorizer(
     x: Tensor,
     *,
@@ -109,16 +111,21 @@ def tf_idf_vectorizer(
         grams = coded[start:end].reshape(-1, length)
         columns = np.array(ngram_indexes[done : done + len(grams)])
         done = done + len(grams)
-        if len(grams) and min_gram_length <= length <= max_gram_length:
-            for gap in range(1, max_skip_count + 2 if length > 1 else 2):
-                found = _columns_of_grams(tokens, gap, grams, np.append(columns, width), len(vocabulary) + 1)
-                places = (found + arange(rows.dim(0))[:, None] * (width + 1)).reshape(-1)
-                counts = scatter_rows(counts, places, full(places.dims(), 1, np.float32), "add")
+        if not (len(grams) and min_gram_length <= length <= max_gram_length):
+            continue
+        most_skipped = max_skip_count if length > 1 else 0
+        for gap in range(1, most_skipped + 2):
+            found = _columns_of_grams(tokens, gap, grams, np.append(columns, width), len(vocabulary) + 1)
+            places = (found + arange(rows.dim(0))[:, None] * (width + 1)).reshape(-1)
+            counts = scatter_rows(counts, places, full(places.dims(), 1, np.float32), "add")
     counts = counts.reshape(rows.dim(0), width + 1)[:, :width]
-    factors = np.ones(width, np.float32)
-    factors[list(ngram_indexes[: len(weights)])] = weights
-    y = counts if mode == "TF" else (op.Min(counts, 1) if mode == "IDF" else counts) * factors
-    return y.squeeze(0) if x.rank == 1 else y
+    if mode == "IDF":
+        counts = op.Min(counts, 1)
+    if mode != "TF":
+        factors = np.ones(width, np.float32)
+        factors[list(ngram_indexes[: len(weights)])] = weights
+        counts = counts * factors
+    return counts.squeeze(0) if x.rank == 1 else counts
 
 
 def _columns_of_grams(tokens: Tensor, gap: int, grams: Array, columns: Array, radix: int) -> Tensor:

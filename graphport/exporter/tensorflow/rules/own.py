@@ -1,0 +1,37 @@
+"""graphport's own ops that TensorFlow has too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from graphport.exporter.tensorflow import ops
+from graphport.exporter.tensorflow.registry import LATE_RULES, rule
+from graphport.ir import Tensor, op
+from graphport.ir.own import DOMAIN, OWN_OPS
+from graphport.ir.rewrite import Results
+
+
+def enter_declared_ops() -> None:
+    """An op may be declared at any time, so this is called before each export."""
+    for name, declared in OWN_OPS.items():
+        if declared.tensorflow is not None and f"{DOMAIN}.{name}" not in LATE_RULES:
+            LATE_RULES.add({f"{DOMAIN}.{name}": functools.partial(_as_declared, declared.tensorflow)})
+
+
+def _as_declared(op_type: str, outputs: Sequence[Tensor], *inputs: Tensor, **attributes: object) -> Results:
+    """The TensorFlow op that takes the same inputs."""
+    found = ops.signature(op_type)
+    given = {name: value for name, value in attributes.items() if name in found.attrs and value is not None}
+    types = {arg.type_attr: output.dtype for arg, output in zip(found.outputs, outputs) if arg.type_attr}
+    for arg in found.inputs:
+        types.pop(arg.type_attr, None)
+    results: Results = ops.emit(op_type, *inputs, **types | given)
+    return results
+
+
+@rule(f"{DOMAIN}.check")
+def check(x: Tensor, ok: Tensor, *, cause: str) -> Tensor:
+    if ok.known_shape != ():
+        ok = op.ReduceMin(ok, keepdims=0)
+    return ops.asserted(x, ok, cause)
