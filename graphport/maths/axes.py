@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.ir import Tensor, cond, constant, full, op, rank_of
+from graphport.ir import Dim, Tensor, cond, constant, full, op, rank_of
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 from graphport.maths.checks import in_range
 
@@ -77,6 +77,11 @@ def _packed_parts(x: Tensor) -> list[Tensor]:
 def is_known(x: Tensor) -> bool:
     """Whether each element of a short integer vector or scalar is a number or a dimension's name."""
     return x.items is not None and None not in x.items.ravel().tolist()
+
+
+def dimension(size: Tensor) -> Dim | None:
+    """The number or name of a scalar size, if it has one."""
+    return None if size.items is None else size.items.item()
 
 
 def from_front(axis: int, x: Tensor, added: int = 0) -> int:

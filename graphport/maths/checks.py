@@ -60,7 +60,7 @@ def check(x: Tensor, ok: Tensor, *, cause: str) -> Tensor:
         return x - _alarm(failures, x.dtype, cause)  # adding would turn -0.0 into 0.0
     never = _alarm(failures, np.dtype(bool), cause)
     if x.dtype == np.bool_:
-        return x | never
+        return x ^ never  # an optimizer would see that True | never is True
     return where(never, zero(x.dtype), x)
 
 
@@ -77,14 +77,14 @@ def failed_check(node_name: str | None) -> InvalidInput | None:
     return InvalidInput(f"The model rejects these inputs: {match['cause']}", op="check", node=match["node"] or None)
 
 
-def is_never_negative(x: Tensor, depth: int = 12) -> bool:
+def is_never_negative(x: Tensor, depth: int = 10) -> bool:
     """Whether constants, or the ops that make these integers, rule out a negative one. Overflow is not considered."""
     if x.dtype.kind in "bu":
         return True
     if x.dtype.kind != "i":
         return False
-    if x.const is not None:
-        return bool((x.const >= 0).all())
+    if x.known is not None:
+        return bool((x.known >= 0).all())
     if x.items is not None and all(map(_is_size, x.items.flat)):
         return True
     if depth == 0:
@@ -99,7 +99,11 @@ def is_never_negative(x: Tensor, depth: int = 12) -> bool:
     operands = [Tensor(value) for value in node.inputs if value is not None]
     if node.op_type == "Max":
         return any(is_never_negative(operand, depth - 1) for operand in operands)
-    if node.op_type in _MOVING:
+    if node.op_type == "Mod" and not node.attributes.get_int("fmod"):
+        operands = operands[1:]  # the result has the divisor's sign
+    elif node.op_type == "Where":
+        operands = operands[1:]
+    elif node.op_type in _MOVING:
         operands = operands[:1]
     elif node.op_type == "Range":
         operands = operands[::2]  # the start and the step
@@ -119,9 +123,9 @@ _COUNTING = ("Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape",
 _INDEXING = ("TopK", "Unique")  # all outputs but the first
 _MOVING = (
     "Compress", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Reshape", "Slice", "Split", "Squeeze",
-    "Tile", "Transpose", "Unsqueeze", "check",
+    "ReduceProd", "ReduceSum", "Tile", "Transpose", "Unsqueeze", "check",
 )  # fmt: skip
-_KEEPING_SIGN = ("Add", "Cast", "Concat", "Div", "Min", "Mod", "Mul")
+_KEEPING_SIGN = ("Add", "Cast", "Concat", "CumSum", "Div", "Min", "Mul", "Sum")
 
 
 def _is_size(item: Dim | None) -> bool:

@@ -36,6 +36,21 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
     return x.reshape([dim if isinstance(dim, int) else given for dim, given in zip(target, entries(shape))])
 
 
+def infers_a_size(x: Tensor, shape: Tensor) -> bool:
+    """Whether `reshape` may work one size out from the others, without proof that it is the one asked for."""
+    items = vector(shape).items
+    if items is None or -1 in items.tolist() or dims.is_static(items.tolist()):
+        return False
+    target = items.tolist()
+    source = x.known_shape
+    if source is not None and None not in target and dims.product(target) == dims.product(source):
+        return False
+    if None in target and _completed(target, source) != target:
+        return True
+    is_copied = dims.is_static(_copying(target, source or ()))
+    return not is_copied and sum(not isinstance(dim, int) for dim in target) == 1
+
+
 def _completed(target: Target, source: Shape | None) -> Target:
     """The target with its one open size worked out, where the source's sizes tell it."""
     sizes = [dim for dim in target if dim is not None and dim != -1]

@@ -11,9 +11,10 @@ from graphport.importer.summary import Summary
 from graphport.importer.tensorflow import branches, custom_gradient, loops  # noqa: F401  (they enter their rules)
 from graphport.importer.tensorflow.files import open_source
 from graphport.importer.tensorflow.frames import FRAME_OPS
-from graphport.importer.tensorflow.program import CALLS, CASES, IDENTITIES, IFS, WHILES
+from graphport.importer.tensorflow.program import CALLS, CASES, CHECKS, IDENTITIES, IFS, WHILES
 from graphport.importer.tensorflow.reader import Reader
 from graphport.importer.tensorflow.registry import rule_names
+from graphport.importer.tensorflow.rules import checks  # noqa: F401  (it enters the rule for Assert)
 from graphport.importer.tensorflow.summary import summarize_source
 from graphport.ir import Graph
 
@@ -32,4 +33,4 @@ def summarize(path: Path, format: str, selection: Selection | None = None) -> Su
 
 def supported_ops() -> list[str]:
     """The TensorFlow ops that can be imported, sorted."""
-    return sorted(rule_names() | FRAME_OPS | CALLS | IFS | CASES | WHILES | IDENTITIES)
+    return sorted(rule_names() | FRAME_OPS | CALLS | IFS | CASES | CHECKS | WHILES | IDENTITIES)

@@ -28,9 +28,10 @@ from graphport.importer.tensorflow.program import (
 from graphport.importer.tensorflow.registry import find_rule
 from graphport.importer.tensorflow.source import Source
 from graphport.importer.tensorflow.values import Deferred, Reference, Resource, Store
-from graphport.ir import GraphBuilder, Tensor, dims
+from graphport.ir import GraphBuilder, Tensor, constant, dims
 from graphport.ir.prune import detach
 from graphport.ir.rules import Rule, RuleTable
+from graphport.maths.checks import checked
 from graphport.schemas.tensorflow.dtypes import VARIANT, dtype_name
 from graphport.schemas.tensorflow.opdefs import OpDef, find_op
 
@@ -57,6 +58,9 @@ class Importer(Driver):
         self.findings = findings
         self.planner = Planner()
         self.store = Store()
+        # True, as computed by every check so far. Being state, it is carried out of branches and loops.
+        self._verdict = Resource(self.store, "the checks")
+        self._verdict.set(constant(True))
         self.node = Node("", "", [])  # the one being imported
         self.unfed: Callable[[Node], Value] = _refuse_unfed
         self.trusts_recorded_shapes = True
@@ -96,6 +100,18 @@ class Importer(Driver):
         results = self.invoke(rule, inputs, keywords)
         return results[0] if len(results) == 1 else results
 
+    def require(self, ok: Tensor, cause: str) -> None:
+        """Make the model fail unless all of `ok` is true. Unlike `checked`, this leaves the data's path alone."""
+        verdict = self._verdict.get()
+        following = checked(verdict, ok, cause)
+        if following != verdict:
+            self._verdict.set(following)
+
+    def after_checks(self, output: Tensor) -> Tensor:
+        """An output of the model, made to wait for all that `require` was asked."""
+        with self.builder.labeled("outputs"):
+            return checked(output, self._verdict.get(), "an earlier check failed")
+
     def unwrap(self, value: Value, wanted: type) -> Value:
         if isinstance(value, Reference) and isinstance(value.resource, wanted):
             return value.resource
@@ -119,6 +135,7 @@ class Importer(Driver):
         """End the restoring and initializing. An error in that comes back only if a resource that it spoilt is read."""
         self.is_loaded = True
         self.errors.clear()
+        self._verdict.set(constant(True))
 
     def _step(self, step: Step, values: Mapping[Ref, Value]) -> dict[int, Value]:
         node = step.node

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
+from graphport.importer.tensorflow.assertions import plain_assertions
 from graphport.importer.tensorflow.inlining import inline_calls
 from graphport.importer.tensorflow.program import (
     CALLS,
     IDENTITIES,
+    IFS,
     MAX_DEPTH,
     Function,
     Node,
@@ -48,6 +50,7 @@ def make_function(
         (_ENTERS, partial(_collapse_loops, depth=depth + 1)),
         (_SWITCHES | _MERGES, partial(_collapse_conditionals, depth=depth + 1)),
         (CALLS, inline_calls),
+        ({"Assert"} | IFS, plain_assertions),
     ):
         if any(node.op in ops for node in function.nodes.values()):
             check_depth(depth)

@@ -11,6 +11,7 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.values import Composite, Deferred, Value
 from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector, zeros
+from graphport.maths.axes import dimension
 from graphport.schemas.tensorflow.tensors import Shape
 
 _WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
@@ -238,11 +239,6 @@ def padded(x: Tensor, sizes: dict[int, Tensor], fill: int = 0) -> Tensor:
             filler = full(shape, fill, x.dtype) if fill else zeros(shape, x.dtype)
             x = concat([x, filler], axis).assume([*x.shape[:axis], dimension(size), *x.shape[axis + 1 :]])
     return x
-
-
-def dimension(size: Tensor) -> int | str | None:
-    """The number or name of a scalar size, if it has one."""
-    return None if size.items is None else size.items.item()
 
 
 def is_whole_range(indices: Tensor, length: Tensor | None) -> bool:

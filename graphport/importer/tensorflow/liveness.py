@@ -21,7 +21,7 @@ class Plan:
 
 
 class Planner:
-    """A node is needed for its data, or because it changes state. Checks and logging, such as Assert, are not."""
+    """A node is needed for its data, or because it changes state or checks something. Logging is not."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Function, frozenset[Ref], bool], Plan] = {}
@@ -58,7 +58,7 @@ class Planner:
         need(wanted)
         steps = []
         for node in reversed(list(function.nodes.values())):
-            if node.name in outputs or (effects and node.has_effects):
+            if node.name in outputs or (effects and (node.has_effects or node.has_checks)):
                 live = frozenset(outputs.pop(node.name, ()))
                 steps.append(Step(node, self._inputs(node, live), live))
                 need(node.inputs[k] for k in steps[-1].inputs)

@@ -16,11 +16,13 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
 from graphport.importer.tensorflow.driver import STRUCTURES, Importer
-from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, dimension, padded
+from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, padded
 from graphport.importer.tensorflow.program import WHILES, Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
 from graphport.ir.builder import placeholder
+from graphport.maths.axes import dimension
+from graphport.maths.checks import assume_never_negative
 from graphport.schemas.tensorflow.opdefs import find_op
 
 
@@ -122,12 +124,13 @@ class _Loop:
         tests = []
         terms = [self.condition.origin(self.condition.results[0])]
         seen = set()
+        must_run = self.condition.has_effects or self.condition.has_checks
         for ref in terms:
             node = self.condition.nodes.get(ref[0])
             if ref in seen:
                 continue
             seen.add(ref)
-            if node is None or node.error is not None or self.condition.has_effects or len(node.inputs) != 2:
+            if node is None or node.error is not None or must_run or len(node.inputs) != 2:
                 tests.append(ref)
             elif node.op == "LogicalAnd":
                 terms += map(self.condition.origin, node.inputs)
@@ -184,6 +187,7 @@ class _Loop:
 
     def _trace(self, iteration: Tensor, *state: Tensor) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         self.importer.discard_since(self.mark)
+        assume_never_negative(iteration)
         parts = iter(state)
         before: dict[Hashable, Value] = {key: with_parts(value, parts) for key, value in self.carried.items()}
         for key, first in self.collected.items():

@@ -23,6 +23,7 @@ IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
 CUSTOM_GRADIENT = "tf.custom_gradient"  # stands for an IdentityN that names a gradient
+CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})  # they run whether or not anything reads them
 # Output i is input i.
 IDENTITIES = frozenset({"Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy"})
 
@@ -38,6 +39,8 @@ class Node:
     proto: Message = None  # None for a node that stands for others
     callees: Sequence[Function] = ()  # then and else; the cases; a loop's condition and body; a call's function
     backward: Backward | None = None  # of a custom gradient, if the file holds it
+    cause: str = ""  # what an Assert says if it fails
+    is_cut_off: bool = False  # whether it depends on an input that --inputs leaves out
     error: GraphportError | None = None  # what is wrong with it, to be reported if it is needed
 
     @property
@@ -46,6 +49,13 @@ class Node:
         if self.callees:
             return any(callee.has_effects for callee in self.callees)
         return _writes_state(self.op) or (self.error is not None and self.op in CALLS | IFS | CASES | WHILES)
+
+    @property
+    def has_checks(self) -> bool:
+        """Whether it must run because it may reject the model's inputs."""
+        if self.is_cut_off:
+            return False
+        return self.op in CHECKS or any(callee.has_checks for callee in self.callees)
 
     def dependencies(self, given: Collection[Ref]) -> Iterator[str]:
         """The nodes that run before this one, if the tensors in `given` need no computing."""
@@ -68,6 +78,10 @@ class Function:
     @cached_property
     def has_effects(self) -> bool:
         return any(node.has_effects for node in self.nodes.values())
+
+    @cached_property
+    def has_checks(self) -> bool:
+        return any(node.has_checks for node in self.nodes.values())
 
     @cached_property
     def depth(self) -> int:

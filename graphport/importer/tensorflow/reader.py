@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from graphport.errors import GraphportError, InvalidInput, Unsupported
 from graphport.importer.selection import Selection, Sizes
+from graphport.importer.tensorflow.assertions import without_unfed_checks
 from graphport.importer.tensorflow.driver import Findings, Importer
 from graphport.importer.tensorflow.endpoints import describe_tensor, final_tensors
 from graphport.importer.tensorflow.frames import make_function
@@ -55,8 +56,10 @@ class Reader:
         feeds = list(self.inputs.values())
         fetches = list(self.outputs.values())
         if self.inlined is None:
-            return self.source.library.main(feeds, fetches)
-        return make_function("", feeds, self.inlined.nodes.get, fetches)
+            main = self.source.library.main(feeds, fetches)
+        else:
+            main = make_function("", feeds, self.inlined.nodes.get, fetches)
+        return main if self.selection.inputs is None else without_unfed_checks(main)
 
     def read(self) -> Graph:
         main = self.main()
@@ -182,7 +185,7 @@ class Reader:
     def _output(self, importer: Importer, name: str, value: Value) -> Tensor:
         try:
             value = value.get() if isinstance(value, Variable) else resolved(value)
-            return constant(0) if isinstance(value, Failed) else _as_output(value)
+            return constant(0) if isinstance(value, Failed) else importer.after_checks(_as_output(value))
         except GraphportError as error:
             importer.fail(error.at("output", name))
             return constant(0)

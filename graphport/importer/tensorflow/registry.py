@@ -39,7 +39,6 @@ _HARMLESS_FOR = {
     # They repeat what the operands show
     "shape": op_set("AccumulateNV2 ParallelConcat Placeholder PlaceholderV2 PlaceholderWithDefault"),
     "element_dtype": op_set("TensorListReserve"),
-    "num_elements": op_set("TensorListStack"),
     "output_shapes": op_set("OptionalGetValue"),
     "input_ragged_rank": op_set("RaggedTensorFromVariant"),
     "internal_type": op_set("SparseCross"),
@@ -49,10 +48,7 @@ _HARMLESS_FOR = {
     "init": op_set("Empty"),
     "sorted": op_set("TopK TopKV2"),
     "partial_pivoting": op_set("TridiagonalSolve"),
-    "validate_indices": op_set(
-        "Gather ResourceGather SparseToDense SetSize "
-        "DenseToDenseSetOperation DenseToSparseSetOperation SparseToSparseSetOperation"
-    ),
+    "validate_indices": op_set("Gather ResourceGather"),
     # Logging
     "end": op_set("PrintV2"),
     "op_name": op_set("DebugIdentityV2"),

@@ -10,11 +10,14 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.ir import Array, Tensor, concat, constant, full, loop, native_op, op, opaque, where
 from graphport.ir.values import is_float
+from graphport.maths.checks import checked
 from graphport.maths.elementary import has_sign_bit
 from graphport.maths.text.editing import byte_lengths
 from graphport.maths.text.strings import Iteration, join_columns, joined, literal
 
 Notation = Literal["f", "e", "g"]
+
+_FLOAT = r"(?i)[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|0x[0-9a-f]*\.?[0-9a-f]+\.?(?:p[+-]?\d+)?|inf|infinity|nan)"
 
 _MOST_DECIMALS = 12  # a float32 times 10 to this power is still exact in float64
 # Room for the largest such product
@@ -31,6 +34,19 @@ class Format:
     width: int = 0
     decimals: int = 6
     notation: Notation = "f"
+
+
+def from_text(x: Tensor, dtype: np.dtype) -> Tensor:
+    """The run fails unless each string is all one number that the type can hold. Spaces around it do no harm."""
+    pattern = {"f": _FLOAT, "i": r"[+-]?\d+", "u": r"\+?\d+"}[dtype.kind]
+    # Cast would read as far as it could, and drop the rest.
+    is_number = op.RegexFullMatch(x, pattern=rf"[[:space:]]*(?:{pattern})[[:space:]]*")
+    x = checked(x, is_number, f"each string must spell a number of the type {dtype}")
+    if dtype.kind == "f" or dtype.itemsize == 8:
+        return x.astype(dtype)
+    wide = x.astype(np.int64)
+    fits = (wide >= np.iinfo(dtype).min) & (wide <= np.iinfo(dtype).max)
+    return checked(wide, fits, f"each number must fit the type {dtype}").astype(dtype)
 
 
 def to_text(x: Tensor, format: Format = Format()) -> Tensor:

@@ -1,7 +1,9 @@
 """The diagonals and bands of matrices."""
 
 from graphport.errors import InvalidModel
+from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
+from graphport.importer.tensorflow.rules.checks import require_at_most
 from graphport.ir import Tensor, op, vector, where
 from graphport.maths import diagonals, linalg
 from graphport.maths.axes import index, scalar
@@ -67,7 +69,9 @@ def matrix_set_diag_v3(x: Tensor, packed: Tensor, k: Static[list[int]], *, align
 
 
 @tf_rule("MatrixBandPart")
-def matrix_band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def matrix_band_part(x: Tensor, below: Tensor, above: Tensor, *, importer: Importer) -> Tensor:
+    require_at_most(importer, below, x.dim(-2), "the band must not be taller than the matrix")
+    require_at_most(importer, above, x.dim(-1), "the band must not be wider than the matrix")
     return diagonals.band_part(x, below, above)
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, zeros
+from graphport.ir import Tensor, arange, op, where, zeros
+from graphport.ir.values import is_float
 from graphport.maths import indexing
 from graphport.maths.axes import along, index
+from graphport.maths.checks import checked, in_range, non_negative
 from graphport.maths.indexing import Combination
 
 # By the end of an op's name
@@ -21,11 +25,12 @@ COMBINATIONS: dict[str, Combination] = {
 
 @tf_rule("Gather")
 def gather(x: Tensor, indices: Tensor) -> Tensor:
-    return indexing.gather(x, indices)
+    return indexing.gather(x, non_negative(indices, "indices"))
 
 
 @tf_rule("GatherV2")
 def gather_v2(x: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int) -> list[Tensor]:
+    indices = non_negative(indices, "indices")
     return along(axis, x, lambda axis: indexing.gather(x, indices, axis, batch_dims))
 
 
@@ -33,7 +38,7 @@ def gather_v2(x: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int) -> l
 def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str) -> Tensor:
     if bad_indices_policy == "IGNORE":
         return indexing.gather_nd_or_zero(x, indices)
-    return indexing.gather_nd(x, indices)
+    return indexing.gather_nd(x, non_negative(indices, "indices"))
 
 
 @tf_rule(*(f"TensorScatter{how}" for how in COMBINATIONS if how != "Mul"))
@@ -55,9 +60,17 @@ def scatter_nd_add(x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_p
 def scatter_with_policy(x: Tensor, indices: Tensor, updates: Tensor, how: Combination, policy: str) -> Tensor:
     if len(indices.known_shape or ()) == 1:  # each element is then an index of its own
         indices = indices[:, None]
+    updates = without_nan(updates, how)
     if policy == "IGNORE":
         return indexing.scatter_nd_inside(x, indices, updates, how)
-    return indexing.scatter_nd(x, indices, updates, how)
+    return indexing.scatter_nd(x, non_negative(indices, "indices"), updates, how)
+
+
+def without_nan(updates: Tensor, how: Combination) -> Tensor:
+    """A scatter to the maximum or minimum keeps the old value if either is NaN."""
+    if how not in ("max", "min") or not is_float(updates.dtype):
+        return updates
+    return where(op.IsNaN(updates), -np.inf if how == "max" else np.inf, updates)
 
 
 @tf_rule("InplaceUpdate", "InplaceAdd", "InplaceSub")
@@ -69,6 +82,7 @@ def inplace(x: Tensor, rows: Tensor, updates: Tensor, *, op_name: str) -> Tensor
 
 @tf_rule("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int) -> Tensor:
+    depth = non_negative(depth, "the depth")
     return indexing.one_hot(indices, depth, on, off, axis)
 
 
@@ -79,19 +93,21 @@ def where_true(x: Tensor) -> Tensor:
 
 @tf_rule("InvertPermutation")
 def invert_permutation(x: Tensor) -> Tensor:
-    return indexing.invert_permutation(x)
+    inverse = indexing.invert_permutation(non_negative(x, "indices"))
+    return checked(inverse, index(inverse[x]).eq(arange(x.size())), "each index must occur once")
 
 
 @tf_rule("UnravelIndex")
 def unravel_index(indices: Tensor, sizes: Tensor) -> Tensor:
-    return indexing.unravel_index(indices, sizes)
+    indices = checked(indices, indices < sizes.prod(), "indices must be in range")
+    return indexing.unravel_index(indices, checked(sizes, sizes > 0, "sizes must be positive"))
 
 
 @tf_rule("DynamicPartition")
 def dynamic_partition(x: Tensor, partitions: Tensor, *, num_partitions: int) -> list[Tensor]:
-    return indexing.partition(x, partitions, num_partitions)
+    return indexing.partition(x, in_range(partitions, num_partitions, "partitions"), num_partitions)
 
 
 @tf_rule("DynamicStitch", "ParallelDynamicStitch")
 def dynamic_stitch(indices: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
-    return indexing.stitch(indices, data)
+    return indexing.stitch([non_negative(part, "indices") for part in indices], data)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,12 @@ from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole_range
 from graphport.importer.tensorflow.registry import tf_rule
+from graphport.importer.tensorflow.rules.checks import require_equal, require_non_negative
 from graphport.importer.tensorflow.values import Resource, Restart, Store, Value
 from graphport.ir import Tensor, concat, constant, full, op, zeros_like
+from graphport.maths.checks import non_negative
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
-
-Dtype = np.dtype[Any]
 
 
 def _declared(element_shape: Tensor) -> Shape:
@@ -27,7 +26,7 @@ def _declared(element_shape: Tensor) -> Shape:
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
 
 
-def _blank(dtype: Dtype, length: Tensor, shape: Shape) -> TensorList:
+def _blank(dtype: np.dtype, length: Tensor, shape: Shape) -> TensorList:
     if dtype in (RESOURCE, VARIANT):
         raise Unsupported(f"a list cannot hold {dtype_name(dtype)} elements")
     return TensorList(dtype, length, shape)
@@ -41,6 +40,11 @@ def _exact(elements: TensorList, importer: Importer) -> TensorList:
     return elements
 
 
+def _require_index(importer: Importer, index: Tensor) -> None:
+    """Not on the index's own path, by which loops recognize their counters. One that is too large fails anyway."""
+    require_non_negative(importer, index, "a list's index")
+
+
 def _shaped(x: Tensor, elements: TensorList, leading: int = 0) -> Tensor:
     declared = elements.declared
     if declared is None or x.known_shape is None or x.rank != leading + len(declared):
@@ -50,12 +54,12 @@ def _shaped(x: Tensor, elements: TensorList, leading: int = 0) -> Tensor:
 
 
 @tf_rule("TensorListReserve")
-def reserve(element_shape: Tensor, count: Tensor, *, element_dtype: Dtype) -> TensorList:
+def reserve(element_shape: Tensor, count: Tensor, *, element_dtype: np.dtype) -> TensorList:
     return _blank(element_dtype, count, _declared(element_shape))
 
 
 @tf_rule("EmptyTensorList")
-def empty(element_shape: Tensor, limit: Tensor, *, element_dtype: Dtype) -> TensorList:
+def empty(element_shape: Tensor, limit: Tensor, *, element_dtype: np.dtype) -> TensorList:
     return _blank(element_dtype, constant(0, np.int32), _declared(element_shape))
 
 
@@ -70,7 +74,7 @@ def length(elements: TensorList) -> Tensor:
 
 
 @tf_rule("TensorListElementShape")
-def element_shape(elements: TensorList, *, shape_type: Dtype) -> Tensor:
+def element_shape(elements: TensorList, *, shape_type: np.dtype) -> Tensor:
     declared = elements.declared
     return constant(-1 if declared is None else [-1 if size is None else size for size in declared], shape_type)
 
@@ -78,11 +82,15 @@ def element_shape(elements: TensorList, *, shape_type: Dtype) -> Tensor:
 @tf_rule("TensorListGetItem")
 def get_item(elements: TensorList, index: Tensor, element_shape: Tensor, *, importer: Importer) -> Tensor:
     elements = _exact(elements, importer).declaring(_declared(element_shape))
+    _require_index(importer, index)
     return _shaped(elements.get(index), elements)
 
 
 @tf_rule("TensorListSetItem")
-def set_item(elements: TensorList, index: Tensor, item: Tensor, *, resize_if_index_out_of_bounds: bool) -> TensorList:
+def set_item(
+    elements: TensorList, index: Tensor, item: Tensor, *, resize_if_index_out_of_bounds: bool, importer: Importer
+) -> TensorList:
+    _require_index(importer, index)
     return elements.set(index, item, grow=resize_if_index_out_of_bounds)
 
 
@@ -104,7 +112,9 @@ def resize(elements: TensorList, size: Tensor) -> TensorList:
 
 
 @tf_rule("TensorListStack")
-def stack(elements: TensorList, element_shape: Tensor) -> Tensor:
+def stack(elements: TensorList, element_shape: Tensor, *, num_elements: int, importer: Importer) -> Tensor:
+    if num_elements >= 0:
+        require_equal(importer, elements.size(), num_elements, f"the list must have {num_elements} elements")
     elements = elements.declaring(_declared(element_shape))
     return _shaped(elements.tensor(), elements, leading=1)
 
@@ -117,6 +127,7 @@ def gather(elements: TensorList, indices: Tensor, element_shape: Tensor, *, impo
 def _gather(elements: TensorList, indices: Tensor, importer: Importer) -> Tensor:
     if is_whole_range(indices, elements.size()):
         return _shaped(elements.tensor(), elements, leading=1)
+    _require_index(importer, indices)
     whole = _exact(elements, importer).settled()
     rows = op.Gather(whole.tensor(), indices, axis=0)
     if whole.sizes is not None:  # the chosen elements have one shape, but others may be larger
@@ -129,12 +140,12 @@ def _gather(elements: TensorList, indices: Tensor, importer: Importer) -> Tensor
 @tf_rule("TensorListScatter", "TensorListScatterV2")
 def scatter(x: Tensor, indices: Tensor, element_shape: Tensor, count: Tensor | None = None) -> TensorList:
     size = constant(0, np.int32) if count is None else op.Max(count, 0)
-    return _blank(x.dtype, size, _declared(element_shape)).scatter(indices, x, grow=True)
+    return _blank(x.dtype, size, _declared(element_shape)).scatter(non_negative(indices, "indices"), x, grow=True)
 
 
 @tf_rule("TensorListScatterIntoExistingList")
 def scatter_into(elements: TensorList, x: Tensor, indices: Tensor) -> TensorList:
-    return elements.scatter(indices, x, grow=True)
+    return elements.scatter(non_negative(indices, "indices"), x, grow=True)
 
 
 @tf_rule("TensorListConcat", "TensorListConcatV2")
@@ -172,7 +183,7 @@ class TensorArray(Resource):
 
 @tf_rule("TensorArrayV3")
 def array(
-    size: Tensor, *, dtype: Dtype, element_shape: Shape, dynamic_size: bool, importer: Importer
+    size: Tensor, *, dtype: np.dtype, element_shape: Shape, dynamic_size: bool, importer: Importer
 ) -> tuple[TensorArray, Flow]:
     handle = TensorArray(importer.store, importer.node.name, dynamic_size)
     handle.set(_blank(dtype, size, element_shape))
@@ -187,11 +198,13 @@ def array_size(handle: TensorArray, flow: Value) -> Tensor:
 @tf_rule("TensorArrayReadV3")
 def array_read(handle: TensorArray, index: Tensor, flow: Value, *, importer: Importer) -> Tensor:
     elements = _exact(handle.get(), importer)
+    _require_index(importer, index)
     return _shaped(elements.get(index), elements)
 
 
 @tf_rule("TensorArrayWriteV3")
-def array_write(handle: TensorArray, index: Tensor, item: Tensor, flow: Value) -> Flow:
+def array_write(handle: TensorArray, index: Tensor, item: Tensor, flow: Value, *, importer: Importer) -> Flow:
+    _require_index(importer, index)
     handle.set(handle.get().set(index, item, grow=handle.grows))
     return FLOW
 
@@ -205,7 +218,7 @@ def array_gather(
 
 @tf_rule("TensorArrayScatterV3")
 def array_scatter(handle: TensorArray, indices: Tensor, x: Tensor, flow: Value) -> Flow:
-    handle.set(handle.get().scatter(indices, x, grow=handle.grows))
+    handle.set(handle.get().scatter(non_negative(indices, "indices"), x, grow=handle.grows))
     return FLOW
 
 

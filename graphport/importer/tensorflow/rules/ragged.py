@@ -9,12 +9,14 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.ir import Tensor
 from graphport.maths import ragged
 from graphport.maths.axes import entries, index, ranked, scalar
+from graphport.maths.checks import checked, non_negative
 from graphport.maths.rows import Rows
 from graphport.maths.sparse import Sparse
 
 
 @tf_rule("RaggedRange")
 def ragged_range(starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: np.dtype) -> tuple[Tensor, Tensor]:
+    deltas = checked(deltas, ~deltas.eq(0), "a range's step must not be 0")
     values, rows = ragged.ranges(starts, limits, deltas)
     return rows.splits.astype(Tsplits), values
 
@@ -23,6 +25,7 @@ def ragged_range(starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: np.
 def ragged_gather(
     nested_splits: Sequence[Tensor], values: Tensor, indices: Tensor, *, Tsplits: np.dtype
 ) -> tuple[list[Tensor], Tensor]:
+    indices = non_negative(indices, "indices")
     values, levels = ragged.gather(values, nested_splits, indices)
     return [splits.astype(Tsplits) for splits in levels], values
 

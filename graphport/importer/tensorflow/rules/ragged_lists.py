@@ -84,7 +84,7 @@ def reserve(element_shape: Tensor, count: Tensor) -> RaggedList:
     return RaggedList(count)
 
 
-@tf_rule("TensorListFromTensor", "TensorListStack", variant=True)
+@tf_rule("TensorListFromTensor", "TensorListStack", variant=True, ignores=["num_elements"])
 def pass_on(rows: RaggedList, element_shape: Tensor) -> RaggedList:
     return rows
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, arange, concat, ones_like, rank_of, stack, zeros, zeros_like
+from graphport.importer.tensorflow.rules.checks import require_at_most, require_equal
+from graphport.ir import Tensor, arange, concat, ones_like, rank_of, stack, vector, zeros, zeros_like
 from graphport.maths import reshaping
-from graphport.maths.axes import along, from_front
+from graphport.maths.axes import along, dimension, from_front
 from graphport.maths.rows import positions
 
 
@@ -32,8 +34,12 @@ def rank(x: Tensor) -> Tensor:
 
 
 @tf_rule("Reshape")
-def reshape(x: Tensor, shape: Tensor) -> Tensor:
-    return reshaping.reshape(x, shape)
+def reshape(x: Tensor, shape: Tensor, *, importer: Importer) -> Tensor:
+    y = reshaping.reshape(x, shape)
+    if reshaping.infers_a_size(x, shape):
+        wanted = vector(shape)
+        importer.require(wanted.eq(-1) | wanted.eq(y.dims()), "the new shape must hold the tensor's elements")
+    return y
 
 
 @tf_rule("ExpandDims")
@@ -57,7 +63,8 @@ def pack(values: Sequence[Tensor], *, axis: int) -> Tensor:
 
 
 @tf_rule("Unpack")
-def unpack(x: Tensor, *, num: int, axis: int) -> list[Tensor]:
+def unpack(x: Tensor, *, num: int, axis: int, importer: Importer) -> list[Tensor]:
+    require_equal(importer, x.dims()[axis], num, f"the axis must have the size {num}")
     return reshaping.unstack(x, num, axis)
 
 
@@ -104,12 +111,20 @@ def tile(x: Tensor, multiples: Tensor) -> Tensor:
 
 
 @tf_rule("BroadcastTo")
-def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
+def broadcast_to(x: Tensor, shape: Tensor, *, importer: Importer) -> Tensor:
+    """Unlike ONNX's Expand, only `x` may grow."""
+    if x.known_shape is not None:
+        for axis in range(-x.rank, 0):
+            wanted = vector(shape)[axis]
+            if x.shape[axis] != 1 and x.shape[axis] != dimension(wanted):
+                importer.require(x.dim(axis).eq(1) | x.dim(axis).eq(wanted), "the tensor must broadcast to the shape")
     return reshaping.broadcast_to(x, shape)
 
 
 @tf_rule("BroadcastArgs")
-def broadcast_args(a: Tensor, b: Tensor) -> Tensor:
+def broadcast_args(a: Tensor, b: Tensor, *, importer: Importer) -> Tensor:
+    first, second = reshaping.aligned_shapes(a, b)
+    importer.require(first.eq(second) | first.eq(1) | second.eq(1), "the shapes must broadcast")
     return reshaping.broadcast_shapes(a, b)
 
 
@@ -138,10 +153,16 @@ def filled_like(x: Tensor, *, op_name: str) -> Tensor:
 
 
 @tf_rule("Range")
-def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, importer: Importer) -> Tensor:
+    cause = "a range's step must lead from its start to its limit"
+    if delta.const is not None and delta.const > 0 and delta.dtype.kind == "i":
+        require_at_most(importer, start, limit, cause)
+    else:
+        importer.require(((delta > 0) & (start <= limit)) | ((delta < 0) & (start >= limit)), cause)
     return reshaping.sequence(start, limit, delta)
 
 
 @tf_rule("LinSpace")
-def lin_space(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+def lin_space(start: Tensor, stop: Tensor, count: Tensor, *, importer: Importer) -> Tensor:
+    importer.require(count > 0, "the number of points must be positive")
     return reshaping.linspace(start, stop, count)

@@ -10,19 +10,30 @@ from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, full, op, vector, zero
 from graphport.maths import sparse
 from graphport.maths.axes import index, ranked
+from graphport.maths.checks import checked, in_range
 from graphport.maths.complex import adjoint, conj
 from graphport.maths.sparse import Sparse
 
 
 @tf_rule("SparseToDense")
-def to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+def to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, validate_indices: bool) -> Tensor:
     indices = index(indices).reshape(-1, shape.size())  # those of a vector may come without their last axis
-    return sparse.to_dense(Sparse(indices, values, shape), default)
+    return sparse.to_dense(_validated(indices, values, shape, validate_indices), default)
+
+
+def _validated(indices: Tensor, values: Tensor, shape: Tensor, must_be_ordered: bool = False) -> Sparse:
+    indices = in_range(indices, shape, "sparse indices")
+    if must_be_ordered:
+        cells = sparse.ravel(indices, shape)
+        indices = checked(indices, cells[1:] > cells[:-1], "sparse indices must be in order, and must not repeat")
+    return Sparse(indices, values, shape)
 
 
 @tf_rule("SparseTensorDenseAdd")
 def dense_add(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor) -> Tensor:
-    return sparse.add_to_dense(Sparse(indices, values, shape), x)
+    return sparse.add_to_dense(
+        _validated(indices, values, shape), checked(x, index(shape).eq(x.dims()), "the shapes must be equal")
+    )
 
 
 @tf_rule("SparseTensorDenseMatMul")
@@ -34,18 +45,20 @@ def dense_matmul(
         x = adjoint(x)
     if adjoint_a:
         values = conj(values)
-    return sparse.matmul(Sparse(indices, values, shape), x, transpose_a=adjoint_a)
+    x = checked(x, shape[0 if adjoint_a else 1].eq(x.dim(0)), "the inner sizes must be equal")
+    return sparse.matmul(_validated(indices, values, shape), x, transpose_a=adjoint_a)
 
 
 @tf_rule("SparseDenseCwiseAdd", "SparseDenseCwiseMul", "SparseDenseCwiseDiv")
 def with_dense(indices: Tensor, values: Tensor, shape: Tensor, x: Tensor, *, op_name: str) -> Tensor:
     arithmetic = getattr(op, op_name.removeprefix("SparseDenseCwise"))
-    return arithmetic(values, sparse.values_at(x, indices))
+    return arithmetic(values, sparse.values_at(x, in_range(indices, shape, "sparse indices")))
 
 
 @tf_rule("SparseReshape")
 def reshape(indices: Tensor, shape: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    return sparse.reshape(indices, shape, wanted)
+    indices, wanted = sparse.reshape(indices, shape, wanted)
+    return checked(indices, wanted.prod().eq(shape.prod()), "the new shape must hold the tensor's elements"), wanted
 
 
 @tf_rule("SparseReorder")
@@ -55,6 +68,7 @@ def reorder(indices: Tensor, values: Tensor, shape: Tensor) -> Sequence[Tensor]:
 
 @tf_rule("SparseFillEmptyRows")
 def fill_empty_rows(indices: Tensor, values: Tensor, shape: Tensor, default: Tensor) -> sparse.Filled:
+    indices = checked(indices, ranked(indices, 2)[:, 0] >= 0, "sparse indices must not be negative")
     return sparse.fill_empty_rows(Sparse(indices, values, shape), default)
 
 
@@ -108,7 +122,7 @@ def extreme(*operands: Tensor, op_name: str) -> Sequence[Tensor]:
 def reduce(
     indices: Tensor, values: Tensor, shape: Tensor, axes: Static[list[int]], *, keep_dims: bool, op_name: str
 ) -> Tensor | Sparse:
-    reduced = sparse.reduce(Sparse(indices, values, shape), "sum" if "Sum" in op_name else "max", axes, keep_dims)
+    reduced = sparse.reduce(_validated(indices, values, shape), "sum" if "Sum" in op_name else "max", axes, keep_dims)
     return reduced if op_name.endswith("Sparse") else sparse.to_dense(reduced, zero(values.dtype))
 
 
@@ -117,25 +131,34 @@ def softmax(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
     return sparse.softmax(Sparse(indices, values, shape)).values
 
 
-@tf_rule("DenseToDenseSetOperation")
+@tf_rule("DenseToDenseSetOperation", ignores=["validate_indices"])
 def dense_sets(a: Tensor, b: Tensor, *, set_operation: str) -> Sparse:
-    return sparse_sets(*Sparse.of_dense(a), *Sparse.of_dense(b), set_operation=set_operation)
+    return _combine_sets(Sparse.of_dense(a), Sparse.of_dense(b), set_operation)
 
 
 @tf_rule("DenseToSparseSetOperation")
-def mixed_sets(a: Tensor, *b: Tensor, set_operation: str) -> Sparse:
-    return sparse_sets(*Sparse.of_dense(a), *b, set_operation=set_operation)
+def mixed_sets(
+    a: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, set_operation: str, validate_indices: bool
+) -> Sparse:
+    return _combine_sets(Sparse.of_dense(a), _validated(indices, values, shape, validate_indices), set_operation)
 
 
 @tf_rule("SparseToSparseSetOperation")
-def sparse_sets(*operands: Tensor, set_operation: str) -> Sparse:
+def sparse_sets(*operands: Tensor, set_operation: str, validate_indices: bool) -> Sparse:
+    a = _validated(operands[0], operands[1], operands[2], validate_indices)
+    b = _validated(operands[3], operands[4], operands[5], validate_indices)
+    return _combine_sets(a, b, set_operation)
+
+
+def _combine_sets(a: Sparse, b: Sparse, name: str) -> Sparse:
+    values = checked(a.values, a.shape[:-1].eq(b.shape[:-1]), "both must have the same number of sets")
     operations = typing.get_args(sparse.SetOperation)
     for operation in operations:
-        if operation == set_operation.lower():
-            return sparse.set_operation(Sparse(*operands[:3]), Sparse(*operands[3:]), operation)
-    raise InvalidModel(f"its set_operation is {set_operation!r}, not one of {', '.join(operations)}")
+        if operation == name.lower():
+            return sparse.set_operation(a._replace(values=values), b, operation)
+    raise InvalidModel(f"its set_operation is {name!r}, not one of {', '.join(operations)}")
 
 
 @tf_rule("SetSize")
-def set_size(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
-    return sparse.set_sizes(Sparse(indices, values, shape)).astype(np.int32)
+def set_size(indices: Tensor, values: Tensor, shape: Tensor, *, validate_indices: bool) -> Tensor:
+    return sparse.set_sizes(_validated(indices, values, shape, validate_indices)).astype(np.int32)

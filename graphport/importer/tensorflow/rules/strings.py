@@ -8,6 +8,7 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, op, where
 from graphport.maths.axes import index, ranked
+from graphport.maths.checks import checked, in_range
 from graphport.maths.rows import Rows, positions
 from graphport.maths.sparse import Sparse
 from graphport.maths.text import editing, numerals, regex, strings, tokens, unicode
@@ -28,7 +29,7 @@ def reduce_join(x: Tensor, axes: Static[list[int]], *, keep_dims: bool, separato
 
 @tf_rule("UnsortedSegmentJoin")
 def segment_join(x: Tensor, ids: Tensor, count: Tensor, *, separator: str) -> Tensor:
-    return strings.join_segments(x, ids, count, separator)
+    return strings.join_segments(x, in_range(ids, count, "segment ids"), count, separator)
 
 
 @tf_rule("StringSplitV2")
@@ -78,6 +79,7 @@ def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
     else:
         units, rows = characters(x.reshape(-1))
         size = op.Max(size, 0)  # only a negative count of bytes takes all the rest
+    start = checked(start, abs(start) <= rows.lengths, "a substring must start inside its string")
     return editing.substrings(units, rows, start, size).reshape(x.dims())
 
 
@@ -133,6 +135,8 @@ def decode(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _require_utf8(input_encoding)
     points, is_bad, offsets, rows = unicode.decode_utf8(x.reshape(-1))
+    if errors == "strict":
+        points = checked(points, ~is_bad, "the strings must be valid UTF-8")
     if replace_control_characters:
         is_bad |= points < 0x20
     points = where(is_bad, replacement_char, points).astype(np.int32)
@@ -150,6 +154,8 @@ def encode(points: Tensor, splits: Tensor, *, errors: str, output_encoding: str,
     points = ranked(points, 1)
     rows = Rows.from_splits(splits)
     is_valid = unicode.is_code_point(points)
+    if errors == "strict":
+        points = checked(points, is_valid, "the code points must be valid")
     if errors == "ignore":
         return unicode.encode_utf8(points[positions(is_valid)], Rows(rows.sums(is_valid)))
     return unicode.encode_utf8(where(is_valid, points, replacement_char), rows)
@@ -165,7 +171,7 @@ def _require_utf8(encoding: str) -> None:
 
 @tf_rule("StringToNumber")
 def to_number(x: Tensor, *, out_type: np.dtype) -> Tensor:
-    return x.astype(out_type)
+    return numerals.from_text(x, out_type)
 
 
 @tf_rule("AsString")

@@ -13,7 +13,7 @@ from graphport.importer.tensorflow.gradients import is_varying_float
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Composite, Value, resolved
 from graphport.importer.tensorflow.variables import add_weight
-from graphport.ir import Array, Tensor, constant, dims, op, zeros
+from graphport.ir import Array, Tensor, constant, op, zeros
 from graphport.ir.values import is_float
 from graphport.schemas.gradients import prevent_gradient
 from graphport.schemas.nd4j import stop_gradient
@@ -58,8 +58,8 @@ def placeholder(*, importer: Importer) -> Value:
     return importer.unfed(importer.node)
 
 
-@tf_rule("PlaceholderWithDefault", "GuaranteeConst", "CheckNumerics")
-@tf_rule("CheckNumericsV2", "DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3")
+@tf_rule("PlaceholderWithDefault", "GuaranteeConst")
+@tf_rule("DebugGradientIdentity", "DebugIdentity", "DebugIdentityV2", "DebugIdentityV3")
 @tf_rule("Copy", "CopyHost", "XlaSharding")
 def pass_on(x: Value) -> Value:
     return x
@@ -81,20 +81,7 @@ def print_and_pass_on(x: Value, data: Value) -> Value:
     return x
 
 
-@tf_rule("EnsureShape")
-def ensure_shape(x: Value, *, shape: Shape) -> Value:
-    if not isinstance(x, Tensor) or shape is None:
-        return x
-    known = x.known_shape
-    if known is not None:
-        if not dims.may_equal(known, shape):
-            raise InvalidModel(f"its input has the shape {dims.show(known)}, not {dims.show(shape)}")
-        if all(size in (None, dim) for size, dim in zip(shape, known)):
-            return x
-    return op.Identity(x).assume(shape)  # a tensor of its own: the promise may hold only in this branch
-
-
-@tf_rule("NoOp", "ControlTrigger", "Assert", "PrintV2", "DisableCopyOnRead")
+@tf_rule("NoOp", "ControlTrigger", "PrintV2", "DisableCopyOnRead")
 def nothing(*inputs: Value) -> None:
     """These have no outputs, so they are only ever reached through control edges, which lead to state alone."""
 

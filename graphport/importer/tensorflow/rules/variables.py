@@ -1,23 +1,25 @@
 """Resource and reference variables, and restoring them from a checkpoint."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
+from graphport.importer.tensorflow.rules.indexing import COMBINATIONS, scatter_with_policy
 from graphport.importer.tensorflow.values import Failed, Reference, Value
 from graphport.importer.tensorflow.variables import Saved, Variable
-from graphport.ir import Tensor, constant, op
+from graphport.ir import Tensor, constant
+from graphport.maths.checks import non_negative
+from graphport.maths.indexing import scatter_rows
 from graphport.schemas.tensorflow.tensors import Shape
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the shared name that asks for a variable of its own
 
 
 @tf_rule("VarHandleOp", "Variable", "VariableV2")
-def variable(*, dtype: np.dtype[Any], shape: Shape, shared_name: str, op_name: str, importer: Importer) -> Value:
+def variable(*, dtype: np.dtype, shape: Shape, shared_name: str, op_name: str, importer: Importer) -> Value:
     name = importer.node.name
 
     def make() -> Variable:
@@ -41,7 +43,7 @@ def restore(
     keys: Static[list[str]],
     parts: Static[list[str]],
     *,
-    dtypes: Sequence[np.dtype[Any]],
+    dtypes: Sequence[np.dtype],
     importer: Importer,
 ) -> list[Saved]:
     return [Saved(importer, *entry) for entry in zip(keys, parts, dtypes, strict=True)]
@@ -53,7 +55,7 @@ def read(variable: Variable) -> Tensor:
 
 
 @tf_rule("VariableShape")
-def variable_shape(variable: Variable, *, out_type: np.dtype[Any]) -> Tensor:
+def variable_shape(variable: Variable, *, out_type: np.dtype) -> Tensor:
     return read(variable).dims().astype(out_type)
 
 
@@ -85,23 +87,20 @@ def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Val
 
 
 @tf_rule("ResourceStridedSliceAssign", "StridedSliceAssign")
-def assign_slice(variable: Variable, *operands: Tensor, importer: Importer, **masks: Any) -> Reference:
+def assign_slice(variable: Variable, *operands: Tensor, importer: Importer, **masks: int) -> Reference:
     return assign(variable, importer.apply("TensorStridedSliceUpdate", variable.get(), *operands, **masks))
 
 
-_REDUCTIONS = {"Update": None, "Add": "add", "Sub": "add", "Mul": "mul", "Min": "min", "Max": "max"}
+@tf_rule(*(f"Scatter{how}" for how in COMBINATIONS), *(f"ResourceScatter{how}" for how in COMBINATIONS))
+def scatter(variable: Variable, rows: Tensor, updates: Tensor, *, op_name: str) -> Reference:
+    how = COMBINATIONS[op_name.partition("Scatter")[2]]
+    return assign(variable, scatter_rows(variable.get(), non_negative(rows, "indices"), updates, how))
 
 
-@tf_rule(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _REDUCTIONS))
-@tf_rule(*(f"{kind}ScatterNd{how}" for kind in ("", "Resource") for how in _REDUCTIONS if how != "Mul"))
-def scatter(variable: Variable, indices: Tensor, updates: Tensor, *, op_name: str) -> Reference:
-    old = variable.get()
-    how = op_name.partition("Scatter")[2]
-    indices = indices.astype(np.int64)
-    if not how.startswith("Nd"):
-        updates = updates.expand(indices.dims(), old.dims(1))
-        indices = indices.unsqueeze(-1)
-    how = how.removeprefix("Nd")
-    return assign(
-        variable, op.ScatterND(old, indices, -updates if how == "Sub" else updates, reduction=_REDUCTIONS[how])
-    )
+@tf_rule(*(f"ScatterNd{how}" for how in COMBINATIONS if how != "Mul"))
+@tf_rule(*(f"ResourceScatterNd{how}" for how in COMBINATIONS if how != "Mul"))
+def scatter_nd(
+    variable: Variable, indices: Tensor, updates: Tensor, *, op_name: str, bad_indices_policy: str
+) -> Reference:
+    how = COMBINATIONS[op_name.partition("ScatterNd")[2]]
+    return assign(variable, scatter_with_policy(variable.get(), indices, updates, how, bad_indices_policy))
