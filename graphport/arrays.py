@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import lzma
 import math
 import re
 import shutil
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,32 @@ from graphport import atomic, sources
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Array, Graph, Port, values
 from graphport.ir.names import resolve
+
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK"
+_PICTURE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
+
+# What zipfile raises, for damage and for members that are encrypted or compressed in an unknown way.
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError, RuntimeError)
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, contents: sources.Contents, offset: int = 0) -> Array:
+        return np.ndarray(self.shape, self.dtype, contents, offset, order=self.order)
+
+    def read(self, file: IO[bytes]) -> Array:
+        contents = file.read(self.nbytes)
+        if len(contents) < self.nbytes:
+            raise InvalidInput("It was truncated while it was being read")
+        return self.view(contents)
 
 
 @dataclass(frozen=True)
@@ -33,139 +60,174 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        with self._opened() as (_, shape, _, _):
-            return shape
+        with self._opened() as (_, header, _):
+            return header.shape
 
     def load(self) -> Array:
-        """A `.npy` file is mapped, so it may be larger than memory."""
-        with self._opened() as (file, shape, fortran, dtype):
-            if self.member is None and 0 not in shape:
-                order = "F" if fortran else "C"
-                return np.ndarray(shape, dtype, sources.read(self.path), file.tell(), order=order)
-            return _read(file, shape[::-1], dtype).T if fortran else _read(file, shape, dtype)
+        """A large `.npy` file is mapped, so it may be larger than memory: see `sources.require_unchanged`."""
+        with self._opened() as (file, header, watch):
+            if self.member is None:
+                contents = sources.read(self.path)
+                watch.require_unchanged()
+                return header.view(contents, file.tell())
+            return header.read(file)
 
     def batches(self, size: int) -> Iterator[Array]:
         """Consecutive runs of rows, of which only one is in memory at a time."""
-        with self._opened() as (file, (rows, *rest), fortran, dtype):
-            whole = self.load() if fortran else None  # its rows are not contiguous
+        with self._opened() as (file, header, watch):
+            rows, *row_shape = header.shape
+            whole = self.load() if header.order == "F" else None  # whose rows are not contiguous
             for start in range(0, rows, size):
                 count = min(size, rows - start)
-                yield _read(file, (count, *rest), dtype) if whole is None else whole[start : start + count]
+                watch.require_unchanged()
+                if whole is None:
+                    batch = _Header((count, *row_shape), header.dtype).read(file)
+                else:
+                    batch = whole[start : start + count].copy()
+                watch.require_unchanged()
+                yield batch
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
+    def _opened(self) -> Iterator[tuple[IO[bytes], _Header, sources.Watch]]:
+        """The file at the start of the data."""
         with _reading(self.path), contextlib.ExitStack() as stack:
-            archive = None if self.member is None else stack.enter_context(zipfile.ZipFile(self.path))
-            file = stack.enter_context(self.path.open("rb") if archive is None else archive.open(str(self.member)))
-            first = np.lib.format.read_magic(file) == (1, 0)
-            shape, fortran, dtype = (
-                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            )(file)
-            if dtype.hasobject:
-                raise InvalidInput("It holds pickled objects, which are never loaded; save strings with dtype=str")
-            length = self.path.stat().st_size if archive is None else archive.getinfo(str(self.member)).file_size
-            if math.prod(shape) * dtype.itemsize > length - file.tell():
-                raise InvalidInput(f"It is truncated: {dtype}{list(shape)} does not fit in its {length:,} bytes")
-            yield file, shape, fortran, dtype
+            file: IO[bytes] = stack.enter_context(self.path.open("rb"))
+            watch = sources.Watch(self.path, file.fileno())
+            length = self.path.stat().st_size
+            if self.member is None:
+                _require_kind(file, _NPY_MAGIC)
+            else:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                if self.member not in archive.namelist():
+                    raise InvalidInput(f"It no longer holds {self.member}")
+                length = archive.getinfo(self.member).file_size
+                file = stack.enter_context(archive.open(self.member))
+            header = _read_header(file)
+            spare = length - file.tell() - header.nbytes
+            if spare < 0 or (spare and self.member is not None):  # a member's checksum is checked only at its end
+                kind = f"{header.dtype}{list(header.shape)}"
+                raise InvalidInput(f"It is truncated or damaged: {kind} does not fit its {length:,} bytes")
+            yield file, header, watch
 
 
 def in_file(path: Path) -> dict[str, Stored]:
     """The arrays of a `.npz` file by name."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        return {member.removesuffix(".npy"): Stored(path, member) for member in archive.namelist()}
+    with _reading(path), path.open("rb") as file:
+        _require_kind(file, _ZIP_MAGIC)
+        with zipfile.ZipFile(file) as archive:
+            return {member.removesuffix(".npy"): Stored(path, member) for member in archive.namelist()}
 
 
 def gather(specs: Iterable[str], graph: Graph) -> dict[str, Stored | Array]:
     """What `-i` options say: `FILE.npz`, `NAME=FILE.npy`, `NAME=LITERAL`, or `FILE.npy` for a sole input."""
-    by_name = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
-    ports = graph.inputs
-    found = dict[str, Stored | Array]()
+    ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
+    found: dict[str, Stored | Array] = {}
     for spec in specs:
-        name, equals, text = spec.partition("=")
         path = atomic.as_path(spec)
-        if equals and not (path.suffix.lower() in (".npy", ".npz") and path.is_file()):
-            port = by_name[resolve(name.strip(), by_name, "input")]
+        if "=" in spec and not _is_numpy_file(path):
+            name, _, text = spec.partition("=")
+            port = ports[resolve(name.strip(), ports, "input")]
             found[port.name] = _value(text, port)
         elif path.suffix.lower() != ".npy":
-            found |= _matching(in_file(path), by_name, path)
-        elif len(ports) == 1:
-            found[ports[0].name] = Stored(path)
+            found |= _matching(in_file(path), ports, path)
+        elif len(graph.inputs) == 1:
+            found[graph.inputs[0].name] = Stored(path)
         else:
-            raise InvalidInput(f"Say which input {spec} is for, as NAME={spec}; the model has {', '.join(by_name)}")
+            raise InvalidInput(f"Say which input {spec} is for, as NAME={spec}; the model has {', '.join(ports)}")
     return found
 
 
-def loaded(sources: Mapping[str, Stored | Array]) -> dict[str, Array]:
-    return {name: source.load() if isinstance(source, Stored) else source for name, source in sources.items()}
+def loaded(data: Mapping[str, Stored | Array]) -> dict[str, Array]:
+    return {name: source.load() if isinstance(source, Stored) else source for name, source in data.items()}
 
 
-def save(path: Path, batches: Iterable[Mapping[str, Any]]) -> list[Port]:
+def save(path: Path, batches: Iterable[Mapping[str, object]]) -> list[Port]:
     """Write a `.npz` file, or a `.npy` of a sole array, joining the batches along their first axis on disk."""
+    is_npy = path.suffix.lower() == ".npy"
     with atomic.new_file(path) as file, contextlib.ExitStack() as stack:
         columns: dict[str, _Column] = {}
         for batch in batches:
-            if path.suffix.lower() == ".npy" and len(batch) != 1:
+            if is_npy and len(batch) != 1:
                 raise InvalidInput(f"A .npy file holds one array, and there are {len(batch)}; write a .npz file")
             for name, array in batch.items():
                 if name not in columns:
-                    columns[name] = _Column(name, stack.enter_context(tempfile.TemporaryFile(dir=path.parent)))
+                    spool = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                    columns[name] = _Column(name, spool)
                 columns[name].append(array)
-        if path.suffix.lower() == ".npy":
+        if is_npy:
             return [column.write(file) for column in columns.values()]
         with zipfile.ZipFile(file, "w") as archive:
-            return [_write_member(archive, column) for column in columns.values()]
+            return [column.write_member(archive) for column in columns.values()]
 
 
 class _Column:
     """The batches of one output, kept on disk until their number, which the header needs, is known."""
 
     def __init__(self, name: str, spool: IO[bytes]) -> None:
-        self.name = name
+        self._name = name
         self._spool = spool
-        self._parts: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self._batches: list[_Header] = []
 
-    def append(self, array: Any) -> None:
-        if not isinstance(array, np.ndarray):
-            raise InvalidInput(
-                f"The output {self.name!r} is not a tensor, so NumPy cannot store it; leave it out with --outputs"
-            )
-        if array.dtype == object:
-            array = array.astype(str)
-        elif values.is_extension(array.dtype):  # which NumPy's files cannot name
-            array = array.astype(np.float32 if values.is_float(array.dtype) else np.int8)
-        if self._parts and array.shape[1:] != self._parts[0][0][1:]:
-            raise InvalidInput(
-                f"The batches of {self.name!r} cannot be joined: {list(self._parts[0][0])} and {list(array.shape)}"
-            )
-        self._parts.append((array.shape, array.dtype))
+    def append(self, output: object) -> None:
+        array = self._storable(output)
+        if self._batches and array.shape[1:] != self._batches[0].shape[1:]:
+            first = list(self._batches[0].shape)
+            raise InvalidInput(f"The batches of {self._name!r} cannot be joined: {first} and {list(array.shape)}")
+        self._batches.append(_Header(array.shape, array.dtype))
         self._spool.write(np.ascontiguousarray(array).data)
 
     def write(self, file: IO[bytes]) -> Port:
-        shapes, dtypes = zip(*self._parts)
-        shape = shapes[0] if len(shapes) == 1 else (sum(part[0] for part in shapes), *shapes[0][1:])
-        dtype = max(dtypes, key=lambda dtype: dtype.itemsize)  # strings differ in width
-        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+        shape = self._batches[0].shape
+        if len(self._batches) > 1:
+            shape = (sum(batch.shape[0] for batch in self._batches), *shape[1:])
+        dtypes = {batch.dtype for batch in self._batches}  # strings differ in width
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize)
+        np.lib.format.write_array_header_1_0(file, {"descr": widest.str, "fortran_order": False, "shape": shape})
         self._spool.seek(0)
-        if len(set(dtypes)) == 1:
+        if len(dtypes) == 1:
             shutil.copyfileobj(self._spool, file, 1 << 20)
         else:
-            file.writelines(_read(self._spool, *part).astype(dtype).tobytes() for part in self._parts)
-        return Port(self.name, dtype, shape)
+            for batch in self._batches:
+                file.write(batch.read(self._spool).astype(widest).tobytes())
+        return Port(self._name, widest, shape)
+
+    def write_member(self, archive: zipfile.ZipFile) -> Port:
+        with archive.open(f"{self._name}.npy", "w", force_zip64=True) as member:
+            return self.write(member)
+
+    def _storable(self, output: object) -> Array:
+        if not isinstance(output, np.ndarray):
+            raise InvalidInput(
+                f"The output {self._name!r} is not a tensor, so NumPy cannot store it; leave it out with --outputs"
+            )
+        if output.dtype == values.STRING:
+            return output.astype(str)
+        if values.is_extension(output.dtype):  # which NumPy's files cannot name
+            return output.astype(np.float32 if values.is_float(output.dtype) else np.int8)
+        return output
 
 
-def _write_member(archive: zipfile.ZipFile, column: _Column) -> Port:
-    with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
-        return column.write(member)
+def _is_numpy_file(path: Path) -> bool:
+    with contextlib.suppress(OSError):  # a literal may be too long for a name
+        return path.suffix.lower() in (".npy", ".npz") and path.is_file()
+    return False
 
 
 def _matching(stored: Mapping[str, Stored], ports: Mapping[str, Port], path: Path) -> dict[str, Stored]:
     """A file's arrays that the model takes. It may hold others, such as labels."""
     if len(ports) == 1 and list(stored) == ["arr_0"]:  # as `np.savez(path, x)` names it
         return dict(zip(ports, stored.values()))
-    names = {key: key if key in ports else f"{key}:0" for key in stored}
-    if others := [key for key, name in names.items() if name not in ports]:
+    found = {}
+    others = []
+    for key, source in stored.items():
+        name = key if key in ports else f"{key}:0"
+        if name in ports:
+            found[name] = source
+        else:
+            others.append(key)
+    if others:
         logging.getLogger("graphport").info("Left out %s of %s: the model has no such input", ", ".join(others), path)
-    return {name: stored[key] for key, name in names.items() if name in ports}
+    return found
 
 
 def _value(text: str, port: Port) -> Stored | Array:
@@ -173,41 +235,87 @@ def _value(text: str, port: Port) -> Stored | Array:
     if path.suffix.lower() == ".npy":
         return Stored(path)
     if path.suffix.lower() == ".npz":
-        stored = in_file(path)
-        with naming_file(path):
-            return stored[
-                next(iter(stored)) if len(stored) == 1 else resolve(port.name.removesuffix(":0"), stored, "array")
-            ]
-    array = _literal(text, port)
-    return array.reshape((1,) * (len(port.shape or ()) - array.ndim) + array.shape)
+        return _member_for(port, path)
+    array = _text_literal(text, port) if port.dtype == values.STRING else _number_literal(text, port)
+    missing_axes = len(port.shape or ()) - array.ndim
+    return array.reshape((1,) * missing_axes + array.shape)
 
 
-def _literal(text: str, port: Port) -> Array:
-    is_text = port.dtype == values.STRING
-    if is_text and not text.lstrip().startswith("["):
+def _member_for(port: Port, path: Path) -> Stored:
+    stored = in_file(path)
+    if len(stored) == 1:
+        return stored.popitem()[1]
+    with naming_file(path):
+        return stored[resolve(port.name.removesuffix(":0"), stored, "array")]
+
+
+def _text_literal(text: str, port: Port) -> Array:
+    """A JSON list of strings, or else one string, which may well start as `[CLS]` does."""
+    if not re.match(r"""\s*\[[\s\[]*["'\]]""", text):
         return np.array(text)
-    try:
-        if is_text:
-            return np.array(json.loads(text))
-        # JSON, but for what people type: no outer brackets, Python's spellings, and "1." or ".5".
-        tokens = re.sub(r"[^\s,\[\]]+", _json_number, text.translate(str.maketrans("()", "[]")))
-        items = json.loads(f"[{tokens}]")
+    with _parsing(text, port, example='["one", "two"]'):
+        return np.array(json.loads(text), object)
+
+
+def _number_literal(text: str, port: Port) -> Array:
+    """JSON, but for what people type: no outer brackets, Python's spellings, and "1." or ".5"."""
+    with _parsing(text, port, example="[[1, 2], [3, 4]]"):
+        bracketed = text.translate(str.maketrans("()", "[]"))
+        as_json = re.sub(r"[^\s,\[\]]+", _json_number, bracketed)
+        items = json.loads(f"[{as_json}]")
         return np.array(items[0] if len(items) == 1 else items)
-    except (ValueError, RecursionError):
-        raise InvalidInput(
-            f"{text[:60]!r}, given for {port.name!r}, is neither a .npy file nor a literal such as [[1, 2], [3, 4]]"
-        ) from None
 
 
 def _json_number(match: re.Match[str]) -> str:
     word = match[0].lower()
-    return (
-        word if word in ("true", "false") else json.dumps(int(word) if word.lstrip("+-").isdecimal() else float(word))
-    )
+    if word in ("true", "false"):
+        return word
+    is_integer = word.lstrip("+-").isdecimal()
+    return json.dumps(int(word) if is_integer else float(word))
 
 
-def _read(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+@contextlib.contextmanager
+def _parsing(text: str, port: Port, example: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError):
+        raise InvalidInput(
+            f"{text[:60]!r}, given for {port.name!r}, is neither a .npy file nor a literal such as {example}"
+        ) from None
+
+
+def _require_kind(file: IO[bytes], magic: bytes) -> None:
+    """Say what a file is instead, where that is plain. It is left at its start."""
+    head = file.read(len(_NPY_MAGIC))
+    file.seek(0)
+    if head.startswith(magic):
+        return
+    if not head:
+        raise InvalidInput("The file is empty")
+    if head.startswith(_NPY_MAGIC):
+        raise InvalidInput("This holds one array, as `np.save` writes it, so its name must end in .npy")
+    if head.startswith(_ZIP_MAGIC):
+        raise InvalidInput("This holds named arrays, as `np.savez` writes them, so its name must end in .npz")
+    if head.startswith(_PICTURE_MAGICS):
+        raise InvalidInput("This is a picture, not a NumPy file; save its pixels with `np.save`")
+    raise InvalidInput("This is not a NumPy file (.npy or .npz)")
+
+
+def _read_header(file: IO[bytes]) -> _Header:
+    try:
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
+    except OSError:
+        raise
+    except Exception as error:  # the header is Python source, and its parsers raise whatever they please
+        raise InvalidInput(f"This is not a NumPy file, or its header is damaged: {str(error)[:200]}") from None
+    if dtype.hasobject:
+        raise InvalidInput("It holds pickled objects, which are never loaded; save strings with dtype=str")
+    if min(shape, default=0) < 0 or dtype.shape or not dtype.itemsize:
+        raise InvalidInput(f"Its header is damaged: no array is {dtype}{list(shape)}")
+    return _Header(tuple(map(int, shape)), dtype, "F" if is_fortran else "C")
 
 
 @contextlib.contextmanager
@@ -217,5 +325,5 @@ def _reading(path: Path) -> Iterator[None]:
             yield
         except OSError as error:
             raise InvalidInput(f"Cannot read the data: {error.strerror or error}") from None
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except _ZIP_FAULTS as error:
             raise InvalidInput(f"This is not a NumPy file, or it is damaged: {error}") from None

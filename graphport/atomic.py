@@ -18,6 +18,8 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _NAME_IN_DRAFT = 40  # characters, of up to four bytes each, where file systems allow 255 bytes
 
+_drafts: set[Path] = set()
+
 
 def as_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user gives it, in which `~` is the home folder."""
@@ -79,6 +81,12 @@ def require_replaceable(folder: Path, markers: Collection[str]) -> None:
             raise WriteFailed(f"Cannot write {folder}: its `variables` is a link, whose target may serve other models")
 
 
+def discard_drafts() -> None:
+    """For a process that is about to end without unwinding."""
+    for draft in list(_drafts):
+        _delete(draft)
+
+
 def _require_file(path: Path) -> None:
     if path.is_dir():
         raise WriteFailed(f"Cannot write {path}: it is a folder")
@@ -90,26 +98,35 @@ def _require_room(path: Path) -> None:
     """Make the path's missing part inside a draft, where the file system has its say on names and permissions."""
     target = _target(path)
     existing = next(parent for parent in target.parents if parent.exists())
-    draft = existing / _draft_name(target)
-    try:
-        draft.mkdir()
+    with _draft_in(existing, target.name) as draft:
         (draft / target.relative_to(existing)).mkdir(parents=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[tuple[Path, Path]]:
     with _naming(path):
         target = _target(path)
-        draft = target.with_name(_draft_name(target))
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_in(target.parent, target.name) as draft:
             yield draft, target
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                draft.unlink()
+
+
+@contextlib.contextmanager
+def _draft_in(folder: Path, name: str) -> Iterator[Path]:
+    """A new hidden name. Whatever has it when the block ends is deleted."""
+    draft = folder / f".{name[:_NAME_IN_DRAFT]}.{secrets.token_hex(4)}.part"
+    _drafts.add(draft)
+    try:
+        yield draft
+    finally:
+        _delete(draft)
+        _drafts.discard(draft)
+
+
+def _delete(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        draft.unlink()
 
 
 def _target(path: Path) -> Path:
@@ -120,10 +137,6 @@ def _target(path: Path) -> Path:
     if not target.name:
         raise WriteFailed(f"Cannot write {path}: it is the root folder")
     return target
-
-
-def _draft_name(target: Path) -> str:
-    return f".{target.name[:_NAME_IN_DRAFT]}.{secrets.token_hex(4)}.part"
 
 
 @contextlib.contextmanager

@@ -53,12 +53,29 @@ class Destinations:
 
 
 def spare_saved_model(source: str | None, path: Path) -> None:
-    """A graph is one signature of its SavedModel, so writing it over that would lose the others."""
-    if source is not None and _is_same(_saved_model_folder(Path(source)), _saved_model_folder(path)):
+    """A graph is one signature of its SavedModel, so writing it over that would lose any others."""
+    folder = _saved_model_folder(path)
+    if source is None or not _is_same(_saved_model_folder(Path(source)), folder):
+        return
+    if not _has_one_signature(folder):
         raise WriteFailed(
-            f"Cannot write {path}: the graph was read from this SavedModel, whose other signatures and functions "
-            "would be lost. Give another name"
+            f"Cannot write {path}: the graph was read from this SavedModel, whose other signatures would be lost. "
+            "Give another name"
         )
+
+
+def _has_one_signature(folder: Path) -> bool:
+    """False too if that cannot be seen from a binary `saved_model.pb`."""
+    from google.protobuf.message import DecodeError
+
+    from graphport.schemas.tensorflow import messages
+
+    try:
+        saved = messages.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    except (OSError, DecodeError):
+        return False
+    keys = [key for meta in saved.meta_graphs for key in meta.signature_def]
+    return sum(not key.startswith("__saved_model_") for key in keys) == 1
 
 
 def _saved_model_folder(path: Path) -> Path:

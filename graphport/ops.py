@@ -3,75 +3,89 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor
-from graphport.ir.own import OWN_OPS, OwnOp, check_call, own
+from graphport.ir.own import OWN_OPS, OwnOp, check_call
 from graphport.ir.rewrite import as_list
 from graphport.ir.tensor import builder_of, constant
-from graphport.runtime import kernels
-from graphport.runtime.schedule import has_own_kernel
+from graphport.runtime.engines import own_kernel
+from graphport.runtime.kernels import KERNELS
 from graphport.runtime.session import Session
 from graphport.schemas import nd4j
 
-_Spec = tuple[np.dtype[Any], tuple[int, ...]] | None
+Op = Callable[..., Any]  # gives tensors for tensors and arrays for arrays, one or a tuple of them
+_Operand = Tensor | ArrayLike | None
+_ArrayType = tuple[np.dtype, tuple[int, ...]]
+_Attributes = tuple[tuple[str, Hashable], ...]
 
 
-def _eager(symbolic: Callable[..., Any]) -> Callable[..., Any]:
+def _eager(symbolic: Op) -> Op:
     @functools.wraps(symbolic, updated=())
-    def call(*inputs: Any, **attributes: Any) -> Any:
+    def call(*inputs: _Operand, **attributes: object) -> object:
         if Tensor in map(type, inputs):
-            check_call(symbolic, inputs, attributes)
-            with builder_of(inputs):
-                tensors = (x if x is None or isinstance(x, Tensor) else constant(x) for x in inputs)
-                return symbolic(*tensors, **attributes)
+            return _add_node(symbolic, inputs, attributes)
         arrays = [None if x is None else np.asarray(x) for x in inputs]
-        specs = tuple(None if x is None else (x.dtype, x.shape) for x in arrays)
-        return _checked(symbolic, specs, tuple((k, _hashable(v)) for k, v in attributes.items()))(*arrays)
+        types = tuple(None if x is None else (x.dtype, x.shape) for x in arrays)
+        frozen = tuple((name, _hashable(value)) for name, value in attributes.items())
+        return _specialized(symbolic, types, frozen)(*arrays)
 
     return call
 
 
+def _add_node(symbolic: Op, inputs: Sequence[_Operand], attributes: dict[str, object]) -> object:
+    check_call(symbolic, inputs, attributes)
+    with builder_of(inputs):
+        tensors = [x if x is None or isinstance(x, Tensor) else constant(x) for x in inputs]
+        return symbolic(*tensors, **attributes)
+
+
 @functools.lru_cache(maxsize=32)
-def _checked(
-    symbolic: Callable[..., Any], specs: tuple[_Spec, ...], attributes: tuple[tuple[str, Any], ...]
-) -> Callable[..., Any]:
+def _specialized(symbolic: Op, types: tuple[_ArrayType | None, ...], attributes: _Attributes) -> Op:
     """The function that computes an op on arrays of these types, once its checks have passed on them."""
-    check_call(symbolic, specs, dict(attributes))
+    check_call(symbolic, types, dict(attributes))
     with GraphBuilder() as builder:
-        inputs = [spec and builder.input(f"input {i}", *spec) for i, spec in enumerate(specs)]
+        inputs = [None if type is None else builder.input(f"input {i}", *type) for i, type in enumerate(types)]
         results = symbolic(*inputs, **dict(attributes))
     graph = builder.build({f"output {i}": tensor for i, tensor in enumerate(as_list(results))})
-    if direct := _direct_kernel(graph):
-        return direct
+    return _bare_kernel(graph) or _through_session(graph, has_one_output=isinstance(results, Tensor))
+
+
+def _bare_kernel(graph: Graph) -> Op | None:
+    """A one-pass kernel can be quicker than a `Session`'s bookkeeping, so it is called without one."""
+    node = graph.model.graph[0]
+    kernel = own_kernel(node)
+    if kernel is None or not kernel.standalone:
+        return None
+    attributes = OWN_OPS[node.op_type].attributes(node)
+    shapes = [port.shape for port in graph.inputs]
+    if not kernel.worthwhile(*shapes, **attributes):
+        return None
+    return functools.partial(kernel.run, **attributes)
+
+
+def _through_session(graph: Graph, has_one_output: bool) -> Op:
     session = Session(graph)
 
-    def run(*arrays: Array | None) -> Any:
-        outputs = session.run({f"input {i}": x for i, x in enumerate(arrays) if x is not None}).values()
-        return next(iter(outputs)) if isinstance(results, Tensor) else tuple(outputs)
+    def run(*arrays: Array | None) -> Array | tuple[Array, ...]:
+        feeds = {f"input {i}": array for i, array in enumerate(arrays) if array is not None}
+        outputs = tuple(session.run(feeds).values())
+        return outputs[0] if has_one_output else outputs
 
     return run
 
 
-def _direct_kernel(graph: Graph) -> Callable[..., Any] | None:
-    """A one-pass kernel can be quicker than a `Session`'s bookkeeping, so it is called without one."""
-    node = graph.model.graph[0]
-    declared = own(node)
-    kernel = kernels.find(node.op_type)
-    if declared is None or kernel is None or not (kernel.standalone and has_own_kernel(node)):
-        return None
-    attributes = declared.attributes(node)
-    shapes = [port.shape for port in graph.inputs]
-    return functools.partial(kernel.run, **attributes) if kernel.worthwhile(*shapes, **attributes) else None
-
-
-def _hashable(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+def _hashable(value: object) -> Hashable:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return value
 
 
 lrn = _eager(nd4j.lrn)
@@ -86,23 +100,23 @@ gradientbackwards = _eager(nd4j.gradientbackwards)
 _cubederivative = _eager(nd4j.cubederivative)
 
 
-def cubederivative(*inputs: Any, out: Array | None = None) -> Any:
+def cubederivative(*inputs: _Operand, out: Array | None = None) -> Any:
     """3x², the derivative of `cube`. The result goes into `out` if that is given, which may be `x` itself."""
     if out is None or len(inputs) != 1:
         return _cubederivative(*inputs)
     (x,) = inputs
     if not (isinstance(x, np.ndarray) and isinstance(out, np.ndarray) and out.flags.writeable):
         raise InvalidInput("out= needs x to be an array, and out one that can be written to")
-    if (out.dtype, out.shape) != (x.dtype, x.shape):
+    if out.dtype != x.dtype or out.shape != x.shape:
         raise InvalidInput(f"out must be {x.dtype}{list(x.shape)} like x, not {out.dtype}{list(out.shape)}")
-    kernel = kernels.find("cubederivative")
-    if kernel is not None and x.dtype in (np.float32, np.float64) and kernel.worthwhile(x.shape):
+    kernel = KERNELS["cubederivative"]
+    if x.dtype in (np.float32, np.float64) and kernel.worthwhile(x.shape):
         return kernel.run(x, out=out)
     out[...] = _cubederivative(x)
     return out
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
+def __getattr__(name: str) -> Op:
     """The rest of the backprop family."""
     declared = OWN_OPS.get(name)
     if not (isinstance(declared, OwnOp) and declared.backprop):

@@ -67,6 +67,8 @@ class Watch:
     def _sample(self) -> int:
         """A checksum of evenly spaced pieces of the file."""
         checksum = 0
+        if not hasattr(os, "pread"):  # on Windows, which lets nobody overwrite a mapped file
+            return checksum
         spacing = max(self._seen.st_size // _SAMPLES, _SAMPLE_BYTES)
         for offset in range(0, self._seen.st_size, spacing):
             checksum = zlib.crc32(os.pread(self._descriptor, _SAMPLE_BYTES, offset), checksum)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import gc
+import io
 import logging
-import signal
 import sys
-from typing import Any
 
 import click
 
 import graphport as gp
 from graphport.cli import bench, compare, convert, execute, grad, inspect, ops, train, validate
-from graphport.cli.printing import say
+from graphport.cli.printing import drop_unwritten, say
+from graphport.cli.signals import stopping_on_signals
 
 COMMANDS = (
     convert.convert,
@@ -33,7 +33,7 @@ class _Notes(logging.Handler):
 
 
 class _Program(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except gp.GraphportError as error:
@@ -67,9 +67,15 @@ def cli() -> None:
 def main() -> None:
     """The entry point. What is set here belongs to the process, so the library leaves it alone."""
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of faults that we then report properly
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that half-written drafts are removed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
     try:
-        cli()
+        with stopping_on_signals():
+            cli()
+    except OSError as error:  # such as from `--help` onto a full disk
+        say(f"{type(error).__name__}: {error}", err=True)
+        sys.exit(1)
     finally:
+        drop_unwritten()
         gc.freeze()  # or the interpreter would take them all apart on its way out

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,9 @@ def execute(
     profile: bool,
 ) -> None:
     """Run a model."""
-    from graphport import arrays
+    import numpy as np
+
+    from graphport import arrays, sources
     from graphport.diagnostics import profile as profiler
     from graphport.diagnostics import samples, text
     from graphport.runtime.batches import run_in_batches
@@ -55,16 +57,21 @@ def execute(
     destinations(model, *data).file(output)
     graph = gp.load(model, **part)
     session = gp.Session(graph, threads, provider)
-    sources = arrays.gather(data, graph)
-    with gp.errors.naming_file(model):
-        if batch_size:
-            batches: Any = run_in_batches(session, sources, batch_size)
-        else:
-            feeds = samples.fill_in(graph, arrays.loaded(sources), seed) if random else arrays.loaded(sources)
-            with samples.owning_up(sources, feeds):
-                batches = [session.run(feeds)]
+    given = arrays.gather(data, graph)
+    batches: Iterable[Mapping[str, object]]
+    if batch_size:
+        batches = run_in_batches(session, given, batch_size)
+    else:
+        with gp.errors.naming_file(model):
+            feeds = arrays.loaded(given)
+            if random:
+                feeds = samples.fill_in(graph, feeds, seed)
+            with samples.owning_up(given, feeds):
+                results = session.run(feeds)
+        sources.require_unchanged(array for array in feeds.values() if isinstance(array, np.ndarray))
+        batches = [results]
     if output is None:
-        say(text.outputs(batches[0]))
+        say(text.outputs(results))
     else:
         ports = arrays.save(output, batches)
         say("\n  ".join([f"Wrote {output}", *map(str, ports)]))

@@ -40,7 +40,7 @@ def load(
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
     selection = dataclasses.replace(selection, custom_layers=custom_layers or {})
     if isinstance(path, ModelProto):
-        return onnx.from_memory(path, selection)
+        return onnx.from_memory(path, selection).free_when_dropped()
     file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
@@ -48,7 +48,7 @@ def load(
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
-    return graph
+    return graph.free_when_dropped()
 
 
 def inspect(

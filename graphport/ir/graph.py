@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphport import sources
 from graphport.errors import InvalidInput
-from graphport.ir import dims, values
+from graphport.ir import dims, garbage, values
 from graphport.ir.values import Array
 
 
@@ -37,6 +37,7 @@ class Graph:
     analyzed: bool = False  # whether every value carries inferred types, with a name for each unknown dimension
     declared: dict[str, ir.Shape] = field(default_factory=dict)  # outputs' shapes as their author named them
     verbatim: bool = False  # whether its nodes are an ONNX author's own, which are optimized only on request
+    _collector: garbage.Collector | None = field(default=None, init=False)  # last, so that it is dropped last
 
     @property
     def inputs(self) -> list[Port]:
@@ -62,14 +63,25 @@ class Graph:
         for graph in values.graphs_of(self.model):
             yield from graph
 
-    def stored_arrays(self) -> Iterator[Array]:
-        """The weights and constants that are held as arrays, and so may be views of a file."""
+    def stored_tensors(self) -> Iterator[ir.TensorProtocol]:
+        """The weights and the constants."""
         for graph in values.graphs_of(self.model):
-            weights = [value.const_value for value in graph.initializers.values()]
-            attributes = [attribute.value for node in graph for attribute in node.attributes.values()]
-            for tensor in weights + attributes:
-                if isinstance(tensor, ir.Tensor | ir.PackedTensor) and isinstance(tensor.raw, np.ndarray):
-                    yield tensor.raw
+            yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+            for node in graph:
+                for attribute in node.attributes.values():
+                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                        yield attribute.value
+
+    def stored_arrays(self) -> Iterator[Array]:
+        """Those of them that are held as arrays, and so may be views of a file."""
+        for tensor in self.stored_tensors():
+            if isinstance(tensor, ir.Tensor | ir.PackedTensor) and isinstance(tensor.raw, np.ndarray):
+                yield tensor.raw
+
+    def free_when_dropped(self) -> Graph:
+        """For a graph with new weights that goes to the user. They go with it, and do not wait for a collection."""
+        self._collector = garbage.collector_for(self.stored_tensors())
+        return self
 
     def port(self, value: ir.Value) -> Port:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphport.ir import Tensor, op, where
-
-
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """By Horner's rule. The constant term comes first, and there is at least one more."""
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+from graphport.maths.polynomials import polynomial
 
 
 def lerp(start: Tensor, end: Tensor, fraction: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
 from graphport.maths import elementary
-from graphport.maths.elementary import polynomial
+from graphport.maths.polynomials import polynomial
 
 _FAR = 10  # from here on, the asymptotic series reach full precision
 _MOST_TERMS = 100_000

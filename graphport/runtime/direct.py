@@ -3,23 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Array, fold
+from graphport.ir import Array, fold, values
 from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.strided import empty_like, reshaped
 
+# Takes a node's arrays and attributes. None stands for an integer that is divided by zero.
+Function = Callable[..., Array | Sequence[Array] | None]
+
+_ZERO = np.zeros((), np.float32)
+_INTEGERS_ONLY = ("Mod", "Range")
+
+
+def find(node: ir.Node) -> Function | None:
+    """The function that runs the node, if NumPy can."""
+    if node.domain or node.attributes.get_string("mode", "constant") != "constant":
+        return None
+    for value in filter(None, (*node.inputs, *node.outputs)):
+        if not isinstance(value.type, ir.TensorType):
+            return None
+        dtype = value.type.dtype.numpy()
+        if not values.is_plain(dtype) or (dtype.kind == "f" and node.op_type in _INTEGERS_ONLY):
+            return None
+    return _FUNCTIONS.get(node.op_type)
+
 
 def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
-    return reshaped(x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(shape.tolist())])
+    sizes = shape.tolist()
+    if not allowzero:
+        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+    return reshaped(x, sizes)
+
+
+def _flatten(x: Array, axis: int = 1) -> Array:
+    return reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 def _expand(x: Array, shape: Array) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
+
+
+def _constant_of_shape(shape: Array, value: Array = _ZERO) -> Array:
+    return np.broadcast_to(value.reshape(()), shape.tolist())
 
 
 def _unsqueeze(x: Array, axes: Array) -> Array:
@@ -32,7 +61,10 @@ def _unsqueeze(x: Array, axes: Array) -> Array:
 
 
 def _gather(x: Array, indices: Array, axis: int = 0) -> Array:
-    return np.take(x, indices, axis) if indices.ndim else x[(slice(None),) * (axis % x.ndim) + (int(indices), ...)]
+    if indices.ndim:
+        return np.take(x, indices, axis)
+    other_axes = [other for other in range(x.ndim) if other != axis % x.ndim]
+    return x.transpose(axis, *other_axes)[int(indices), ...]  # a view
 
 
 def _concat(*parts: Array, axis: int) -> Array:
@@ -43,28 +75,33 @@ def _concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis, out=empty_like(parts[0], shape))
 
 
-def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, **_: Any) -> Array:
+def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, mode: str = "constant") -> Array:
+    """Negative pads cut."""
+    padded_axes = range(x.ndim) if axes is None else axes.tolist()
+    befores, afters = pads.reshape(2, -1).tolist()
     shape = list(x.shape)
     source = [slice(None)] * x.ndim
     target = [slice(None)] * x.ndim
-    for axis, before, after in zip(range(x.ndim) if axes is None else axes.tolist(), *pads.reshape(2, -1).tolist()):
-        size = shape[axis]
-        shape[axis] = shape[axis] + before + after
-        kept = max(size + min(before, 0) + min(after, 0), 0)
-        source[axis], target[axis] = (slice(max(start, 0), max(start, 0) + kept) for start in (-before, before))
+    for axis, before, after in zip(padded_axes, befores, afters):
+        kept = max(x.shape[axis] + min(before, 0) + min(after, 0), 0)
+        cut = max(-before, 0)
+        added = max(before, 0)
+        source[axis] = slice(cut, cut + kept)
+        target[axis] = slice(added, added + kept)
+        shape[axis] += before + after
     out = empty_like(x, shape)
     out.fill(0 if value is None else value.item())
-    out[tuple(target)] = x[tuple(source)]
+    out[*target] = x[*source]
     return out
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Function] = {
     **fold.MOVES,
-    **{name: function for name, function in fold.COMPUTES.items() if name not in ("ReduceMax", "ReduceMin", "Range")},
+    **{name: function for name, function in fold.COMPUTES.items() if name not in ("ReduceMax", "ReduceMin")},
     "Concat": _concat,
-    "ConstantOfShape": lambda shape, value=np.float32(0): np.broadcast_to(value.reshape(()), shape.tolist()),  # noqa: B008
+    "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
-    "Flatten": lambda x, axis=1: reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))),
+    "Flatten": _flatten,
     "Gather": _gather,
     "Pad": _pad,
     "Range": lambda start, limit, delta, **_: np.arange(start.item(), limit.item(), delta.item()),
@@ -74,14 +111,3 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Unsqueeze": _unsqueeze,
 }
-
-
-def find(node: ir.Node) -> Callable[..., Any] | None:
-    """The function that takes the node's arrays and attributes, if NumPy can run it."""
-    tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
-    if node.domain or not all(isinstance(value.type, ir.TensorType) for value in tensors):
-        return None
-    kinds = {value.dtype.numpy().kind if value.dtype.numpy().isbuiltin == 1 else "?" for value in tensors}  # type: ignore[union-attr]
-    has_other_mode = node.attributes.get_string("mode", "constant") != "constant"
-    is_covered = kinds <= set("biu" if node.op_type in ("Mod", "Range") else "biuf") and not has_other_mode
-    return _FUNCTIONS.get(node.op_type) if is_covered else None

@@ -3,61 +3,115 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphport.errors import GraphportError, InvalidInput, raise_all
-from graphport.ir import Array, Graph, Port, dims, values
+from graphport.ir import Array, Graph, Port, Shape, dims, values
 from graphport.ir.names import resolve
+
+_REMEMBERED = 1024  # signatures
+
+# The names, dtypes and shapes of some arrays, in one flat tuple. Whether they fit depends on nothing else.
+_Signature = tuple[object, ...]
+
+
+class _Binding(NamedTuple):
+    """The size that a named dimension has, and the input that gave it."""
+
+    size: int
+    input: str
 
 
 class Feeds:
-    def __init__(self, graph: Graph, optional: Collection[str] = ()) -> None:
-        self._ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
+    def __init__(self, graph: Graph, optional: Collection[str] = (), *, fills_defaults: bool = False) -> None:
+        inputs = graph.model.graph.inputs
+        self._ports = {str(value.name): graph.port(value) for value in inputs}
         self._required = [port.name for port in graph.inputs if port.name not in optional]
-        # The rewrites of an analyzed graph rely on equal names meaning equal sizes.
-        inputs = graph.model.graph.inputs if graph.analyzed else ()
-        self._binding = {str(value.name): values.shape_of(value) or () for value in inputs}
+        self._defaults: dict[str, Array] = {}
+        if fills_defaults:
+            self._defaults = {str(v.name): values.contents(v.const_value) for v in inputs if v.const_value is not None}
+        self._named_shapes: dict[str, Shape] = {}
+        if graph.analyzed:  # then its rewrites rely on equal names meaning equal sizes
+            self._named_shapes = {str(value.name): values.shape_of(value) or () for value in inputs}
+        self._fitting: set[_Signature] = set()
 
-    def conform(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def conform(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The arrays under their inputs' exact names. Every misfit is reported at once."""
+        signature = _signature(given)
+        if signature in self._fitting:
+            return {**self._defaults, **given}  # type: ignore[dict-item]  # the signature shows that they are arrays
+        feeds = self._converted(given)
+        if signature is not None and all(given.get(name) is array for name, array in feeds.items()):
+            if len(self._fitting) >= _REMEMBERED:
+                self._fitting.clear()
+            self._fitting.add(signature)
+        return self._defaults | feeds
+
+    def _converted(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if not isinstance(given, Mapping):
             raise InvalidInput(f"Inputs are given as a dict from names to arrays, not as {type(given).__name__}")
-        feeds: dict[str, Any] = {}
+        feeds: dict[str, Array] = {}
+        seen: set[str] = set()
         faults: list[GraphportError] = []
-        sizes: dict[str, tuple[int, str]] = {}
-        for typed, data in given.items():
+        bindings: dict[str, _Binding] = {}
+        for name, data in given.items():
             try:
-                port = self._ports.get(typed) or self._ports[resolve(typed, self._ports, "input")]
-                if port.name in feeds:
+                port = self._ports.get(name) or self._ports[resolve(name, self._ports, "input")]
+                if port.name in seen:
                     raise InvalidInput(f"The input {port.name!r} is given twice")
-                feeds[port.name] = data
-                if port.dtype is not None:
-                    feeds[port.name] = array = cast(data, port)
-                    self._check_shape(array, port, sizes)
+                seen.add(port.name)
+                feeds[port.name] = self._fitted(data, port, bindings)
             except InvalidInput as error:
                 faults.append(error)
-        if missing := [str(self._ports[name]) for name in self._required if name not in feeds]:
+        missing = [str(self._ports[name]) for name in self._required if name not in seen]
+        if missing:
             faults.append(InvalidInput(f"No data was given for {'; '.join(missing)}"))
-        if faults:
-            raise_all(faults)
+        raise_all(faults)
         return feeds
 
-    def _check_shape(self, array: Array, port: Port, sizes: dict[str, tuple[int, str]]) -> None:
-        if port.shape is None or port.shape == array.shape:
-            return
-        pairs = list(zip(port.shape, array.shape))
-        if len(port.shape) != array.ndim or any(isinstance(dim, int) and 0 <= dim != size for dim, size in pairs):
-            raise InvalidInput(
-                f"The input {port.name!r} must have the shape {dims.show(port.shape)}, not {list(array.shape)}"
-            )
-        for dim, size in zip(self._binding.get(port.name, ()), array.shape):
-            if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, port.name)))[0] != size:
-                raise InvalidInput(f"The dimension {dim!r} is {first[0]} in {first[1]!r}, but {size} in {port.name!r}")
+    def _fitted(self, data: ArrayLike, port: Port, bindings: dict[str, _Binding]) -> Array:
+        if port.dtype is None:
+            return data  # type: ignore[return-value]  # a sequence, a map or an optional, which onnxruntime checks
+        array = cast(data, port)
+        _require_shape(array, port)
+        _bind_names(array, port, self._named_shapes.get(port.name, ()), bindings)
+        return array
 
 
-def cast(data: Any, port: Port) -> Array:
+def _signature(given: Mapping[str, ArrayLike]) -> _Signature | None:
+    """None unless this is a dict of plain arrays."""
+    if type(given) is not dict:
+        return None
+    parts: list[object] = []
+    for name, array in given.items():
+        if type(array) is not np.ndarray:
+            return None
+        parts += name, array.dtype, array.shape
+    return tuple(parts)
+
+
+def _require_shape(array: Array, port: Port) -> None:
+    if port.shape is None:
+        return
+    differs = any(isinstance(dim, int) and 0 <= dim != size for dim, size in zip(port.shape, array.shape))
+    if differs or len(port.shape) != array.ndim:
+        expected = dims.show(port.shape)
+        raise InvalidInput(f"The input {port.name!r} must have the shape {expected}, not {list(array.shape)}")
+
+
+def _bind_names(array: Array, port: Port, shape: Shape, bindings: dict[str, _Binding]) -> None:
+    for dim, size in zip(shape, array.shape):
+        if not isinstance(dim, str):
+            continue
+        first = bindings.setdefault(dim, _Binding(size, port.name))
+        if first.size != size:
+            raise InvalidInput(f"The dimension {dim!r} is {first.size} in {first.input!r}, but {size} in {port.name!r}")
+
+
+def cast(data: ArrayLike, port: Port) -> Array:
     """Floats may round to a narrower float; any other change of value is refused."""
     try:
         array = np.asarray(data)
@@ -69,19 +123,28 @@ def cast(data: Any, port: Port) -> Array:
         return _text(array, port)
     if array.dtype == dtype:
         return array
-    if array.dtype.kind in "OSUMm" or array.dtype.fields or (array.dtype.kind == "c" and dtype.kind != "c"):
+    is_number = array.dtype.kind not in "OSUMm" and not array.dtype.fields
+    loses_imaginary_part = array.dtype.kind == "c" and dtype.kind != "c"
+    if not is_number or loses_imaginary_part:
         raise InvalidInput(f"The input {port.name!r} must hold {dtype}, not {values.dtype_name(array.dtype)}")
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if array.dtype.kind == "c" or (values.is_float(array.dtype) and (values.is_float(dtype) or dtype.kind == "c")):
-            changed = np.isfinite(array) & ~np.isfinite(result)
-        else:
-            changed = (result.real.astype(array.dtype) != array) | ((result.real < 0) != (array < 0))
-    if changed.any():
-        raise InvalidInput(
-            f"The input {port.name!r} must hold {dtype}; a cast would change the value {array[changed].flat[0]}"
-        )
+        changed = array[_changes(array, result)]
+    if changed.size:
+        raise InvalidInput(f"The input {port.name!r} must hold {dtype}; a cast would change the value {changed[0]}")
     return result
+
+
+def _changes(before: Array, after: Array) -> Array:
+    """Where a cast has done more than round one float to another."""
+    if _is_inexact(before.dtype) and _is_inexact(after.dtype):
+        return np.isfinite(before) & ~np.isfinite(after)
+    has_wrapped = (after.real < 0) != (before < 0)
+    return has_wrapped | (after.real.astype(before.dtype) != before)
+
+
+def _is_inexact(dtype: np.dtype) -> bool:
+    return dtype.kind == "c" or values.is_float(dtype)
 
 
 def _text(array: Array, port: Port) -> Array:

@@ -6,9 +6,9 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,7 +18,10 @@ from graphport.ir.rewrite import attributes_of
 _SUMS = ("ReduceSum", "ReduceMean")
 _TYPES = (ir.DataType.FLOAT, ir.DataType.BOOL)
 
-Instruction = tuple[Any, ...]  # an operation's name, then its operands' registers
+
+class Instruction(NamedTuple):
+    operation: str
+    operands: tuple[int, ...]  # their registers
 
 
 @dataclass(frozen=True)
@@ -39,36 +42,66 @@ class Program:
     results: list[Result]
 
 
+def _binary(name: str) -> Callable[[_Term, _Term | float], _Term]:
+    return lambda a, b: _Operation(name, a, b)
+
+
+def _reflected(name: str) -> Callable[[_Term, _Term | float], _Term]:
+    return lambda a, b: _Operation(name, b, a)
+
+
 class _Term:
-    """An expression: an operation on terms, an input or a number. Equal ones are computed once."""
+    """An expression. Equal ones are computed once."""
 
-    def __init__(self, name: str, *operands: Any) -> None:
+    __add__ = _binary("add")
+    __sub__ = _binary("subtract")
+    __mul__ = _binary("multiply")
+    __truediv__ = _binary("divide")
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __radd__ = _reflected("add")
+    __rsub__ = _reflected("subtract")
+    __rmul__ = _reflected("multiply")
+    __rtruediv__ = _reflected("divide")
+    __gt__ = _reflected("less")
+    __ge__ = _reflected("less_equal")
+
+
+@dataclass(eq=False)
+class _Input(_Term):
+    index: int
+
+
+@dataclass(eq=False)
+class _Number(_Term):
+    value: float
+
+
+class _Operation(_Term):
+    def __init__(self, name: str, *operands: _Term | float) -> None:
         self.name = name
-        self.operands: list[Any] = [
-            x if isinstance(x, _Term) or name in ("input", "number") else _Term("number", x) for x in operands
-        ]
-
-    @staticmethod
-    def _binary(name: str) -> tuple[Callable[..., _Term], Callable[..., _Term]]:
-        return lambda a, b: _Term(name, a, b), lambda a, b: _Term(name, b, a)
-
-    __add__, __radd__ = _binary("add")
-    __sub__, __rsub__ = _binary("subtract")
-    __mul__, __rmul__ = _binary("multiply")
-    __truediv__, __rtruediv__ = _binary("divide")
-    __lt__, __gt__ = _binary("less")
-    __le__, __ge__ = _binary("less_equal")
+        self.operands = [x if isinstance(x, _Term) else _Number(float(x)) for x in operands]
 
 
-_where, _equal, _maximum, _minimum, _abs, _sqrt, _exp, _log, _sigmoid, _tanh, _erf = (
-    functools.partial(_Term, name)
-    for name in ("select", "equal", "maximum", "minimum", "absolute", "sqrt", "exp", "log", "sigmoid", "tanh", "erf")
-)
+_where = functools.partial(_Operation, "select")
+_equal = functools.partial(_Operation, "equal")
+_maximum = functools.partial(_Operation, "maximum")
+_minimum = functools.partial(_Operation, "minimum")
+_abs = functools.partial(_Operation, "absolute")
+_sqrt = functools.partial(_Operation, "sqrt")
+_exp = functools.partial(_Operation, "exp")
+_log = functools.partial(_Operation, "log")
+_sigmoid = functools.partial(_Operation, "sigmoid")
+_tanh = functools.partial(_Operation, "tanh")
+_erf = functools.partial(_Operation, "erf")
 
 
-def _clip(x: _Term, low: Any = None, high: Any = None) -> _Term:
-    x = x if low is None else _maximum(x, low)
-    return x if high is None else _minimum(x, high)
+def _clip(x: _Term, low: _Term | float | None = None, high: _Term | float | None = None) -> _Term:
+    if low is not None:
+        x = _maximum(x, low)
+    if high is not None:
+        x = _minimum(x, high)
+    return x
 
 
 def _gelu(x: _Term, approximate: str = "none") -> _Term:
@@ -88,9 +121,9 @@ def _softplus(x: _Term) -> _Term:
 
 
 def _power(x: _Term, y: _Term) -> _Term:
-    if y.name == "number" and y.operands[0] in (1, 2, 3, 4):
-        return functools.reduce(operator.mul, [x] * int(y.operands[0]))
-    return _Term("power", x, y)
+    if isinstance(y, _Number) and y.value in (1, 2, 3, 4):
+        return functools.reduce(operator.mul, [x] * int(y.value))
+    return _Operation("power", x, y)
 
 
 _FORMULAS: dict[str, Callable[..., _Term]] = {
@@ -136,10 +169,11 @@ _FORMULAS: dict[str, Callable[..., _Term]] = {
 
 
 def is_fusable(node: ir.Node) -> bool:
-    if node.domain or not (node.op_type in _FORMULAS or (is_sum(node) and _axes(node))):
+    is_known = node.op_type in _FORMULAS or (is_sum(node) and _axes(node))
+    if node.domain or not is_known:
         return False
-    data = [*node.inputs[: 1 if is_sum(node) else None], *node.outputs]
-    return all(value.dtype in _TYPES and value.shape is not None for value in data if value is not None)
+    tensors = [value for value in (*_operands(node), *node.outputs) if value is not None]
+    return all(value.dtype in _TYPES and value.shape is not None for value in tensors)
 
 
 def is_sum(node: ir.Node) -> bool:
@@ -148,40 +182,57 @@ def is_sum(node: ir.Node) -> bool:
 
 def loop_shape(node: ir.Node) -> Shape | None:
     """What the node iterates over."""
-    return values.shape_of(node.inputs[0] if is_sum(node) else node.outputs[0])  # type: ignore[arg-type]
+    value = node.inputs[0] if is_sum(node) else node.outputs[0]
+    return None if value is None else values.shape_of(value)
 
 
 def translate(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> tuple[Program, list[ir.Value]]:
     """The program that computes these outputs of these nodes, and the values that it must be fed."""
-    terms = dict[ir.Value, _Term]()
-    inputs = list[ir.Value]()
+    terms: dict[ir.Value, _Term] = {}
+    inputs: list[ir.Value] = []
 
-    def term(value: ir.Value) -> _Term:
-        if value not in terms:
-            if value.shape == () and (number := values.const(value)) is not None:
-                terms[value] = _Term("number", float(number))
-            else:
-                terms[value] = _Term("input", len(inputs))
-                inputs.append(value)
-        return terms[value]
+    def outside(value: ir.Value) -> _Term:
+        number = values.const(value) if value.shape == () else None
+        if number is not None:
+            return _Number(float(number))
+        inputs.append(value)
+        return _Input(len(inputs) - 1)
 
     for node in nodes:
-        operands: list[Any] = [value and term(value) for value in node.inputs[: 1 if is_sum(node) else None]]
-        result = operands[0] if is_sum(node) else _FORMULAS[node.op_type](*operands, **attributes_of(node))
-        terms[node.outputs[0]] = result
+        for value in _operands(node):
+            if value is not None and value not in terms:
+                terms[value] = outside(value)
+        operands = [None if value is None else terms[value] for value in _operands(node)]
+        formula = _FORMULAS.get(node.op_type, _summand)
+        terms[node.outputs[0]] = formula(*operands, **attributes_of(node))
     writer = _Writer(len(inputs), terms.values())
     results = [_result(value, terms[value], writer) for value in outputs]
     return writer.program(results), inputs
 
 
+def _summand(x: _Term | None, **attributes: int) -> _Term:
+    """What a sum adds up is its register. The summing is part of the `Result`."""
+    assert x is not None
+    return x
+
+
+def _operands(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The node's inputs, without a sum's axes."""
+    return node.inputs[:1] if is_sum(node) else node.inputs
+
+
 def _axes(node: ir.Node) -> tuple[int, ...]:
     """Those of a sum; none if they are not known."""
     shape = loop_shape(node)
-    given = node.inputs[1] if len(node.inputs) > 1 else None
-    if shape is None or (given is None and node.attributes.get_int("noop_with_empty_axes")):
+    if shape is None:
         return ()
-    axes = range(len(shape)) if given is None else values.const(given)
-    return () if axes is None else tuple(sorted({int(axis) % len(shape) for axis in axes}))
+    given = node.inputs[1] if len(node.inputs) > 1 else None
+    if given is None:
+        return () if node.attributes.get_int("noop_with_empty_axes") else tuple(range(len(shape)))
+    axes = values.const(given)
+    if axes is None:
+        return ()
+    return tuple(sorted({int(axis) % len(shape) for axis in axes}))
 
 
 def _result(value: ir.Value, term: _Term, writer: _Writer) -> Result:
@@ -196,9 +247,9 @@ def _result(value: ir.Value, term: _Term, writer: _Writer) -> Result:
 class _Writer:
     """Numbers the terms. Constants count down from -1 until it is known how many there are."""
 
-    def __init__(self, inputs: int, terms: Any) -> None:
+    def __init__(self, inputs: int, terms: Iterable[_Term]) -> None:
         self._inputs = inputs
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}  # in hexadecimal, which tells the zeros apart and has one NaN
         self._code: dict[Instruction, int] = {}
         self._registers: dict[_Term, int] = {}
         self._owned: set[int] = set()
@@ -207,14 +258,7 @@ class _Writer:
 
     def register(self, term: _Term) -> int:
         if term not in self._registers:
-            if term.name == "input":
-                found = term.operands[0]
-            elif term.name == "number":
-                found = self._numbers.setdefault(float(term.operands[0]).hex(), -1 - len(self._numbers))
-            else:
-                instruction = (term.name, *map(self.register, term.operands))
-                found = self._code.setdefault(instruction, self._inputs + len(self._code))
-            self._registers[term] = found
+            self._registers[term] = self._find_or_add(term)
         return self._registers[term]
 
     def own_register(self, term: _Term) -> int:
@@ -225,24 +269,40 @@ class _Writer:
         return self.register(term)
 
     def program(self, results: list[Result]) -> Program:
-        def final(register: int) -> int:
-            return (
-                self._inputs - 1 - register
-                if register < 0
-                else register + len(self._numbers) * (register >= self._inputs)
-            )
-
-        code = {final(register): (name, *map(final, operands)) for (name, *operands), register in self._code.items()}
-        results = [Result(final(r.register), r.truth, r.axes, r.keepdims, r.mean) for r in results]
+        code = {}
+        for instruction, register in self._code.items():
+            operands = tuple(map(self._final, instruction.operands))
+            code[self._final(register)] = Instruction(instruction.operation, operands)
+        results = [replace(result, register=self._final(result.register)) for result in results]
         _join_products(code, {result.register for result in results})
         return Program(list(map(float.fromhex, self._numbers)), code, results)
+
+    def _find_or_add(self, term: _Term) -> int:
+        if isinstance(term, _Input):
+            return term.index
+        if isinstance(term, _Number):
+            return self._numbers.setdefault(term.value.hex(), -1 - len(self._numbers))
+        assert isinstance(term, _Operation)
+        instruction = Instruction(term.name, tuple(map(self.register, term.operands)))
+        return self._code.setdefault(instruction, self._inputs + len(self._code))
+
+    def _final(self, register: int) -> int:
+        """The number once the constants have been put after the inputs."""
+        if register < 0:
+            return self._inputs - 1 - register
+        if register < self._inputs:
+            return register
+        return register + len(self._numbers)
 
 
 def _join_products(code: dict[int, Instruction], kept: set[int]) -> None:
     """A product that is only added to something takes no instruction of its own."""
-    uses = Counter([*kept, *(operand for _, *operands in code.values() for operand in operands)])
-    for register, (name, *operands) in list(code.items()):
-        for product, other in (operands, operands[::-1]) if name == "add" else ():
-            if uses[product] == 1 and code.get(product, [None])[0] == "multiply":
-                code[register] = ("multiply_add", *code.pop(product)[1:], other)
+    uses = Counter(kept)
+    for instruction in code.values():
+        uses.update(instruction.operands)
+    additions = {register: step.operands for register, step in code.items() if step.operation == "add"}
+    for register, (a, b) in additions.items():
+        for product, addend in (a, b), (b, a):
+            if uses[product] == 1 and product in code and code[product].operation == "multiply":
+                code[register] = Instruction("multiply_add", (*code.pop(product).operands, addend))
                 break

@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
-from graphport import backend
+from graphport import backend, sources
 from graphport.errors import InvalidInput, Unsupported, naming_file
-from graphport.ir import Graph, dims, values
+from graphport.ir import Array, Graph, dims, garbage, values
 from graphport.ir.graph import require_graph
 from graphport.passes import pipelines
 from graphport.passes.lower import backprop_ops
 from graphport.passes.prepare import prepare, without_declared_shapes
+from graphport.runtime.engines import Engine, engine_for, own_kernel
 from graphport.runtime.feeds import Feeds
+from graphport.runtime.kernels import Shape
 from graphport.runtime.kernels import threads as kernel_threads
-from graphport.runtime.plan import Plan
-from graphport.runtime.schedule import has_own_kernel, is_foreign
+from graphport.runtime.plan import Plan, Seconds
+from graphport.runtime.planner import Planner
 from graphport.runtime.workload import is_large
+
+Runner = backend.Program | Plan
 
 
 class Session:
     """A graph that is ready to run. It may be shared between threads, and pickled to send it to other processes.
 
     `threads` bounds the threads of each run. `provider` names an onnxruntime execution provider, which must be there.
+    With `like_backward`, large runs go to graphport's kernels even though the graph has no backprop op.
     """
 
     def __init__(
-        self, graph: Graph, threads: int | None = None, provider: str | None = None, *, profile: str | None = None
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        provider: str | None = None,
+        *,
+        profile: str | None = None,
+        like_backward: bool = False,
     ) -> None:
         require_graph(graph)
         if threads is not None and threads < 1:
@@ -37,83 +50,140 @@ class Session:
         self.graph = graph
         self.threads = threads
         self.provider = backend.provider_named(provider)
-        self.programs: list[backend.Program] = []
-        self._profile = profile
         self._outputs = [port.name for port in graph.outputs]
-        self._engines: dict[bool, backend.Program | Plan] = {}  # by whether they are native
-        self._working = working = graph.copy()
+        self._mapped_files = sources.behind(graph.stored_arrays())
+        self._loader = _Loader(threads, self.provider, profile)
         with naming_file(graph.source):
-            if (untouched := self._as_it_is(working)) is not None:
-                self._engines[False] = untouched
-            else:
-                prepare(working)
-        main = working.model.graph
-        self._feeds = Feeds(working)
-        self._defaults = {
-            str(v.name): values.contents(v.const_value) for v in main.inputs if v.const_value and not untouched
-        }
-        self._is_backward = self.provider == backend.CPU and bool(backprop_ops(working))
-        self._varying = [str(value.name) for value in main.inputs if not dims.is_static(values.shape_of(value))]
-        self._is_large = functools.lru_cache(256)(lambda shapes: is_large(working, dict(zip(self._varying, shapes))))
-        self._engine(self._is_backward and (bool(self._varying) or self._is_large(())))
+            self._feeds, self._runners = self._loader.load(graph.copy(), like_backward)
+        self._collector = garbage.collector_for(graph.stored_tensors())  # last, so that it is dropped last
 
-    def run(self, feeds: Mapping[str, Any], *, seconds: dict[str, float] | None = None) -> dict[str, Any]:
+    @property
+    def programs(self) -> list[backend.Program]:
+        """The onnxruntime sessions that have been opened so far."""
+        return self._loader.programs
+
+    def run(self, feeds: Mapping[str, ArrayLike], *, seconds: Seconds | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order. They are the caller's to keep. Strings come back as `str`."""
-        arrays = self._defaults | self._feeds.conform(feeds)
-        engine = self._engine(self.is_native(arrays))
-        if isinstance(engine, backend.Program):
-            return dict(zip(self._outputs, engine.run(arrays)))
-        with kernel_threads.limit(self.threads):
-            return dict(zip(self._outputs, engine.run([arrays[name] for name in engine.inputs], seconds)))
-
-    def stream(self, feeds: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Each output as soon as it exists, read-only if it shares memory. The caller limits the kernels' threads."""
-        arrays = self._defaults | self._feeds.conform(feeds)
-        engine = self._engine(self.is_native(arrays))
-        if isinstance(engine, backend.Program):
-            yield from zip(self._outputs, engine.run(arrays))
+        arrays = self._feeds.conform(feeds)
+        if self._mapped_files:
+            self._require_unchanged()
+        runner = self._runners.choose(arrays)
+        results: Sequence[Array]
+        if isinstance(runner, Plan):
+            with kernel_threads.limit(self.threads):
+                results = runner.run([arrays[name] for name in runner.inputs], seconds)
         else:
-            yield from engine.stream([arrays[name] for name in engine.inputs])
+            results = runner.run(arrays)
+        if self._mapped_files:
+            self._require_unchanged()
+        return dict(zip(self._outputs, results))
 
-    def is_native(self, arrays: Mapping[str, Any]) -> bool:
+    def stream(self, feeds: Mapping[str, ArrayLike]) -> Iterator[tuple[str, Array]]:
+        """Each output as soon as it exists, read-only if it shares memory. The caller limits the kernels' threads."""
+        arrays = self._feeds.conform(feeds)
+        self._require_unchanged()
+        runner = self._runners.choose(arrays)
+        if isinstance(runner, Plan):
+            yield from runner.stream([arrays[name] for name in runner.inputs])
+        else:
+            yield from zip(self._outputs, runner.run(arrays))
+        self._require_unchanged()
+
+    def is_native(self, arrays: Mapping[str, Array]) -> bool:
         """Large backward passes run on the kernels throughout. Small ones are spared loading Numba."""
-        return self._is_backward and self._is_large(
-            tuple(getattr(arrays.get(name), "shape", ()) for name in self._varying)
-        )
+        return self._runners.is_native(arrays)
 
-    def _as_it_is(self, graph: Graph) -> backend.Program | None:
-        """An ONNX model that onnxruntime runs rightly is handed over untouched."""
-        if not pipelines.runs_as_it_is(graph):
-            return None
-        try:
-            return self._open(without_declared_shapes(graph), alone=True)
-        except Unsupported:
-            return None
+    def _require_unchanged(self) -> None:
+        for file in self._mapped_files:
+            file.require_unchanged()
 
-    def _engine(self, native: bool) -> backend.Program | Plan:
-        if native not in self._engines:
-            with naming_file(self.graph.source):
-                self._engines[native] = self._rewritten(
-                    self._working.copy() if self._is_backward else self._working, native
-                )
-        return self._engines[native]
+    def __reduce__(self) -> tuple[type[Session], tuple[Graph, int | None, str]]:
+        return Session, (self.graph, self.threads, self.provider)
 
-    def _rewritten(self, graph: Graph, native: bool) -> backend.Program | Plan:
-        main = graph.model.graph
 
-        def keep(node: ir.Node) -> bool:
-            return native and node.graph is main and has_own_kernel(node)
+@dataclass(frozen=True)
+class _Loader:
+    """Turns graphs into runners, with one session's settings."""
 
-        pipelines.for_session(graph, keep, on_kernels=native)
-        main = graph.model.graph
-        if not native and not any(is_foreign(node, graph.opset) for node in main):
-            return self._open(graph, alone=True)
-        return Plan(graph, main, [], functools.partial(self._open, alone=False), native)
+    threads: int | None
+    provider: str
+    profile: str | None
+    programs: list[backend.Program] = field(default_factory=list)
 
-    def _open(self, graph: Graph, alone: bool) -> backend.Program:
-        program = backend.Program(graph, self.threads, self.provider, alone=alone, profile=self._profile)
+    def load(self, graph: Graph, like_backward: bool) -> tuple[Feeds, _OneRunner | _RunnerBySize]:
+        """Changes the graph."""
+        program = None if like_backward else self._open_untouched(graph)
+        if program is not None:
+            return Feeds(graph), _OneRunner(program)
+        prepare(graph)
+        feeds = Feeds(graph, fills_defaults=True)  # the rewrites may cut the graph up, and its defaults off
+        if self.provider == backend.CPU and (like_backward or backprop_ops(graph)):
+            return feeds, _RunnerBySize(graph, self)
+        return feeds, _OneRunner(self.rewrite_and_open(graph, native=False))
+
+    def open(self, graph: Graph, alone: bool = True) -> backend.Program:
+        program = backend.Program(graph, self.threads, self.provider, alone=alone, profile=self.profile)
         self.programs.append(program)
         return program
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self.graph, self.threads, self.provider)
+    def _open_untouched(self, graph: Graph) -> backend.Program | None:
+        """An ONNX model that onnxruntime runs rightly is handed over as it is."""
+        if not pipelines.runs_as_it_is(graph):
+            return None
+        try:
+            return self.open(without_declared_shapes(graph))
+        except Unsupported:
+            return None
+
+    def rewrite_and_open(self, graph: Graph, native: bool) -> Runner:
+        """Changes the graph, which must be prepared."""
+        main = graph.model.graph
+
+        def stays_for_its_kernel(node: ir.Node) -> bool:
+            return native and node.graph is main and own_kernel(node) is not None
+
+        pipelines.for_session(graph, stays_for_its_kernel, on_kernels=native)
+        main = graph.model.graph
+        if not native and all(engine_for(node, graph.opset, native) is Engine.ONNXRUNTIME for node in main):
+            return self.open(graph)
+        return Planner(graph, main, functools.partial(self.open, alone=False)).plan(native)
+
+
+@dataclass(frozen=True)
+class _OneRunner:
+    runner: Runner
+
+    def choose(self, arrays: Mapping[str, Array]) -> Runner:
+        return self.runner
+
+    def is_native(self, arrays: Mapping[str, Array]) -> bool:
+        return False
+
+
+class _RunnerBySize:
+    """A backward pass has a native runner for large runs and a lowered one for small ones, each made on demand."""
+
+    def __init__(self, graph: Graph, loader: _Loader) -> None:
+        inputs = graph.model.graph.inputs
+        varying = [str(value.name) for value in inputs if not dims.is_static(values.shape_of(value))]
+
+        # These do not refer to `self`, which would be a cycle, and keep a dropped session's memory.
+        @functools.lru_cache(maxsize=256)
+        def is_large_with(*shapes: Shape) -> bool:
+            return is_large(graph, dict(zip(varying, shapes)))
+
+        @functools.cache
+        def runner(native: bool) -> Runner:
+            with naming_file(graph.source):
+                return loader.rewrite_and_open(graph.copy(), native)
+
+        self._varying = varying
+        self._is_large = is_large_with
+        self._runner = runner
+        runner(bool(varying) or is_large_with())  # so that what cannot run is refused now
+
+    def choose(self, arrays: Mapping[str, Array]) -> Runner:
+        return self._runner(self.is_native(arrays))
+
+    def is_native(self, arrays: Mapping[str, Array]) -> bool:
+        return self._is_large(*[getattr(arrays.get(name), "shape", ()) for name in self._varying])

@@ -62,9 +62,9 @@ def run(name, arrays, attributes, *, native):
     inputs = [builder.input(f"in{i}", array.dtype, array.shape) for i, array in enumerate(arrays)]
     results = getattr(gp.ops, name)(*inputs, **attributes)
     graph = builder.build({f"out{i}": y for i, y in enumerate(results if isinstance(results, tuple) else [results])})
-    forced = replace(kernels.find(name), worthwhile=lambda *_, **__: calls.append(name) or True)
+    forced = replace(kernels.KERNELS[name], worthwhile=lambda *_, **__: calls.append(name) or True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(kernels._KERNELS, name, forced)
+        patch.setitem(kernels.KERNELS, name, forced)
         outputs = gp.Session(graph if native else gp.lower(graph)).run({f"in{i}": x for i, x in enumerate(arrays)})
     assert bool(calls) == native
     return list(outputs.values())

@@ -31,9 +31,9 @@ def three_taps(size, pads=None):
 @pytest.fixture
 def always_winograd(monkeypatch):
     """Take Winograd's method however small the job is, and note whether each call's result was used."""
-    used, run = [], winograd._run
+    used, run = [], winograd._Job.run
     monkeypatch.setattr(winograd, "cost", lambda *_: 1)
-    monkeypatch.setattr(winograd, "_run", lambda *given, **named: used.append(run(*given, **named)) or used[-1])
+    monkeypatch.setattr(winograd._Job, "run", lambda job: used.append(run(job)) or used[-1])
     return used
 
 

@@ -91,10 +91,10 @@ def test_unaligned_and_read_only_input():
 
 def test_split_covers_the_range_in_order():
     with threads.limit(3):
-        assert threads.split(lambda *bounds: bounds, 100, 1e9, multiple=16) == [(0, 32), (32, 64), (64, 100)]
+        assert threads.split(lambda *bounds: bounds, 100, 1e8, multiple=16) == [(0, 32), (32, 64), (64, 100)]
         assert threads.split(lambda *bounds: bounds, 100, 1) == [(0, 100)]
     with threads.limit(1):
-        assert threads.split(lambda *_: threading.current_thread(), 100, 1e9) == [threading.current_thread()]
+        assert threads.split(lambda *_: threading.current_thread(), 100, 1e8) == [threading.current_thread()]
 
 
 @compiled
@@ -113,7 +113,7 @@ def test_fork_makes_each_call_once_whoever_else_is_forking():
     def sums(_):
         seen = np.zeros(len(x), np.intp)
         with threads.limit(3):
-            return [fork(add_up, lambda *bounds: (x, *bounds, seen), len(x), 1e9) for _ in range(300)], seen
+            return [fork(add_up, lambda *bounds: (x, *bounds, seen), len(x), 1e8) for _ in range(300)], seen
 
     with ThreadPoolExecutor(3) as pool:
         for results, seen in pool.map(sums, range(3)):
@@ -123,7 +123,7 @@ def test_fork_makes_each_call_once_whoever_else_is_forking():
 
 def test_split_passes_errors_on():
     with threads.limit(2), pytest.raises(ZeroDivisionError):
-        threads.split(lambda start, stop: 1 / (stop - 10), 10, 1e9)
+        threads.split(lambda start, stop: 1 / (stop - 10), 10, 1e8)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -166,7 +166,7 @@ def test_bounds_checks_see_vectors():
     with pytest.raises(IndexError):
         functions(np.ones(40, "float32"), np.empty(119, "float32"))
     with threads.limit(2), pytest.raises(IndexError):
-        fork(add_up, lambda *bounds: (np.ones(9, "float32"), *bounds, np.zeros(10, np.intp)), 10, 1e9)
+        fork(add_up, lambda *bounds: (np.ones(9, "float32"), *bounds, np.zeros(10, np.intp)), 10, 1e8)
 
 
 def test_an_install_with_nowhere_to_cache(tmp_path):

@@ -116,7 +116,8 @@ def test_one_error_lists_everything(tmp_path):
     assert [p.node for p in raised.value.problems if p.code == "InvalidModel"] == ["c"]
 
 
-def test_large_constants_stay_in_the_file(tmp_path):
+def test_large_constants_stay_in_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("graphport.sources.MAPPED_FROM", 1)
     table = np.arange(40_000, dtype=np.float32).reshape(-1, 2)
     graph = messages.GraphDef.FromString(binary(X + const("c", [], "") + node("y", "AddV2", "c", "x")))
     graph.node[1].attr["value"].tensor.CopyFrom(encode_tensor(table))

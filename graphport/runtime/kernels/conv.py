@@ -7,13 +7,14 @@ padded, and multiplied where it lies through tables of its pixels' and taps' off
 
 import math
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 
 from graphport.runtime.kernels import depthwise, memory, winograd
 from graphport.runtime.kernels.layout import column_sums
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Matrices, offsets, product
-from graphport.runtime.kernels.sliding import Piece, Sliding
+from graphport.runtime.kernels.sliding import Movement, Piece, Sliding
 from graphport.runtime.kernels.vector import lanes
 
 Gradients = tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]
@@ -24,13 +25,11 @@ def conv_forward(
     w: np.ndarray,
     b: np.ndarray | None = None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[int],
-    dilations: Sequence[int],
     relu: bool = False,
+    **movement: Unpack[Movement],
 ) -> np.ndarray:
     """The cross-correlation of x with w, plus b, clipped at zero if `relu`. The shapes tell the number of groups."""
-    sliding = _sliding(x, w, strides, pads, dilations)
+    sliding = _sliding(x, w, movement)
     shape = (len(x), *sliding.output, w.shape[-1])
     if b is not None and (b.size != shape[-1] or b.dtype != w.dtype):
         raise ValueError(f"a {b.dtype} bias of shape {b.shape} does not fit {w.dtype} weights of shape {w.shape}")
@@ -49,35 +48,51 @@ def conv_backward(
     w: np.ndarray,
     g: np.ndarray,
     *,
-    strides: Sequence[int],
-    pads: Sequence[int],
-    dilations: Sequence[int],
     wanted: Sequence[bool] = (True, True, True),
+    **movement: Unpack[Movement],
 ) -> Gradients:
     """The gradients of x, w and the bias, given g at the output. Those not `wanted` are None."""
     want_dx, want_dw, want_db = wanted
-    sliding = _sliding(x, w, strides, pads, dilations)
-    if (g.shape, g.dtype) != ((len(x), *sliding.output, w.shape[-1]), x.dtype):
+    sliding = _sliding(x, w, movement)
+    if g.shape != (len(x), *sliding.output, w.shape[-1]) or g.dtype != x.dtype:
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit an output of size {sliding.output}")
     w = memory.flat(w).reshape(w.shape)
-    dx, dw = (memory.empty(like.shape, x.dtype) if want else None for like, want in ((x, want_dx), (w, want_dw)))
+    dx = memory.empty(x.shape, x.dtype) if want_dx else None
+    dw = memory.empty(w.shape, x.dtype) if want_dw else None
     suits = (want_dx or want_dw) and _suits_winograd(sliding, x, w, scatters=want_dx)
     if not (suits and winograd.backward(x, w, g, sliding.pads, dx, dw)):
-        if dx is not None:
-            (depthwise.input_gradient if _is_depthwise(x, w) else _input_gradient)(sliding, w, g, dx)
-        if dw is not None:
-            (depthwise.weight_gradient if _is_depthwise(x, w) else _weight_gradient)(sliding, x, g, dw)
-    return dx, dw, column_sums(g) if want_db else None
+        _backward_directly(sliding, x, w, g, dx, dw)
+    db = column_sums(g) if want_db else None
+    return dx, dw, db
 
 
-def _sliding(
-    x: np.ndarray, w: np.ndarray, strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]
-) -> Sliding:
+def input_gradient(shape: Sequence[int], w: np.ndarray, g: np.ndarray, **movement: Unpack[Movement]) -> np.ndarray:
+    """The gradient of an input of this shape, whose values it does not depend on."""
+    unread = np.broadcast_to(np.zeros((), g.dtype), shape)
+    dx, _, _ = conv_backward(unread, w, g, wanted=(True, False, False), **movement)
+    assert dx is not None
+    return dx
+
+
+def _backward_directly(
+    sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarray, dx: np.ndarray | None, dw: np.ndarray | None
+) -> None:
+    is_depthwise = _is_depthwise(x, w)
+    if dx is not None:
+        fill_dx = depthwise.input_gradient if is_depthwise else _input_gradient
+        fill_dx(sliding, w, g, dx)
+    if dw is not None:
+        fill_dw = depthwise.weight_gradient if is_depthwise else _weight_gradient
+        fill_dw(sliding, x, g, dw)
+
+
+def _sliding(x: np.ndarray, w: np.ndarray, movement: Movement) -> Sliding:
     inputs, outputs = w.shape[-2:]
     groups = _groups(x.shape[-1], w)
-    if x.ndim != w.ndim or x.dtype != w.dtype or groups * inputs != x.shape[-1] or not groups or outputs % groups:
+    channels_fit = groups > 0 and groups * inputs == x.shape[-1] and outputs % groups == 0
+    if x.ndim != w.ndim or x.dtype != w.dtype or not channels_fit:
         raise ValueError(f"{w.dtype} weights of shape {w.shape} do not fit a {x.dtype} input of shape {x.shape}")
-    return Sliding.over(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
+    return Sliding.over(x.shape[1:-1], w.shape[:-2], **movement)
 
 
 def _is_depthwise(x: np.ndarray, w: np.ndarray) -> bool:
@@ -86,12 +101,16 @@ def _is_depthwise(x: np.ndarray, w: np.ndarray) -> bool:
 
 def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters: bool = False) -> bool:
     """Whether it applies and is less work. A result's channels cost whole vectors: those of x, if dx is scattered."""
-    if {*sliding.kernel} != {3} or {*sliding.strides, *sliding.dilations} != {1} or w.shape[-2] != x.shape[-1]:
+    channels = x.shape[-1]
+    is_plain = set(sliding.strides + sliding.dilations) == {1} and w.shape[-2] == channels
+    if set(sliding.kernel) != {3} or not is_plain or not x.size:
         return False
     shape = (len(x), *sliding.output)
-    inputs, outputs = (max(size, lanes(x)) for size in w.shape[-2:])
-    direct = math.prod(shape + sliding.kernel) * outputs * (x.shape[-1] + (inputs if scatters else x.shape[-1])) // 2
-    return x.size > 0 and winograd.cost(shape, inputs, outputs) < direct
+    inputs = max(channels, lanes(x))
+    outputs = max(w.shape[-1], lanes(x))
+    direct_inputs = (channels + inputs) / 2 if scatters else channels
+    direct_cost = math.prod(shape + sliding.kernel) * direct_inputs * outputs
+    return winograd.cost(shape, inputs, outputs) < direct_cost
 
 
 def _groups(channels: int, w: np.ndarray) -> int:
@@ -134,9 +153,10 @@ def _weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndar
     groups = _groups(x.shape[-1], dw)
 
     def correlate(piece: Piece, share: np.ndarray, add: bool) -> None:
-        data, starts, pixels, taps = _patches(piece, x, groups)
+        patches = _patches(piece, x, groups)
+        transposed = Matrices(patches.data, patches.starts, rows=patches.columns, columns=patches.rows)
         gradients = _by_group(g[piece.output], groups)
-        product(Matrices(data, starts, taps, pixels), gradients, _by_group(share, groups), accumulate=add)
+        product(transposed, gradients, _by_group(share, groups), accumulate=add)
 
     sliding.sum_over_outputs(correlate, dw, len(x), x.shape[-1] + g.shape[-1], _nanoseconds(dw, g))
 
@@ -151,14 +171,21 @@ def _input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarr
     merged = sliding.kernel[-1] if groups == 1 and sliding.dilations[-1] == 1 else 1
     taps = (*sliding.kernel[:-1], sliding.kernel[-1] // merged)
     width = merged * inputs
-    starts = offsets((math.prod(taps), groups), (width * w.shape[-1], outputs))
-    weights = Matrices(memory.flat(w), starts, offsets((outputs,), (1,)), offsets((width,), (w.shape[-1],)))
+    stack = (math.prod(taps), groups)
+    weights = Matrices(
+        memory.flat(w),
+        starts=offsets(stack, (width * w.shape[-1], outputs)),
+        rows=offsets((outputs,), (1,)),
+        columns=offsets((width,), (w.shape[-1],)),
+    )
 
     def scatter(piece: Piece, padded: np.ndarray, overlapping: bool) -> None:
-        gradients = _by_group(g[piece.output], groups)._replace(starts=offsets((math.prod(taps), groups), (0, outputs)))
-        starts = offsets((*taps, groups), (*piece.sliding.tap_steps(channels), inputs))
+        gradients = _by_group(g[piece.output], groups)._replace(starts=offsets(stack, (0, outputs)))
         target = Matrices(
-            memory.flat(padded), starts, piece.sliding.pixels(len(padded), channels), offsets((width,), (1,))
+            memory.flat(padded),
+            starts=offsets((*taps, groups), (*piece.sliding.tap_steps(channels), inputs)),
+            rows=piece.sliding.pixels(len(padded), channels),
+            columns=offsets((width,), (1,)),
         )
         product(gradients, weights, target, accumulate=overlapping)
 

@@ -7,15 +7,26 @@ from the input's pixels, such regions make the same kernel compute the input's g
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, reduce
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import Variable, compiled, loop, primitive, when
-from graphport.runtime.kernels.forking import fork, offer
+from graphport.runtime.kernels.compiler import (
+    Floats,
+    Memory,
+    Offsets,
+    Scalar,
+    Variable,
+    compiled,
+    loop,
+    primitive,
+    when,
+)
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
+from graphport.runtime.kernels.layout import added_up
 from graphport.runtime.kernels.sliding import Sliding
 from graphport.runtime.kernels.vector import add_widened, lanes, load, maximum, minimum, part, splat, store, where
 
@@ -24,121 +35,166 @@ TAPS = 9  # correlated together, for the same reasons
 JOB_PIXELS = 32  # pixels whose windows stay in the level-1 cache
 PRODUCTS_PER_NANOSECOND = 40
 
+_JOB_FIELDS = 4  # the bounds in the tables of a few of one region's pixels, then those of the region's taps
+
+
+class _Tables(NamedTuple):
+    """Offsets within one image."""
+
+    sources: Offsets  # of each pixel's window
+    targets: Offsets  # of each pixel
+    shifts: Offsets  # of each tap, from the start of a window
+    weights: Offsets  # of each tap's weights
+
 
 def forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
-    _apply(_jobs(sliding, x.shape[-1], False), x, w, bias, relu, y)
+    _apply(sliding, x, w, y, bias, relu)
 
 
 def input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
-    _apply(_jobs(sliding, g.shape[-1], True), g, w, None, False, dx)
+    _apply(sliding, g, w, dx, reverse=True)
 
 
 def weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndarray) -> None:
-    jobs = _jobs(sliding, x.shape[-1], False)
-    shares = []
-    given = memory.flat(x), memory.flat(g), *jobs, len(x), x.shape[-1]
+    batch = len(x)
+    channels = x.shape[-1]
+    jobs, tables = _jobs(sliding, channels, reverse=False)
+    arrays = memory.flat(x), memory.flat(g)
+    partial_sums = []
 
-    def some_jobs(start: int, stop: int) -> tuple[Any, ...]:
-        shares.append(np.zeros(dw.size))
-        return *given, shares[-1], start, stop
+    def some_jobs(start: int, stop: int) -> Call:
+        sums = np.zeros(dw.size)
+        partial_sums.append(sums)
+        return *arrays, sums, jobs, tables, batch, channels, start, stop
 
-    fork(_correlate, some_jobs, len(x) * len(jobs[0]) // 4, _nanoseconds(dw, g))
-    dw[...] = sum(shares[1:], shares[0]).reshape(dw.shape)
+    fork(_correlate, some_jobs, batch * len(jobs) // _JOB_FIELDS, _nanoseconds(dw, g))
+    dw[...] = added_up(partial_sums).reshape(dw.shape)
 
 
 def _apply(
-    jobs: tuple[np.ndarray, ...],
+    sliding: Sliding,
     source: np.ndarray,
     w: np.ndarray,
-    bias: np.ndarray | None,
-    relu: bool,
     target: np.ndarray,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+    reverse: bool = False,
 ) -> None:
-    bias = np.zeros(w.shape[-1], w.dtype) if bias is None else bias
-    given = *map(memory.flat, (source, target, w, bias)), relu, *jobs, len(source)
-    fork(_filter, lambda *bounds: (*given, *bounds), len(source) * len(jobs[0]) // 4, _nanoseconds(w, target))
+    batch = len(source)
+    jobs, tables = _jobs(sliding, source.shape[-1], reverse=reverse)
+    if bias is None:
+        bias = np.zeros(w.shape[-1], w.dtype)
+    arrays = [memory.flat(array) for array in (source, target, w, bias)]
+
+    def some_jobs(start: int, stop: int) -> Call:
+        return *arrays, relu, jobs, tables, batch, start, stop
+
+    fork(_filter, some_jobs, batch * len(jobs) // _JOB_FIELDS, _nanoseconds(w, target))
 
 
 def _nanoseconds(w: np.ndarray, result: np.ndarray) -> float:
     return math.prod(w.shape[:-1]) * result.size / PRODUCTS_PER_NANOSECOND
 
 
-def _regions(sliding: Sliding, axis: int, channels: int, reverse: bool) -> Iterator[tuple[np.ndarray, ...]]:
-    """Along one axis, the offsets of each region's pixels in source and target, and of its taps in source and w."""
-    sources, targets = (sliding.output, sliding.input) if reverse else (sliding.input, sliding.output)
+def _regions(sliding: Sliding, axis: int, channels: int, reverse: bool) -> Iterator[_Tables]:
+    """The regions along one axis. In reverse, the output is the source and the input the target."""
+    source_shape = sliding.output if reverse else sliding.input
+    target_shape = sliding.input if reverse else sliding.output
     stride = sliding.strides[axis]
     shifts = np.arange(sliding.kernel[axis]) * sliding.dilations[axis] - sliding.pads[axis]
-    target = np.arange(targets[axis])[:, None]
-    source, skipped = np.divmod(target - shifts, stride) if reverse else (target * stride + shifts, 0)
-    inside = (source >= 0) & (source < sources[axis]) & (skipped == 0)
-    source_step, target_step, tap_step = (
-        channels * math.prod(s[axis + 1 :]) for s in (sources, targets, sliding.kernel)
-    )
-    for used in np.unique(inside, axis=0):
-        pixels = np.flatnonzero((inside == used).all(1))
-        taps = np.flatnonzero(used)
-        first = source[np.ix_(pixels, taps)].min(1) if used.any() else 0 * pixels
-        yield (
-            first * source_step,
-            pixels * target_step,
-            (source[pixels[0], taps] - first[0]) * source_step,
-            taps * tap_step,
+
+    # For each pixel of the target and each tap: the source's pixel, and whether there is one.
+    target = np.arange(target_shape[axis])[:, None]
+    if reverse:
+        source = (target - shifts) // stride
+        is_read = (target - shifts) % stride == 0
+    else:
+        source = target * stride + shifts
+        is_read = np.True_
+    is_read = is_read & (source >= 0) & (source < source_shape[axis])
+
+    def step(shape: Sequence[int]) -> int:
+        return channels * math.prod(shape[axis + 1 :])
+
+    for pattern in np.unique(is_read, axis=0):
+        pixels = np.flatnonzero((is_read == pattern).all(axis=1))
+        taps = np.flatnonzero(pattern)
+        reads = source[np.ix_(pixels, taps)]
+        starts = reads.min(axis=1) if taps.size else np.zeros_like(pixels)
+        yield _Tables(
+            sources=starts * step(source_shape),
+            targets=pixels * step(target_shape),
+            shifts=(reads[0] - starts[0]) * step(source_shape),
+            weights=taps * step(sliding.kernel),
         )
 
 
 @lru_cache(maxsize=128)
-def _jobs(sliding: Sliding, channels: int, reverse: bool) -> tuple[np.ndarray, ...]:
-    """One image's jobs, in memory order, and the four tables of `_regions` over all axes.
-
-    A job is four numbers: the bounds in those tables of a few of one region's pixels, and of the region's taps.
-    """
-    jobs = []
-    tables = [[np.zeros(0, np.intp)] for _ in range(4)]
+def _jobs(sliding: Sliding, channels: int, reverse: bool) -> tuple[Offsets, _Tables]:
+    """One image's jobs, in memory order, and the tables of all its regions end to end."""
+    by_axis = [_regions(sliding, axis, channels, reverse) for axis in range(len(sliding.input))]
+    regions = [_Tables(*map(_outer_sum, zip(*parts))) for parts in itertools.product(*by_axis)]
+    jobs = {}  # by the offset of their first target
     pixels = 0
     taps = 0
-    for axes in itertools.product(*(_regions(sliding, axis, channels, reverse) for axis in range(len(sliding.input)))):
-        for table, offsets in zip(tables, zip(*axes)):
-            table.append(reduce(np.add.outer, offsets).ravel())
-        targets = tables[1][-1]
-        count = len(tables[2][-1])
-        for first in range(0, len(targets), JOB_PIXELS):
-            last = min(first + JOB_PIXELS, len(targets))
-            jobs.append((targets[first], pixels + first, pixels + last, taps, taps + count))
-        pixels = pixels + len(targets)
-        taps = taps + count
-    return np.array([job[1:] for job in sorted(jobs)], np.intp).ravel(), *map(np.concatenate, tables)
+    for region in regions:
+        for first in range(0, len(region.targets), JOB_PIXELS):
+            last = min(first + JOB_PIXELS, len(region.targets))
+            jobs[region.targets[first], pixels] = (pixels + first, pixels + last, taps, taps + len(region.shifts))
+        pixels += len(region.targets)
+        taps += len(region.shifts)
+    in_order = np.array([jobs[key] for key in sorted(jobs)], np.intp).ravel()
+    nothing = _Tables(*[np.zeros(0, np.intp)] * len(_Tables._fields))
+    return in_order, _Tables(*map(np.concatenate, zip(nothing, *regions)))
+
+
+def _outer_sum(by_axis: Sequence[Offsets]) -> Offsets:
+    return reduce(np.add.outer, by_axis).ravel()
+
+
+@compiled
+def _job(jobs: Offsets, tables: _Tables, index: int) -> tuple[int, _Tables]:
+    """The image that a job of the whole batch is on, and its part of the tables."""
+    image, at = divmod(_JOB_FIELDS * index, len(jobs))
+    first_pixel = jobs[at]
+    pixels = jobs[at + 1] - first_pixel
+    first_tap = jobs[at + 2]
+    taps = jobs[at + 3] - first_tap
+    return image, _Tables(
+        part(tables.sources, first_pixel, pixels),
+        part(tables.targets, first_pixel, pixels),
+        part(tables.shifts, first_tap, taps),
+        part(tables.weights, first_tap, taps),
+    )
 
 
 @compiled
 def _filter(
-    mailbox: Any, source: Any, target: Any, w: Any, bias: Any, relu: bool,
-    jobs: Any, sources: Any, targets: Any, shifts: Any, weights: Any, batch: int, start: int, stop: int,
+    mailbox: Mailbox, source: Floats, target: Floats, w: Floats, bias: Floats, relu: bool,
+    jobs: Offsets, tables: _Tables, batch: int, start: int, stop: int,
 ) -> None:  # fmt: skip
     offer(mailbox)
     for index in range(start, stop):
-        image, job = divmod(4 * index, len(jobs))
-        here = part(source, len(source) // batch * image)
-        there = part(target, len(target) // batch * image)
-        first_pixel = jobs[job]
-        last_pixel = jobs[job + 1]
-        first_tap = jobs[job + 2]
-        last_tap = jobs[job + 3]
-        taps = part(shifts, first_tap, last_tap - first_tap)
-        tap_weights = part(weights, first_tap)
-        for i in range(first_pixel, last_pixel, PIXELS):
-            pixels = part(sources, i, last_pixel - i)
-            _filter_pixels(here, there, w, bias, relu, pixels, part(targets, i), taps, tap_weights)
+        image, job = _job(jobs, tables, index)
+        source_image = part(source, len(source) // batch * image)
+        target_image = part(target, len(target) // batch * image)
+        for i in range(0, len(job.sources), PIXELS):
+            _filter_pixels(
+                source_image, target_image, w, bias, relu,
+                part(job.sources, i), part(job.targets, i), job.shifts, job.weights,
+            )  # fmt: skip
 
 
 @primitive()
 def _filter_pixels(
-    source: Any, target: Any, w: Any, bias: Any, relu: Any, sources: Any, targets: Any, shifts: Any, weights: Any
-) -> None:
+    source: Memory, target: Memory, w: Memory, bias: Memory, relu: Scalar,
+    sources: Memory, targets: Memory, shifts: Memory, weights: Memory,
+) -> None:  # fmt: skip
     """Past the end, the last pixel is done again."""
     indices = [minimum(sources.size - 1, i) for i in range(PIXELS)]
     windows = [part(source, sources[index]) for index in indices]
 
-    def some_channels(c: Any, count: Any) -> None:
+    def some_channels(c: Scalar, count: Scalar) -> None:
         sums = [Variable(load(bias, c, count)) for _ in indices]
         with loop(shifts.size) as tap:
             shift = shifts[tap] + c
@@ -153,37 +209,34 @@ def _filter_pixels(
 
 @compiled
 def _correlate(
-    mailbox: Any, x: Any, g: Any, jobs: Any, sources: Any, targets: Any, shifts: Any, weights: Any,
-    batch: int, channels: int, dw: Any, start: int, stop: int,
+    mailbox: Mailbox, x: Floats, g: Floats, dw: Floats,
+    jobs: Offsets, tables: _Tables, batch: int, channels: int, start: int, stop: int,
 ) -> None:  # fmt: skip
     offer(mailbox)
     for index in range(start, stop):
-        image, job = divmod(4 * index, len(jobs))
-        here = part(x, len(x) // batch * image)
-        there = part(g, len(g) // batch * image)
-        first_pixel = jobs[job]
-        last_pixel = jobs[job + 1]
-        first_tap = jobs[job + 2]
-        last_tap = jobs[job + 3]
-        pixels = part(sources, first_pixel, last_pixel - first_pixel)
-        gradients = part(targets, first_pixel)
-        for i in range(first_tap, last_tap, TAPS):
-            taps = part(shifts, i, last_tap - i)
-            _correlate_taps(here, there, dw, channels, pixels, gradients, taps, part(weights, i))
+        image, job = _job(jobs, tables, index)
+        x_image = part(x, len(x) // batch * image)
+        g_image = part(g, len(g) // batch * image)
+        for i in range(0, len(job.shifts), TAPS):
+            _correlate_taps(
+                x_image, g_image, dw, channels, job.sources, job.targets, part(job.shifts, i), part(job.weights, i)
+            )
 
 
 @primitive()
 def _correlate_taps(
-    x: Any, g: Any, dw: Any, channels: Any, sources: Any, targets: Any, shifts: Any, weights: Any
-) -> None:
-    shifted = [shifts[minimum(shifts.size - 1, tap)] for tap in range(TAPS)]
+    x: Memory, g: Memory, dw: Memory, channels: Scalar,
+    sources: Memory, targets: Memory, shifts: Memory, weights: Memory,
+) -> None:  # fmt: skip
+    """Past the end, the last tap is done again and dropped."""
+    tap_shifts = [shifts[minimum(shifts.size - 1, tap)] for tap in range(TAPS)]
 
-    def some_channels(c: Any, count: Any) -> None:
-        sums = [Variable(splat(x, 0)) for _ in shifted]
+    def some_channels(c: Scalar, count: Scalar) -> None:
+        sums = [Variable(splat(x, 0)) for _ in tap_shifts]
         with loop(sources.size) as i:
             window = part(x, sources[i] + c)
             gradient = load(g, targets[i] + c, count)
-            for shift, variable in zip(shifted, sums):
+            for shift, variable in zip(tap_shifts, sums):
                 variable.value += load(window, shift, count) * gradient
         for tap, variable in enumerate(sums):
             with when(shifts.size > tap):
@@ -192,7 +245,7 @@ def _correlate_taps(
     _across(channels, lanes(x), some_channels)
 
 
-def _across(channels: Any, size: int, step: Any) -> None:
+def _across(channels: Scalar, size: int, step: Callable[[Scalar, Scalar], None]) -> None:
     """Emit `step(channel, count)` for whole vectors, which need no masks, and again for a last ragged one."""
     whole = channels & -size
     with loop(whole, size) as c:

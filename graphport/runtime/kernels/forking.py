@@ -12,91 +12,122 @@ Workers wait by yielding their core, and go back to sleep after a millisecond wi
     fork(_double, lambda start, stop: (x[start:stop],), len(x), nanoseconds)
 """
 
+import math
 import os
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numpy.typing import NDArray
 
 from graphport.runtime.kernels import threads
-from graphport.runtime.kernels.compiler import compiled, primitive, when
+from graphport.runtime.kernels.compiler import Memory, Native, Operand, Scalar, compiled, primitive, when
 from graphport.runtime.kernels.threads import DISMISSED, MAILBOX_WORDS
+
+Mailbox = NDArray[np.intp]
+Call = tuple[object, ...]  # a kernel's arguments after the mailbox
 
 SHARE = 12_000  # nanoseconds of work that pay for preparing and posting another call
 PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 
 # Words of a mailbox
 _STATE = DISMISSED + 1
-_ENTRY = DISMISSED + 2
+_ENTRY = DISMISSED + 2  # the address of a function that makes the call
 _RESULT = DISMISSED + 3
-_CALL = 8
+_CALL = 8  # where the arguments start
+
 _IDLE, _OPEN, _POSTED, _RUNNING, _FAILED = range(5)
 _NOBODY = np.zeros(MAILBOX_WORDS, np.intp)  # never open, so a call that is given it runs at once
 
+# An entry takes the addresses of the arguments and of the result, and returns Numba's status.
+_ENTRY_TYPE = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t.as_pointer(), ir.DoubleType().as_pointer()])
+
 
 def fork(
-    kernel: Any, arguments: Callable[[int, int], tuple[Any, ...]], size: int, nanoseconds: float, *, multiple: int = 1
-) -> list[Any]:
+    kernel: Native, arguments: Callable[[int, int], Call], size: int, nanoseconds: float, *, multiple: int = 1
+) -> list[float]:
     """Call `kernel(mailbox, *arguments(start, stop))` on parts of `range(size)` in parallel, as `threads.split` does.
 
     `arguments` runs on this thread, in order. If the kernel returns a float, the results are returned in order.
     """
-    # The calls are posted one after another, so their number grows only with the root of the work.
-    first, *others = threads.divide(size, int(min(nanoseconds / SHARE, (2 * nanoseconds / SHARE) ** 0.5)), multiple)
-    if not others:
-        return [kernel(_NOBODY, *arguments(*first))]
-    calls = [arguments(*bounds) for bounds in (first, *others)]  # held here until every worker is done with them
-    helpers = threads.borrow(len(others))
+    shares = nanoseconds / SHARE
+    most = int(min(shares, math.sqrt(2 * shares)))  # calls are posted one after another, so many would queue up
+    results = []
+    for parts in threads.rounds(size, nanoseconds, most, multiple):
+        if len(parts) == 1:
+            results.append(kernel(_NOBODY, *arguments(*parts[0])))
+        else:
+            results += _in_parallel(kernel, [arguments(start, stop) for start, stop in parts])
+    return results
+
+
+def _in_parallel(kernel: Native, calls: list[Call]) -> list[float]:
+    """`calls` keeps the arrays alive, so however this ends, it waits until no worker is using them."""
+    pool = threads.pool()
+    first, *others = calls
     try:
-        for helper, call in zip(helpers, calls[1:]):
+        helpers = pool.claim(len(others), owner=calls)
+        for helper, call in zip(helpers, others):
             helper.mailbox[_STATE] = _OPEN
             kernel(helper.mailbox, *call)
             helper.summon(_serve)
-        own = [kernel(_NOBODY, *call) for call in (calls[0], *calls[1 + len(helpers) :])]
-    finally:
-        failures = [_finish(helper.mailbox) for helper in helpers]
-        results = [helper.mailbox.view(np.float64).item(_RESULT) for helper in helpers]
-        threads.give_back(helpers)
-    if any(failures):
+        first_result = kernel(_NOBODY, *first)
+        last_results = [kernel(_NOBODY, *call) for call in others[len(helpers) :]]
+        return [first_result, *[_collect(pool, helper) for helper in helpers], *last_results]
+    except BaseException:
+        for helper in pool.claimed_by(calls):
+            _finish(helper.mailbox)
+            pool.release(helper)
+        raise
+
+
+def _collect(pool: threads.Pool, helper: threads.Helper) -> float:
+    if _finish(helper.mailbox):
         raise IndexError("index is out of bounds")  # which is all that a kernel can raise
-    return [own[0], *results, *own[1:]]
+    result = helper.mailbox.view(np.float64).item(_RESULT)
+    pool.release(helper)
+    return result
 
 
 @primitive()
-def offer(mailbox: Any) -> None:
+def offer(mailbox: Memory) -> None:
     """The first statement of a kernel for `fork`. If the mailbox is open, leave this very call in it, and return."""
     builder = mailbox.builder
-    call_convention = mailbox.context.call_conv
-    function = builder.function
-    result, exception, *arguments = function.args
-    record = ir.LiteralStructType([argument.type for argument in arguments])
+    result, _, *arguments = builder.function.args
     if len(arguments) > MAILBOX_WORDS - _CALL:
-        raise TypeError(f"the arguments of {function.name} do not fit in a mailbox")
-
-    entry = ir.Function(builder.module, _ENTRY_TYPE, builder.module.get_unique_name("entry"))
-    entry.linkage = "internal"
-    inside = ir.IRBuilder(entry.append_basic_block())
-    posted = inside.load(inside.bitcast(entry.args[0], record.as_pointer()))
-    returned = inside.alloca(result.type.pointee)
-    fields = (inside.extract_value(posted, i) for i in range(len(arguments)))
-    status = inside.call(function, [returned, inside.alloca(exception.type.pointee), *fields])
-    if isinstance(result.type.pointee, ir.FloatType | ir.DoubleType):
-        inside.store(inside.fpext(inside.load(returned), ir.DoubleType()), entry.args[1])
-    inside.ret(status)
-
+        raise TypeError(f"the arguments of {builder.function.name} do not fit in a mailbox")
+    record = ir.LiteralStructType([argument.type for argument in arguments])
+    entry = _entry_for(builder.function, record)
     with when(mailbox[_STATE] == _OPEN):
         call = builder.bitcast(mailbox.pointer(_CALL), record.as_pointer())
         builder.store(cgutils.make_anonymous_struct(builder, arguments), call)
         builder.store(builder.ptrtoint(entry, cgutils.intp_t), mailbox.pointer(_ENTRY))
         _write(mailbox, _STATE, _POSTED)
-        call_convention.return_value(builder, ir.Constant(result.type.pointee, None))
+        mailbox.context.call_conv.return_value(builder, ir.Constant(result.type.pointee, None))
+
+
+def _entry_for(kernel: ir.Function, record: ir.LiteralStructType) -> ir.Function:
+    """A function that unpacks a record of arguments and calls the kernel. Numba's first two are for its outcome."""
+    entry = ir.Function(kernel.module, _ENTRY_TYPE, kernel.module.get_unique_name("entry"))
+    entry.linkage = "internal"
+    call_address, result_address = entry.args
+    builder = ir.IRBuilder(entry.append_basic_block())
+    posted = builder.load(builder.bitcast(call_address, record.as_pointer()))
+    arguments = [builder.extract_value(posted, i) for i in range(len(record.elements))]
+    result_type = kernel.args[0].type.pointee
+    result = builder.alloca(result_type)
+    exception = builder.alloca(kernel.args[1].type.pointee)
+    status = builder.call(kernel, [result, exception, *arguments])
+    if isinstance(result_type, ir.FloatType | ir.DoubleType):
+        builder.store(builder.fpext(builder.load(result), ir.DoubleType()), result_address)
+    builder.ret(status)
+    return entry
 
 
 @compiled
-def _serve(mailbox: Any) -> None:
+def _serve(mailbox: Mailbox) -> None:
     since = _now(mailbox)
     while abs(_now(mailbox) - since) < PATIENCE and not _read(mailbox, DISMISSED):
         if _read(mailbox, _STATE) == _POSTED and _make_call(mailbox):
@@ -105,7 +136,7 @@ def _serve(mailbox: Any) -> None:
 
 
 @compiled
-def _finish(mailbox: Any) -> bool:
+def _finish(mailbox: Mailbox) -> bool:
     """Make the call if no worker has begun it, or else wait for it. Returns whether it failed."""
     _make_call(mailbox)
     while _read(mailbox, _STATE) == _RUNNING:
@@ -113,11 +144,8 @@ def _finish(mailbox: Any) -> bool:
     return _read(mailbox, _STATE) == _FAILED
 
 
-_ENTRY_TYPE = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t.as_pointer(), ir.DoubleType().as_pointer()])
-
-
 @primitive(lambda mailbox: types.boolean)
-def _make_call(mailbox: Any) -> Any:
+def _make_call(mailbox: Memory) -> Scalar:
     """Claim the posted call and make it, unless there is none or another thread was first."""
     builder = mailbox.builder
     word = cgutils.intp_t
@@ -125,9 +153,8 @@ def _make_call(mailbox: Any) -> Any:
     claimed = mailbox.new(types.boolean, builder.extract_value(exchange, 1))
     with when(claimed):
         entry = builder.inttoptr(mailbox[_ENTRY].code, _ENTRY_TYPE.as_pointer())
-        status = builder.call(
-            entry, [mailbox.pointer(_CALL), builder.bitcast(mailbox.pointer(_RESULT), _ENTRY_TYPE.args[1])]
-        )
+        result_address = builder.bitcast(mailbox.pointer(_RESULT), _ENTRY_TYPE.args[1])
+        status = builder.call(entry, [mailbox.pointer(_CALL), result_address])
         failed = builder.icmp_signed(">", status, status.type(0))
         builder.fence("seq_cst")
         _write(mailbox, _STATE, mailbox.new(types.intp, builder.select(failed, word(_FAILED), word(_IDLE))))
@@ -135,28 +162,28 @@ def _make_call(mailbox: Any) -> Any:
 
 
 @primitive(lambda mailbox, index: types.intp)
-def _read(mailbox: Any, index: Any) -> Any:
+def _read(mailbox: Memory, index: Scalar) -> Scalar:
     return mailbox.new(types.intp, mailbox.builder.load_atomic(mailbox.pointer(index), "acquire", 8))
 
 
-def _write(mailbox: Any, index: int, value: Any) -> None:
+def _write(mailbox: Memory, index: int, value: Operand) -> None:
     mailbox.builder.store_atomic(mailbox.convert(value, types.intp).code, mailbox.pointer(index), "release", 8)
 
 
 @primitive()
-def _yield(mailbox: Any) -> None:
+def _yield(mailbox: Memory) -> None:
     _call_c(mailbox.builder, "SwitchToThread" if os.name == "nt" else "sched_yield")
 
 
 @primitive(lambda mailbox: types.int64)
-def _now(mailbox: Any) -> Any:
+def _now(mailbox: Memory) -> Scalar:
     """The time of day in nanoseconds."""
     builder = mailbox.builder
     utc = cgutils.int32_t(1)
     time = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(ir.IntType(64), 2), None))
     _call_c(builder, "_timespec64_get" if os.name == "nt" else "timespec_get", time, utc)
-    fields = mailbox.new(types.UniTuple(types.int64, 2), builder.load(time))
-    return fields[0] * 1_000_000_000 + fields[1]
+    seconds, nanoseconds = mailbox.new(types.UniTuple(types.int64, 2), builder.load(time)).members()
+    return seconds * 1_000_000_000 + nanoseconds
 
 
 def _call_c(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> None:

@@ -1,123 +1,162 @@
-"""The kernels under the signatures of the ops that they serve: ONNX's in capitals, and ND4J's.
+"""The kernels under the signatures of the ops that they serve: ONNX's and ND4J's.
 
 Images may have their channels first. They are worked on channels last, and come back as views of that memory, so a
 network changes its layout once, at its input.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypedDict, Unpack, cast
 
 import numpy as np
 
-from graphport.maths.convolution import Window, extents, transposed_window_of, window_of
 from graphport.maths.pooling import pooling_window
-from graphport.runtime.kernels import conv, pooling, rows
+from graphport.maths.windows import Window, extents, transposed_window_of, window_of
+from graphport.runtime.kernels import conv, pooling
 from graphport.runtime.kernels.matmul import matmul
+from graphport.runtime.kernels.sliding import Movement
 from graphport.runtime.kernels.strided import contiguous, reshaped
 from graphport.schemas.nd4j import Padding, explicit_pads
 
-
-def MatMul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu: bool = False) -> np.ndarray:
-    if b.ndim == 2:
-        y = matmul(reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b, bias=bias, relu=relu)
-        return y.reshape(*a.shape[:-1], b.shape[1])
-    return matmul(a, b, bias=bias, relu=relu)
+_CHANNELS_FIRST = "NCHW"  # ONNX's layout, whatever the rank
 
 
-def Conv(x: Any, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = False, **attributes: Any) -> np.ndarray:
-    window = window_of(x, w.shape[2:], **attributes)
-    _require_groups(x.shape[1], w.shape[1], window.group)
-    y = conv.conv_forward(_last(x), _taps_first(w), b, relu=relu, **_keywords(window))
-    return _first(y)
+class _Nd4jMovement(TypedDict):
+    strides: Sequence[int]
+    padding: Padding
+    dilations: Sequence[int]
 
 
-def ConvTranspose(x: Any, w: np.ndarray, b: np.ndarray | None = None, **attributes: Any) -> np.ndarray:
-    """It is the input gradient of a convolution with the same weights."""
-    window = transposed_window_of(x, w.shape[2:], **attributes)
-    rank = w.ndim - 2
-    axes = zip(x.shape[2:], window.strides, extents(w.shape[2:], window.dilations), window.pads, window.pads[rank:])
-    image = [(size - 1) * stride + span - before - after for size, stride, span, before, after in axes]
-    unread = np.broadcast_to(np.zeros((), x.dtype), (len(x), *image, w.shape[1] * window.group))
-    y, _, _ = conv.conv_backward(unread, _taps_first(w), _last(x), wanted=(True, False, False), **_keywords(window))
-    assert y is not None
-    return _first(y if b is None else np.add(y, b.reshape(y.shape[-1]), out=y))
+def dense(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu: bool = False) -> np.ndarray:
+    if b.ndim > 2:
+        return matmul(a, b, bias=bias, relu=relu)
+    *stack, depth = a.shape
+    y = matmul(reshaped(a, (math.prod(stack), depth)), b, bias=bias, relu=relu)
+    return y.reshape(*stack, b.shape[1])
 
 
-def MaxPool(x: Any, *, kernel_shape: Sequence[int], **attributes: Any) -> np.ndarray:
-    window = pooling_window(x, kernel_shape, **attributes)
-    return _first(pooling.max_pool(_last(x), kernel=kernel_shape, **_keywords(window)))
-
-
-def AveragePool(x: Any, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any) -> np.ndarray:
-    window = _keywords(pooling_window(x, kernel_shape, **attributes))
-    return _first(
-        pooling.average_pool(_last(x), kernel=kernel_shape, count_include_pad=bool(count_include_pad), **window)
-    )
-
-
-def Softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
-    return np.moveaxis(rows.softmax(np.moveaxis(x, axis, -1), logarithm=False), -1, axis)
-
-
-def LogSoftmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
-    return np.moveaxis(rows.softmax(np.moveaxis(x, axis, -1), logarithm=True), -1, axis)
-
-
-def LayerNormalization(
-    x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None = None, *, epsilon: float = 1e-5, **_: Any
+def convolution(
+    x: np.ndarray, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = False, **attributes: object
 ) -> np.ndarray:
-    return rows.layer_norm(x, gain, bias, epsilon=epsilon)
+    window = _window(window_of, x, w.shape[2:], attributes)
+    _require_groups(x.shape[1], w.shape[1], window.group)
+    y = conv.conv_forward(_channels_last(x), _taps_first(w), b, relu=relu, **_movement(window))
+    return _as_given(y)
+
+
+def transposed_convolution(
+    x: np.ndarray, w: np.ndarray, b: np.ndarray | None = None, **attributes: object
+) -> np.ndarray:
+    """It is the input gradient of a convolution with the same weights."""
+    kernel = w.shape[2:]
+    window = _window(transposed_window_of, x, kernel, attributes)
+    movement = _movement(window)
+    pads = movement["pads"]
+    image = []
+    for axis, extent in enumerate(extents(kernel, window.dilations)):
+        padded = (x.shape[2 + axis] - 1) * window.strides[axis] + cast(int, extent)
+        image.append(padded - pads[axis] - pads[len(kernel) + axis])
+    shape = (len(x), *image, w.shape[1] * window.group)
+    y = conv.input_gradient(shape, _taps_first(w), _channels_last(x), **movement)
+    if b is not None:
+        y += b.reshape(y.shape[-1])
+    return _as_given(y)
+
+
+def max_pool(x: np.ndarray, *, kernel_shape: Sequence[int], **attributes: object) -> np.ndarray:
+    movement = _movement(_window(pooling_window, x, kernel_shape, attributes))
+    return _as_given(pooling.max_pool(_channels_last(x), kernel=kernel_shape, **movement))
+
+
+def average_pool(
+    x: np.ndarray, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: object
+) -> np.ndarray:
+    movement = _movement(_window(pooling_window, x, kernel_shape, attributes))
+    counts_pads = bool(count_include_pad)
+    return _as_given(
+        pooling.average_pool(_channels_last(x), kernel=kernel_shape, count_include_pad=counts_pads, **movement)
+    )
 
 
 def convolution_bp(
-    x: np.ndarray, w: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *,
-    data_format: str, groups: int = 1, wanted: Sequence[bool], **window: Any,
-) -> tuple[np.ndarray | None, ...]:  # fmt: skip
-    x = _last(x, data_format)
-    incoming = _last(b_or_g if g is None else g, data_format)
+    x: np.ndarray,
+    w: np.ndarray,
+    *others: np.ndarray | None,
+    data_format: str,
+    groups: int = 1,
+    wanted: Sequence[bool],
+    **attributes: Unpack[_Nd4jMovement],
+) -> list[np.ndarray | None]:
+    """`others` are the bias, if there is one, and then the incoming gradient."""
+    *bias, g = (array for array in others if array is not None)
+    x = _channels_last(x, data_format)
+    g = _channels_last(g, data_format)
     _require_groups(x.shape[-1], w.shape[-2], groups)
-    dx, dw, db = conv.conv_backward(
-        x, contiguous(w), incoming, wanted=(*wanted, False)[:3], **_explicit(x, w.shape[:-2], **window)
-    )
-    gradients = None if dx is None else _first(dx, data_format), dw, None if db is None else db.reshape(b_or_g.shape)
-    return gradients[: len(wanted)]
+    movement = _explicit(x.shape, w.shape[:-2], **attributes)
+    dx, dw, db = conv.conv_backward(x, contiguous(w), g, wanted=(*wanted, False)[:3], **movement)
+    if dx is not None:
+        dx = _as_given(dx, data_format)
+    if db is not None:
+        db = db.reshape(bias[0].shape)
+    return [dx, dw, db][: len(wanted)]
 
 
-def max_pool_bp(x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, **window: Any) -> np.ndarray:
-    x = _last(x, data_format)
-    g = _last(g, data_format)
-    return _first(pooling.max_pool_backward(x, g, kernel=kernel, **_explicit(x, kernel, **window)), data_format)
+def max_pool_bp(
+    x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, **attributes: Unpack[_Nd4jMovement]
+) -> np.ndarray:
+    x = _channels_last(x, data_format)
+    g = _channels_last(g, data_format)
+    dx = pooling.max_pool_backward(x, g, kernel=kernel, **_explicit(x.shape, kernel, **attributes))
+    return _as_given(dx, data_format)
 
 
 def average_pool_bp(
-    x: np.ndarray, g: np.ndarray, *, kernel: Sequence[int], data_format: str, count_pads: bool, **window: Any
+    x: np.ndarray,
+    g: np.ndarray,
+    *,
+    kernel: Sequence[int],
+    data_format: str,
+    count_pads: bool,
+    **attributes: Unpack[_Nd4jMovement],
 ) -> np.ndarray:
-    x = x if data_format.endswith("C") else np.moveaxis(x, 1, -1)
-    window = {"kernel": kernel, "count_include_pad": bool(count_pads), **_explicit(x, kernel, **window)}
-    return _first(pooling.average_pool_backward(x.shape, _last(g, data_format), **window), data_format)
+    shape = _viewed_channels_last(x, data_format).shape
+    g = _channels_last(g, data_format)
+    movement = _explicit(shape, kernel, **attributes)
+    dx = pooling.average_pool_backward(shape, g, kernel=kernel, count_include_pad=bool(count_pads), **movement)
+    return _as_given(dx, data_format)
 
 
-def _last(x: np.ndarray, data_format: str = "") -> np.ndarray:
-    return contiguous(x if data_format.endswith("C") else x.transpose(0, *range(2, x.ndim), 1))
+def _viewed_channels_last(x: np.ndarray, data_format: str) -> np.ndarray:
+    return x if data_format.endswith("C") else x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _first(x: np.ndarray, data_format: str = "") -> np.ndarray:
-    return x if data_format.endswith("C") else x.transpose(0, -1, *range(1, x.ndim - 1))
+def _channels_last(x: np.ndarray, data_format: str = _CHANNELS_FIRST) -> np.ndarray:
+    return contiguous(_viewed_channels_last(x, data_format))
+
+
+def _as_given(y: np.ndarray, data_format: str = _CHANNELS_FIRST) -> np.ndarray:
+    """A view of a channels-last result in the caller's layout."""
+    return y if data_format.endswith("C") else y.transpose(0, -1, *range(1, y.ndim - 1))
 
 
 def _taps_first(w: np.ndarray) -> np.ndarray:
     return contiguous(w.transpose(*range(2, w.ndim), 1, 0))
 
 
-def _keywords(window: Window) -> dict[str, Any]:
-    return {"strides": window.strides, "pads": window.pads, "dilations": window.dilations}
+def _window(read: Callable[..., Window], x: np.ndarray, kernel: Sequence[int], attributes: dict[str, object]) -> Window:
+    """What reads a window off a tensor's attributes does as well for an array, whose sizes are all known."""
+    return read(x, kernel, **attributes)
+
+
+def _movement(window: Window) -> Movement:
+    return Movement(strides=window.strides, pads=cast(Sequence[int], window.pads), dilations=window.dilations)
 
 
 def _explicit(
-    x: np.ndarray, kernel: Sequence[int], *, strides: Sequence[int], padding: Padding, dilations: Sequence[int]
-) -> dict[str, Any]:
-    return _keywords(Window(strides, explicit_pads(padding, x.shape[1:-1], kernel, strides, dilations), dilations))
+    shape: Sequence[int], kernel: Sequence[int], *, strides: Sequence[int], padding: Padding, dilations: Sequence[int]
+) -> Movement:
+    pads = explicit_pads(padding, shape[1:-1], kernel, strides, dilations)
+    return Movement(strides=strides, pads=pads, dilations=dilations)
 
 
 def _require_groups(channels: int, each: int, groups: int) -> None:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import compiled
-from graphport.runtime.kernels.forking import fork, offer
+from graphport.runtime.kernels.compiler import Floats, compiled
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.matmul import transpose_block
 from graphport.runtime.kernels.vector import add_widened, lanes, load, minimum, part, splat
 
@@ -41,14 +40,20 @@ def column_sums(x: np.ndarray) -> np.ndarray:
     """The sum over every axis but the last."""
     data = memory.flat(x)
     width = x.shape[-1]
-    parts = []
+    partial_sums = []
 
-    def some_rows(start: int, stop: int) -> tuple[Any, ...]:
-        parts.append(np.zeros(width))
-        return data[start * width : stop * width], stop - start, parts[-1]
+    def some_rows(start: int, stop: int) -> Call:
+        sums = np.zeros(width)
+        partial_sums.append(sums)
+        return data[start * width : stop * width], stop - start, sums
 
     fork(_add_rows, some_rows, math.prod(x.shape[:-1]), x.nbytes / BYTES_PER_NANOSECOND / 4)
-    return sum(parts[1:], parts[0]).astype(x.dtype)
+    return added_up(partial_sums).astype(x.dtype)
+
+
+def added_up(partial_sums: Sequence[np.ndarray]) -> np.ndarray:
+    """The total of what the threads have summed apart. A single part is returned as it is."""
+    return sum(partial_sums[1:], start=partial_sums[0])
 
 
 def transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
@@ -57,13 +62,15 @@ def transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray
     if 1 in (rows, columns):
         return source
     target = memory.empty(x.size, x.dtype)
-    blocks = count * -(-max(rows, columns) // lanes(x))
+    blocks = count * math.ceil(max(rows, columns) / lanes(x))
     fork(_transpose, lambda *bounds: (source, target, rows, columns, *bounds), blocks, x.nbytes / BYTES_PER_NANOSECOND)
     return target
 
 
 @compiled
-def _transpose(mailbox: Any, source: Any, target: Any, rows: int, columns: int, start: int, stop: int) -> None:
+def _transpose(
+    mailbox: Mailbox, source: Floats, target: Floats, rows: int, columns: int, start: int, stop: int
+) -> None:
     """Go along the longer axis in blocks, so that only the shorter one's lines are open at a time."""
     offer(mailbox)
     size = lanes(source)
@@ -72,13 +79,14 @@ def _transpose(mailbox: Any, source: Any, target: Any, rows: int, columns: int, 
         base = block // blocks * rows * columns
         along = block % blocks * size
         for across in range(0, minimum(rows, columns), size):
-            i, j = (along, across) if rows > columns else (across, along)
+            i = along if rows > columns else across
+            j = across if rows > columns else along
             into = part(target, base + j * rows + i)
             transpose_block(part(source, base + i * columns + j), columns, rows - i, columns - j, into, rows, rows - i)
 
 
 @compiled
-def _add_rows(mailbox: Any, x: Any, rows: int, sums: Any) -> None:
+def _add_rows(mailbox: Mailbox, x: Floats, rows: int, sums: Floats) -> None:
     offer(mailbox)
     width = len(sums)
     for top in range(0, rows, SUMMED_ROWS):

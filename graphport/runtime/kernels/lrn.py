@@ -6,13 +6,26 @@ small values that follow a large one. Each input is read from memory once; the t
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import VECTOR_BYTES, Variable, compiled, either, loop, primitive, when
-from graphport.runtime.kernels.forking import fork, offer
+from graphport.runtime.kernels.compiler import (
+    VECTOR_BYTES,
+    Floats,
+    Memory,
+    Register,
+    Scalar,
+    Variable,
+    compiled,
+    either,
+    like_first,
+    loop,
+    primitive,
+    when,
+)
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.vector import (
     WIDE,
     lanes,
@@ -31,10 +44,17 @@ BLOCK = 1024  # elements taken at a time when the channels come last
 COLUMNS = 256  # pixels taken at a time when they come first
 
 
+class _Settings(NamedTuple):
+    depth: int
+    bias: float
+    alpha: float
+    beta: float
+
+
 def lrn_bp(
     x: np.ndarray, g: np.ndarray, *, depth: int, bias: float, alpha: float, beta: float, data_format: str = "NHWC"
 ) -> np.ndarray:
-    if (g.shape, g.dtype) != (x.shape, x.dtype) or depth < 0:
+    if g.shape != x.shape or g.dtype != x.dtype or depth < 0:
         raise ValueError(f"a {g.dtype} gradient of shape {g.shape} and {depth=} do not fit {x.dtype} {x.shape}")
     dx = memory.empty(x.shape, x.dtype)
     if x.size == 0:
@@ -44,36 +64,36 @@ def lrn_bp(
     pixels = math.prod(x.shape[axis + 1 :])
     depth = min(depth, channels - 1)
     arrays = [memory.flat(array) for array in (x, g, dx)]
-    constants = (depth, float(bias), float(alpha), float(beta))
+    settings = _Settings(depth, float(bias), float(alpha), float(beta))
     nanoseconds = x.size * (0.3 + 0.03 * depth)
 
-    def some_pixels(start: int, stop: int) -> tuple[Any, ...]:
+    def some_pixels(start: int, stop: int) -> Call:
         block = max(BLOCK // channels, 1) * channels
         scratch = memory.workspace(5 * (block + depth + 2 * WIDE * lanes(x)), x.dtype)
-        return *(array[start:stop] for array in arrays), scratch, channels, block, *constants
+        return *(array[start:stop] for array in arrays), scratch, channels, block, settings
 
-    def some_columns(start: int, stop: int) -> tuple[Any, ...]:
+    def some_columns(start: int, stop: int) -> Call:
         scratch = memory.workspace(3 * (2 * depth + 1) * COLUMNS, x.dtype)
-        return *arrays, scratch, channels, pixels, start, stop, *constants
+        return *arrays, scratch, channels, pixels, start, stop, settings
 
     if pixels == 1:
         fork(_channels_last, some_pixels, x.size, nanoseconds, multiple=channels)
     else:
-        fork(_channels_first, some_columns, len(x) * -(-pixels // COLUMNS), nanoseconds)
+        fork(_channels_first, some_columns, len(x) * math.ceil(pixels / COLUMNS), nanoseconds)
     return dx
 
 
 @compiled
 def _channels_last(
-    mailbox: Any, x: Any, g: Any, dx: Any, scratch: Any, channels: int, block: int,
-    depth: int, bias: float, alpha: float, beta: float,
-) -> None:  # fmt: skip
+    mailbox: Mailbox, x: Floats, g: Floats, dx: Floats, scratch: Floats, channels: int, block: int, settings: _Settings
+) -> None:
     """Runs of whole pixels are taken as flat vectors, and masks keep each window within its pixel."""
     offer(mailbox)
+    depth, bias, alpha, beta = settings
     size = WIDE * lanes(x)
     margin = (depth + size) & -size
     length = (block + size - 1) & -size
-    below = part(scratch, 0, length)
+    below = part(scratch, 0, length)  # how many neighbors each element has on either side
     above = part(scratch, length, length)
     direct = part(scratch, 2 * length, length)
     squares = part(scratch, 3 * length)
@@ -106,11 +126,12 @@ def _channels_last(
 
 @compiled
 def _channels_first(
-    mailbox: Any, x: Any, g: Any, dx: Any, scratch: Any, channels: int, pixels: int, start: int, stop: int,
-    depth: int, bias: float, alpha: float, beta: float,
+    mailbox: Mailbox, x: Floats, g: Floats, dx: Floats, scratch: Floats,
+    channels: int, pixels: int, start: int, stop: int, settings: _Settings,
 ) -> None:  # fmt: skip
     """Go down the channels with rings that hold one window of rows. Shares lag squares by `depth`, and dx by twice."""
     offer(mailbox)
+    depth, bias, alpha, beta = settings
     size = WIDE * lanes(x)
     window = 2 * depth + 1
     squares = scratch
@@ -150,7 +171,7 @@ def _channels_first(
 
 
 @primitive(lambda terms, index, below, *_: below)
-def _neighbors(terms: Any, index: Any, below: Any, above: Any, depth: Any) -> Any:
+def _neighbors(terms: Memory, index: Scalar, below: Register, above: Register, depth: Scalar) -> Register:
     """Each lane's term, plus as many before and after it as `below` and `above` say."""
     sums = Variable(load_wide(terms, index))
     with loop(depth) as step:
@@ -160,7 +181,7 @@ def _neighbors(terms: Any, index: Any, below: Any, above: Any, depth: Any) -> An
 
 
 @primitive(wide_vector_of)
-def _ring_sum(ring: Any, depth: Any) -> Any:
+def _ring_sum(ring: Memory, depth: Scalar) -> Register:
     sums = Variable(load_wide(ring, 0))
     with loop(depth) as pair:
         sums.value += load_wide(ring, (2 * pair + 1) * COLUMNS) + load_wide(ring, (2 * pair + 2) * COLUMNS)
@@ -168,13 +189,13 @@ def _ring_sum(ring: Any, depth: Any) -> Any:
 
 
 @primitive()
-def _prefetch_wide(array: Any, index: Any) -> None:
+def _prefetch_wide(array: Memory, index: Scalar) -> None:
     for line in range(0, WIDE * VECTOR_BYTES, 64):
         prefetch(array, index + line * lanes(array) // VECTOR_BYTES)
 
 
-@primitive(lambda s, *_: s)
-def _inverse_power(s: Any, reciprocal: Any, beta: Any) -> Any:
+@primitive(like_first)
+def _inverse_power(s: Register, reciprocal: Register, beta: Scalar) -> Register:
     """s^-beta. Square roots serve the usual exponents."""
     result = Variable(s)
     with either((beta == 0.75) | (beta == 0.5)) as (usual, unusual):

@@ -1,34 +1,63 @@
-"""An LSTM's steps, forward and backward. The weights are packed once, and each thread takes some of the samples."""
+"""An LSTM's steps, forward and backward. The weights are packed once, and each thread takes some of the samples.
 
-from typing import Any
+The gates lie side by side in ONNX's order: input, output, forget, and then the candidate for the cell.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import compiled, primitive
-from graphport.runtime.kernels.forking import fork, offer
+from graphport.runtime.kernels.compiler import Floats, Memory, Native, Offsets, Register, Scalar, compiled, primitive
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.functions import sigmoid, tanh
 from graphport.runtime.kernels.matmul import (
     FLOPS_PER_NANOSECOND,
-    PANEL_VECTORS,
     matmul,
     multiply,
     offsets,
     pack,
+    packed_size,
     panel_pitch,
 )
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.vector import lanes, load, part, store, vector_of
 
+GATES = 4
+
+
+class _Sizes(NamedTuple):
+    steps: int
+    batch: int
+    hidden: int
+
+
+class _Samples(NamedTuple):
+    """One thread's samples, and what it needs to multiply them by the recurrent weights."""
+
+    first: int
+    state_rows: Offsets  # where each starts in one step's states
+    gate_rows: Offsets  # and in one step's gates
+    valid: NDArray[np.bool_]  # for each step and sample of the whole batch, whether it is within the sequence
+    terms: Offsets
+    panels: Floats
+
 
 def lstm_cells(
     given: np.ndarray, r: np.ndarray, h: np.ndarray, c: np.ndarray, valid: np.ndarray | None = None
 ) -> tuple[np.ndarray, ...]:
-    steps, batch, width = given.shape
-    size = r.shape[1]
-    gates, y, cells = (memory.empty((steps, batch, count), h.dtype) for count in (width, size, size))
-    _over_samples(_forward, r.T, valid, [given, h, c, gates, y, cells], steps, batch, size)
-    return y, (y[-1] if steps else h).copy(), (cells[-1] if steps else c).copy(), gates, cells
+    """`given` is the input's part of every gate's sum. Gives y, the last h and c, and all the gates and cells."""
+    steps, batch, _ = given.shape
+    sizes = _Sizes(steps, batch, r.shape[1])
+    gates = memory.empty(given.shape, h.dtype)
+    y = memory.empty(sizes, h.dtype)
+    cells = memory.empty(sizes, h.dtype)
+    _over_samples(_forward, r.T, valid, [given, h, c, gates, y, cells], sizes)
+    if steps:
+        h = y[-1]
+        c = cells[-1]
+    return y, h.copy(), c.copy(), gates, cells
 
 
 def lstm_cells_bp(
@@ -36,126 +65,137 @@ def lstm_cells_bp(
     dy: np.ndarray, dh: np.ndarray, dc: np.ndarray, valid: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
     steps, batch, width = gates.shape
-    size = r.shape[1]
+    hidden = r.shape[1]
     dgiven = memory.empty(gates.shape, h.dtype)
     dh = dh.copy()
     dc = dc.copy()
-    _over_samples(_backward, r, valid, [gates, c, cells, dy, dgiven, dh, dc], steps, batch, size)
-    later = max(steps - 1, 0) * batch
-    dr = matmul(dgiven[1:].reshape(later, width).T, y[:-1].reshape(later, size))
-    return dgiven, matmul(dgiven[0].T, h, out=dr, accumulate=True) if steps else dr, dh, dc
+    _over_samples(_backward, r, valid, [gates, c, cells, dy, dgiven, dh, dc], _Sizes(steps, batch, hidden))
+    # Each step multiplied r by the output of the step before, and the first one by h.
+    later_rows = max(steps - 1, 0) * batch
+    dr = matmul(dgiven[1:].reshape(later_rows, width).T, y[:-1].reshape(later_rows, hidden))
+    if steps:
+        matmul(dgiven[0].T, h, out=dr, accumulate=True)
+    return dgiven, dr, dh, dc
 
 
 def _over_samples(
-    kernel: Any,
-    weights: np.ndarray,
-    valid: np.ndarray | None,
-    tensors: list[np.ndarray],
-    steps: int,
-    batch: int,
-    size: int,
+    kernel: Native, weights: np.ndarray, valid: np.ndarray | None, tensors: list[np.ndarray], sizes: _Sizes
 ) -> None:
-    if not (size and batch):
+    steps, batch, hidden = sizes
+    if not (hidden and batch):
         return
+    arrays = [memory.flat(contiguous(tensor)) for tensor in tensors]
+    flags = np.ones(steps * batch, bool) if valid is None else memory.flat(valid)
+    state_rows = offsets((batch,), (hidden,))
+    gate_rows = offsets((batch,), (GATES * hidden,))
+    terms = offsets((len(weights),), (1,))
+    panels = _packed(weights)
+
+    def some_samples(start: int, stop: int) -> Call:
+        return *arrays, sizes, _Samples(start, state_rows[start:stop], gate_rows[start:stop], flags, terms, panels)
+
+    nanoseconds = 2 * steps * batch * weights.size / FLOPS_PER_NANOSECOND
+    fork(kernel, some_samples, batch, nanoseconds, multiple=2)
+
+
+def _packed(weights: np.ndarray) -> Floats:
     depth, width = weights.shape
-    panel = PANEL_VECTORS * lanes(weights)
-    panels = memory.workspace(depth * -(-width // panel) * panel, weights.dtype)
+    panels = memory.workspace(packed_size(weights.dtype, depth, width), weights.dtype)
     if weights.T.flags.c_contiguous:
         pack(memory.flat(weights.T), 1, depth, depth, width, panels)
     else:
         pack(memory.flat(contiguous(weights)), width, 1, depth, width, panels)
-    arrays = [memory.flat(contiguous(tensor)) for tensor in tensors]
-    live = np.ones(steps * batch, bool) if valid is None else memory.flat(valid)
-    states = offsets((batch,), (size,))
-    gates = offsets((batch,), (4 * size,))
-    terms = offsets((depth,), (1,))
-
-    def some(start: int, stop: int) -> tuple[Any, ...]:
-        return *arrays, live, panels, states[start:stop], gates[start:stop], terms, start, steps, batch, size
-
-    fork(kernel, some, batch, 2 * steps * batch * weights.size / FLOPS_PER_NANOSECOND, multiple=2)
+    return panels
 
 
 @compiled
 def _forward(
-    mailbox: Any, given: Any, h: Any, c: Any, gates: Any, y: Any, cells: Any, live: Any,
-    panels: Any, state_rows: Any, gate_rows: Any, terms: Any, first: int, steps: int, batch: int, size: int,
+    mailbox: Mailbox, given: Floats, h: Floats, c: Floats, gates: Floats, y: Floats, cells: Floats,
+    sizes: _Sizes, samples: _Samples,
 ) -> None:  # fmt: skip
     offer(mailbox)
+    steps, batch, hidden = sizes
+    first, state_rows, gate_rows, valid, terms, panels = samples
+    width = GATES * hidden
+    pitch = panel_pitch(h, width)
+    no_bias = part(h, 0, 0)
     for t in range(steps):
-        inputs = part(given, t * batch * 4 * size)
-        now = part(gates, t * batch * 4 * size)
-        new_h = part(y, t * batch * size)
-        new_c = part(cells, t * batch * size)
-        pitch = panel_pitch(h, 4 * size)
-        none = part(h, 0, 0)
-        multiply(h, state_rows, terms, panels, pitch, size, now, gate_rows, 4 * size, none, False, False)
+        inputs = part(given, t * batch * width)
+        now = part(gates, t * batch * width)
+        new_h = part(y, t * batch * hidden)
+        new_c = part(cells, t * batch * hidden)
+        multiply(h, state_rows, terms, panels, pitch, hidden, now, gate_rows, width, no_bias, False, False)
         for sample in range(len(state_rows)):
-            is_live = live[t * batch + first + sample]
-            for j in range(0, size, lanes(h)):
-                n = size - j
+            is_valid = valid[t * batch + first + sample]
+            for j in range(0, hidden, lanes(h)):
+                count = hidden - j
                 at = state_rows[sample] + j
                 gate = gate_rows[sample] + j
-                entering = sigmoid(_total(inputs, now, gate, n))
-                leaving = sigmoid(_total(inputs, now, gate + size, n))
-                kept = sigmoid(_total(inputs, now, gate + 2 * size, n))
-                candidate = tanh(_total(inputs, now, gate + 3 * size, n))
-                _store_gates(now, gate, size, n, entering, leaving, kept, candidate)
-                cell = kept * load(c, at, n) + entering * candidate
-                store(new_c, at, cell if is_live else load(c, at, n), n)
-                store(new_h, at, leaving * tanh(cell) if is_live else load(h, at, n), n)
+                input_gate = sigmoid(_sum_at(inputs, now, gate, count))
+                output_gate = sigmoid(_sum_at(inputs, now, gate + hidden, count))
+                forget_gate = sigmoid(_sum_at(inputs, now, gate + 2 * hidden, count))
+                candidate = tanh(_sum_at(inputs, now, gate + 3 * hidden, count))
+                _store_gates(now, gate, hidden, count, input_gate, output_gate, forget_gate, candidate)
+                if is_valid:
+                    cell = forget_gate * load(c, at, count) + input_gate * candidate
+                    store(new_c, at, cell, count)
+                    store(new_h, at, output_gate * tanh(cell), count)
+                else:
+                    store(new_c, at, load(c, at, count), count)
+                    store(new_h, at, load(h, at, count), count)
         h = new_h
         c = new_c
 
 
 @compiled
 def _backward(
-    mailbox: Any, gates: Any, c: Any, cells: Any, dy: Any, dgiven: Any, dh: Any, dc: Any, live: Any,
-    panels: Any, state_rows: Any, gate_rows: Any, terms: Any, first: int, steps: int, batch: int, size: int,
+    mailbox: Mailbox, gates: Floats, c: Floats, cells: Floats, dy: Floats, dgiven: Floats, dh: Floats, dc: Floats,
+    sizes: _Sizes, samples: _Samples,
 ) -> None:  # fmt: skip
     offer(mailbox)
+    steps, batch, hidden = sizes
+    first, state_rows, gate_rows, valid, terms, panels = samples
+    width = GATES * hidden
+    pitch = panel_pitch(c, hidden)
+    no_bias = part(c, 0, 0)
     for t in range(steps - 1, -1, -1):
-        now = part(gates, t * batch * 4 * size)
-        dsums = part(dgiven, t * batch * 4 * size)
-        step = t * batch * size
-        earlier = part(cells, (t - 1) * batch * size) if t else c
+        now = part(gates, t * batch * width)
+        dsums = part(dgiven, t * batch * width)
+        step = t * batch * hidden
+        earlier_cells = part(cells, step - batch * hidden) if t else c
         for sample in range(len(state_rows)):
-            is_live = live[t * batch + first + sample]
-            for j in range(0, size, lanes(c)):
-                n = size - j
+            is_valid = valid[t * batch + first + sample]
+            for j in range(0, hidden, lanes(c)):
+                count = hidden - j
                 at = state_rows[sample] + j
                 gate = gate_rows[sample] + j
-                incoming = load(dh, at, n) + load(dy, step + at, n)
-                zero = load(dh, at, 0)
-                store(dh, at, zero if is_live else incoming, n)
-                if not is_live:
-                    _store_gates(dsums, gate, size, n, zero, zero, zero, zero)
+                incoming = load(dh, at, count) + load(dy, step + at, count)
+                if not is_valid:  # the state passed through this step, and so does its gradient
+                    store(dh, at, incoming, count)
+                    _store_gates(dsums, gate, hidden, count, 0, 0, 0, 0)
                     continue
-                entering = load(now, gate, n)
-                leaving = load(now, gate + size, n)
-                kept = load(now, gate + 2 * size, n)
-                candidate = load(now, gate + 3 * size, n)
-                squashed = tanh(load(cells, step + at, n))
-                total = load(dc, at, n) + incoming * leaving * (1 - squashed * squashed)
-                _store_gates(
-                    dsums, gate, size, n,
-                    total * candidate * entering * (1 - entering),
-                    incoming * squashed * leaving * (1 - leaving),
-                    total * load(earlier, at, n) * kept * (1 - kept),
-                    total * entering * (1 - candidate * candidate),
-                )  # fmt: skip
-                store(dc, at, total * kept, n)
-        pitch = panel_pitch(c, size)
-        none = part(c, 0, 0)
-        multiply(dsums, gate_rows, terms, panels, pitch, 4 * size, dh, state_rows, size, none, True, False)
+                input_gate = load(now, gate, count)
+                output_gate = load(now, gate + hidden, count)
+                forget_gate = load(now, gate + 2 * hidden, count)
+                candidate = load(now, gate + 3 * hidden, count)
+                squashed = tanh(load(cells, step + at, count))
+                dcell = load(dc, at, count) + incoming * output_gate * (1 - squashed * squashed)
+                dinput = dcell * candidate * input_gate * (1 - input_gate)
+                doutput = incoming * squashed * output_gate * (1 - output_gate)
+                dforget = dcell * load(earlier_cells, at, count) * forget_gate * (1 - forget_gate)
+                dcandidate = dcell * input_gate * (1 - candidate * candidate)
+                _store_gates(dsums, gate, hidden, count, dinput, doutput, dforget, dcandidate)
+                store(dc, at, dcell * forget_gate, count)
+                store(dh, at, 0, count)
+        multiply(dsums, gate_rows, terms, panels, pitch, width, dh, state_rows, hidden, no_bias, True, False)
 
 
 @primitive(vector_of)
-def _total(a: Any, b: Any, index: Any, count: Any) -> Any:
+def _sum_at(a: Memory, b: Memory, index: Scalar, count: Scalar) -> Register:
     return load(a, index, count) + load(b, index, count)
 
 
 @primitive()
-def _store_gates(target: Any, index: Any, size: Any, count: Any, *gates: Any) -> None:
+def _store_gates(target: Memory, index: Scalar, hidden: Scalar, count: Scalar, *gates: Register) -> None:
     for number, gate in enumerate(gates):
-        store(target, index + number * size, gate, count)
+        store(target, index + number * hidden, gate, count)

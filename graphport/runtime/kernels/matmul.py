@@ -7,14 +7,27 @@ right operand is packed into panels a few vectors wide, and a tile of the result
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from graphport.runtime.kernels import memory, threads
-from graphport.runtime.kernels.compiler import VECTOR_REGISTERS, Variable, compiled, either, loop, primitive, when
-from graphport.runtime.kernels.forking import fork, offer
+from graphport.runtime.kernels.compiler import (
+    VECTOR_REGISTERS,
+    Floats,
+    Memory,
+    Offsets,
+    Operand,
+    Scalar,
+    Variable,
+    compiled,
+    either,
+    loop,
+    primitive,
+    when,
+)
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.vector import lanes, load, maximum, minimum, part, splat, store, transposed
 
 # The rows of a register tile, by its width in vectors.
@@ -26,14 +39,20 @@ BLOCK_VECTORS = 16  # ... of this many vectors, to stay in the level-2 cache
 FLOPS_PER_NANOSECOND = 150
 SHARED_TABLE = 1 << 16  # entries in the longest table of offsets that is cached
 
+Sizes = tuple[int, ...]
+_Box = tuple[Sizes, Sizes]  # a shape, and the step along each of its axes
+
 
 class Matrices(NamedTuple):
     """A stack of matrices, whose element (s, i, k) is `data[starts[s] + rows[i] + columns[k]]`."""
 
-    data: np.ndarray
-    starts: np.ndarray
-    rows: np.ndarray
-    columns: np.ndarray
+    data: Floats
+    starts: Offsets
+    rows: Offsets
+    columns: Offsets
+
+    def matrices_in(self, start: int, stop: int) -> "Matrices":
+        return Matrices(self.data, self.starts[start:stop], self.rows, self.columns)
 
     def rows_in(self, start: int, stop: int) -> "Matrices":
         return Matrices(self.data, self.starts, self.rows[start:stop], self.columns)
@@ -56,21 +75,28 @@ def matmul(
     Operands have two or more axes, and leading ones broadcast. Transposed and sliced views are read where they lie.
     `out` may be such a view too, if its last axis is contiguous.
     """
-    stack = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack = a.shape[:-2]
+    if stack != b.shape[:-2]:
+        stack = np.broadcast_shapes(stack, b.shape[:-2])
     shape = (*stack, a.shape[-2], b.shape[-1])
-    out = memory.empty(shape, a.dtype) if out is None else out
-    if a.shape[-1] != b.shape[-2] or out.shape != shape or (bias is not None and bias.shape != shape[-1:]):
+    if out is None:
+        out = memory.empty(shape, a.dtype)
+    elif out.size and not _has_writable_rows(out):
+        raise ValueError(f"the result must be writable, with a contiguous last axis; its strides are {out.strides}")
+    bias_fits = bias is None or bias.shape == shape[-1:]
+    if a.shape[-1] != b.shape[-2] or out.shape != shape or not bias_fits:
         raise ValueError(f"cannot multiply {a.shape} by {b.shape} into {out.shape}")
     if not a.dtype == b.dtype == out.dtype:
         raise ValueError(f"cannot multiply {a.dtype} by {b.dtype} into {out.dtype}")
-    if out.size and (
-        not out.flags.behaved or min(out.strides) < 0 or (shape[-1] > 1 and out.strides[-1] != out.itemsize)
-    ):
-        raise ValueError(f"the result must be writable, with a contiguous last axis; its strides are {out.strides}")
     if b.itemsize not in b.strides[-2:]:
         b = b.copy()
     product(stacked(a, stack), stacked(b, stack), stacked(out, stack), bias=bias, accumulate=accumulate, relu=relu)
     return out
+
+
+def _has_writable_rows(out: np.ndarray) -> bool:
+    has_adjacent_columns = out.shape[-1] == 1 or out.strides[-1] == out.itemsize
+    return out.flags.behaved and min(out.strides) >= 0 and has_adjacent_columns
 
 
 def product(
@@ -93,114 +119,139 @@ def product(
     width = len(c.columns)
     if not (count and height and width):
         return
-    biases = np.empty((0, width), a.data.dtype) if bias is None else bias.reshape(-1, width)
-    nanoseconds = 2 * count * height * depth * max(width, lanes(a.data)) / FLOPS_PER_NANOSECOND
+    dtype = a.data.dtype
+    size = lanes(dtype)
+    biases = np.empty((0, width), dtype) if bias is None else bias.reshape(-1, width)
+    nanoseconds = 2 * count * height * depth * max(width, size) / FLOPS_PER_NANOSECOND
     partial_sums: list[np.ndarray] = []
 
-    def call(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> tuple[Any, ...]:
-        panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * lanes(a.data), a.data.dtype)
-        return *a, *b, *c, memory.flat(biases), accumulate, relu, panels
+    def call(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> Call:
+        panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * size, dtype)
+        return a, b, c, memory.flat(biases), accumulate, relu, panels
 
-    def some_matrices(start: int, stop: int) -> tuple[Any, ...]:
-        stacks = [Matrices(data, starts[start:stop], rows, columns) for data, starts, rows, columns in (a, b, c)]
-        return call(stacks[0], stacks[1], stacks[2], biases[start:stop] if len(biases) > 1 else biases)
+    def some_matrices(start: int, stop: int) -> Call:
+        own_biases = biases[start:stop] if len(biases) > 1 else biases
+        return call(a.matrices_in(start, stop), b.matrices_in(start, stop), c.matrices_in(start, stop), own_biases)
 
-    def some_rows(start: int, stop: int) -> tuple[Any, ...]:
+    def some_rows(start: int, stop: int) -> Call:
         return call(a.rows_in(start, stop), b, c.rows_in(start, stop))
 
-    def some_columns(start: int, stop: int) -> tuple[Any, ...]:
+    def some_columns(start: int, stop: int) -> Call:
         return call(a, b.columns_in(start, stop), c.columns_in(start, stop), biases[:, start:stop])
 
-    def some_terms(start: int, stop: int) -> tuple[Any, ...]:
-        partial_sums.append(memory.zeros(len(c.data), c.data.dtype) if start else c.data)
-        return call(a.columns_in(start, stop), b.rows_in(start, stop), Matrices(partial_sums[-1], *c[1:]))
+    def some_terms(start: int, stop: int) -> Call:
+        sums = c.data
+        if start:
+            sums = memory.zeros(len(c.data), dtype)
+            partial_sums.append(sums)
+        return call(a.columns_in(start, stop), b.rows_in(start, stop), c._replace(data=sums))
 
-    if threads.count() == 1:
+    workers = threads.count()
+    takes_one_round = nanoseconds <= workers * threads.ROUND
+    stack_divides = (count >= 4 * workers or count % workers == 0) and nanoseconds <= count * threads.ROUND
+    is_plain_sum = len(c.data) == count * height * width and bias is None and not relu
+    if workers == 1 and takes_one_round:
         fork(_multiply_stacks, lambda *_: call(a, b, c), 1, 0)
-    elif count >= 4 * threads.count() or count % threads.count() == 0:
+    elif stack_divides:
         fork(_multiply_stacks, some_matrices, count, nanoseconds)
-    elif depth > 4 * max(height, width) and len(c.data) == count * height * width and bias is None and not relu:
+    elif depth > 4 * max(height, width) and is_plain_sum and takes_one_round:
         fork(_multiply_stacks, some_terms, depth, nanoseconds)
-        for sums in partial_sums[1:]:
+        for sums in partial_sums:
             np.add(c.data, sums, out=c.data)
     elif width > height:
-        fork(_multiply_stacks, some_columns, width, nanoseconds, multiple=PANEL_VECTORS * lanes(a.data))
+        fork(_multiply_stacks, some_columns, width, nanoseconds, multiple=PANEL_VECTORS * size)
     else:
         fork(_multiply_stacks, some_rows, height, nanoseconds, multiple=max(TILE_ROWS.values()))
 
 
-def offsets(shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
+def offsets(shape: Sizes, steps: Sizes) -> Offsets:
     """The offset of every index in a box, in C order. Small tables are shared: do not write to one."""
-    return (_offsets if math.prod(shape) <= SHARED_TABLE else _offsets.__wrapped__)(shape, steps)
+    if math.prod(shape) <= SHARED_TABLE:
+        return _shared_offsets(shape, steps)
+    return _offsets(shape, steps)
 
 
-@lru_cache(maxsize=1024)
-def _offsets(shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
+def _offsets(shape: Sizes, steps: Sizes) -> Offsets:
     table = np.zeros(1, np.intp)
     for size, step in zip(shape, steps):
         table = np.add.outer(table, np.arange(size) * step).ravel()
     return table
 
 
-def stacked(array: np.ndarray, stack: tuple[int, ...]) -> Matrices:
+_shared_offsets = lru_cache(maxsize=1024)(_offsets)
+
+
+def stacked(array: np.ndarray, stack: Sizes) -> Matrices:
+    """An array's last two axes as matrices, with the others broadcast to `stack`."""
     if not array.flags.aligned or min(array.strides) < 0:
         array = array.copy()
-    data = array.ravel("K") if array.flags.forc and array.flags.writeable else memory.span(array)
+    is_dense = array.flags.forc and array.flags.writeable
+    data = array.ravel("K") if is_dense else memory.span(array)
     starts, rows, columns = _boxes(array.shape, array.strides, array.itemsize, stack)
     return Matrices(data, offsets(*starts), offsets(*rows), offsets(*columns))
 
 
 @lru_cache(maxsize=512)
-def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, stack: tuple[int, ...]) -> tuple[Any, ...]:
-    steps = [0] * (len(stack) + 2 - len(shape)) + [
-        (size > 1) * stride // itemsize for size, stride in zip(shape, strides)
-    ]
-    return (stack, tuple(steps[:-2])), (shape[-2:-1], (steps[-2],)), (shape[-1:], (steps[-1],))
+def _boxes(shape: Sizes, strides: Sizes, itemsize: int, stack: Sizes) -> tuple[_Box, _Box, _Box]:
+    steps = [stride // itemsize if size > 1 else 0 for size, stride in zip(shape, strides)]
+    *stack_steps, row_step, column_step = steps
+    missing = [0] * (len(stack) - len(stack_steps))
+    starts = stack, (*missing, *stack_steps)
+    rows = (shape[-2],), (row_step,)
+    columns = (shape[-1],), (column_step,)
+    return starts, rows, columns
 
 
 @compiled
 def _multiply_stacks(
-    mailbox: Any,
-    a: Any, a_starts: Any, a_rows: Any, a_columns: Any,
-    b: Any, b_starts: Any, b_rows: Any, b_columns: Any,
-    c: Any, c_starts: Any, c_rows: Any, c_columns: Any,
-    bias: Any, accumulate: bool, relu: bool, panels: Any,
-) -> None:  # fmt: skip
+    mailbox: Mailbox, a: Matrices, b: Matrices, c: Matrices, bias: Floats, accumulate: bool, relu: bool, panels: Floats
+) -> None:
     offer(mailbox)
-    depth = len(b_rows)
-    width = len(b_columns)
-    row_step = b_rows[1] - b_rows[0] if depth > 1 else 1
-    column_step = b_columns[1] - b_columns[0] if width > 1 else 1
+    depth = len(b.rows)
+    width = len(b.columns)
+    row_step = b.rows[1] - b.rows[0] if depth > 1 else 1
+    column_step = b.columns[1] - b.columns[0] if width > 1 else 1
+    bias_step = width if len(bias) > width else 0
+    block_width = BLOCK_VECTORS * lanes(panels)
     blocks = maximum(-(-depth // BLOCK_DEPTH), 1)
-    for s in range(len(c_starts)):
-        for left in range(0, width, BLOCK_VECTORS * lanes(b)):
-            columns = minimum(BLOCK_VECTORS * lanes(b), width - left)
+    for s in range(len(c.starts)):
+        for left in range(0, width, block_width):
+            columns = minimum(block_width, width - left)
+            pitch = panel_pitch(panels, columns)
+            is_a_panel = column_step == 1 and row_step == columns == pitch
             for block in range(blocks):
                 top = depth * block // blocks
                 terms = depth * (block + 1) // blocks - top
-                source = part(b, b_starts[s] + b_rows[top] + b_columns[left]) if terms else panels
-                is_a_panel = column_step == 1 and row_step == columns == panel_pitch(b, columns)
+                packed = part(b.data, b.starts[s] + b.rows[top] + b.columns[left]) if terms else panels
                 if not is_a_panel:
-                    pack(source, row_step, column_step, terms, columns, panels)
+                    pack(packed, row_step, column_step, terms, columns, panels)
+                    packed = panels
+                # The first block of terms adds the bias, and the last one clips.
+                adds_bias = block == 0 and len(bias) > 0
+                addend = part(bias, s * bias_step + left, columns if adds_bias else 0)
                 multiply(
-                    part(a, a_starts[s]), a_rows, part(a_columns, top, terms),
-                    source if is_a_panel else panels, panel_pitch(b, columns), terms,
-                    part(c, c_starts[s] + c_columns[left]), c_rows, columns,
-                    part(bias, s * width * (len(bias) > width) + left, columns if block == 0 and len(bias) else 0),
-                    accumulate or block > 0, relu and block == blocks - 1,
+                    part(a.data, a.starts[s]), a.rows, part(a.columns, top, terms),
+                    packed, pitch, terms,
+                    part(c.data, c.starts[s] + c.columns[left]), c.rows, columns,
+                    addend, accumulate or block > 0, relu and block == blocks - 1,
                 )  # fmt: skip
 
 
 @primitive(lambda like, width: width)
-def panel_pitch(like: Any, width: Any) -> Any:
+def panel_pitch(like: Memory | np.ndarray | np.dtype, width: Scalar | int) -> Scalar | int:
     """How wide the panels of a packed matrix are. Plain Python may ask too."""
     padded = (width + lanes(like) - 1) & -lanes(like)
     widest = PANEL_VECTORS * lanes(like)
     return min(padded, widest) if isinstance(width, int) else minimum(padded, widest)
 
 
+def packed_size(dtype: np.dtype, depth: int, width: int) -> int:
+    """Room enough for `pack`, in elements."""
+    return depth * memory.round_up(width, PANEL_VECTORS * lanes(dtype))
+
+
 @compiled
-def pack(b: Any, row_step: int, column_step: int, depth: int, width: int, panels: Any) -> None:
+def pack(b: Floats, row_step: int, column_step: int, depth: int, width: int, panels: Floats) -> None:
     """Copy a matrix with adjacent rows or columns into panels of `depth` rows, padded with zeros to whole vectors."""
     size = lanes(b)
     pitch = panel_pitch(b, width)
@@ -217,25 +268,28 @@ def pack(b: Any, row_step: int, column_step: int, depth: int, width: int, panels
 
 
 @primitive()
-def transpose_block(source: Any, step: Any, rows: Any, columns: Any, target: Any, pitch: Any, filled: Any) -> None:
+def transpose_block(
+    source: Memory, step: Scalar, rows: Scalar, columns: Scalar, target: Memory, pitch: Scalar, filled: Scalar
+) -> None:
     """Transpose up to a vector's worth of rows and columns. Target rows get `filled` lanes, padded with zeros."""
     size = lanes(source)
     with either((rows >= size) & (columns >= size)) as (whole, ragged):
         with whole:
-            for j, column in enumerate(transposed([load(source, step * i) for i in range(size)])):
+            block = [load(source, step * i) for i in range(size)]
+            for j, column in enumerate(transposed(block)):
                 store(target, pitch * j, column)
-        with ragged, loop(minimum(columns, size)) as j:
-            store(target, pitch * j, 0, filled)
+        with ragged, loop(minimum(columns, size)) as index:
+            store(target, pitch * index, 0, filled)
             with loop(minimum(rows, size)) as i:
-                target[pitch * j + i] = source[step * i + j]
+                target[pitch * index + i] = source[step * i + index]
 
 
 @compiled
 def multiply(
-    a: Any, a_rows: Any, a_columns: Any,
-    b: Any, b_pitch: int, b_height: int,
-    c: Any, c_rows: Any, width: int,
-    bias: Any, accumulate: bool, relu: bool,
+    a: Floats, a_rows: Offsets, a_columns: Offsets,
+    b: Floats, b_pitch: int, b_height: int,
+    c: Floats, c_rows: Offsets, width: int,
+    bias: Floats, accumulate: bool, relu: bool,
 ) -> None:  # fmt: skip
     """`c = a @ b + bias` on one thread, as in `matmul`; an empty bias is none.
 
@@ -248,57 +302,75 @@ def multiply(
         rows = minimum(STRIP_ROWS, len(a_rows) - top)
         step = panel // 2 if _suits_halves(rows) else panel
         for left in range(0, width, step):
-            columns = minimum(step, width - left)
-            right = part(b, (left & -panel) * b_height + left % panel)
             _strip(
-                a, part(a_rows, top, rows), a_columns, right, b_pitch,
-                part(c, left), part(c_rows, top, rows), columns, part(bias, left), accumulate, relu,
+                a, part(a_rows, top, rows), a_columns,
+                part(b, (left & -panel) * b_height + left % panel), b_pitch,
+                part(c, left), part(c_rows, top, rows), minimum(step, width - left),
+                part(bias, left), accumulate, relu,
             )  # fmt: skip
 
 
 @primitive(lambda rows: types.boolean)
-def _suits_halves(rows: Any) -> Any:
+def _suits_halves(rows: Scalar) -> Scalar:
     """Whether these rows fill the tiles of half a panel so much better that it makes up for their extra loads."""
-    whole, half = ((rows + n - 1) // n * n for n in (TILE_ROWS[PANEL_VECTORS], TILE_ROWS[PANEL_VECTORS // 2]))
-    return 11 * half < 10 * whole
+
+    def computed_rows(vectors: int) -> Scalar:
+        height = TILE_ROWS[vectors]
+        return (rows + height - 1) // height * height
+
+    return 11 * computed_rows(PANEL_VECTORS // 2) < 10 * computed_rows(PANEL_VECTORS)
+
+
+class _Column(NamedTuple):
+    """One vector's worth of a tile's columns. Only the last can be ragged, and has a count."""
+
+    left: int
+    length: Operand | None
 
 
 @primitive()
 def _strip(
-    a: Any, a_rows: Any, a_columns: Any, b: Any, b_pitch: Any,
-    c: Any, c_rows: Any, width: Any, bias: Any, accumulate: Any, relu: Any,
+    a: Memory, a_rows: Memory, a_columns: Memory,
+    b: Memory, b_pitch: Scalar,
+    c: Memory, c_rows: Memory, width: Scalar,
+    bias: Memory, accumulate: Scalar, relu: Scalar,
 ) -> None:  # fmt: skip
     """Multiply some rows by one panel, with the tile that fits the panel's width."""
     size = lanes(b)
     for vectors, height in TILE_ROWS.items():
-        lefts = range(0, vectors * size, size)
-        counts = [None] * (vectors - 1) + [width - lefts[-1]]
-        with when((width > lefts[-1]) & (width <= vectors * size)), loop(a_rows.size, height) as top:
+        last = (vectors - 1) * size
+        columns = [_Column(left, None) for left in range(0, last, size)]
+        columns.append(_Column(last, width - last))
+        with when((width > last) & (width <= last + size)), loop(a_rows.size, height) as top:
             # Past the end, the last row is computed again and dropped.
             rows = [part(a, a_rows[minimum(top + i, a_rows.size - 1)]) for i in range(height)]
-            first = [Variable(splat(b, 0)) for _ in lefts]
-            with when(bias.size > 0):
-                for variable, left, count in zip(first, lefts, counts):
-                    variable.value = load(bias, left, count)
-            tile = [[Variable(variable.value) for variable in first] for _ in rows]
+            tile = _start_tile(bias, columns, height)
             with loop(a_columns.size) as k:
-                column = a_columns[k]
-                right = [load(b, k * b_pitch + left) for left in lefts]
+                term = a_columns[k]
+                b_row = [load(b, k * b_pitch + column.left) for column in columns]
                 for row, sums in zip(rows, tile):
-                    factor = splat(b, row[column])
-                    for variable, vector in zip(sums, right):
+                    factor = splat(b, row[term])
+                    for variable, vector in zip(sums, b_row):
                         variable.value += factor * vector
             for i, sums in enumerate(tile):
                 with when(top + i < a_rows.size):
-                    _write_row(part(c, c_rows[top + i]), list(zip(sums, lefts, counts)), accumulate, relu)
+                    _write_row(part(c, c_rows[top + i]), sums, columns, accumulate, relu)
 
 
-def _write_row(row: Any, pieces: list[tuple[Variable, int, Any]], accumulate: Any, relu: Any) -> None:
+def _start_tile(bias: Memory, columns: list[_Column], height: int) -> list[list[Variable]]:
+    first = [Variable(splat(bias, 0)) for _ in columns]
+    with when(bias.size > 0):
+        for variable, column in zip(first, columns):
+            variable.value = load(bias, column.left, column.length)
+    return [[Variable(variable.value) for variable in first] for _ in range(height)]
+
+
+def _write_row(row: Memory, sums: list[Variable], columns: list[_Column], accumulate: Scalar, relu: Scalar) -> None:
     with when(accumulate):
-        for variable, left, count in pieces:
-            variable.value += load(row, left, count)
+        for variable, column in zip(sums, columns):
+            variable.value += load(row, column.left, column.length)
     with when(relu):
-        for variable, _, _ in pieces:
+        for variable in sums:
             variable.value = maximum(variable.value, 0)
-    for variable, left, count in pieces:
-        store(row, left, variable.value, count)
+    for variable, column in zip(sums, columns):
+        store(row, column.left, variable.value, column.length)

@@ -4,8 +4,10 @@ A fresh page costs more to fault in than to fill, so large arrays come from a po
 when its array and every view of it are gone, so nothing that a caller holds is ever overwritten.
 """
 
+import ctypes
 import math
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -16,10 +18,39 @@ ALIGNMENT = 64
 POOLED_FROM = 1 << 15  # bytes; malloc recycles smaller blocks well by itself
 POOL_LIMIT = 1 << 29  # the most bytes that are kept idle
 
-# There is no lock, as the garbage collector may return a block at any moment. Each block moves by one atomic pop.
-_idle: dict[int, list[memoryview]] = {}
-_idle_bytes = 0
-_lent: dict[int, tuple[weakref.ref, memoryview]] = {}
+
+class _Loan(weakref.ref):
+    """Watches an array, and carries its block back to the pool."""
+
+    __slots__ = ("block",)
+    block: memoryview
+
+
+class _SizeClass:
+    """The blocks of one size. There is no lock, as each moves by one atomic `append` or `pop`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.idle = deque[_Loan](maxlen=POOL_LIMIT // size)
+        self._buffer_type = ctypes.c_char * size  # a view of a block that can have attributes
+
+    def lend(self, count: int, dtype: DTypeLike) -> np.ndarray:
+        try:
+            block = self.idle.pop().block
+        except IndexError:
+            trim()
+            block = _aligned(self.size)
+        buffer = self._buffer_type.from_buffer(block)
+        owner = np.frombuffer(memoryview(buffer), dtype, count)  # NumPy makes this the base of every later view
+        # The callback is a built-in. One written in Python would swallow the exception of a signal that came during
+        # the kernel before it, and that is when most signals come.
+        loan = _Loan(owner, self.idle.append)
+        loan.block = block
+        buffer.loan = loan  # type: ignore[attr-defined]
+        return owner
+
+
+_size_classes: dict[int, _SizeClass] = {}
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -28,12 +59,17 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     size = count * np.dtype(dtype).itemsize
     if not POOLED_FROM <= size <= POOL_LIMIT:
         return np.empty(shape, dtype)
-    step = 1 << (size.bit_length() - 3)  # four size classes to each power of two
-    block = _take(-(-size // step) * step)
-    owner = np.frombuffer(block, dtype, count)  # NumPy makes this the base of every later view
-    watcher = weakref.ref(owner, _give_back)
-    _lent[id(watcher)] = watcher, block
-    return owner.reshape(shape)
+    size = round_up(size, 1 << (size.bit_length() - 3))  # four classes to each power of two
+    size_class = _size_classes.get(size) or _size_classes.setdefault(size, _SizeClass(size))
+    return size_class.lend(count, dtype).reshape(shape)
+
+
+def trim() -> None:
+    """Free the idle blocks if there are too many."""
+    size_classes = list(_size_classes.values())
+    if sum(each.size * len(each.idle) for each in size_classes) > POOL_LIMIT:
+        for each in size_classes:
+            each.idle.clear()
 
 
 def workspace(count: int, dtype: DTypeLike) -> np.ndarray:
@@ -56,7 +92,9 @@ def flat(array: np.ndarray) -> np.ndarray:
     flags = array.flags
     if flags.carray:
         return array.ravel()
-    return span(array) if flags.c_contiguous and flags.aligned else array.copy().ravel()
+    if flags.c_contiguous and flags.aligned:
+        return span(array)
+    return array.copy().ravel()
 
 
 def span(array: np.ndarray) -> np.ndarray:
@@ -64,29 +102,19 @@ def span(array: np.ndarray) -> np.ndarray:
 
     It is marked writable even if the array is not, or Numba would compile each kernel again for read-only inputs.
     """
-    reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides)) // array.itemsize
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides)) // array.itemsize
+    length = last + 1 if array.size else 0
     interface = array.__array_interface__
-    interface.update(data=(interface["data"][0], False), shape=(reach + 1 if array.size else 0,), strides=None)
+    address, _ = interface["data"]
+    interface.update(data=(address, False), shape=(length,), strides=None)
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
-def _take(size: int) -> memoryview:
-    global _idle_bytes
-    try:
-        block = _idle[size].pop()
-    except (KeyError, IndexError):
-        raw = np.empty(size + ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % ALIGNMENT
-        return raw[start : start + size].data
-    _idle_bytes -= size
-    return block
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
-def _give_back(watcher: weakref.ref) -> None:
-    global _idle_bytes
-    _, block = _lent.pop(id(watcher))
-    _idle_bytes += len(block)
-    if _idle_bytes > POOL_LIMIT:
-        _idle.clear()
-        _idle_bytes = len(block)
-    _idle.setdefault(len(block), []).append(block)
+def _aligned(size: int) -> memoryview:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].data

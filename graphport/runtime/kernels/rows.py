@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import compiled
-from graphport.runtime.kernels.forking import fork, offer
-from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS
+from graphport.runtime.kernels.compiler import Floats, Native, Offsets, Register, compiled
+from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
+from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS, added_up
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.vector import (
     add_widened,
@@ -30,14 +29,22 @@ from graphport.runtime.kernels.vector import (
 )
 
 
-def softmax(x: np.ndarray, *, logarithm: bool) -> np.ndarray:
-    y = memory.empty(x.shape, x.dtype)
-    _for_rows(_softmax, x.shape[-1], [x, y], lambda: (x.shape[-1], logarithm))
-    return y
+def softmax(x: np.ndarray, *, axis: int = -1, logarithm: bool = False) -> np.ndarray:
+    rows = np.moveaxis(x, axis, -1)
+    width = rows.shape[-1]
+    y = memory.empty(rows.shape, x.dtype)
+    _for_rows(_softmax, width, [rows, y], lambda: (width, logarithm))
+    return np.moveaxis(y, -1, axis)
 
 
-def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsilon: float) -> np.ndarray:
-    """Normalizes over the last axes, those of the gain."""
+def log_softmax(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
+    return softmax(x, axis=axis, logarithm=True)
+
+
+def layer_norm(
+    x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None = None, *, epsilon: float = 1e-5, **implied: int
+) -> np.ndarray:
+    """Normalizes over the last axes. The gain's shape says which, so ONNX's `axis` is implied."""
     y = memory.empty(x.shape, x.dtype)
     gains = _parameter(gain, x)
     biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
@@ -45,23 +52,27 @@ def layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray | None, *, epsi
     return y
 
 
-def layer_norm_bp(
-    x: np.ndarray, gain: np.ndarray, b_or_g: np.ndarray, g: np.ndarray | None = None, *, epsilon: float
-) -> tuple[np.ndarray, ...]:
+def layer_norm_bp(x: np.ndarray, gain: np.ndarray, *others: np.ndarray | None, epsilon: float) -> list[np.ndarray]:
+    """`others` are the bias, if there is one, and then the incoming gradient."""
+    *bias, g = (array for array in others if array is not None)
     dx = memory.empty(x.shape, x.dtype)
     gains = _parameter(gain, x)
-    parts = list[np.ndarray]()
+    partial_sums = []
 
-    def others() -> tuple[Any, ...]:
-        parts.append(np.zeros(2 * gain.size))
-        return gains, epsilon, np.zeros(2 * gain.size, x.dtype), parts[-1]
+    def further_arguments() -> Call:
+        recent = np.zeros(2 * gain.size, x.dtype)
+        sums = np.zeros(2 * gain.size)
+        partial_sums.append(sums)
+        return gains, epsilon, recent, sums
 
-    _for_rows(_normalize_backward, gain.size, [x, b_or_g if g is None else g, dx], others)
-    return dx, *np.sum(parts, axis=0).astype(x.dtype).reshape(2, *gain.shape)[: 1 if g is None else 2]
+    _for_rows(_normalize_backward, gain.size, [x, g, dx], further_arguments)
+    sums = added_up(partial_sums).astype(x.dtype).reshape(2, *gain.shape)
+    return [dx, *sums[: 1 + len(bias)]]
 
 
 def scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    if (wrong := indices[(indices < -len(x)) | (indices >= len(x))]).size:
+    wrong = indices[(indices < -len(x)) | (indices >= len(x))]
+    if wrong.size:
         raise IndexError(f"the index {wrong[0]} is out of range for {len(x)} rows")
     y = memory.empty(x.shape, x.dtype)
     rows = np.where(indices < 0, indices + len(x), indices).astype(np.intp).ravel()
@@ -71,27 +82,27 @@ def scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.n
 
 
 def _parameter(array: np.ndarray, x: np.ndarray) -> np.ndarray:
-    if (array.shape, array.dtype) != (x.shape[x.ndim - array.ndim :], x.dtype):
+    if array.shape != x.shape[x.ndim - array.ndim :] or array.dtype != x.dtype:
         raise ValueError(f"{array.dtype} of shape {array.shape} does not fit the end of {x.dtype} {x.shape}")
     return memory.flat(array)
 
 
-def _for_rows(kernel: Any, width: int, tensors: list[np.ndarray], others: Callable[[], tuple[Any, ...]]) -> None:
+def _for_rows(kernel: Native, width: int, tensors: list[np.ndarray], others: Callable[[], Call]) -> None:
     """Share the rows among threads. `others` gives each one's further arguments."""
     like = tensors[0]
-    if any((tensor.shape, tensor.dtype) != (like.shape, like.dtype) for tensor in tensors):
+    if any(tensor.shape != like.shape or tensor.dtype != like.dtype for tensor in tensors):
         raise ValueError(f"expected {like.dtype} of shape {like.shape}, but got {[tensor.shape for tensor in tensors]}")
     arrays = [memory.flat(contiguous(tensor)) for tensor in tensors]
     nanoseconds = len(tensors) * like.nbytes / BYTES_PER_NANOSECOND
 
-    def some(start: int, stop: int) -> tuple[Any, ...]:
+    def some_rows(start: int, stop: int) -> Call:
         return *(array[start:stop] for array in arrays), *others()
 
-    fork(kernel, some, like.size, nanoseconds, multiple=width or 1)
+    fork(kernel, some_rows, like.size, nanoseconds, multiple=width or 1)
 
 
 @compiled
-def _add_rows(y: Any, rows: Any, updates: Any, width: int) -> None:
+def _add_rows(y: Floats, rows: Offsets, updates: Floats, width: int) -> None:
     for i in range(len(rows)):
         for j in range(0, width, lanes(y)):
             at = rows[i] * width + j
@@ -100,14 +111,14 @@ def _add_rows(y: Any, rows: Any, updates: Any, width: int) -> None:
 
 
 @compiled
-def _softmax(mailbox: Any, x: Any, y: Any, width: int, logarithm: bool) -> None:
+def _softmax(mailbox: Mailbox, x: Floats, y: Floats, width: int, logarithm: bool) -> None:
     offer(mailbox)
     for start in range(0, len(x), maximum(width, 1)):
         softmax_row(part(x, start, width), part(y, start, width), logarithm)
 
 
 @compiled
-def softmax_row(x: Any, y: Any, logarithm: bool) -> None:
+def softmax_row(x: Floats, y: Floats, logarithm: bool) -> None:
     """Unless it takes the logarithm, y may be x."""
     width = len(x)
     peak = splat(x, -math.inf)
@@ -120,14 +131,18 @@ def softmax_row(x: Any, y: Any, logarithm: bool) -> None:
         store(y, j, value, width - j)
         sums += where(within(value, width - j), value, 0)
     whole = splat(x, total(sums))
-    finish = log(whole) if logarithm else 1 / whole
-    for j in range(0, width, lanes(x)):
-        value = load(x, j, width - j) - peak - finish if logarithm else load(y, j, width - j) * finish
-        store(y, j, value, width - j)
+    if logarithm:
+        log_whole = log(whole)
+        for j in range(0, width, lanes(x)):
+            store(y, j, load(x, j, width - j) - peak - log_whole, width - j)
+    else:
+        reciprocal = 1 / whole
+        for j in range(0, width, lanes(x)):
+            store(y, j, load(y, j, width - j) * reciprocal, width - j)
 
 
 @compiled
-def _moments(row: Any, epsilon: float) -> Any:
+def _moments(row: Floats, epsilon: float) -> tuple[Register, Register]:
     """The mean, and the reciprocal of the deviation, in every lane."""
     width = len(row)
     sums = splat(row, 0)
@@ -142,7 +157,7 @@ def _moments(row: Any, epsilon: float) -> Any:
 
 
 @compiled
-def _normalize(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: float) -> None:
+def _normalize(mailbox: Mailbox, x: Floats, y: Floats, gain: Floats, bias: Floats, epsilon: float) -> None:
     offer(mailbox)
     width = len(gain)
     for start in range(0, len(x), maximum(width, 1)):
@@ -155,7 +170,7 @@ def _normalize(mailbox: Any, x: Any, y: Any, gain: Any, bias: Any, epsilon: floa
 
 @compiled
 def _normalize_backward(
-    mailbox: Any, x: Any, g: Any, dx: Any, gain: Any, epsilon: float, recent: Any, sums: Any
+    mailbox: Mailbox, x: Floats, g: Floats, dx: Floats, gain: Floats, epsilon: float, recent: Floats, sums: Floats
 ) -> None:
     """`sums` gets the gradients of the gain and then of the bias; `recent` holds those of the last few rows."""
     offer(mailbox)
@@ -172,8 +187,8 @@ def _normalize_backward(
                 store(recent, j, load(recent, j, count) + incoming * normal, count)
                 store(recent, width + j, load(recent, width + j, count) + incoming, count)
                 scaled = incoming * load(gain, j, count)
-                shift = shift + scaled
-                stretch = stretch + scaled * normal
+                shift += scaled
+                stretch += scaled * normal
             shift = splat(x, total(shift)) / width
             stretch = splat(x, total(stretch)) / width
             for j in range(0, width, lanes(x)):

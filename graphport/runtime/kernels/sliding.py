@@ -9,16 +9,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels.compiler import Offsets
 from graphport.runtime.kernels.layout import window
-from graphport.runtime.kernels.matmul import SHARED_TABLE, offsets
+from graphport.runtime.kernels.matmul import SHARED_TABLE, Sizes, offsets
 
 PIECE_ELEMENTS = 1 << 18
 PIECE_PIXELS = 1024  # with fewer, packing the weights again for each piece would show
+
+
+class Movement(TypedDict):
+    """A window's attributes as ONNX has them. The pads are every axis's start, then every end."""
+
+    strides: Sequence[int]
+    pads: Sequence[int]
+    dilations: Sequence[int]
 
 
 class Piece(NamedTuple):
@@ -31,20 +40,21 @@ class Piece(NamedTuple):
         if not self.sliding.is_padded:
             return x[self.input]
         images, band = self.input
-        first, *others = self.sliding.pads
-        return window(x[images], [(band.start or 0) - first, *(-pad for pad in others)], self.sliding.reach, fill=fill)
+        starts = [-pad for pad in self.sliding.pads]
+        starts[0] += band.start or 0
+        return window(x[images], starts, self.sliding.reach, fill=fill)
 
 
 @dataclass(frozen=True)
 class Sliding:
     """Sizes for each spatial axis. `pads` come before the input and may be negative; `output` implies those after."""
 
-    input: tuple[int, ...]
-    output: tuple[int, ...]
-    kernel: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    pads: tuple[int, ...]
+    input: Sizes
+    output: Sizes
+    kernel: Sizes
+    strides: Sizes
+    dilations: Sizes
+    pads: Sizes
 
     @staticmethod
     def over(
@@ -54,21 +64,21 @@ class Sliding:
         pads: Sequence[int],
         dilations: Sequence[int],
     ) -> "Sliding":
-        """From attributes as ONNX has them."""
+        """From a `Movement`."""
         return _over(*map(tuple, (input, kernel, strides, pads, dilations)))
 
     @cached_property
-    def reach(self) -> tuple[int, ...]:
+    def reach(self) -> Sizes:
         """How much of the padded input is read."""
-        axes = zip(self.output, self.strides, self.kernel, self.dilations)
-        return tuple((size - 1) * stride + (taps - 1) * gap + 1 if size else 0 for size, stride, taps, gap in axes)
+        axes = zip(self.output, self.strides, map(_extent, self.kernel, self.dilations))
+        return tuple((size - 1) * stride + extent if size else 0 for size, stride, extent in axes)
 
     @cached_property
     def is_padded(self) -> bool:
         return any(self.pads) or any(reach > size for reach, size in zip(self.reach, self.input))
 
     @cached_property
-    def padded_size(self) -> tuple[int, ...]:
+    def padded_size(self) -> Sizes:
         return self.reach if self.is_padded else self.input
 
     @cached_property
@@ -76,22 +86,23 @@ class Sliding:
         """Whether each padded pixel lies in exactly one window."""
         return self.kernel == self.strides and {*self.dilations} == {1} and self.reach == self.padded_size
 
-    def pixels(self, batch: int, channels: int) -> np.ndarray:
+    def pixels(self, batch: int, channels: int) -> Offsets:
         """The offset of each window's first tap in the padded images."""
-        image, *steps = self._steps(channels)
-        return offsets((batch, *self.output), (image, *(step * stride for step, stride in zip(steps, self.strides))))
+        image_step, *pixel_steps = self._steps(channels)
+        window_steps = [step * stride for step, stride in zip(pixel_steps, self.strides)]
+        return offsets((batch, *self.output), (image_step, *window_steps))
 
-    def tap_steps(self, channels: int) -> tuple[int, ...]:
-        return tuple(step * gap for step, gap in zip(self._steps(channels)[1:], self.dilations))
+    def tap_steps(self, channels: int) -> Sizes:
+        return tuple(step * dilation for step, dilation in zip(self._steps(channels)[1:], self.dilations))
 
-    def tables(self, padded: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    def tables(self, padded: np.ndarray) -> tuple[Offsets, Offsets, int]:
         """The `pixels` of these padded images, the offset of each tap from the first, and the number of channels."""
         channels = padded.shape[-1]
         return self.pixels(len(padded), channels), offsets(self.kernel, self.tap_steps(channels)), channels
 
     def for_outputs(self, task: Callable[[Piece], None], batch: int, channels: int, nanoseconds: float) -> None:
         """Run a task on pieces that divide the output. `channels` is the input's and the output's together."""
-        pieces = _pieces(self, batch, channels, threads.count(), False)
+        pieces = _pieces(self, batch, channels, threads.count(), of_input=False)
 
         def some_pieces(start: int, stop: int) -> None:
             for piece in pieces[start:stop]:
@@ -108,7 +119,7 @@ class Sliding:
         nanoseconds: float,
     ) -> None:
         """Like `for_outputs`, where `task(piece, share, add)` writes or adds to one thread's share of the total."""
-        pieces = _pieces(self, batch, channels, threads.count(), False)
+        pieces = _pieces(self, batch, channels, threads.count(), of_input=False)
 
         def some_pieces(start: int, stop: int) -> np.ndarray:
             share = memory.empty(total.shape, total.dtype) if start else total
@@ -140,7 +151,7 @@ class Sliding:
                 if sliding.is_padded:
                     window(padded, sliding.pads, sliding.input, out=target)
 
-        pieces = _pieces(self, len(dx), channels, threads.count(), True)
+        pieces = _pieces(self, len(dx), channels, threads.count(), of_input=True)
         threads.split(some_pieces, len(pieces), nanoseconds)
 
     def _steps(self, channels: int) -> list[int]:
@@ -149,38 +160,42 @@ class Sliding:
 
 @lru_cache(maxsize=256)
 def _over(
-    input: tuple[int, ...],
-    kernel: tuple[int, ...],
-    strides: tuple[int, ...],
-    pads: tuple[int, ...],
-    dilations: tuple[int, ...],
+    input: Sizes,
+    kernel: Sizes,
+    strides: Sizes,
+    pads: Sizes,
+    dilations: Sizes,
 ) -> Sliding:
     rank = len(input)
-    if (
-        rank
-        and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank
-        and min(kernel + strides + dilations) > 0
-    ):
-        axes = zip(input, pads, pads[rank:], kernel, dilations, strides)
-        output = tuple(
-            (size + low + high - (taps - 1) * gap - 1) // stride + 1 for size, low, high, taps, gap, stride in axes
-        )
+    has_one_rank = rank > 0 and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank
+    if has_one_rank and min(kernel + strides + dilations) > 0:
+        output = []
+        for axis in range(rank):
+            padded = pads[axis] + input[axis] + pads[rank + axis]
+            output.append((padded - _extent(kernel[axis], dilations[axis])) // strides[axis] + 1)
         if min(output) >= 0:
-            return Sliding(input, output, kernel, strides, dilations, pads[:rank])
+            return Sliding(input, tuple(output), kernel, strides, dilations, pads[:rank])
     raise ValueError(f"a window of {kernel} with {strides=}, {pads=} and {dilations=} does not fit an input of {input}")
+
+
+def _extent(taps: int, dilation: int) -> int:
+    return (taps - 1) * dilation + 1
 
 
 @lru_cache(maxsize=256)
 def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input: bool) -> list[Piece]:
     """Pieces that divide the input or the output, in a number that the workers can share evenly."""
     pixels = math.prod(sliding.output)
-    extent = (sliding.input if of_input else sliding.output)[0]
-    count = min(batch * math.prod(sliding.input) * channels // 2 // PIECE_ELEMENTS, batch * pixels // PIECE_PIXELS)
-    count = max(min(-(-max(count, 1) // workers) * workers, batch), 1)
-    bands = max(min(max(-(-workers // count), -(-pixels // SHARED_TABLE)), extent), 1)
-    if bands == 1 or batch == 0:
+    to_fit_cache = batch * math.prod(sliding.input) * channels // 2 // PIECE_ELEMENTS
+    worth_making = batch * pixels // PIECE_PIXELS
+    wanted = max(min(to_fit_cache, worth_making), 1)
+    count = max(min(memory.round_up(wanted, workers), batch), 1)
+    # An image is cut into bands if there are too few images for the workers, or its tables would be too long.
+    lines = sliding.input[0] if of_input else sliding.output[0]
+    bands = min(max(math.ceil(workers / count), math.ceil(pixels / SHARED_TABLE)), lines)
+    if bands <= 1 or batch == 0:
         return [Piece(sliding, (images, slice(None)), (images, slice(None))) for images in _cut(batch, count)]
-    return [_band(sliding, images, band, of_input) for images in _cut(batch, batch) for band in _cut(extent, bands)]
+    return [_band(sliding, image, band, of_input) for image in _cut(batch, batch) for band in _cut(lines, bands)]
 
 
 def _cut(size: int, parts: int) -> list[slice]:
@@ -191,14 +206,14 @@ def _band(sliding: Sliding, images: slice, band: slice, of_input: bool) -> Piece
     """A band of the input with the outputs that read it, or a band of the output with the inputs that it reads."""
     stride = sliding.strides[0]
     pad = sliding.pads[0]
-    width = (sliding.kernel[0] - 1) * sliding.dilations[0] + 1
+    extent = _extent(sliding.kernel[0], sliding.dilations[0])
     if of_input:
         inputs = band
-        outputs = _clipped(
-            (band.start + pad - width) // stride + 1, (band.stop - 1 + pad) // stride + 1, sliding.output[0]
-        )
+        first = (band.start + pad - extent) // stride + 1
+        last = (band.stop - 1 + pad) // stride
+        outputs = _clipped(first, last + 1, sliding.output[0])
     else:
-        inputs = _clipped(band.start * stride - pad, (band.stop - 1) * stride - pad + width, sliding.input[0])
+        inputs = _clipped(band.start * stride - pad, (band.stop - 1) * stride - pad + extent, sliding.input[0])
         outputs = band
     sliding = replace(
         sliding,

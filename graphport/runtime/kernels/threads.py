@@ -2,33 +2,38 @@
 
 Kernels release the GIL and run on one executor whose workers soon sleep when idle, so they do not fight onnxruntime's
 pool for a core. Work is divided by its size and the thread count alone, which makes every run give the same result.
+A long job is done in rounds, between which Python can handle a signal.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-Result = TypeVar("Result")
+from graphport import cores
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Result = TypeVar("Result")
+Bounds = tuple[int, int]
+
 SHARE = 100_000  # waking a thread takes tens of microseconds, so it pays only for this many nanoseconds of work
-MAILBOX_WORDS = 256
+ROUND = 200_000_000  # nanoseconds
+MAILBOX_WORDS = 512
 DISMISSED = 0  # the word of a mailbox that tells its worker to stop waiting there
 
-_limit = ContextVar("threads", default=CORES)
+_limit = ContextVar[int | None]("threads", default=None)
 
 
 @contextmanager
 def limit(threads: int | None) -> Iterator[None]:
     """Run the kernels called inside on at most this many threads. None leaves the limit as it is."""
-    token = _limit.set(threads or _limit.get())
+    token = _limit.set(threads or count())
     try:
         yield
     finally:
@@ -37,16 +42,20 @@ def limit(threads: int | None) -> Iterator[None]:
 
 def count() -> int:
     """How many threads a kernel called from here may use."""
-    return _limit.get()
+    return _limit.get() or cores.usable()
 
 
-def divide(size: int, most: int, multiple: int) -> list[tuple[int, int]]:
-    """The bounds of even parts of `range(size)`: at least one, and no more than `most` or the threads allowed."""
+def rounds(size: int, nanoseconds: float, most: int, multiple: int) -> list[list[Bounds]]:
+    """Even parts of `range(size)`. A round has at least one, and no more than `most` or the threads allowed."""
     units = -(-size // multiple)
-    parts = min(count(), units, most)
+    at_once = min(most, units)
+    at_once = min(at_once, count()) if at_once > 1 else 1
+    parts = min(at_once * math.ceil(nanoseconds / at_once / ROUND), units)
     if parts <= 1:
-        return [(0, size)]
-    return list(pairwise(min(units * part // parts * multiple, size) for part in range(parts + 1)))
+        return [[(0, size)]]
+    cuts = [min(units * part // parts * multiple, size) for part in range(parts + 1)]
+    bounds = list(pairwise(cuts))
+    return [bounds[first : first + at_once] for first in range(0, parts, at_once)]
 
 
 def split(task: Callable[[int, int], Result], size: int, nanoseconds: float, *, multiple: int = 1) -> list[Result]:
@@ -55,27 +64,34 @@ def split(task: Callable[[int, int], Result], size: int, nanoseconds: float, *, 
     `nanoseconds` is a rough time for the whole job on one core. Parts start at a multiple of `multiple`.
     Where a task is one compiled call, `forking.fork` is quicker.
     """
-    first, *others = divide(size, int(nanoseconds // SHARE), multiple)
+    results = []
+    for parts in rounds(size, nanoseconds, int(nanoseconds // SHARE), multiple):
+        results += _in_parallel(task, parts)
+    return results
+
+
+def _in_parallel(task: Callable[[int, int], Result], parts: list[Bounds]) -> list[Result]:
+    first, *others = parts
     if not others:
         return [task(*first)]
 
-    def alone(bounds: tuple[int, int]) -> Result:
+    def alone(bounds: Bounds) -> Result:
         with limit(1):
             return task(*bounds)
 
-    pool = _pool(os.getpid())
-    futures = [pool.executor.submit(alone, bounds) for bounds in others]
-    for helper in pool.helpers:
-        helper.mailbox[DISMISSED] = True
+    workers = pool()
+    futures: list[Future[Result]] = []
     try:
-        # The caller takes over any part that no worker has begun, so a busy executor cannot hold it up.
-        return [
-            alone(first),
-            *(alone(bounds) if future.cancel() else future.result() for bounds, future in zip(others, futures)),
-        ]
+        futures += (workers.executor.submit(alone, bounds) for bounds in others)
+        workers.dismiss_helpers()
+        results = [alone(first)]
+        for bounds, future in zip(others, futures):
+            # The caller takes over any part that no worker has begun, so a busy executor cannot hold it up.
+            results.append(alone(bounds) if future.cancel() else future.result())
     except BaseException:
         wait([future for future in futures if not future.cancel()])  # they write to arrays that the caller may reuse
         raise
+    return results
 
 
 class Helper:
@@ -92,30 +108,41 @@ class Helper:
             self._waiting = self._executor.submit(serve, self.mailbox)
 
 
-def borrow(most: int) -> list[Helper]:
-    """Helpers that no other thread is using. There may be fewer than asked for."""
-    free = _pool(os.getpid()).free
-    helpers = []
-    with suppress(IndexError):
-        for _ in range(most):
-            helpers.append(free.pop())
-    return helpers
+class Pool:
+    """Workers start only when they are needed. A helper is claimed and released by one atomic step on a dict."""
+
+    def __init__(self, workers: int) -> None:
+        self.executor = ThreadPoolExecutor(workers, thread_name_prefix="graphport")
+        self._helpers = [Helper(self.executor) for _ in range(workers)]
+        self._owners: dict[Helper, object] = {}
+
+    def claim(self, most: int, owner: object) -> list[Helper]:
+        """Helpers that no other job is using. There may be fewer than asked for."""
+        claimed = []
+        for helper in self._helpers:
+            if self._owners.setdefault(helper, owner) is owner:
+                claimed.append(helper)
+                if len(claimed) == most:
+                    break
+        return claimed
+
+    def claimed_by(self, owner: object) -> list[Helper]:
+        return [helper for helper in self._helpers if self._owners.get(helper) is owner]
+
+    def release(self, helper: Helper) -> None:
+        del self._owners[helper]
+
+    def dismiss_helpers(self) -> None:
+        """Free the workers that wait at a mailbox for tasks of other kinds."""
+        for helper in self._helpers:
+            helper.mailbox[DISMISSED] = True
 
 
-def give_back(helpers: list[Helper]) -> None:
-    _pool(os.getpid()).free.extend(reversed(helpers))
-
-
-class _Pool(NamedTuple):
-    executor: ThreadPoolExecutor
-    helpers: list[Helper]
-    free: list[Helper]
+def pool() -> Pool:
+    return _pool_of(os.getpid())
 
 
 @cache
-def _pool(process: int) -> _Pool:
+def _pool_of(process: int) -> Pool:
     """One for each process, because threads do not survive a fork."""
-    workers = max(CORES - 1, 1)
-    executor = ThreadPoolExecutor(workers, thread_name_prefix="graphport")
-    helpers = [Helper(executor) for _ in range(workers)]
-    return _Pool(executor, helpers, helpers.copy())
+    return Pool(max(cores.installed() - 1, 1))

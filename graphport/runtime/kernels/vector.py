@@ -8,79 +8,91 @@ Arrays are 1-D and contiguous. A whole loop, its ragged end included, reads:
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from graphport.maths.polynomials import polynomial
 from graphport.runtime.kernels.compiler import (
     VECTOR_BYTES,
     VECTOR_REGISTERS,
+    Memory,
+    Operand,
+    Register,
+    Scalar,
     Value,
     Variable,
     Vector,
     either,
+    like_first,
     primitive,
 )
 
 WIDE = VECTOR_REGISTERS // 8
 
-
-def wide_vector_of(array: types.Array, *_: types.Type) -> Vector:
-    return Vector(array.dtype, WIDE * Vector(array.dtype).lanes)
+_LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
+_LN2_LOW = -2.1219444005469058277e-4
 
 
 def vector_of(array: types.Array, *_: types.Type) -> Vector:
     return Vector(array.dtype)
 
 
+def wide_vector_of(array: types.Array, *_: types.Type) -> Vector:
+    return Vector(array.dtype, WIDE * Vector(array.dtype).lanes)
+
+
 def _widest(*operands: types.Type) -> types.Type:
     return next((type for type in operands if isinstance(type, Vector)), operands[0])
 
 
+# Memory
+
+
 @primitive(lambda array: types.intp)
-def lanes(array: Any) -> int:
+def lanes(array: Memory | np.ndarray | np.dtype) -> int:
     """How many of this array's elements a vector holds. Plain Python may ask too."""
-    return Vector(array.type.dtype).lanes if isinstance(array, Value) else VECTOR_BYTES // array.itemsize
+    if isinstance(array, Value):
+        return vector_of(array.type).lanes
+    return VECTOR_BYTES // array.itemsize
 
 
-@primitive(lambda array, *_: array)
-def part(array: Any, start: Any, count: Any = None) -> Any:
+@primitive(like_first)
+def part(array: Memory, start: Operand, count: Operand | None = None) -> Memory:
     """`array[start : start + count]`, or to its end, without the clamping that makes a slice slow to compile."""
-    count = array.size - start if count is None else array.convert(count, types.intp)
-    view = array.context.make_array(array.type)(array.context, array.builder, array.code)
-    view.data = array.pointer(start, count)
-    view.nitems = count.code
-    view.shape = cgutils.pack_array(array.builder, [count.code])
-    return array.new(array.type, view._getvalue())
+    if count is None:
+        count = array.size - start
+    return array.at(array.pointer(start, count), count)
 
 
 @primitive(vector_of)
-def splat(array: Any, number: Any) -> Any:
+def splat(array: Memory, number: Operand) -> Register:
     """A vector of the array's dtype with the number in every lane."""
-    return array.convert(number, Vector(array.type.dtype))
+    return array.convert(number, vector_of(array.type))
 
 
 @primitive(vector_of)
-def load(array: Any, index: Any, count: Any = None) -> Any:
+def load(array: Memory, index: Operand, count: Scalar | None = None) -> Register:
     """The vector at `array[index:]`. Lanes from `count` on are zero, and their memory is not touched."""
-    return _load(Vector(array.type.dtype), array, index, count)
+    return _load(vector_of(array.type), array, index, count)
 
 
 @primitive(wide_vector_of)
-def load_wide(array: Any, index: Any, count: Any = None) -> Any:
+def load_wide(array: Memory, index: Operand, count: Scalar | None = None) -> Register:
     """Like `load`, for `WIDE` registers that act as one vector. They keep the CPU busy during a long chain of steps."""
     return _load(wide_vector_of(array.type), array, index, count)
 
 
 @primitive()
-def store(array: Any, index: Any, vector: Any, count: Any = None) -> None:
-    """Write a vector, or its first `count` lanes, to `array[index:]`."""
-    if not (isinstance(vector, Value) and isinstance(vector.type, Vector)):
-        vector = splat(array, vector)
+def store(array: Memory, index: Operand, value: Operand, count: Scalar | None = None) -> None:
+    """Write a vector, or its first `count` lanes, to `array[index:]`. A number fills a vector."""
+    is_vector = isinstance(value, Value) and isinstance(value.type, Vector)
+    vector = value if is_vector else splat(array, value)
+    assert isinstance(vector, Value)
     if vector.type.dtype != array.type.dtype:
         raise TypeError(f"cannot store a {vector.type} in an {array.type}")
     if count is None:
@@ -91,16 +103,17 @@ def store(array: Any, index: Any, vector: Any, count: Any = None) -> None:
             store(array, index, vector)
         with ragged:
             address = _address(array, index, count, vector)
-            operands = vector.code, address, cgutils.int32_t(1), _first(vector, count).code
-            _call("masked.store", vector, ir.VoidType(), operands)
+            alignment = cgutils.int32_t(1)
+            mask = _first_lanes(vector, count).code
+            _intrinsic("masked.store", vector, ir.VoidType(), [vector.code, address, alignment, mask])
 
 
 @primitive()
-def stream(array: Any, index: Any, vector: Any, count: Any, bypass: Any) -> None:
+def stream(array: Memory, index: Operand, vector: Register, count: Scalar, bypass: Scalar) -> None:
     """`store`, past the caches if `bypass`, which spares reading what will be overwritten. `fence` afterwards."""
-    address = _address(array, index, 0, vector)
-    aligned = (array.new(types.intp, array.builder.ptrtoint(address, cgutils.intp_t)) & (VECTOR_BYTES - 1)) == 0
-    with either(bypass & aligned & (count >= lanes(array))) as (directly, through_cache):
+    address = array.new(types.intp, array.builder.ptrtoint(array.pointer(index, 0), cgutils.intp_t))
+    is_aligned = (address & (VECTOR_BYTES - 1)) == 0
+    with either(bypass & is_aligned & (count >= lanes(array))) as (directly, through_cache):
         with directly:
             write = array.builder.store(vector.code, _address(array, index, lanes(array), vector), align=VECTOR_BYTES)
             write.set_metadata("nontemporal", array.builder.module.add_metadata([cgutils.int32_t(1)]))
@@ -109,127 +122,157 @@ def stream(array: Any, index: Any, vector: Any, count: Any, bypass: Any) -> None
 
 
 @primitive()
-def fence(array: Any) -> None:
+def fence(array: Memory) -> None:
     """Let other threads see what was streamed to this array."""
     array.builder.fence("seq_cst")
 
 
 @primitive()
-def add_widened(sums: Any, index: Any, vector: Any, count: Any) -> None:
+def add_widened(sums: Memory, index: Scalar, vector: Register, count: Scalar) -> None:
     """Add a vector's first `count` lanes to an array that may be float64, where long sums keep their precision."""
     size = lanes(sums)
     for first in range(0, vector.type.lanes, size):
-        half = vector.shuffled(list(range(first, first + size))).code
-        wide = vector.new(vector_of(sums.type), vector.builder.fpext(half, splat(sums, 0).code.type))
+        narrow = vector.shuffled(list(range(first, first + size))).code
+        wide = vector.new(vector_of(sums.type), vector.builder.fpext(narrow, splat(sums, 0).code.type))
         store(sums, index + first, load(sums, index + first, count - first) + wide, count - first)
 
 
 @primitive()
-def prefetch(array: Any, index: Any) -> None:
+def prefetch(array: Memory, index: Operand) -> None:
     """Ask for `array[index]` to be brought into the cache. An index out of bounds does no harm."""
-    operands = [array.builder.bitcast(array.pointer(index, 0), cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))]
-    signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-    array.builder.call(cgutils.get_or_insert_function(array.builder.module, signature, "llvm.prefetch.p0"), operands)
+    builder = array.builder
+    address = builder.bitcast(array.pointer(index, 0), cgutils.voidptr_t)
+    for_reading, all_levels, data_cache = map(cgutils.int32_t, (0, 3, 1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, all_levels, data_cache])
+
+
+# Lanes
 
 
 @primitive(lambda condition, *choices: _widest(*choices))
-def where(condition: Any, yes: Any, no: Any) -> Any:
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
     type = _widest(*(choice.type for choice in (yes, no) if isinstance(choice, Value)))
-    choices = (condition.convert(choice, type).code for choice in (yes, no))
-    return condition.new(type, condition.builder.select(condition.code, *choices))
+    chosen = condition.builder.select(
+        condition.code, condition.convert(yes, type).code, condition.convert(no, type).code
+    )
+    return condition.new(type, chosen)
 
 
 @primitive(_widest)
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Value, b: Operand) -> Value:
     """The larger in each lane; `a` where either is NaN."""
     return where(a < b, b, a)
 
 
 @primitive(_widest)
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Value, b: Operand) -> Value:
     """The smaller in each lane; `a` where either is NaN."""
     return where(a > b, b, a)
 
 
 @primitive(lambda vector: vector.dtype)
-def total(vector: Any) -> Any:
+def total(vector: Register) -> Scalar:
     """The sum of the lanes."""
-    return _reduce(vector, lambda a, b: a + b)
+    return _reduce(vector, operator.add)
 
 
 @primitive(lambda vector: vector.dtype)
-def largest(vector: Any) -> Any:
+def largest(vector: Register) -> Scalar:
     return _reduce(vector, maximum)
 
 
 @primitive(lambda truths: types.boolean)
-def every(truths: Any) -> Any:
+def every(truths: Register) -> Scalar:
     """Whether a comparison holds in all lanes."""
-    bits = ir.IntType(truths.type.lanes)
-    return truths.new(
-        types.boolean, truths.builder.icmp_signed("==", truths.builder.bitcast(truths.code, bits), bits(-1))
-    )
+    word = ir.IntType(truths.type.lanes)
+    bits = truths.builder.bitcast(truths.code, word)
+    return truths.new(types.boolean, truths.builder.icmp_signed("==", bits, word(-1)))
 
 
 @primitive(lambda vector, count: Vector(types.boolean, vector.lanes))
-def within(vector: Any, count: Any) -> Any:
+def within(vector: Register, count: Scalar) -> Register:
     """True in the first `count` lanes, for a vector like this one."""
-    return _first(vector, minimum(count, vector.type.lanes))
+    return _first_lanes(vector, minimum(count, vector.type.lanes))
+
+
+def transposed(rows: Sequence[Register]) -> Sequence[Register]:
+    """The columns of a square block of vectors, for use in primitives."""
+    size = len(rows)
+    interleaved = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
+    halves = interleaved[:size], interleaved[size:]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :])
+        rows = [upper.shuffled(half, lower) for upper, lower in pairs for half in halves]
+    return rows
+
+
+# Functions
 
 
 @primitive(_widest)
-def absolute(x: Any) -> Any:
+def absolute(x: Register) -> Register:
     return _elementwise("fabs", x)
 
 
 @primitive(_widest)
-def sqrt(x: Any) -> Any:
+def sqrt(x: Register) -> Register:
     return _elementwise("sqrt", x)
 
 
 @primitive(_widest)
-def exp(x: Any) -> Any:
+def exp(x: Register) -> Register:
     """e to the x, within a few units in the last place. Results near the smallest normal number become zero."""
     limits = _limits(x)
     lowest = (limits.minexp - 1) * math.log(2)
     highest = (limits.maxexp + 0.25) * math.log(2)
     x = minimum(maximum(x, lowest), highest)
-    rounder = (
-        1.5 * 2.0**limits.nmant + limits.maxexp - 2
-    )  # adding this leaves the exponent field of 2ⁿ⁻¹ in the low bits
+    # x = n·log 2 + rest. Adding `rounder` to x / log 2 leaves the exponent field of 2ⁿ⁻¹ in the low bits.
+    rounder = 1.5 * 2.0**limits.nmant + limits.maxexp - 2
     shifted = maximum(x * (1 / math.log(2)) + rounder, rounder + limits.minexp)
     n = shifted - rounder
     rest = x - n * _LN2_HIGH - n * _LN2_LOW
-    terms = [2 / math.factorial(k) for k in range(8 if limits.bits == 32 else 14)]
-    return polynomial(rest, terms) * _from_bits(_bits(shifted) * (1 << limits.nmant), x)
+    terms = 8 if limits.bits == 32 else 14
+    twice_exp_rest = polynomial(rest, [2 / math.factorial(k) for k in range(terms)])
+    half_power_of_two = _from_bits(_bits(shifted) * (1 << limits.nmant), x)
+    return twice_exp_rest * half_power_of_two
 
 
 @primitive(_widest)
-def log(x: Any) -> Any:
+def log(x: Register) -> Register:
     return _unless_abnormal(x, _log_of_normal(x), "log")
 
 
 @primitive(_widest)
-def power(x: Any, exponent: Any) -> Any:
+def power(x: Register, exponent: Operand) -> Register:
     return _unless_abnormal(x, exp(_log_of_normal(x) * exponent), "pow", exponent)
 
 
-def transposed(rows: Sequence[Any]) -> list[Any]:
-    """The columns of a square block of vectors, for use in primitives."""
-    size = len(rows)
-    rows = list(rows)
-    interleave = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(rows[: size // 2], rows[size // 2 :])
-        rows = [a.shuffled(half, b) for a, b in pairs for half in (interleave[:size], interleave[size:])]
-    return rows
+def _log_of_normal(x: Register) -> Register:
+    limits = _limits(x)
+    # x = m·2ⁿ with m between √½ and √2, and log m = 2·atanh((m - 1) / (m + 1)).
+    root_half = x.convert(math.sqrt(0.5), x.type)
+    exponent_bits = (_bits(x) - _bits(root_half)) & -(1 << limits.nmant)
+    m = _from_bits(_bits(x) - exponent_bits, x)
+    scaled_n = x.new(x.type, x.builder.sitofp(exponent_bits.code, x.code.type))
+    ratio = (m - 1) / (m + 1)
+    terms = 5 if limits.bits == 32 else 11
+    log_m = ratio * polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(terms)])
+    return log_m + scaled_n * (math.log(2) / 2**limits.nmant)
 
 
-_LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
-_LN2_LOW = -2.1219444005469058277e-4
+def _unless_abnormal(x: Register, quick: Register, function: str, *arguments: Operand) -> Register:
+    """The quick result if every lane is a positive normal number, and otherwise the C library's."""
+    result = Variable(quick)
+    is_normal = (x >= float(_limits(x).tiny)) & (x < math.inf)
+    with either(every(is_normal)) as (normal, abnormal):
+        with normal:
+            pass
+        with abnormal:
+            result.value = _elementwise(function, x, *arguments)
+    return result.value
 
 
-def _load(type: Vector, array: Any, index: Any, count: Any) -> Any:
+def _load(type: Vector, array: Memory, index: Operand, count: Scalar | None) -> Register:
     zero = array.convert(0, type)
     if count is None:
         return zero.new(type, array.builder.load(_address(array, index, type.lanes, zero), align=1))
@@ -238,79 +281,62 @@ def _load(type: Vector, array: Any, index: Any, count: Any) -> Any:
         with whole:
             result.value = _load(type, array, index, None)
         with ragged:
-            operands = _address(array, index, count, zero), cgutils.int32_t(1), _first(zero, count).code, zero.code
-            result.value = zero.new(type, _call("masked.load", zero, zero.code.type, operands))
+            address = _address(array, index, count, zero)
+            alignment = cgutils.int32_t(1)
+            mask = _first_lanes(zero, count).code
+            loaded = _intrinsic("masked.load", zero, zero.code.type, [address, alignment, mask, zero.code])
+            result.value = zero.new(type, loaded)
     return result.value
 
 
-def _log_of_normal(x: Any) -> Any:
-    limits = _limits(x)
-    # x = m·2ⁿ with m between √½ and √2, and log m = 2·atanh((m - 1) / (m + 1)).
-    shifted = (_bits(x) - _bits(x.convert(math.sqrt(0.5), x.type))) & -(1 << limits.nmant)
-    m = _from_bits(_bits(x) - shifted, x)
-    n = x.new(x.type, x.builder.sitofp(shifted.code, x.code.type))
-    ratio = (m - 1) / (m + 1)
-    terms = [2 / (2 * k + 1) for k in range(5 if limits.bits == 32 else 11)]
-    return ratio * polynomial(ratio * ratio, terms) + n * (math.log(2) / 2**limits.nmant)
-
-
-def _unless_abnormal(x: Any, quick: Any, function: str, *arguments: Any) -> Any:
-    """The quick result if every lane is a positive normal number, and otherwise the C library's."""
-    result = Variable(quick)
-    with either(every((x >= float(_limits(x).tiny)) & (x < math.inf))) as (normal, abnormal):
-        with normal:
-            pass
-        with abnormal:
-            result.value = _elementwise(function, x, *arguments)
-    return result.value
-
-
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    result: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = x * result + coefficient
-    return result
-
-
-def _reduce(vector: Any, combine: Any) -> Any:
+def _reduce(vector: Register, combine: Callable[[Register, Register], Register]) -> Scalar:
     size = vector.type.lanes
     for level in range(1, size.bit_length()):
-        vector = combine(vector, vector.shuffled([lane ^ (size >> level) for lane in range(size)]))
+        partners = [lane ^ (size >> level) for lane in range(size)]
+        vector = combine(vector, vector.shuffled(partners))
     return vector.new(vector.type.dtype, vector.builder.extract_element(vector.code, cgutils.int32_t(0)))
 
 
-def _limits(vector: Any) -> np.finfo:
+def _limits(vector: Register) -> np.finfo:
     return np.finfo(vector.type.dtype.name)
 
 
-def _integers(vector: Any) -> Vector:
+def _integers_like(vector: Register) -> Vector:
     return Vector(types.Integer.from_bitwidth(vector.type.dtype.bitwidth), vector.type.lanes)
 
 
-def _bits(vector: Any) -> Any:
-    type = _integers(vector)
+def _bits(vector: Register) -> Register:
+    type = _integers_like(vector)
     return vector.new(type, vector.builder.bitcast(vector.code, vector.context.get_value_type(type)))
 
 
-def _from_bits(bits: Any, like: Any) -> Any:
+def _from_bits(bits: Register, like: Register) -> Register:
     return like.new(like.type, like.builder.bitcast(bits.code, like.code.type))
 
 
-def _first(vector: Any, count: Any) -> Any:
-    type = _integers(vector)
-    return vector.new(type, ir.Constant(vector.context.get_value_type(type), list(range(type.lanes)))) < count
+def _first_lanes(vector: Register, count: Scalar) -> Register:
+    type = _integers_like(vector)
+    numbers = ir.Constant(vector.context.get_value_type(type), list(range(type.lanes)))
+    return vector.new(type, numbers) < count
 
 
-def _address(array: Any, index: Any, count: Any, vector: Any) -> ir.Value:
+def _address(array: Memory, index: Operand, count: Operand, vector: Register) -> ir.Value:
     return array.builder.bitcast(array.pointer(index, count), vector.code.type.as_pointer())
 
 
-def _elementwise(function: str, x: Any, *others: Any) -> Any:
-    return x.new(x.type, _call(function, x, x.code.type, [x.convert(value, x.type).code for value in (x, *others)]))
+def _elementwise(function: str, x: Register, *others: Operand) -> Register:
+    operands = [x.convert(value, x.type).code for value in (x, *others)]
+    return x.new(x.type, _intrinsic(function, x, x.code.type, operands))
 
 
-def _call(function: str, vector: Any, returns: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
+def _intrinsic(function: str, vector: Register, returns: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
     """Call the LLVM intrinsic of this name for this vector's type."""
-    name = f"llvm.{function}.v{vector.type.lanes}f{vector.type.dtype.bitwidth}" + ".p0" * function.startswith("masked")
+    name = f"llvm.{function}.v{vector.type.lanes}f{vector.type.dtype.bitwidth}"
+    if function.startswith("masked"):
+        name += ".p0"
+    return _call(vector.builder, name, returns, operands)
+
+
+def _call(builder: ir.IRBuilder, name: str, returns: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
     signature = ir.FunctionType(returns, [operand.type for operand in operands])
-    return vector.builder.call(cgutils.get_or_insert_function(vector.builder.module, signature, name), operands)
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)

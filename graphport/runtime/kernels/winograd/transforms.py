@@ -1,0 +1,149 @@
+"""Along one axis: expanding lines into their values at Winograd's points, and contracting those into lines again."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from graphport.runtime.kernels.compiler import (
+    Memory,
+    Native,
+    Register,
+    Scalar,
+    Variable,
+    either,
+    loop,
+    primitive,
+    when,
+)
+from graphport.runtime.kernels.vector import lanes, load, maximum, splat, store, total, where
+from graphport.runtime.kernels.winograd.plan import FIELDS, OUTPUTS, POINTS, TAPS, Axis
+
+FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round several times less than 0, ±1, ±2
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Takes a polynomial's coefficients to its values. That at infinity is the leading coefficient."""
+    return np.vstack([np.vander(FINITE_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _vanishing_elsewhere(point: float) -> np.ndarray:
+    """The coefficients of the polynomial that is zero at every other finite point."""
+    roots = [other for other in FINITE_POINTS if other != point]
+    coefficients = np.poly(roots)[::-1]
+    return np.pad(coefficients, (0, POINTS - len(coefficients)))
+
+
+# What takes an image's lines, a filter's taps and an output's lines to the points (Toom-Cook).
+_IMAGE = np.array([_vanishing_elsewhere(point) for point in (*FINITE_POINTS, math.inf)])
+_FILTER = _evaluation(TAPS) / (_IMAGE * _evaluation(POINTS)).sum(axis=1, keepdims=True)
+_OUTPUT = _evaluation(OUTPUTS)
+
+
+class _Line(NamedTuple):
+    start: Scalar
+    is_inside: Scalar  # the image, rather than its padding
+
+
+class _Place(NamedTuple):
+    """One vector of one tile. The lanes are counted only for the ragged vector at the end of a line."""
+
+    lines: Sequence[_Line]
+    points: Sequence[Scalar]  # where the tile starts at each
+    offset: Scalar  # from those starts
+    line_lanes: Scalar | None = None
+    point_lanes: Scalar | None = None
+
+
+def _sweep(
+    tensor: Memory, fields: Memory, first: Scalar, count: Scalar, height: int, step: Callable[[_Place], None]
+) -> None:
+    """Emit `step` for each vector of `count` tiles, of `height` lines each."""
+    axis = Axis(*(fields[i] for i in range(FIELDS)))
+    size = lanes(tensor)
+    image = Variable(first // axis.tiles)
+    tile = Variable(first - image.value * axis.tiles)
+    whole_vectors = axis.run & -size
+    with loop(count) as slab:
+        top = tile.value * OUTPUTS - axis.pad
+        corner = (image.value * axis.extent + top) * axis.run
+        lines = [_Line(corner + i * axis.run, (top >= -i) & (top < axis.extent - i)) for i in range(height)]
+        inner_lines = [_Line(line.start, tensor.convert(True, types.boolean)) for line in lines]
+        points = [axis.offset + point * axis.plane + slab * axis.pitch for point in range(POINTS)]
+        with either(lines[0].is_inside & lines[-1].is_inside) as (interior, border):
+            with interior, loop(whole_vectors, size) as offset:
+                step(_Place(inner_lines, points, offset))
+            with border, loop(whole_vectors, size) as offset:
+                step(_Place(lines, points, offset))
+        with when(whole_vectors < axis.run):
+            step(_Place(lines, points, whole_vectors, axis.run - whole_vectors, axis.pitch - whole_vectors))
+        ends_image = tile.value + 1 == axis.tiles
+        image.value = where(ends_image, image.value + 1, image.value)
+        tile.value = where(ends_image, 0, tile.value + 1)
+
+
+def _apply(matrix: np.ndarray, vectors: Sequence[Register]) -> list[Register]:
+    """The matrix times a column of vectors, with no work for its zeros and ones."""
+    results = []
+    for row in matrix.tolist():
+        terms = [vector if factor == 1 else vector * factor for factor, vector in zip(row, vectors) if factor]
+        results.append(_sum(terms[::-1]))
+    return results
+
+
+def _sum(vectors: Sequence[Register]) -> Register:
+    return sum(vectors[1:], start=vectors[0])
+
+
+def _expansion(matrix: np.ndarray) -> Native:
+    @primitive()
+    def expand(source: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar) -> None:
+        def step(place: _Place) -> None:
+            vectors = [Variable(splat(source, 0)) for _ in place.lines]
+            for vector, line in zip(vectors, place.lines):
+                with when(line.is_inside):
+                    vector.value = load(source, line.start + place.offset, place.line_lanes)
+            results = _apply(matrix, [vector.value for vector in vectors])
+            for point, result in zip(place.points, results):
+                store(scratch, point + place.offset, result, place.point_lanes)
+
+        _sweep(source, axis, first, count, matrix.shape[1], step)
+
+    return expand
+
+
+def _contraction(matrix: np.ndarray) -> Native:
+    @primitive(lambda target, *_: target.dtype)
+    def contract(
+        target: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar,
+        bias: Memory, accumulate: Scalar, relu: Scalar,
+    ) -> Scalar:  # fmt: skip
+        """Returns 0 if all the results are finite, and else NaN."""
+        poison = Variable(splat(target, 0))
+
+        def step(place: _Place) -> None:
+            count = place.line_lanes
+            results = _apply(matrix, [load(scratch, point + place.offset, count) for point in place.points])
+            poison.value += _sum(results) * 0
+            for result, line in zip(map(Variable, results), place.lines):
+                at = line.start + place.offset
+                with when(line.is_inside):
+                    with when(bias.size > 0):
+                        result.value += load(bias, place.offset, count)
+                    with when(accumulate):
+                        result.value += load(target, at, count)
+                    store(target, at, where(relu, maximum(result.value, 0), result.value), count)
+
+        _sweep(target, axis, first, count, len(matrix), step)
+        return total(poison.value)
+
+    return contract
+
+
+expand_image = _expansion(_IMAGE)
+expand_filter = _expansion(_FILTER)
+expand_output = _expansion(_OUTPUT)
+contract_output = _contraction(_OUTPUT.T)
+contract_flipped_filter = _contraction(_FILTER.T[::-1])
