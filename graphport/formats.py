@@ -41,7 +41,25 @@ _ROWS = (
     Format("graphdef", "importer.tensorflow", "exporter.tensorflow", suffixes=(".pb", ".pbtxt")),
     Format("savedmodel", "importer.tensorflow", "exporter.tensorflow", files=SAVED_MODEL_FILES, has_signatures=True),
     Format("checkpoint", "importer.tensorflow", suffixes=(".meta",), has_signatures=True),
+    Format(
+        "tflite",
+        "importer.tflite",
+        suffixes=(".tflite", ".lite"),
+        magic=(4, b"TFL3"),
+        wraps=("graphdef",),  # a Flex operator is a TensorFlow node
+        has_signatures=True,
+    ),
     Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",), holds_backprop_ops=True),
+    # A TensorFlow.js folder may hold a metadata.json too, so its row comes first.
+    Format("tfjs", "importer.tfjs", suffixes=(".json",), files=("model.json",), wraps=("keras", "graphdef")),
+    Format(
+        "keras",
+        "importer.keras",
+        suffixes=(".keras", ".h5", ".hdf5"),
+        files=("metadata.json",),
+        entry="metadata.json",
+        magic=(0, b"\x89HDF"),
+    ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 READABLE = tuple(FORMATS)

@@ -117,25 +117,31 @@ def lstm_step(
     clip: float = 0,
     gate: Activation = op.Sigmoid,
     squash: Activation = op.Tanh,
+    norm: Callable[[str, Tensor], Tensor] = lambda letter, total: total,
 ) -> LSTMStep:
-    """`sums` holds each gate before its activation, by letter. A positive `clip` limits the new cell state."""
-    input_sum = sums["i"]
+    """`sums` holds each gate before its activation, by letter. Without an "i", what is forgotten is let in.
+
+    A positive `clip` limits the new cell state. `norm` acts on each gate's sum, once the peephole is added.
+    """
     forget_sum = sums["f"]
     output_sum = sums["o"]
     if peepholes:
-        input_sum = input_sum + c * peepholes.input
         forget_sum = forget_sum + c * peepholes.forget
     if forget_bias:
         forget_sum = forget_sum + forget_bias
-    input_gate = gate(input_sum)
-    candidate = squash(sums["c"])
-    forget_gate = gate(forget_sum)
+    forget_gate = gate(norm("f", forget_sum))
+    if "i" in sums:
+        input_sum = sums["i"] + c * peepholes.input if peepholes else sums["i"]
+        input_gate = gate(norm("i", input_sum))
+    else:
+        input_gate = 1 - forget_gate
+    candidate = squash(norm("c", sums["c"]))
     c = candidate * input_gate + c * forget_gate
     if clip > 0:
         c = op.Clip(c, -clip, clip)
     if peepholes:
         output_sum = output_sum + c * peepholes.output
-    output_gate = gate(output_sum)
+    output_gate = gate(norm("o", output_sum))
     squashed_c = squash(c)
     return LSTMStep(input_gate, c, forget_gate, output_gate, candidate, squashed_c, output_gate * squashed_c)
 

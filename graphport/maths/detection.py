@@ -42,8 +42,13 @@ def suppress_batch(boxes: Tensor, scores: Tensor, rule: Suppression) -> Tensor:
     return op.NonMaxSuppression(single(boxes), single(scores), vector(rule.limit), max_overlap, min_score)
 
 
-def suppress_softly(boxes: Tensor, scores: Tensor, rule: Suppression, sigma: Tensor) -> tuple[Tensor, Tensor]:
-    """The kept boxes and their final scores. A positive `sigma` lowers an overlapping box's score, and keeps it."""
+def suppress_softly(
+    boxes: Tensor, scores: Tensor, rule: Suppression, sigma: Tensor, also_hard: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The kept boxes and their final scores. A positive `sigma` lowers an overlapping box's score.
+
+    Such a box is then kept however far it overlaps, unless `also_hard`.
+    """
     if sigma.const is not None and sigma.const == 0:
         kept = suppress(boxes, scores, rule).astype(np.int32)
         return kept, scores[kept]
@@ -57,7 +62,8 @@ def suppress_softly(boxes: Tensor, scores: Tensor, rule: Suppression, sigma: Ten
         intersections = op.Max(op.Min(high, high[best]) - op.Max(low, low[best]), 0).prod(1)
         overlaps = where(intersections > 0, intersections / (areas + areas[best] - intersections), 0)
         decay = where(is_soft, -0.5 / single(sigma), 0)
-        return op.Exp(decay * overlaps * overlaps), is_soft | (overlaps <= single(rule.max_overlap))
+        stays = overlaps <= single(rule.max_overlap)
+        return op.Exp(decay * overlaps * overlaps), stays if also_hard else stays | is_soft
 
     kept, final = _select_greedily(single(scores), rule.limit, single(rule.min_score), effect)
     return kept, final.astype(scores.dtype)

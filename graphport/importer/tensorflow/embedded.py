@@ -1,0 +1,56 @@
+"""A single TensorFlow node inside a file of another format, such as a Flex operator of TFLite."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.tensorflow.driver import Findings, Importer
+from graphport.importer.tensorflow.program import IDENTITIES, Attributes
+from graphport.importer.tensorflow.registry import rule_names
+from graphport.importer.tensorflow.source import Source
+from graphport.importer.tensorflow.values import resolved
+from graphport.ir import GraphBuilder, Tensor
+from graphport.schemas.tensorflow import messages
+from graphport.schemas.tensorflow.opdefs import find_op
+
+
+class EmbeddedNode:
+    def __init__(self, serialized: bytes) -> None:
+        try:
+            self._proto = messages.NodeDef.FromString(serialized)
+        except DecodeError as error:
+            raise InvalidModel(f"its TensorFlow node is damaged: {error}") from None
+
+    @property
+    def is_supported(self) -> bool:
+        return self._proto.op in rule_names() | IDENTITIES
+
+    @property
+    def element_dtype(self) -> np.dtype:
+        """That of an op on lists."""
+        opdef = find_op(self._proto.op)
+        if opdef is None:
+            raise InvalidModel(f"TensorFlow has no op {self._proto.op!r}")
+        return Attributes(self._proto, opdef)["element_dtype"]
+
+    def apply(self, builder: GraphBuilder, inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+        """Add what computes the node's first `count` outputs, by importing a graph that holds it alone."""
+        names = [f"input{number}" for number in range(len(inputs))]
+        graph = messages.GraphDef(node=[{"name": name, "op": "Placeholder"} for name in names])
+        graph.node.add(name=self._proto.op, op=self._proto.op, input=names, attr=self._proto.attr)
+        source = Source(graph, b"", Path())
+        function = source.library.main([(name, 0) for name in names], [(self._proto.op, k) for k in range(count)])
+        importer = Importer(source, builder, Findings())
+        results = importer.run(function, dict(enumerate(inputs)), function.results)
+        for error in importer.errors.values():  # the caller knows better what to call the node
+            kind = InvalidModel if isinstance(error, InvalidModel) else Unsupported
+            raise kind(error.problems[0].message)
+        tensors = [resolved(result) for result in results]
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise Unsupported("it gives a list, a table or a variable, which cannot be passed on here")
+        return list(map(importer.after_checks, tensors))
