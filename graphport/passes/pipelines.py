@@ -16,6 +16,7 @@ from graphport.passes.freeze import Folding, freeze, hoist_weights
 from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
 from graphport.passes.fusions.formulas import Formulas
 from graphport.passes.gradient_stops import is_stop, read_stops
+from graphport.passes.integers import suit_integer_kernels
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.legalize import legalize, needs_repair
 from graphport.passes.lower import keep_none, lower, lower_keeping_stops
@@ -107,6 +108,7 @@ def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none) -> None:
     simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
     rewrite(graph, first_of(affine.rules, strides.rules))
     strides.stride_early(graph)
+    suit_integer_kernels(graph)
     freeze(graph)
 
 
