@@ -102,6 +102,11 @@ def derived(array: Array, sources: Sequence[ir.Value]) -> Tensor:
     if not weights:
         return constant(array)
     chief = max(weights, key=lambda value: (_bytes(value), value.metadata_props.get("trainable") != "false"))
+    return successor(array, chief)
+
+
+def successor(array: Array, chief: ir.Value) -> Tensor:
+    """A weight with the metadata of an initializer, and with its name once that is gone."""
     name = chief.meta.get(_HEIR, chief.name)
     result = weight(name, array)
     result.value.meta[_HEIR] = name
@@ -109,12 +114,18 @@ def derived(array: Array, sources: Sequence[ir.Value]) -> Tensor:
     return result
 
 
-def freeze(graph: Graph) -> None:
-    """Store each constant once, as an initializer. Equal weights stay apart: training would tie them together."""
+def inherit_names(graph: Graph) -> None:
+    """Give each computed weight the name of the one that it succeeds, if that is gone."""
     main = graph.model.graph
     for value in list(main.initializers.values()):
         if (name := value.meta.pop(_HEIR, None)) and name not in main.initializers:
             value.name = name
+
+
+def freeze(graph: Graph) -> None:
+    """Store each constant once, as an initializer. Equal weights stay apart: training would tie them together."""
+    inherit_names(graph)
+    main = graph.model.graph
     stored: dict[Hashable, ir.Value] = {}
     for body in values.graphs_in(main):
         nodes = [node for node in body if node.op_type == "Constant" and not node.outputs[0].is_graph_output()]

@@ -7,12 +7,12 @@ import onnx_ir as ir
 from graphport.ir import Graph, values
 from graphport.ir.analysis import analyze
 from graphport.ir.rewrite import Results, as_list, call, inputs_of, repeat, rewrite
-from graphport.passes.contrib import attention, layers
+from graphport.passes.contrib import attention, layers, quantized
 from graphport.passes.prepare import prepare
 
 _DOMAIN = "com.microsoft"
 
-EXPANSIONS = layers.EXPANSIONS | attention.EXPANSIONS
+EXPANSIONS = layers.EXPANSIONS | attention.EXPANSIONS | quantized.EXPANSIONS
 
 
 def expand_contrib(graph: Graph) -> None:
