@@ -87,9 +87,10 @@ class _State:
         name = f"{self.owner}/{name}"
         if name in self.values:  # from an earlier call of the same layer
             return self.values[name]
-        if not all(isinstance(size, int) for size in zeros.shape):
+        sizes = [size for size in zeros.shape if isinstance(size, int)]
+        if len(sizes) < zeros.rank:
             raise Unsupported("it is stateful, so its batch size must be known; --shape gives the inputs' shapes")
-        return input_with_default(self.builder, f"{name}_in", np.zeros(zeros.shape, zeros.dtype))  # type: ignore[arg-type]
+        return input_with_default(self.builder, f"{name}_in", np.zeros(sizes, zeros.dtype))
 
     def write(self, name: str, value: Tensor) -> None:
         self.values[f"{self.owner}/{name}"] = value

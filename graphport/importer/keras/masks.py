@@ -46,6 +46,7 @@ class Masks:
         """A call's keywords, with the masks that Keras would add to them."""
         given = {key: value for key, value in kwargs.items() if not key.endswith("mask") or _is_set(value)}
         tensors = leaves(Use, args[:1])
+        mask: Use | list[Use | None] | None
         if layer.kind in _MULTI_HEAD:
             return self._attention_arguments(layer, args, given)
         if layer.kind in RECURRENT:

@@ -15,7 +15,7 @@ Operand = Any  # a Tensor, an array, a Python number or a list of them
 def promoted(*operands: Operand) -> list[Tensor]:
     """The operands as tensors of one type. A Python number counts only by its kind."""
     tensors = [as_tensor(each) for each in operands if not _is_weak(each)]
-    dtype = functools.reduce(_join, (x.dtype for x in tensors), np.dtype(bool))
+    dtype: np.dtype[Any] = functools.reduce(_join, (x.dtype for x in tensors), np.dtype(bool))
     for number in filter(_is_weak, operands):
         kind = np.asarray(number).dtype.kind
         if kind == "f" and dtype.kind in "biu":

@@ -32,6 +32,7 @@ RULES = RuleTable(
         "name",
         "trainable",
         "seed",
+        "rng_type",
         "use_bias",
         "batch_input_shape",
         "input_shape",

@@ -193,7 +193,7 @@ def _slots_in_order(place: Place, version: Version, is_custom: IsCustom) -> list
 def _without_repeats(slots: list[Slot]) -> list[Slot]:
     """Most versions list a layer that two nested models share only once. Not all say that it is shared."""
     first: dict[tuple[str, str], Layer] = {}
-    kept = {}
+    kept: dict[tuple[int, str], Slot] = {}
     for slot in slots:
         layer = slot.place.layer
         if slot.place.path.rpartition("/")[0].endswith("layers"):

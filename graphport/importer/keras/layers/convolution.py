@@ -131,7 +131,7 @@ def transposed_convolution(
     kernel_size = per_axis(kernel_size, x)
     require_shape("the kernel", kernel, (*kernel_size, filters, x.shape[1]))
     sliding = sliding_of(x, strides, padding, dilation_rate)
-    extras = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
+    extras: list[Any] = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
     axes = zip(sizes(x, 2), extents(kernel_size, sliding.dilations), sliding.strides, extras, strict=True)
     spatial = [_grown_size(*axis, padding=sliding.padding) for axis in axes]
     y = transposed_conv(x, filters_first(kernel), spatial, sliding, bias)

@@ -271,7 +271,7 @@ RULES.add({"ReLU": activations.relu, "ELU": activations.elu})
 def dropout(
     x: Tensor, *, rate: float, noise_shape: Sequence[int | None] | None = None, training: bool | None
 ) -> Tensor:
-    shape = [1] * (x.rank - len(noise_shape)) + list(noise_shape) if noise_shape else []
+    shape = [*[1] * (x.rank - len(noise_shape)), *noise_shape] if noise_shape else []
     return drop(x, rate, [axis for axis, size in enumerate(shape) if size == 1], training)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphport.errors import InvalidModel
 from graphport.importer.keras import activations
 from graphport.importer.keras.promotion import Operand, as_float, as_tensor, promoted
 from graphport.importer.keras.registry import RULES, rule
@@ -222,11 +223,19 @@ enter_rows(
             *promoted(x, clip_value_min, clip_value_max)
         ),
         "math.atan2": lambda y, x: special.atan2(*promoted(y, x)),
-        "__operators__.eq": lambda x, other: Tensor.eq(*promoted(x, other)),
-        "__operators__.ne": lambda x, other: ~Tensor.eq(*promoted(x, other)),
         "dtypes.complex": lambda real, imag: complex_numbers.complex_of(*promoted(real, imag)),
     }
 )
+
+
+@rule("tf.__operators__.eq", "tf.__operators__.ne")
+def compare(x: Tensor, other: Operand = None, *, kind: str) -> Tensor:
+    if other is None:
+        raise InvalidModel(
+            "Keras did not save what it compares with, nor can it load this. Use tf.equal or tf.not_equal"
+        )
+    is_equal = Tensor.eq(*promoted(x, other))
+    return is_equal if kind.endswith("eq") else ~is_equal
 
 
 @rule("tf.math.add_n")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphport.errors import Unsupported
+from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.core import EPSILON
 from graphport.importer.keras.layers.normalization import Axes, axes_of
 from graphport.importer.keras.ops.elementwise import cast, enter_rows
@@ -198,7 +198,9 @@ def keras_einsum(*operands: Operand, subscripts: str) -> Tensor:
 
 
 @rule("tf.einsum", ignores=["optimize"])
-def tf_einsum(equation: str, inputs: Any) -> Tensor:
+def tf_einsum(equation: str, inputs: Any = None) -> Tensor:
+    if inputs is None:
+        raise InvalidModel("Keras did not save its operands, nor can it load this. Use EinsumDense, Dot or tf.matmul")
     return keras_einsum(*inputs, subscripts=equation)
 
 
@@ -208,7 +210,7 @@ enter_rows(
         "Outer": lambda a, b: tensordot(as_tensor(a).reshape(-1), as_tensor(b).reshape(-1), 0),
         "Vdot": lambda a, b: tensordot(as_tensor(a).reshape(-1), as_tensor(b).reshape(-1), 1),
         "Det linalg.det": linalg.determinant,
-        "Inv linalg.inv": linalg.inverse,
+        "Inv linalg.inv": lambda a: linalg.solve(a, linalg.identity(a, a.dim(-1), a.dim(-1))),
     }
 )
 
