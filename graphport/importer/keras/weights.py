@@ -185,6 +185,8 @@ def _slots_in_order(place: Place, version: Version, is_custom: IsCustom) -> list
         if not is_custom(each.layer):
             _refuse_quantization(each.layer)
             slots += [Slot(each, role) for role in roles_of(each.layer)]
+            if version < (3, 0) and each.layer.config.get("output_mode") == "tf_idf":
+                slots.append(Slot(each, "idf_weights"))
     if version >= (3, 0) and not place.layer.trainable:
         return slots
     return sorted(slots, key=lambda slot: not (slot.place.layer.trainable and is_learned(slot.place.layer, slot.role)))

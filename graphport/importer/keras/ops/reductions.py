@@ -210,7 +210,7 @@ enter_rows(
         "Outer": lambda a, b: tensordot(as_tensor(a).reshape(-1), as_tensor(b).reshape(-1), 0),
         "Vdot": lambda a, b: tensordot(as_tensor(a).reshape(-1), as_tensor(b).reshape(-1), 1),
         "Det linalg.det": linalg.determinant,
-        "Inv linalg.inv": lambda a: linalg.solve(a, linalg.identity(a, a.dim(-1), a.dim(-1))),
+        "Inv linalg.inv": lambda a: linalg.lu(a).inverse(),
     }
 )
 
