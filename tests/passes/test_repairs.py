@@ -188,3 +188,11 @@ def test_int8_products_cannot_saturate(name, rng, tmp_path, monkeypatch):
 def test_weights_of_seven_bits_stay_signed(rng, tmp_path):
     proto = model_of(PRODUCTS["stored"], {"x": np.zeros((2, 8), np.uint8)}, w=rng.integers(-64, 65, (8, 4), np.int8))
     assert written(proto, tmp_path).graph.initializer == proto.graph.initializer
+
+
+def test_float_weights_between_quantized_tensors_are_not_rounded(rng, tmp_path):
+    body = "a = DequantizeLinear(x, one, zero) c = Conv(a, w) y = QuantizeLinear(c, one, zero)"
+    feeds = {"x": np.uint8([0, 250]).reshape(1, 2, 1, 1)}
+    proto = model_of(body, feeds, w=floats(100, 0.2).reshape(1, 2, 1, 1), one=np.float32(1), zero=np.uint8(0))
+    for got in results(proto, feeds, tmp_path):
+        assert got.item() == 50

@@ -15,7 +15,7 @@ from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.signatures import OPSET, signature
 from graphport.passes.downgrade.rules import RULES
 from graphport.passes.legalize import rules as legalizing
-from graphport.passes.legalize.repairs.windows import may_drop_a_window
+from graphport.passes.legalize.repairs.windows import may_drop_a_window, with_plain_padding
 from graphport.passes.legalize.support import runs, types_of
 from graphport.passes.legalize.widen import widen
 
@@ -37,7 +37,7 @@ def move_to_opset(graph: Graph, opset: int) -> None:
             if opset < since <= current and (results := call(function, node)) is not None:
                 return results
         if opset < 22 <= current and may_drop_a_window(node):
-            return call(legalizing.RULES[node.op_type], node)
+            return with_plain_padding(node)
         if opset > current and _is_new_function(node, current):
             return expand(node)
         lack = _lack(node, current, opset)

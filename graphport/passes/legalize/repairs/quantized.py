@@ -31,6 +31,7 @@ _WEIGHTS = {
     "QLinearConv": {3: 5},
     "QLinearMatMul": {3: 5},
 }
+_NARROW = (ir.DataType.INT2, ir.DataType.INT4, ir.DataType.UINT2, ir.DataType.UINT4)
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")  # which its optimizer quantizes
 
@@ -73,6 +74,9 @@ def _is_depthwise(node: ir.Node, w: ir.Value | None) -> bool:
 
 
 def _is_large(w: ir.Value | None) -> bool:
+    source = None if w is None else w.producer()
+    if source is not None and source.op_type == "Cast" and source.inputs[0] and source.inputs[0].dtype in _NARROW:
+        return False
     numbers = None if w is None else values.known(w)
     return numbers is None or numbers.min(initial=0) < -SAFE_WEIGHT or numbers.max(initial=0) > SAFE_WEIGHT
 
@@ -123,3 +127,35 @@ def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, output_
         steps = steps - zero.astype(np.float32).reshape(())
     dtype = ir.DataType(output_dtype).numpy() if output_dtype else scale.dtype
     return op.Mul(steps, scale.astype(np.float32).reshape(())).astype(dtype)
+
+
+def _has_float_weights_among_integers(node: ir.Node) -> bool:
+    x, w = node.inputs[:2]
+    if not _is_dequantized(x) or _is_dequantized(w):
+        return False
+    readers = list(node.outputs[0].consumers())
+    for reader in readers:
+        if reader.op_type in ("Clip", "Relu", *_MOVERS):
+            readers += reader.outputs[0].consumers()
+    return any(reader.op_type == "QuantizeLinear" for reader in readers)
+
+
+def _apart_from_its_input(node: ir.Node) -> list[Tensor]:
+    """Its optimizer does not see through a Sum of one."""
+    x, *others = inputs_of(node)
+    return repeat(node, [op.Sum(x), *others])
+
+
+# Its optimizer would round the weights to 8 bits, unasked.
+add_repair(
+    Repair("float weights", _has_float_weights_among_integers, _apart_from_its_input), "Conv", "ConvTranspose", "Gemm"
+)
+
+
+def _follows_a_float_pool(node: ir.Node) -> bool:
+    pool = None if node.inputs[0] is None else node.inputs[0].producer()
+    return pool is not None and pool.op_type == "MaxPool" and not _is_dequantized(pool.inputs[0])
+
+
+# Not wrong, but slow: its optimizer would quantize ahead of the pool, whose 8-bit kernel is fast only channels-last.
+add_repair(Repair("float pool", _follows_a_float_pool, _apart_from_its_input), "QuantizeLinear")
