@@ -33,18 +33,19 @@ def load(
 ) -> Graph:
     """Read a model, or the part of it between `inputs` and `outputs`, which may name inner tensors.
 
-    `shapes` fixes the shapes of inputs. `signature` and `tag` choose within a SavedModel. `format` overrides the
+    `shapes` fixes or frees inputs' sizes. `signature` and `tag` choose within a SavedModel. `format` overrides the
     guess from the path. `custom_layers` gives a function `(x, config, weights)` over Tensors for each Keras layer that
     is not built in.
     """
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
     selection = dataclasses.replace(selection, custom_layers=custom_layers or {})
     if isinstance(path, ModelProto):
-        return onnx.from_memory(path, selection).free_when_dropped()
+        return _with_free_batch(onnx.from_memory(path, selection), selection).free_when_dropped()
     file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
         graph: Graph = _reader(format, selection).read(file, format, selection)
+        graph = _with_free_batch(graph, selection)
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
@@ -83,6 +84,14 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidInput(f"Expected a path or an onnx.ModelProto, not {type(path).__name__}")
     return atomic.as_path(path)
+
+
+def _with_free_batch(graph: Graph, selection: Selection) -> Graph:
+    if not selection.shapes:
+        return graph
+    from graphport.passes.batch import free_batch  # which loads every pass
+
+    return free_batch(graph, selection.shapes)
 
 
 def _reader(format: str, selection: Selection) -> ModuleType:

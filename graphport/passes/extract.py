@@ -24,35 +24,44 @@ def extract(
     main = graph.model.graph
     was_analyzed = graph.analyzed
     tensors = {str(value.name): value for value in values.values_in(main)}
-    fixed = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
-    for value in main.inputs:
-        if value in fixed:
-            fix_shape(value, fixed.pop(value))
+
+    def find(names: Sequence[str]) -> list[ir.Value]:
+        return list(dict.fromkeys(tensors[resolve(name, tensors)] for name in names))
+
+    own_inputs = list(main.inputs)
+    wanted_shapes = {tensors[resolve(name, tensors)]: shape for name, shape in shapes.items()}
+    for value in own_inputs:
+        if value in wanted_shapes:
+            fix_shape(value, wanted_shapes.pop(value))
     analyze(graph, trust=was_analyzed)
+
     if outputs is not None:
         main.outputs.clear()
-        main.outputs.extend(dict.fromkeys(tensors[resolve(name, tensors)] for name in outputs))
-    own_inputs = list(main.inputs)
-    chosen = dict.fromkeys(tensors[resolve(name, tensors)] for name in inputs or ())
-    cuts = {value: value if value in own_inputs else _cut(value, fixed.pop(value, None)) for value in chosen}
-    if fixed:
-        raise InvalidInput(f"--shape names {', '.join(repr(value.name) for value in fixed)}, which is not an input")
+        main.outputs.extend(find(outputs))
+    starts = []
+    for value in find(inputs or ()):
+        starts.append(value if value in own_inputs else _cut(value, wanted_shapes.pop(value, None)))
+    if wanted_shapes:
+        names = ", ".join(repr(value.name) for value in wanted_shapes)
+        raise InvalidInput(f"--shape names {names}, which is not an input")
+
     prune(main)
     needed = [value for value in own_inputs if values.is_used(value)]
-    missing = [str(value.name) for value in needed if value not in cuts and not value.is_initializer()]
+    missing = [str(value.name) for value in needed if value not in starts and not value.is_initializer()]
     if inputs is not None and missing:
         raise InvalidInput(f"The outputs also depend on {', '.join(map(repr, missing))}; add that to --inputs")
     if inputs is not None or outputs is not None:
         main.inputs.clear()
-        main.inputs.extend(dict.fromkeys([*cuts.values(), *needed]))
+        main.inputs.extend(dict.fromkeys([*starts, *needed]))
         prune(main)
-    if cuts:
+    if starts:
         analyze(graph)
     if not was_analyzed:
         graph.forget_analysis()
 
 
 def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
+    """A new input in place of an inner tensor."""
     if value.type is None:
         raise InvalidInput(f"{value.name!r} cannot become an input, since its type cannot be inferred")
     name = value.name
@@ -66,10 +75,10 @@ def _cut(value: ir.Value, shape: Sizes | None) -> ir.Value:
 
 
 def fix_shape(value: ir.Value, shape: Sizes) -> None:
+    """A "?" leaves a name alone. A size stays too: constants may hold it, so that is for `free_batch`."""
     old = values.shape_of(value)
     if old is not None:
         if not dims.may_equal(old, shape):
             raise InvalidInput(f"{value.name!r} has the shape {dims.show(old)}, which {dims.show(shape)} does not fit")
-        # A "?" leaves a name alone; on a fixed size it would be a promise that the model's constants may not keep.
-        shape = [a if b is None or isinstance(a, int) else b for a, b in zip(old, shape)]
+        shape = [ours if wish is None or isinstance(ours, int) else wish for ours, wish in zip(old, shape)]
     values.set_shape(value, dims.named(shape))
