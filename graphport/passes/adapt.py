@@ -4,22 +4,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from enum import Enum
 
-import numpy as np
 import onnx_ir as ir
 
-from graphport.errors import InvalidInput, Unsupported, naming_file
-from graphport.ir import Graph, GraphBuilder, Tensor, channels_first, channels_last, values
-from graphport.ir.analysis import analyze
+from graphport.errors import InvalidInput, naming_file
+from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.emitter import Emitter
 from graphport.ir.graph import require_graph
 from graphport.ir.names import listed, resolve
-from graphport.ir.own import own
 from graphport.passes.layout import cancel_transposes
-from graphport.passes.lower import lower
+from graphport.passes.narrow import narrow_to_float32
 from graphport.passes.prepare import prepare
 
-_NARROWER = {ir.DataType.DOUBLE: ir.DataType.FLOAT, ir.DataType.COMPLEX128: ir.DataType.COMPLEX64}
+
+class _Channels(Enum):
+    """Where a port's channels are wanted."""
+
+    FIRST = "channels-first"
+    LAST = "channels-last"
+
+    def order(self, rank: int) -> list[int]:
+        """The old axis that each new one is."""
+        if self is _Channels.FIRST:
+            return [0, rank - 1, *range(1, rank - 1)]
+        return [0, *range(2, rank), 1]
 
 
 def adapt(
@@ -29,26 +38,25 @@ def adapt(
     rename_inputs: Sequence[str] = (),
     rename_outputs: Sequence[str] = (),
     float32: bool = False,
+    inputs_as_nhwc: Sequence[str] = (),
+    outputs_as_nhwc: Sequence[str] = (),
 ) -> Graph:
     """A new graph. Tensors are picked by their old names; a renaming lists every new name in order, or `old=new`."""
     require_graph(graph)
     graph = graph.copy()
     with naming_file(graph.source):
-        inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
-        renamed = (
-            _renamings(listed(rename_inputs), inputs, "input"),
-            _renamings(listed(rename_outputs), outputs, "output"),
-        )
+        inputs = [port.name for port in graph.inputs]
+        outputs = [port.name for port in graph.outputs]
+        input_names = _renamings(listed(rename_inputs), inputs, "input")
+        output_names = _renamings(listed(rename_outputs), outputs, "output")
+        input_layouts = _layouts(listed(inputs_as_nchw), listed(inputs_as_nhwc), inputs, "input")
+        output_layouts = _layouts(listed(outputs_as_nchw), listed(outputs_as_nhwc), outputs, "output")
         if float32:
-            _narrow(graph)
-        if inputs_as_nchw or outputs_as_nchw:
-            _put_channels_first(
-                graph,
-                {resolve(name, inputs, "input") for name in listed(inputs_as_nchw)},
-                {resolve(name, outputs, "output") for name in listed(outputs_as_nchw)},
-            )
-        if any(renamed):
-            _rename(graph, *renamed)
+            narrow_to_float32(graph)
+        if input_layouts or output_layouts:
+            _change_layouts(graph, input_layouts, output_layouts)
+        if input_names or output_names:
+            _rename(graph, input_names, output_names)
     return graph
 
 
@@ -74,104 +82,67 @@ def _rename(graph: Graph, inputs: dict[str, str], outputs: dict[str, str]) -> No
     for index, value in enumerate(list(main.outputs)):
         name = outputs.get(str(value.name), str(value.name))
         if wanted.get(value, name) != name:  # an input that is also an output
-            main.outputs[index] = value = emitter.claim(value)
+            value = emitter.claim(value)
+            main.outputs[index] = value
         wanted[value] = name
-    if repeated := [name for name, count in Counter(wanted.values()).items() if count > 1]:
+
+    counts = Counter(wanted.values())
+    repeated = [name for name, count in counts.items() if count > 1]
+    if repeated:
         raise InvalidInput(f"More than one input or output would be called {', '.join(map(repr, repeated))}")
-    taken = set(wanted.values())
-    emitter.value_names.taken.update(taken)
-    for value in [value for body in values.graphs_in(main) for value in values.values_in(body)]:
-        if value.name in taken and wanted.get(value) != value.name:
-            value.name = emitter.value_names.new(str(value.name))
+
+    emitter.value_names.taken.update(counts)
+    for body in values.graphs_in(main):
+        for value in list(values.values_in(body)):
+            if value.name in counts and wanted.get(value) != value.name:
+                value.name = emitter.value_names.new(str(value.name))
     for value, name in wanted.items():
         value.name = name
     graph.declared = {outputs.get(name, name): shape for name, shape in graph.declared.items()}
 
 
-def _put_channels_first(graph: Graph, inputs: set[str], outputs: set[str]) -> None:
+def _layouts(first: Sequence[str], last: Sequence[str], names: list[str], what: str) -> dict[str, _Channels]:
+    layouts = {resolve(name, names, what): _Channels.FIRST for name in first}
+    for name in last:
+        if layouts.setdefault(resolve(name, names, what), _Channels.LAST) is _Channels.FIRST:
+            raise InvalidInput(f"The {what} {name!r} cannot become both channels-first and channels-last")
+    return layouts
+
+
+def _change_layouts(graph: Graph, inputs: dict[str, _Channels], outputs: dict[str, _Channels]) -> None:
     prepare(graph)
     main = graph.model.graph
-    results = {str(value.name): value for value in main.outputs}
     with GraphBuilder(graph) as builder:
+        results = {str(value.name): value for value in main.outputs}
         builder.seek(next(iter(main), None))
-        for index, old in [(index, value) for index, value in enumerate(main.inputs) if value.name in inputs]:
-            shape = _image_shape(old)
-            main.inputs[index] = new = ir.Value(name=old.name, type=old.type, shape=ir.Shape(_channels_second(shape)))
-            as_before = channels_last(Tensor(new)).value
+        for index, old in enumerate(list(main.inputs)):
+            name = str(old.name)
+            if name not in inputs:
+                continue
+            order = _order(old, inputs[name])
+            new = ir.Value(name=name, type=old.type, shape=ir.Shape([Tensor(old).shape[axis] for axis in order]))
+            main.inputs[index] = new
+            as_before = Tensor(new).transpose([order.index(axis) for axis in range(len(order))]).value
             old.replace_all_uses_with(as_before, replace_graph_outputs=True)
-            if old.name in results:
-                results[str(old.name)] = new if old.name in outputs else as_before
-                outputs = outputs - {str(old.name)}
+            if name in results:  # an input that is also an output has one layout
+                results[name] = new if outputs.pop(name, None) is inputs[name] else as_before
+
         builder.seek(None)
-        for name in [name for name in results if name in outputs]:
-            _image_shape(results[name])
-            results[name] = channels_first(Tensor(results[name])).value
-            if declared := graph.declared.get(name):
-                graph.declared[name] = ir.Shape(_channels_second(declared))
+        for name, channels in outputs.items():
+            order = _order(results[name], channels)
+            results[name] = Tensor(results[name]).transpose(order).value
+            declared = graph.declared.pop(name, None)
+            if declared is not None and len(declared) == len(order):
+                graph.declared[name] = ir.Shape([declared[axis] for axis in order])
         builder.set_outputs(results)
     if graph.verbatim:  # others are optimized as a whole when they are written or run
         cancel_transposes(graph)
 
 
-def _image_shape(value: ir.Value) -> ir.Shape:
+def _order(value: ir.Value, channels: _Channels) -> list[int]:
     if not isinstance(value.type, ir.TensorType) or value.shape is None or len(value.shape) < 3:
         raise InvalidInput(
-            f"{value.name!r} is {values.describe(value)}; to become channels-first it needs a batch axis, "
+            f"{value.name!r} is {values.describe(value)}; to become {channels.value} it needs a batch axis, "
             "at least one spatial axis and channels"
         )
-    return value.shape
-
-
-def _channels_second(shape: ir.Shape) -> list[int | ir.SymbolicDim]:
-    return [shape[0], shape[-1], *shape[1:-1]]
-
-
-def _narrow(graph: Graph) -> None:
-    if not graph.analyzed:
-        typed = graph.copy()
-        prepare(typed)
-        if not any(map(_is_wide, _all_values(typed))):
-            return
-    prepare(graph)
-    lower(graph, keep=lambda node: own(node).backprop)  # type: ignore[union-attr]
-    for node in graph.nodes():
-        is_bitwise = node.op_type == "BitCast" and any(map(_is_wide, (*node.inputs, *node.outputs)))
-        if is_bitwise or node.outputs[0].meta.get("needs_float64"):
-            raise Unsupported(
-                "it needs every bit of a float64, so it cannot be narrowed", op=node.op_type, node=node.name
-            )
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR and not own(node):
-                node.attributes[name] = ir.AttrTensor(name, _narrowed(attribute.value))
-            elif attribute.type == ir.AttributeType.INT and name in ("to", "dtype", "output_datatype", "stash_type"):
-                node.attributes[name] = ir.AttrInt64(name, int(_NARROWER.get(attribute.value, attribute.value)))
-    for value in filter(_is_wide, _all_values(graph)):
-        value.type = _narrowed_type(value.type)  # type: ignore[arg-type]
-        if value.is_initializer():
-            value.const_value = _narrowed(value.const_value)  # type: ignore[arg-type]
-    analyze(graph, trust=True)
-
-
-def _all_values(graph: Graph) -> list[ir.Value]:
-    return [value for body in values.graphs_in(graph.model.graph) for value in values.values_in(body)]
-
-
-def _is_wide(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype in _NARROWER
-
-
-def _narrowed_type(kind: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return type(kind)(_narrowed_type(kind.elem_type))
-    return ir.TensorType(_NARROWER[kind.dtype])  # type: ignore[index]
-
-
-def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A finite number stays finite: the largest float64, as a bound or a mask, becomes the largest float32."""
-    if tensor.dtype not in _NARROWER:
-        return tensor
-    array = tensor.numpy()
-    largest = np.finfo(np.float32).max
-    if tensor.dtype == ir.DataType.DOUBLE:
-        array = np.where(np.isinf(array), array, array.clip(-largest, largest))
-    return values.stored(array.astype(_NARROWER[tensor.dtype].numpy()))
+    return channels.order(len(value.shape))

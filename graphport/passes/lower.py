@@ -20,6 +20,15 @@ def keep_none(node: ir.Node) -> bool:
     return False
 
 
+def keep_all(node: ir.Node) -> bool:
+    return True
+
+
+def is_backprop(node: ir.Node) -> bool:
+    declared = own(node)
+    return declared is not None and declared.backprop
+
+
 def lowered(graph: Graph) -> Graph:
     """The same function in standard ops only."""
     require_graph(graph)
@@ -56,9 +65,8 @@ def lower(graph: Graph, keep: NodeTest = keep_none) -> None:
 def backprop_ops(graph: Graph) -> dict[str, list[str]]:
     """The names of the nodes of each backprop op."""
     found = defaultdict(list)
-    for node in graph.nodes():
-        if (declared := own(node)) and declared.backprop:
-            found[declared.name].append(str(node.name))
+    for node in filter(is_backprop, graph.nodes()):
+        found[node.op_type].append(str(node.name))
     return found
 
 

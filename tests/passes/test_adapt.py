@@ -6,6 +6,7 @@ import graphport as gp
 from graphport.ir import channels_first, channels_last, cond, full, op
 from graphport.passes.adapt import adapt
 from graphport.passes.pipelines import optimize_for_inference
+from tests.models import model
 from tests.passes.helper import build, feeds_for, ops, random, run, w
 
 FILE = """<ir_version: 7, opset_import: ["": 13], doc_string: "kept">
@@ -108,3 +109,14 @@ def test_one_name_stands_for_a_list():
     assert (adapted.inputs[0].shape, adapted.outputs[0].name) == ((1, 3, 4, 4), "out")
     with pytest.raises(gp.InvalidInput, match="Expected a graph"):
         gp.adapt("model.onnx")
+
+
+def test_channels_last_ports(rng):
+    w = rng.normal(size=(4, 3, 1, 1)).astype("f")
+    proto = model("g (float[n, 3, h, 5] x) => (float[n, 4, h, 5] y) { y = Conv(x, w) }", w=w)
+    graph = adapt(gp.load(proto), inputs_as_nhwc=["x"], outputs_as_nhwc=["y"])
+    assert [port.shape for port in graph.inputs + graph.outputs] == [("n", "h", 5, 3), ("n", "h", 5, 4)]
+    x = rng.normal(size=(2, 6, 5, 3)).astype("f")
+    np.testing.assert_allclose(gp.Session(graph).run({"x": x})["y"], x @ w[:, :, 0, 0].T, atol=1e-5)
+    with pytest.raises(gp.InvalidInput, match="both"):
+        adapt(graph, inputs_as_nchw=["x"], inputs_as_nhwc=["x"])
