@@ -23,6 +23,7 @@ from graphport.errors import (
 if TYPE_CHECKING:
     from graphport import ops
     from graphport.autodiff import grad
+    from graphport.compression import quantize
     from graphport.diagnostics.compare import compare
     from graphport.diagnostics.validate import validate
     from graphport.exporter import save
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
     from graphport.ir import Graph, GraphBuilder
     from graphport.passes.adapt import adapt
     from graphport.passes.checks import strip_checks
+    from graphport.passes.dequantize import dequantize
     from graphport.passes.lower import lowered as lower
+    from graphport.passes.pipelines import optimized as optimize
     from graphport.runtime.session import Session
     from graphport.training.fit import fit
     from graphport.training.heads import extend
@@ -45,6 +48,7 @@ _HOMES = {
     "Trainer": "training:Trainer",
     "adapt": "passes.adapt:adapt",
     "compare": "diagnostics.compare:compare",
+    "dequantize": "passes.dequantize:dequantize",
     "extend": "training.heads:extend",
     "fit": "training:fit",
     "grad": "autodiff:grad",
@@ -52,6 +56,8 @@ _HOMES = {
     "load": "importer:load",
     "lower": "passes.lower:lowered",
     "ops": "ops:",
+    "optimize": "passes.pipelines:optimized",
+    "quantize": "compression:quantize",
     "save": "exporter:save",
     "strip_checks": "passes.checks:strip_checks",
     "validate": "diagnostics.validate:validate",
@@ -73,6 +79,7 @@ __all__ = [
     "WriteFailed",
     "adapt",
     "compare",
+    "dequantize",
     "extend",
     "fit",
     "grad",
@@ -80,6 +87,8 @@ __all__ = [
     "load",
     "lower",
     "ops",
+    "optimize",
+    "quantize",
     "save",
     "strip_checks",
     "validate",

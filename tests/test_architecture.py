@@ -21,7 +21,8 @@ LAYERS = [
     {"passes", "destinations"},
     {"autodiff", "importer"},
     {"exporter", "runtime"},
-    {"training", "compression", "diagnostics", "ops"},
+    {"training", "diagnostics", "ops"},
+    {"compression"},
     {""},  # the package itself, which gathers the public names
     {"cli"},
     {"__main__"},

@@ -17,7 +17,7 @@ from graphport.cli.options import (
     reads_model,
     to_option,
 )
-from graphport.cli.printing import announce
+from graphport.cli.printing import announce, say
 
 
 @click.command()
@@ -29,10 +29,20 @@ from graphport.cli.printing import announce
 @opset_option
 @names_option("--inputs-as-nchw", help="Take these channels-last inputs channels first.")
 @names_option("--outputs-as-nchw", help="Give these channels-last outputs channels first.")
+@names_option("--inputs-as-nhwc", help="Take these channels-first inputs channels last.")
+@names_option("--outputs-as-nhwc", help="Give these channels-first outputs channels last.")
 @names_option("--rename-inputs", help="New names, in order or as OLD=NEW.")
 @names_option("--rename-outputs", help="New names, in order or as OLD=NEW.")
 @click.option("--float32", is_flag=True, help="Narrow float64 to float32.")
 @click.option("--strip-checks", is_flag=True, help="Leave out the checks that reject bad inputs at run time.")
+@click.option(
+    "--dequantize", is_flag=True, help="Give a quantized model float weights, arithmetic, inputs and outputs."
+)
+@click.option("--optimize", is_flag=True, help="Simplify an ONNX model too, as other formats always are.")
+@click.option("--float16", is_flag=True, help="Store and compute in float16, where that cannot overflow. Lossy.")
+@click.option("--quantize", type=click.Choice(["dynamic", "static", "int4"]), help="Round to integers. Lossy.")
+@click.option("--calibration", type=PATH, metavar="FILE.npz", help="Examples to fit to, and to measure the error on.")
+@click.option("--max-error", type=float, metavar="E", help="Leave enough layers in float32 to stay under this error.")
 def convert(
     src: Path,
     dst: Path,
@@ -41,14 +51,41 @@ def convert(
     lower: bool,
     opset: int | None,
     strip_checks: bool,
+    dequantize: bool,
+    optimize: bool,
+    float16: bool,
+    quantize: str | None,
+    calibration: Path | None,
+    max_error: float | None,
     **changes: Any,
 ) -> None:
     """Convert a model to another format."""
-    to = destinations(src).model(dst, to)
+    mode = _lossy_mode(float16, quantize, calibration, max_error)
+    to = destinations(src, calibration).model(dst, to)
     graph = gp.load(src, **part)
+    if dequantize:
+        graph = gp.dequantize(graph)
     if strip_checks:
         graph = gp.strip_checks(graph)
-    if changes := {key: value for key, value in changes.items() if value}:
-        graph = gp.adapt(graph, **changes)
+    if any(changes.values()):
+        graph = gp.adapt(graph, **{key: value for key, value in changes.items() if value})
+    if optimize:
+        graph = gp.optimize(graph)
+    report = None
+    if mode is not None:
+        from graphport import arrays, compression
+
+        examples = None if calibration is None else arrays.loaded(arrays.gather([str(calibration)], graph))
+        graph, report = compression.compress(graph, mode, examples, max_error)
     gp.save(graph, dst, to, lower, opset)
     announce(dst, graph)
+    if report is not None:
+        say(str(report))
+
+
+def _lossy_mode(float16: bool, quantize: str | None, calibration: Path | None, max_error: float | None) -> str | None:
+    if float16 and quantize:
+        raise click.UsageError("Choose one of --float16 and --quantize")
+    if not (float16 or quantize) and (calibration is not None or max_error is not None):
+        raise click.UsageError("--calibration and --max-error go with --quantize or --float16")
+    return "float16" if float16 else quantize

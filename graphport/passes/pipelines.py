@@ -5,10 +5,13 @@ The names that start with `for_` say what the graph is being made ready for.
 
 from __future__ import annotations
 
-from graphport.errors import GraphportError
+from graphport.errors import GraphportError, naming_file
 from graphport.ir import Graph
+from graphport.ir.graph import require_graph
+from graphport.ir.own import own
 from graphport.ir.prune import prune
 from graphport.ir.rewrite import Rule, rewrite
+from graphport.maths.checks import check
 from graphport.passes import native
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
@@ -19,7 +22,7 @@ from graphport.passes.gradient_stops import is_stop, read_stops
 from graphport.passes.integers import suit_integer_kernels
 from graphport.passes.layout import cancel_transposes
 from graphport.passes.legalize import legalize, needs_repair
-from graphport.passes.lower import keep_none, lower, lower_keeping_stops
+from graphport.passes.lower import is_backprop, keep_all, keep_none, lower, lower_keeping_stops
 from graphport.passes.opset import prefer_default_opset, suit_runtime
 from graphport.passes.patterns import NodeTest, first_of
 from graphport.passes.prepare import prepare
@@ -27,6 +30,17 @@ from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
 from graphport.passes.simplify import redundant, sharing
 
 _ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
+
+
+def optimized(graph: Graph) -> Graph:
+    """The same function in fewer and faster nodes. Weights are folded together, so train before this."""
+    require_graph(graph)
+    copy = graph.copy()
+    with naming_file(graph.source):
+        prepare(copy)
+        read_stops(copy)
+        optimize_for_inference(copy, keep_all)  # each format has its own use for the own ops
+    return copy.free_when_dropped()
 
 
 def runs_as_it_is(graph: Graph) -> bool:
@@ -66,6 +80,13 @@ def for_onnx_file(graph: Graph, opset: int | None) -> None:
             prefer_default_opset(graph)
         suit_runtime(graph)
     legalize(graph)
+
+
+def for_compression(graph: Graph) -> None:
+    """Any graph, so that each layer is one standard op with its batch norm folded in."""
+    for_translation(graph)
+    optimize_for_inference(graph, lambda node: is_backprop(node) or is_stop(node) or own(node) is check)
+    graph.verbatim = False
 
 
 def for_translation(graph: Graph) -> None:
