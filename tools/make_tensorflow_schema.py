@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from google.protobuf.descriptor import FileDescriptor
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet
 from google.protobuf.message import Message
 from tensorflow.core.example import example_pb2
 from tensorflow.core.framework import op_def_pb2, variable_pb2
@@ -18,8 +18,29 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 FOLDER = Path(__file__).parents[1] / "graphport/schemas/tensorflow"
 MODULES = (example_pb2, saved_model_pb2, tensor_bundle_pb2, trackable_object_graph_pb2, variable_pb2)
 
+
+def field(name: str, number: int, kind: str, label: str = "LABEL_OPTIONAL") -> FieldDescriptorProto:
+    if kind.startswith("TYPE_"):
+        return FieldDescriptorProto(name=name, number=number, type=kind, label=label)
+    return FieldDescriptorProto(
+        name=name, number=number, type="TYPE_MESSAGE", type_name=f".tensorflow.{kind}", label=label
+    )
+
+
 # Not TensorFlow's, and never written: see mapped.py.
-CONTENT_SPAN = FieldDescriptorProto(name="content_span", number=1000, type="TYPE_UINT64", label="LABEL_REPEATED")
+CONTENT_SPAN = field("content_span", 1000, "TYPE_UINT64", "LABEL_REPEATED")
+
+# What chunked.py needs of the proto splitter's messages, which TensorFlow's wheels leave out.
+CHUNK_MESSAGES = {
+    "ChunkMetadata": [field("message", 3, "ChunkedMessage")],
+    "ChunkedMessage": [
+        field("chunk_index", 1, "TYPE_UINT64"),
+        field("chunked_fields", 2, "ChunkedField", "LABEL_REPEATED"),
+    ],
+    "ChunkedField": [field("field_tag", 1, "FieldIndex", "LABEL_REPEATED"), field("message", 3, "ChunkedMessage")],
+    "FieldIndex": [field("field", 1, "TYPE_UINT32"), field("map_key", 2, "MapKey"), field("index", 3, "TYPE_UINT64")],
+    "MapKey": [field("s", 1, "TYPE_STRING")],
+}
 
 
 def collect(file: FileDescriptor, found: dict[str, FileDescriptorProto]) -> None:
@@ -39,7 +60,10 @@ def descriptors() -> FileDescriptorSet:
         for message in file.message_type:
             if message.name == "TensorProto":
                 message.field.append(CONTENT_SPAN)
-    return FileDescriptorSet(file=found.values())
+    chunks = [DescriptorProto(name=name, field=fields) for name, fields in CHUNK_MESSAGES.items()]
+    return FileDescriptorSet(
+        file=[*found.values(), FileDescriptorProto(name="chunk.proto", package="tensorflow", message_type=chunks)]
+    )
 
 
 def signatures() -> op_def_pb2.OpList:

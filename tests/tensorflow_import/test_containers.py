@@ -122,8 +122,10 @@ def test_a_default_argument_need_not_be_fed(tmp_path):
             assert_close(got, [X * scale])
 
 
-def test_a_model_without_signatures_can_only_be_inspected(tmp_path):
-    tf.saved_model.save(Model(), str(tmp_path))
+def test_a_model_without_functions_can_only_be_inspected(tmp_path):
+    root = tf.Module()
+    root.weights = tf.Variable(tf.ones([3, 5]))
+    tf.saved_model.save(root, str(tmp_path))
     assert summarize(tmp_path, "savedmodel").parameters == 15
     with pytest.raises(gp.InvalidInput, match="has no signatures"):
         gp.load(tmp_path)

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from graphport import formats, sources
-from graphport.errors import InvalidInput, InvalidModel, Unsupported
+from graphport.errors import InvalidInput, InvalidModel
 from graphport.importer.tensorflow.source import Source
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.mapped import without_large_tensors
@@ -40,8 +40,6 @@ def saved_model_file(path: Path) -> Path:
     if versions:
         log.info("Took version %s, the highest of %d in %s", versions[-1][1].name, len(versions), path)
         return saved_model_file(versions[-1][1])
-    if (path / "saved_model.cpb").exists():
-        raise Unsupported("This SavedModel is chunked (saved_model.cpb); save it without experimental_image_format")
     models = sorted(f.name for f in path.iterdir() if f.suffix in (".meta", ".pb") or (f.is_dir() and _file_in(f)))
     advice = f"; did you mean {path / models[-1]}?" if models else ""
     raise InvalidModel(f"The folder holds no saved_model.pb or saved_model.pbtxt, so it is not a SavedModel{advice}")
@@ -73,6 +71,11 @@ def _parse(path: Path, kind: str) -> tuple[Message, sources.Contents]:
     data = sources.read(path)
     message = getattr(messages, kind)()
     try:
+        if path.suffix.lower() == ".cpb":
+            from graphport.schemas.tensorflow.chunked import merge_chunked
+
+            merge_chunked(data, message)
+            return message, data
         text = _as_text(data)
         if text is None:
             message.ParseFromString(without_large_tensors(data, message.DESCRIPTOR))

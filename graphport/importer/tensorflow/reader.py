@@ -1,5 +1,7 @@
 """From a model's files to a `Graph`: restores its variables, then imports what lies between the inputs and outputs."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,9 +10,10 @@ from graphport.errors import GraphportError, InvalidInput, Unsupported
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.tensorflow.assertions import without_unfed_checks
 from graphport.importer.tensorflow.driver import Findings, Importer
-from graphport.importer.tensorflow.endpoints import describe_tensor, final_tensors
+from graphport.importer.tensorflow.endpoints import PLACEHOLDERS, describe_tensor, final_tensors
 from graphport.importer.tensorflow.frames import make_function
 from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref, recorded_shapes, tensor_name
+from graphport.importer.tensorflow.ranks import MOST_INPUTS, Misfit, Trial, only_rank
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
 from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
 from graphport.importer.tensorflow.variables import Variable
@@ -30,8 +33,10 @@ class Reader:
         self.source = source
         self.selection = selection
         names_tensors = selection.outputs is not None and selection.signature is None
-        has_default = len(source.signature_keys) == 1 or "serving_default" in source.signature_keys
-        key = None if names_tensors and not has_default else source.choose_signature(selection.signature)
+        if names_tensors and source.default_signature is None:
+            key = None
+        else:
+            key = source.choose_signature(selection.signature)
         self.signature = Signature({}, {}, {}) if key is None else source.signature(key)
         self.inlined: Function | None = None  # the whole signature, once a name is sought inside its functions
 
@@ -40,7 +45,7 @@ class Reader:
         elif key is not None:
             self.outputs = {name: endpoint.ref for name, endpoint in self.signature.outputs.items()}
         else:
-            self.outputs = self._guess_outputs()
+            self.outputs = {tensor_name(ref): ref for ref in final_tensors(source)}
         if not self.outputs:
             raise InvalidInput("The model has no outputs; name some with --outputs")
 
@@ -63,13 +68,42 @@ class Reader:
 
     def read(self) -> Graph:
         main = self.main()
+        for ref in self._inputs_of_open_rank(main):
+            rank = only_rank(functools.partial(self._accepts, main, ref))
+            if rank is not None:
+                self.shapes[ref] = [None] * rank
+        return self._read(main, Importer)
+
+    def _read(self, main: Function, kind: type[Importer]) -> Graph:
         findings = Findings()
         while True:
-            with GraphBuilder() as builder:
-                try:
-                    return self._import(Importer(self.source, builder, findings), main)
-                except Restart:
-                    continue
+            with GraphBuilder() as builder, contextlib.suppress(Restart):
+                return self._import(kind(self.source, builder, findings), main)
+
+    # Ranks that the file leaves open
+
+    def _inputs_of_open_rank(self, main: Function) -> list[Ref]:
+        unfed = [(node.name, 0) for node in main.nodes.values() if node.op in PLACEHOLDERS]
+        refs = [ref for ref in dict.fromkeys([*self.inputs.values(), *unfed]) if ref not in self.shapes]
+        found = []
+        for ref in refs:
+            with contextlib.suppress(GraphportError):  # importing reports it
+                proto = self.proto(ref)
+                if self._declared_shape(ref, proto) is None and not self._is_cut(ref, proto):
+                    found.append(ref)
+        return found[:MOST_INPUTS]
+
+    def _accepts(self, main: Function, ref: Ref, rank: int) -> bool:
+        self.shapes[ref] = [None] * rank
+        try:
+            self._read(main, Trial)
+        except Misfit:
+            return False
+        except GraphportError:  # such as another input's unknown rank, which says nothing of this one
+            pass
+        finally:
+            del self.shapes[ref]
+        return True
 
     # Names
 
@@ -98,14 +132,6 @@ class Reader:
         if self.inlined is None or ref[0] not in self.inlined.nodes:
             raise InvalidInput(f"The signature names the tensor {tensor_name(ref)!r}, which is not in the graph")
         return self.inlined.nodes[ref[0]].proto
-
-    def _guess_outputs(self) -> dict[str, Ref]:
-        if self.source.names_no_outputs:
-            raise InvalidInput(
-                "This SavedModel has no signatures, so nothing says what to compute. Save it with model.export(path), "
-                "or tf.saved_model.save(model, path, signatures=function.get_concrete_function(...))"
-            )
-        return {tensor_name(ref): ref for ref in final_tensors(self.source)}
 
     # Importing
 
@@ -153,17 +179,15 @@ class Reader:
         importer.finish_loading()
 
     def _input(self, importer: Importer, name: str, ref: Ref, proto: Message) -> Value:
-        _, dtype, shape = describe_tensor(self.source, proto, ref[1])
-        for endpoint in self.signature.inputs.values():
-            if endpoint.ref == ref and shape is None:
-                shape = endpoint.shape
+        dtype = describe_tensor(self.source, proto, ref[1]).dtype
+        shape = self._declared_shape(ref, proto)
         if dtype is None or dtype in (RESOURCE, VARIANT):
             kind = "of an unknown type" if dtype is None else f"a {dtype_name(dtype)} handle, not a tensor"
             raise Unsupported(f"{name!r} cannot be an input: it is {kind}")
         sizes: Sizes | None = shape
         if shape == () and ref in self.shapes and not self.source.graph.versions.producer:
             sizes = None  # a graph that lost its version may be from when this meant an unknown shape
-        if shape is None and ref not in self.shapes and proto.input:
+        if shape is None and ref not in self.shapes and self._is_cut(ref, proto):
             sizes = self._inferred_shape(ref)
         tensor = importer.builder.input(name, dtype, sizes)
         if ref in self.shapes:
@@ -173,6 +197,15 @@ class Reader:
         if recorded_shapes(proto).get(ref[1]) not in (None, shape):
             importer.trusts_recorded_shapes = False  # the placeholder was edited after they were recorded
         return tensor
+
+    def _declared_shape(self, ref: Ref, proto: Message) -> Sizes | None:
+        shapes = [describe_tensor(self.source, proto, ref[1]).shape]
+        shapes += [endpoint.shape for endpoint in self.signature.inputs.values() if endpoint.ref == ref]
+        return next((shape for shape in shapes if shape is not None), None)
+
+    def _is_cut(self, ref: Ref, proto: Message) -> bool:
+        """Whether the user made an input of an inner tensor. A signature's own input takes what the signature says."""
+        return bool(proto.input) and all(endpoint.ref != ref for endpoint in self.signature.inputs.values())
 
     def _inferred_shape(self, ref: Ref) -> Sizes | None:
         """The shape of an inner tensor, if what computes it can be imported."""

@@ -1,8 +1,10 @@
 """One TensorFlow model as its files give it: the graph, and what is kept beside it."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -12,7 +14,9 @@ from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.tensorflow.library import Library
+from graphport.importer.tensorflow.objects import Caller, named_functions
 from graphport.importer.tensorflow.program import Ref, parse_ref
+from graphport.importer.tensorflow.traces import choose_trace
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.bundle import Bundle
 from graphport.schemas.tensorflow.dtypes import decode_dtype
@@ -51,30 +55,67 @@ class Source:
         self.library = Library(graph, self.meta.object_graph_def)
         self._path = path
         self._prefix = prefix
+        self._assignments: list[str] = []  # of the variables that a function without a signature captures
         if not graph.node:
             raise InvalidModel("The graph has no nodes")
 
     # Signatures
+
+    @cached_property
+    def signature_keys(self) -> list[str]:
+        """Those in the file."""
+        return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model_"))
+
+    @cached_property
+    def functions(self) -> dict[str, Message]:
+        """What a TensorFlow 2 SavedModel can be called as, besides its signatures."""
+        return named_functions(self.meta.object_graph_def)
+
+    @property
+    def default_signature(self) -> str | None:
+        choices = self.signature_keys or list(self.functions)
+        default = "serving_default" if self.signature_keys else "__call__"
+        if default in choices:
+            return default
+        return choices[0] if len(choices) == 1 else None
 
     @property
     def names_no_outputs(self) -> bool:
         """Whether this is a TensorFlow 2 SavedModel without signatures, whose main graph only restores and saves."""
         return bool(self.meta.object_graph_def.nodes) and not self.signature_keys
 
-    @property
-    def signature_keys(self) -> list[str]:
-        return sorted(key for key in self.meta.signature_def if not key.startswith("__saved_model_"))
-
     def choose_signature(self, key: str | None) -> str | None:
-        """The key given, or the default; None if the model has no signatures."""
-        keys = self.signature_keys
-        if key is None and len(keys) <= 1:
-            return next(iter(keys), None)
-        key = "serving_default" if key is None else key
-        if key not in keys:
-            choices = f"--signature can be {', '.join(keys)}" if keys else "it has none"
-            raise InvalidInput(f"The model has no signature {key!r}; {choices}")
-        return key
+        """The key given, or the default. None for a graph that has no such thing, whose outputs are guessed."""
+        if key is None and not self.signature_keys and not self.names_no_outputs:
+            return None
+        key = key or self.default_signature
+        if key in self.signature_keys:
+            return key
+        name, _, number = (key or "").partition("#")
+        if key and name in self.functions and (not number or number.isdecimal()):
+            if key not in self.meta.signature_def:
+                self._add_signature(key, name, int(number) if number else None)
+            return key
+        raise InvalidInput(self._no_such_signature(key))
+
+    def _add_signature(self, key: str, function: str, number: int | None) -> None:
+        trace = choose_trace(function, self.functions[function], self.meta.object_graph_def, number)
+        keys = {k: a.checkpoint_key for k, node in enumerate(self._saved_objects()) for a in node.attributes[:1]}
+        caller = Caller(self.meta, self.library.nodes, keys)
+        caller.add_signature(key, trace)
+        self._assignments += caller.assignments
+
+    def _no_such_signature(self, key: str | None) -> str:
+        choices = [*self.signature_keys, *self.functions]
+        if choices:
+            listed = textwrap.shorten(", ".join(choices), 400, placeholder=" ...")
+            return f"The model has no signature {key or 'serving_default'!r}; --signature can be {listed}"
+        if key is not None:
+            return f"The model has no signature {key!r}; it has none"
+        return (
+            "This SavedModel has no signatures or functions, so nothing says what to compute. Save it with "
+            "model.export(path), or tf.saved_model.save(model, path, signatures=function.get_concrete_function(...))"
+        )
 
     def signature(self, key: str) -> Signature:
         proto = self.meta.signature_def[key]
@@ -117,14 +158,17 @@ class Source:
 
     @cached_property
     def _untrainable(self) -> set[str]:
-        try:
-            if objects := self.meta.object_graph_def.nodes:
-                saved = self.bundle.get(_OBJECT_GRAPH_KEY, np.array(b"", object)).item()
-                pairs = zip(objects, messages.TrackableObjectGraph.FromString(saved).nodes)
-                return {a.checkpoint_key for ours, its in pairs if not ours.variable.trainable for a in its.attributes}
+        if objects := self.meta.object_graph_def.nodes:
+            frozen = [saved for ours, saved in zip(objects, self._saved_objects()) if not ours.variable.trainable]
+            return {attribute.checkpoint_key for saved in frozen for attribute in saved.attributes}
+        with _naming_damage():
             return self._variable_names("variables") - self._variable_names("trainable_variables")
-        except (DecodeError, TypeError, ValueError):
-            raise InvalidModel("the list of the model's variables is damaged") from None
+
+    def _saved_objects(self) -> Sequence[Message]:
+        """The checkpoint's copy of the object graph, which is numbered alike and has the variables' keys."""
+        with _naming_damage():
+            saved = self.bundle.get(_OBJECT_GRAPH_KEY, np.array(b"", object)).item()
+            return list(messages.TrackableObjectGraph.FromString(saved).nodes)
 
     def _variable_names(self, collection: str) -> set[str]:
         protos = map(messages.VariableDef.FromString, self._collection(collection).bytes_list.value)
@@ -155,7 +199,7 @@ class Source:
             init = next((list(found.node_list.value) for found in collections if found.node_list.value), [])
         if self._prefix is None:  # a GraphDef does not say, but freezing can keep the tables' initializers
             init = [n.name for n in self.graph.node if n.op.startswith("InitializeTable") or self._fills_table(n)]
-        return [[parse_ref(name)[0] for name in names if name] for names in (restore, init)]
+        return [[parse_ref(name)[0] for name in names if name] for names in (restore, self._assignments, init)]
 
     def asset(self, filename: str) -> Path:
         """The file that a table is read from. Only the model's own folder is searched, wherever it was at first."""
@@ -180,6 +224,14 @@ class Source:
 
     def _collection(self, name: str) -> Message:
         return self.meta.collection_def.get(name, messages.CollectionDef())
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (DecodeError, TypeError, ValueError):
+        raise InvalidModel("the list of the model's variables is damaged") from None
 
 
 def _endpoints(infos: Mapping[str, Message]) -> Iterator[tuple[str, Endpoint]]:

@@ -1,10 +1,10 @@
 """What is in a TensorFlow model, in TensorFlow's own terms. Nothing is imported, so unknown ops do no harm."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from graphport.errors import GraphportError
 from graphport.importer.selection import Selection
@@ -29,14 +29,15 @@ from graphport.schemas.tensorflow.tensors import decode_shape
 
 
 def summarize_source(source: Source, selection: Selection) -> Summary:
-    keys = source.signature_keys
-    library = source.library
+    everything = [*source.graph.node, *(node for f in source.library.definitions.values() for node in f.node_def)]
+    keys = source.signature_keys or list(_callable_functions(source))
     signatures = {key: (_ports(source.signature(key).inputs), _ports(source.signature(key).outputs)) for key in keys}
-    about: dict[str, Any] = {"signatures": signatures, "tags": list(source.meta.meta_info_def.tags)}
-    everything = [*source.graph.node, *(node for f in library.definitions.values() for node in f.node_def)]
-    if source.names_no_outputs:
-        return Summary([], [], _count_ops(everything, source), *_count_parameters(everything, source), [], **about)
-    if selection.signature is None and keys and "serving_default" not in keys:
+    ops = _count_ops(everything, source)
+    tags = list(source.meta.meta_info_def.tags)
+    whole = Summary([], [], ops, *_count_parameters(everything, source), [], signatures, tags)
+    if selection.signature is None and source.names_no_outputs and source.default_signature not in keys:
+        return whole
+    if selection.signature is None and keys and source.default_signature is None:
         selection = replace(selection, signature=keys[0])
 
     reader = Reader(source, selection)
@@ -50,11 +51,20 @@ def summarize_source(source: Source, selection: Selection) -> Summary:
     return Summary(
         _ports({name: _endpoint(reader, ref) for name, ref in inputs.items()}),
         _ports({name: _endpoint(reader, ref) for name, ref in reader.outputs.items()}),
-        _count_ops(everything if is_whole else protos, source),
+        ops if is_whole else _count_ops(protos, source),
         *_count_parameters(protos, source),
         [*fed, *_nodes(reader.main(), {}, None)],
-        **about,
+        signatures,
+        tags,
     )
+
+
+def _callable_functions(source: Source) -> Iterator[str]:
+    """Those that `--signature` can take as they are."""
+    for name in source.functions:
+        with contextlib.suppress(GraphportError):
+            source.choose_signature(name)
+            yield name
 
 
 def _count_ops(protos: list[Message], source: Source) -> Counter[str]:
