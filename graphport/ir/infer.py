@@ -223,7 +223,7 @@ def _infer_cached(
     schema = onnx.defs.get_schema(op_type, opset, domain)
     inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
     protos = [inferred.get(name, onnx.TypeProto()) for name in node.output]
-    return [(_type(proto), ir.serde.deserialize_type_proto_for_shape(proto)) for proto in protos]
+    return [_type_and_shape(proto) for proto in protos]
 
 
 def _type_proto(operand: _Operand) -> onnx.TypeProto:
@@ -235,14 +235,14 @@ def _type_proto(operand: _Operand) -> onnx.TypeProto:
     return proto
 
 
-def _type(proto: onnx.TypeProto) -> Type | None:
-    if proto.HasField("tensor_type"):
-        return ir.DataType(proto.tensor_type.elem_type) if proto.tensor_type.elem_type else None
-    return (
-        None
-        if proto.HasField("map_type") or proto.sequence_type.elem_type.HasField("map_type")
-        else ir.serde.deserialize_type_proto_for_type(proto)
-    )
+def _type_and_shape(proto: onnx.TypeProto) -> tuple[Type | None, ir.Shape | None]:
+    if proto.HasField("map_type") or proto.sequence_type.elem_type.HasField("map_type"):
+        return None, None  # `onnx_ir` has no class for maps
+    shape = ir.serde.deserialize_type_proto_for_shape(proto)
+    if not proto.HasField("tensor_type"):
+        return ir.serde.deserialize_type_proto_for_type(proto), shape
+    element = proto.tensor_type.elem_type
+    return ir.DataType(element) if element else None, shape
 
 
 # Subgraphs are typed before their node is, so these rules only read the bodies' inputs and outputs.
