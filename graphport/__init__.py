@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from graphport.passes.adapt import adapt
     from graphport.passes.checks import strip_checks
     from graphport.passes.dequantize import dequantize
+    from graphport.passes.join import join
     from graphport.passes.lower import lowered as lower
     from graphport.passes.pipelines import optimized as optimize
     from graphport.runtime.session import Session
@@ -53,6 +54,7 @@ _HOMES = {
     "fit": "training:fit",
     "grad": "autodiff:grad",
     "inspect": "importer:inspect",
+    "join": "passes.join:join",
     "load": "importer:load",
     "lower": "passes.lower:lowered",
     "ops": "ops:",
@@ -84,6 +86,7 @@ __all__ = [
     "fit",
     "grad",
     "inspect",
+    "join",
     "load",
     "lower",
     "ops",

@@ -10,12 +10,13 @@ import sys
 import click
 
 import graphport as gp
-from graphport.cli import bench, compare, convert, execute, grad, inspect, ops, train, validate
+from graphport.cli import bench, compare, convert, execute, grad, inspect, join, ops, train, validate
 from graphport.cli.printing import drop_unwritten, say
 from graphport.cli.signals import stopping_on_signals
 
 COMMANDS = (
     convert.convert,
+    join.join,
     execute.execute,
     validate.validate,
     inspect.inspect,
