@@ -28,6 +28,7 @@ from graphport.passes.patterns import NodeTest, first_of
 from graphport.passes.prepare import prepare
 from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
 from graphport.passes.simplify import redundant, sharing
+from graphport.passes.zipmap import unzip_maps
 
 _ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
 
@@ -91,6 +92,7 @@ def for_compression(graph: Graph) -> None:
 
 def for_translation(graph: Graph) -> None:
     """Any graph, for rules that know only standard ops and look for weights only in the main graph."""
+    unzip_maps(graph)
     expand_contrib(graph)
     read_stops(graph)
     prune(graph.model.graph)
