@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.autodiff import paths
-from graphport.autodiff.registry import BROADCASTING_OPS, DEFINITIONS, RULES, SEVERAL_OUTPUTS, Gradients, Update
+from graphport.autodiff.registry import (
+    BROADCASTING_OPS,
+    DEFINITIONS,
+    RULES,
+    SEVERAL_OUTPUTS,
+    Gradients,
+    Incoming,
+    Update,
+)
 from graphport.errors import GraphportError, NotDifferentiable
 from graphport.ir import Tensor, arange, dims, full, loop, op, rank_of, values, vector, where, zeros_like
 from graphport.ir.own import OWN_OPS, own
@@ -17,7 +25,6 @@ from graphport.ir.tensor import builder_of
 from graphport.schemas.nd4j import gradientbackwards
 
 Seeds = Iterable[tuple[Tensor, Tensor | None]]
-Incoming = Sequence[Tensor | None]
 
 _BACKPROP_ADVICE = "A backprop op has none; lower the graph first (`gp.lower`, or --lower) to get higher orders."
 _ADVICE = "Differentiate for tensors that lie after these nodes, or cut them off with --inputs or --outputs."
@@ -34,7 +41,7 @@ def backward(seeds: Mapping[Tensor, Tensor | None], wrt: Sequence[Tensor]) -> li
         _require_derivatives(nodes, seeds, wrt)  # before anything asks for the types that an unknown op hides
         with builder.labeled("gradient"):
             started = [(y, _start(y, g)) for y, g in seeds.items()]
-        return [zeros(x) if g is None else g for x, g in zip(wrt, sweep(nodes, started, wrt))]
+        return or_zeros(sweep(nodes, started, wrt), wrt)
 
 
 def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list[Tensor | None]:
@@ -42,19 +49,10 @@ def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list
     builder = builder_of(())
     given = [(y, g) for y, g in seeds if g is not None]
     path, wanted = _require_derivatives(nodes, [y for y, _ in given], wrt)
-    totals = dict[ir.Value, Tensor]()
     screened = paths.screened(nodes)
-
-    def accumulate(x: Tensor, g: Tensor | Update) -> None:
-        total = totals.get(x.value)
-        if isinstance(g, Tensor):
-            g = _shaped_like(g, x)
-            totals[x.value] = g if total is None else add(total, g)
-        else:
-            totals[x.value] = _shaped_like(g(total), x)
-
+    totals = _Totals()
     for y, g in given:
-        accumulate(y, g)
+        totals.add(y, g)
     for node in path:
         incoming = [totals.get(value) for value in node.outputs]
         if all(g is None for g in incoming):
@@ -62,25 +60,42 @@ def sweep(nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[Tensor]) -> list
         sources = [Tensor(value) if value in wanted else None for value in paths.operands(node)]
         try:
             with builder.labeled(f"{node.name or node.outputs[0].name}/gradient"):
-                for x, contribution in zip(sources, _differentiate(node, incoming, sources, node in screened)):
-                    if x is not None and contribution is not None:
-                        accumulate(x, contribution)
+                gradients = _differentiate(node, incoming, sources, node in screened)
+                for x, gradient in zip(sources, gradients):
+                    if x is not None and gradient is not None:
+                        totals.add(x, gradient)
         except GraphportError as error:
             raise error.at(node.op_type, node.name) from None
     return [totals.get(x.value) for x in wrt]
 
 
-def pullback(
-    forward: Callable[[], Results], incoming: Sequence[Tensor | None], wrt: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+class _Totals(dict[ir.Value, Tensor]):
+    """The gradient of each value so far."""
+
+    def add(self, x: Tensor, g: Tensor | Update) -> None:
+        before = self.get(x.value)
+        if not isinstance(g, Tensor):
+            self[x.value] = _shaped_like(g(before), x)
+        elif before is None:
+            self[x.value] = _shaped_like(g, x)
+        else:
+            self[x.value] = add(before, _shaped_like(g, x))
+
+
+def pullback(forward: Callable[[], Results], incoming: Incoming, wrt: Incoming) -> list[Tensor | None]:
     """Differentiate the nodes that `forward` adds. Those that the gradients do not need are pruned later."""
     builder = builder_of(())
     start = len(builder.added)
     results = as_list(forward())
     nodes = [node for node in builder.added[start:] if node.graph is builder.scope]
     distinct = [x for x in dict.fromkeys(wrt) if x is not None]
-    found = dict(zip(distinct, sweep(nodes, zip(results, incoming), distinct)))
-    return [None if x is None else found.pop(x, None) for x in wrt]  # an input given twice is counted once
+    gradients = sweep(nodes, zip(results, incoming), distinct)
+    found: dict[Tensor | None, Tensor | None] = dict(zip(distinct, gradients))
+    return [found.pop(x, None) for x in wrt]  # an input given twice is counted once
+
+
+def or_zeros(gradients: Incoming, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [zeros(x) if g is None else g for g, x in zip(gradients, tensors)]
 
 
 def is_sequence(x: Tensor) -> bool:
@@ -112,7 +127,8 @@ def unbroadcast(g: Tensor, x: Tensor) -> Tensor:
         return g.sum_like(x)
     rank = rank_of(g)
     padded = vector(full(rank - rank_of(x), 1, np.int64), x.dims())
-    return g.sum(op.Compress(arange(rank), padded.eq(1), axis=0), keepdims=True).reshape(x.dims())
+    broadcast_axes = op.Compress(arange(rank), padded.eq(1), axis=0)
+    return g.sum(broadcast_axes, keepdims=True).reshape(x.dims())
 
 
 def _start(y: Tensor, g: Tensor | None) -> Tensor:
@@ -127,9 +143,18 @@ def _require_derivatives(
     varied = paths.varying(nodes, [x.value for x in wrt], opset)
     path, reached = paths.leading_to(nodes, [y.value for y in outputs], varied)
     if missing := paths.obstacles(path, varied, opset):
-        kinds = {op_type in OWN_OPS and OWN_OPS[op_type].backprop for op_type in missing}
-        raise NotDifferentiable(missing, " ".join(_BACKPROP_ADVICE if kind else _ADVICE for kind in sorted(kinds)))
+        raise NotDifferentiable(missing, _advice(missing))
     return path, reached
+
+
+def _advice(op_types: Collection[str]) -> str:
+    backprop_ops = [name for name in op_types if name in OWN_OPS and OWN_OPS[name].backprop]
+    advice = []
+    if len(backprop_ops) < len(op_types):
+        advice.append(_ADVICE)
+    if backprop_ops:
+        advice.append(_BACKPROP_ADVICE)
+    return " ".join(advice)
 
 
 def _differentiate(node: ir.Node, incoming: Incoming, sources: Incoming, is_screened: bool) -> Gradients:

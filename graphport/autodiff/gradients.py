@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -27,10 +27,9 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
     require_graph(graph)
     with naming_file(graph.source):
         result = differentiable_copy(graph)
-        main = result.model.graph
-        of = _only_float_output(main) if of is None else of
-        tensors = _named(main)
-        y = _floats(of, tensors)
+        if of is None:
+            of = _only_float_output(result.model.graph)
+        (y,) = _float_tensors(result, [of])
         if not seed and _sums_to_a_constant(y):
             logging.getLogger("graphport").warning(
                 "%r is a Softmax, whose sum never changes, so the gradients are zero; --seed lets you pick a class", of
@@ -40,29 +39,35 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Iterable[str] | None = 
         if not names:
             reason = f"{of!r} depends on no trainable weights" if wrt is None else "wrt is empty"
             raise InvalidInput(f"There is nothing to differentiate for: {reason}. Name an input or a tensor in wrt")
-        sources = {f"{name}_grad": _floats(name, tensors) for name in names}
         # Fused layers have leaner gradients, but fusing may swallow an inner tensor or a constant.
-        if y.value.is_graph_output() and all(x.value.is_graph_input() or x.name in trainable for x in sources.values()):
+        sources = _float_tensors(result, names)
+        if y.value.is_graph_output() and all(x.value.is_graph_input() or x.name in trainable for x in sources):
             optimize(result)
-            tensors = _named(main)
-            y = _floats(of, tensors)
-            sources = {f"{name}_grad": _floats(name, tensors) for name in names}
-        outputs = {str(value.name): Tensor(value) for value in main.outputs}
-        with GraphBuilder(result) as builder:
-            incoming = builder.input(f"{of}_grad", y.dtype, y.known_shape) if seed else None
-            gradients = dict(zip(sources, backward({y: incoming}, list(sources.values()))))
-            # A second derivative takes the name that the first had, which gets a number.
-            taken = {*gradients, *([f"{of}_grad"] if seed else [])}
-            kept = {builder.value_names.new(name) if name in taken else name: x for name, x in outputs.items()}
-            return builder.build(kept | gradients)
+        return _with_gradients(result, of, list(dict.fromkeys(names)), seed)
 
 
-def differentiable_copy(graph: Graph) -> Graph:
-    """A copy that is ready for `GraphBuilder` and `backward`."""
+def differentiable_copy(graph: Graph, *, trust_names: bool = False) -> Graph:
+    """A copy that is ready for `GraphBuilder` and `backward`. `trust_names` is as for `prepare`."""
     copy = graph.copy()
     restore_parameters(copy)
-    for_differentiation(copy)
+    for_differentiation(copy, trust_names=trust_names)
     return copy
+
+
+def _with_gradients(graph: Graph, of: str, names: list[str], seed: bool) -> Graph:
+    y, *sources = _float_tensors(graph, [of, *names])
+    earlier = {str(value.name): Tensor(value) for value in graph.model.graph.outputs}
+    new_names = [f"{name}_grad" for name in names]
+    taken = set(new_names)
+    with GraphBuilder(graph) as builder:
+        incoming = None
+        if seed:
+            incoming = builder.input(f"{of}_grad", y.dtype, y.known_shape)
+            taken.add(f"{of}_grad")
+        gradients = backward({y: incoming}, sources)
+        # A second derivative takes the name that the first had, which gets a number.
+        kept = {builder.value_names.new(name) if name in taken else name: x for name, x in earlier.items()}
+        return builder.build(kept | dict(zip(new_names, gradients)))
 
 
 def _sums_to_a_constant(y: Tensor) -> bool:
@@ -70,10 +75,6 @@ def _sums_to_a_constant(y: Tensor) -> bool:
     while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Transpose"):
         node = node.inputs[0].producer()  # type: ignore[union-attr]
     return node is not None and node.op_type == "Softmax"
-
-
-def _named(main: ir.Graph) -> dict[str, ir.Value]:
-    return {value.name: value for value in values.values_in(main) if value.name}
 
 
 def _only_float_output(main: ir.Graph) -> str:
@@ -84,10 +85,15 @@ def _only_float_output(main: ir.Graph) -> str:
     return names[0]
 
 
-def _floats(name: str, tensors: Mapping[str, ir.Value]) -> Tensor:
-    if not isinstance(name, str):
-        raise InvalidInput(f"Tensors are given by name, not as {type(name).__name__}")
-    value = tensors[resolve(name, tensors)]
-    if value.type is not None and not (isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()):
-        raise InvalidInput(f"Only float tensors have gradients, and {name!r} is {values.describe(value)}")
-    return Tensor(value)
+def _float_tensors(graph: Graph, names: Iterable[str]) -> list[Tensor]:
+    by_name = {value.name: value for value in values.values_in(graph.model.graph) if value.name}
+    found = []
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidInput(f"Tensors are given by name, not as {type(name).__name__}")
+        value = by_name[resolve(name, by_name)]
+        holds_floats = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+        if value.type is not None and not holds_floats:
+            raise InvalidInput(f"Only float tensors have gradients, and {name!r} is {values.describe(value)}")
+        found.append(Tensor(value))
+    return found

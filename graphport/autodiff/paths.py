@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -17,6 +16,7 @@ from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.signatures import has_function, signature
 
 _QUANTIZED = frozenset(kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth <= 16)
+_DISCRETE = frozenset({ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING})
 _SINGULAR = op_set("Acos Acosh Asin Atanh Cosh Div Exp Log Pow Reciprocal Sinh Softmax Sqrt")
 _PASSING = ("Add", "Cast", "Identity", "Neg", "Sub", "Sum", "Where")  # their gradients do not depend on their inputs
 
@@ -42,7 +42,10 @@ def leading_to(
     path = []
     reached = {value for value in outputs if value in varied}
     for node in reversed(nodes):
-        if not reached.isdisjoint(node.outputs) and (sources := [v for v in operands(node) if v and v in varied]):
+        if reached.isdisjoint(node.outputs):
+            continue
+        sources = [value for value in operands(node) if value is not None and value in varied]
+        if sources:
             path.append(node)
             reached.update(sources)
     return path, reached
@@ -83,8 +86,10 @@ def obstacles(path: Iterable[ir.Node], varied: Collection[ir.Value], opset: int)
             found[node.op_type].append(str(node.name))
         for body in values.subgraphs(node):
             formal = [value for value in body.inputs if _carries(node, value)]
-            inner = varying(body, [*formal, *(v for v in values.reads(node) if v in varied)], opset)
-            for op_type, names in obstacles(leading_to(list(body), body.outputs, inner)[0], inner, opset).items():
+            outer = [value for value in values.reads(node) if value in varied]
+            varied_inside = varying(body, [*formal, *outer], opset)
+            inner_path, _ = leading_to(list(body), body.outputs, varied_inside)
+            for op_type, names in obstacles(inner_path, varied_inside, opset).items():
                 found[op_type] += names
     return found
 
@@ -96,7 +101,7 @@ def differentiable_ops() -> list[str]:
     return sorted({*RULES, *DEFINITIONS, *FLAT, *functions, *lowered})
 
 
-def _is_function(schema: Any) -> bool:
+def _is_function(schema: onnx.defs.OpSchema) -> bool:
     return has_function(schema) and "Quantize" not in schema.name
 
 
@@ -105,7 +110,8 @@ def _has_derivative(node: ir.Node, opset: int) -> bool:
         return False
     if declared := own(node):
         return not declared.backprop and (declared.compute is None or node.op_type in RULES)
-    if node.domain or (found := signature(node.op_type, opset)) is None:
+    found = signature(node.op_type, opset)
+    if node.domain or found is None:
         return False
     return node.op_type in RULES or node.op_type in DEFINITIONS or _is_function(found.schema)
 
@@ -122,8 +128,10 @@ def _is_flat(node: ir.Node, opset: int) -> bool:
         return True
     # An op may be known to give no floats even where its inputs, and so its outputs, have no type.
     found = signature(node.op_type, opset)
-    kinds = {kind for name in found.outputs for kind in found.allowed[name]} if found else set()
-    return bool(kinds) and kinds <= {ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING}
+    if found is None:
+        return False
+    dtypes = set[ir.DataType]().union(*(found.allowed[name] for name in found.outputs))
+    return bool(dtypes) and dtypes <= _DISCRETE
 
 
 def _carries(node: ir.Node, value: ir.Value) -> bool:

@@ -20,6 +20,7 @@ from graphport.ir.shapes import BROADCASTING
 
 Update = Callable[[Tensor | None], Tensor]  # adds to an input's gradient so far, where that beats making a whole one
 Gradients = Sequence[Tensor | Update | None]
+Incoming = Sequence[Tensor | None]  # a gradient for each of an op's outputs; None means zero
 _Function = TypeVar("_Function", bound=RuleFunction)
 
 RULES = RuleTable()

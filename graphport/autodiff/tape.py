@@ -27,14 +27,13 @@ class Tape:
         self.builder = builder_of(())
         self.body: ir.Graph = node.attributes["body"].value
         # States that are only handed on, with the outer tensors that they equal.
-        self._handed_on = {
-            formal: first
-            for formal, result, first in zip(self.body.inputs[2:], self.body.outputs[1:], inputs_of(node)[2:])
-            if _original(result) is formal
-        }
+        self._handed_on = dict[ir.Value, Tensor]()
+        for state, result, first in zip(self.body.inputs[2:], self.body.outputs[1:], inputs_of(node)[2:]):
+            if _original(result) is state:
+                self._handed_on[state] = first
         self._changing = self._find_changing()
-        fixed = [*values.reads(node), *(v for v in values.values_in(self.body) if v not in self._changing)]
-        self._fixed_sizes = {name for value in fixed for name in _size_names(value)}
+        unchanging = [value for value in values.values_in(self.body) if value not in self._changing]
+        self._fixed_sizes = set[str]().union(*map(_size_names, [*values.reads(node), *unchanging]))
         self.count = self._stack(self.body.inputs[0]).dim(0)
 
     def is_stackable(self, value: ir.Value) -> bool:
@@ -50,8 +49,9 @@ class Tape:
         def users(value: ir.Value) -> list[tuple[ir.Node, int]]:
             return [(user, slot) for user, slot in value.uses() if user.graph in inside]
 
-        for value in [value for value in values.values_in(self.body) if value in self._changing and users(value)]:
-            self._measure_in_forward(value, [user for user, _ in users(value)])
+        for value in list(values.values_in(self.body)):
+            if value in self._changing:
+                self._measure_in_forward(value, [user for user, _ in users(value)])
         prune(backward)
         used = [value for value in values.values_in(self.body) if users(value)]
         again, recorded = self._plan(used)
@@ -93,7 +93,8 @@ class Tape:
         needed = set(used)
         again = list[ir.Node]()
         for node in reversed(self.body):
-            if any(v in needed and (v not in self._changing or not _is_tensor(v)) for v in node.outputs):
+            wanted = needed.intersection(node.outputs)
+            if any(value not in self._changing or not _is_tensor(value) for value in wanted):
                 again.append(node)
                 needed.difference_update(node.outputs)
                 needed.update(values.reads(node))
@@ -113,7 +114,8 @@ class Tape:
         with self.builder.within(self.body):
             self.body.outputs.append(op.Identity(Tensor(value)).value)
         shape = values.shape_of(value)
-        return self._add_output(len(self.node.outputs), value.type, None if shape is None else (dims.fresh(), *shape))
+        stacked_shape = None if shape is None else (dims.fresh(), *shape)
+        return self._add_output(len(self.node.outputs), value.type, stacked_shape)
 
     def _collect(self, value: ir.Value) -> Tensor:
         """Append to a sequence, which becomes the loop's last state."""
@@ -136,8 +138,8 @@ class Tape:
         graph = self.node.graph
         outputs = list(self.node.outputs)
         assert graph is not None
-        uses = [(user, slot, value) for value in outputs for user, slot in value.uses()]
-        for user, slot, _ in uses:
+        uses = {use: value for value in outputs for use in value.uses()}
+        for user, slot in uses:
             user.replace_input_with(slot, None)
         old.resize_outputs(0)
         outputs.insert(position, output)
@@ -145,7 +147,7 @@ class Tape:
         graph.insert_before(old, self.node)
         detach(old)
         graph.remove(old)
-        for user, slot, value in uses:
+        for (user, slot), value in uses.items():
             user.replace_input_with(slot, value)
         return Tensor(output)
 
@@ -158,7 +160,9 @@ def _read(tape: Tensor, i: Tensor, like: ir.Value) -> Tensor:
 
 def _original(value: ir.Value) -> ir.Value:
     node = value.producer()
-    return node.inputs[0] or value if node is not None and node.op_type == "Identity" else value
+    if node is None or node.op_type != "Identity":
+        return value
+    return node.inputs[0] or value
 
 
 def _is_tensor(value: ir.Value) -> bool:
@@ -166,6 +170,9 @@ def _is_tensor(value: ir.Value) -> bool:
 
 
 def _size_names(value: ir.Value) -> set[str]:
+    """The names in a tensor's shape, and among its elements if it is a vector of sizes."""
+    if not _is_tensor(value):
+        return set()
+    names = dims.names_in(values.shape_of(value) or ())
     items = values.items(value)
-    shape = values.shape_of(value) if _is_tensor(value) else None
-    return dims.names_in([*(shape or ()), *(() if items is None else items.flat)])
+    return names if items is None else names | dims.names_in(items.flat)

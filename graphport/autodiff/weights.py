@@ -15,6 +15,7 @@ import onnx_ir as ir
 from graphport.autodiff import paths
 from graphport.ir import Array, Graph, Tensor, values
 from graphport.ir.rules import op_set
+from graphport.maths.modes import TRAINABLE
 
 _REARRANGING = op_set(
     "Cast CastLike Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
@@ -46,7 +47,8 @@ def parameters(graph: Graph, of: Iterable[Tensor] | None = None) -> list[str]:
 def influential(graph: Graph, of: Iterable[Tensor] | None = None) -> list[str]:
     """Likewise, for all float weights: statistics and constants too."""
     main = graph.model.graph
-    floats = [v for v in main.initializers.values() if values.is_weight(v) and v.dtype and v.dtype.is_floating_point()]
+    weights = filter(values.is_weight, main.initializers.values())
+    floats = [weight for weight in weights if weight.dtype and weight.dtype.is_floating_point()]
     results = list(main.outputs) if of is None else [y.value for y in of]
     _, reached = paths.leading_to(list(main), results, paths.varying(main, floats, graph.opset))
     return [str(weight.name) for weight in floats if weight in reached]
@@ -56,7 +58,8 @@ def _data(main: ir.Graph) -> set[ir.Value]:
     """The values that hold something of an input, other than its shape."""
     found = {value for value in main.inputs if not value.is_initializer()}
     for graph in values.graphs_in(main):
-        found.update(() if graph is main else graph.inputs)
+        if graph is not main:
+            found.update(graph.inputs)
         for node in graph:
             if node.op_type not in ("Shape", "Size") and not found.isdisjoint(paths.operands(node)):
                 found.update(node.outputs)
@@ -65,7 +68,7 @@ def _data(main: ir.Graph) -> set[ir.Value]:
 
 def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
     assert weight.const_value is not None
-    stated = weight.metadata_props.get("trainable")
+    stated = weight.metadata_props.get(TRAINABLE)
     name = str(weight.name)
     is_statistic = any(node.op_type == "BatchNormalization" and slot > 2 for node, slot in weight.uses())
     if stated == "false" or is_statistic or _BUFFER_NAMES.search(name) or not weight.const_value.size:
@@ -77,7 +80,8 @@ def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
     if any(node.op_type in _LAYERS for node in roles):
         return True
     if array.size == 1:
-        return bool(roles and _PARAMETER_NAMES.search(name)) or (array.ndim > 0 and any(map(_is_bias_of_one, roles)))
+        is_named_as_one = bool(roles and _PARAMETER_NAMES.search(name))
+        return is_named_as_one or (array.ndim > 0 and any(map(_is_bias_of_one, roles)))
     return bool(roles) and not _is_table(array, roles)
 
 
@@ -116,12 +120,14 @@ def _is_bias_of_one(node: ir.Node) -> bool:
     shape = values.shape_of(node.outputs[0])
     if node.op_type != "Add" or (shape is not None and 1 not in shape):
         return False
-    for value in node.inputs:
-        while value and (source := value.producer()):
-            if source.op_type in _LAYERS:
-                return True
-            value = source.inputs[0] if source.op_type in _REARRANGING else None
-    return False
+    return any(map(_comes_from_layer, node.inputs))
+
+
+def _comes_from_layer(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type in _REARRANGING:
+        return _comes_from_layer(node.inputs[0])
+    return node is not None and node.op_type in _LAYERS
 
 
 def _is_table(array: Array, roles: Sequence[ir.Node]) -> bool:
@@ -129,10 +135,13 @@ def _is_table(array: Array, roles: Sequence[ir.Node]) -> bool:
     low = array.min()
     high = array.max()
     rows = array.squeeze()
-    if low <= -_MASKED or low == high:
-        return bool(low <= -_MASKED)
+    if low <= -_MASKED:
+        return True
+    if low == high:
+        return False
     if rows.ndim > 1 and np.isin(rows[0], (0, 1)).all() and rows[0].any():
         return True
     # An untrained LSTM's bias is a vector of zeros and ones too.
-    could_mask = (rows.ndim > 1 or all(node.op_type == "Mul" for node in roles)) and 0 in (low, high)
-    return bool(could_mask and ((array == low) | (array == high)).all())
+    is_used_as_mask = rows.ndim > 1 or all(node.op_type == "Mul" for node in roles)
+    has_two_values = bool(((array == low) | (array == high)).all())
+    return is_used_as_mask and has_two_values and 0 in (low, high)

@@ -25,7 +25,9 @@ def test_rule_matches_finite_differences(case, dynamic, rng):
 
 
 def test_every_rule_has_a_row():
-    assert not {*RULES, *DEFINITIONS} - {case.op_type for case in ROWS}
+    # These are not the slope of their op, on purpose. The tests of TensorFlow's import compare them with its own.
+    replaced = {"custom_gradient", "prevent_gradient", "fake_quant", "floor_through"}
+    assert {*RULES, *DEFINITIONS} - {case.op_type for case in ROWS} == replaced
 
 
 @pytest.mark.slow

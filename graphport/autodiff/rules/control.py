@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from graphport.autodiff import paths
-from graphport.autodiff.driver import pullback, sweep, zeros
-from graphport.autodiff.registry import Gradients, definition, gradient
+from graphport.autodiff.driver import or_zeros, pullback, sweep, zeros
+from graphport.autodiff.registry import Gradients, Incoming, definition, gradient
 from graphport.autodiff.rules.indexing import scatter_add
 from graphport.autodiff.tape import Tape
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, cond, loop, op, values, vector
-from graphport.ir.rewrite import replay
+from graphport.ir.rewrite import inputs_of, replay
 from graphport.ir.tensor import builder_of
 from graphport.maths.scan import scan
-
-Incoming = Sequence[Tensor | None]
+from graphport.passes.patterns import producer
 
 
 @gradient("If", several=True)
@@ -37,7 +37,7 @@ def if_(
     def through(branch: ir.Graph) -> Callable[[], list[Tensor]]:
         def gradients() -> list[Tensor]:
             incoming = [None if g is None else _as(g, result) for g, result in zip(gs, branch.outputs)]
-            return _or_zeros(pullback(lambda: replay(branch, []), incoming, sources), sources)
+            return or_zeros(pullback(lambda: replay(branch, []), incoming, sources), sources)
 
         return gradients
 
@@ -53,39 +53,41 @@ def loop_(
     gs: Incoming, outs: list[Tensor], *_: Tensor | None, body: ir.Graph, node: ir.Node, wanted: Sequence[bool]
 ) -> Gradients:
     """A second loop runs the iterations backwards. It carries the states' gradients and sums those of outer tensors."""
-    operands = paths.operands(node)
     count = len(body.inputs) - 2
-    formal = list(body.inputs[2:])
-    results = list(body.outputs[1:])
-    outer = [value for value, is_wanted in list(zip(operands, wanted))[len(node.inputs) :] if value and is_wanted]
+    captured = paths.operands(node)[len(node.inputs) :]
+    outer = [value for value, is_wanted in zip(captured, wanted[len(node.inputs) :]) if value and is_wanted]
     carried, outer = _active(body, wanted[2 : 2 + count], outer, [g is not None for g in gs])
     if not carried and not outer:
         return ()
+    states = [Tensor(body.inputs[2 + k]) for k in carried]
+    next_states = [body.outputs[1 + k] for k in carried]
+    stacked = [(y, g) for y, g in zip(body.outputs[1 + count :], gs[count:]) if g is not None]
     tape = Tape(node)
-    deferred = {value: uses for value in outer if (uses := _deferrable_uses(value, body, tape))}
-    summed = [Tensor(value) for value in outer if value not in deferred]
-    sources = [*(Tensor(formal[k]) for k in carried), *summed]
-    products = [Tensor(use.outputs[0]) for uses in deferred.values() for use in uses]
-    partners = [Tensor(use.inputs[use.op_type == "Gather"]) for uses in deferred.values() for use in uses]  # type: ignore[arg-type]
+    deferred = [use for value in outer for use in _deferrable_uses(value, body, tape)]
+    summed = [Tensor(value) for value in outer if all(use.outer.value is not value for use in deferred)]
 
-    def step(j: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def step(j: Tensor, *running: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         i = tape.count - 1 - j
-        seeds = [(Tensor(results[k]), _as(g, results[k])) for k, g in zip(carried, state)]
-        seeds += [(Tensor(y), _as(g[i], y)) for y, g in zip(results[count:], gs[count:]) if g is not None]
-        seeds += zip(summed, state[len(carried) :])
-        found = _or_zeros(sweep(list(body), seeds, [*sources, *products]), [*sources, *products])
-        return None, found[: len(sources)], [*found[len(sources) :], *partners]
+        seeds = [(Tensor(y), _as(g, y)) for y, g in zip(next_states, running)]
+        seeds += [(Tensor(y), _as(g[i], y)) for y, g in stacked]
+        seeds += zip(summed, running[len(states) :])
+        wrt = [*states, *summed, *(use.result for use in deferred)]
+        gradients = or_zeros(sweep(list(body), seeds, wrt), wrt)
+        to_stack = [*gradients[len(running) :], *(use.partner for use in deferred)]
+        return None, gradients[: len(running)], to_stack
 
-    first = [*_or_zeros([gs[k] for k in carried], [outs[k] for k in carried]), *map(zeros, summed)]
-    last = loop(step, first, trips=tape.count)
-    tape.supply(last[0].value.producer().attributes["body"].value)  # type: ignore[union-attr]
-    totals = {x.value: total for x, total in zip(summed, last[len(carried) :])}
-    stacks = zip(last[len(sources) :], last[len(sources) + len(products) :])
-    for value, uses in deferred.items():
-        parts = [_all_at_once(use, Tensor(value), *next(stacks)) for use in uses]
-        totals[value] = sum(parts[1:], parts[0])
-    initial = dict(zip(carried, last))
-    return [None, None, *map(initial.get, range(count)), *map(totals.get, operands[2 + count :])]  # type: ignore[arg-type]
+    of_final_states = or_zeros([gs[k] for k in carried], [outs[k] for k in carried])
+    results = loop(step, [*of_final_states, *map(zeros, summed)], trips=tape.count)
+    tape.supply(producer(results[0]).attributes["body"].value)
+
+    remaining = iter(results)
+    of_first_states = dict(zip(carried, remaining))
+    totals: dict[ir.Value | None, Tensor] = {x.value: total for x, total in zip(summed, remaining)}
+    stacked_gradients = [next(remaining) for _ in deferred]
+    for use, g, partners in zip(deferred, stacked_gradients, remaining):
+        part = use.gradient(g, partners)
+        totals[use.outer.value] = totals[use.outer.value] + part if use.outer.value in totals else part
+    return [None, None, *map(of_first_states.get, range(count)), *map(totals.get, captured)]
 
 
 definition("Scan")(scan)
@@ -101,45 +103,58 @@ def _active(
     changing = {k for k, is_varied in enumerate(starts_varied) if is_varied}
     while True:
         varied = paths.varying(nodes, [*outer, *(formal[k] for k in changing)], builder_of(()).opset)
-        if not (more := {k for k in range(len(formal)) if results[k] in varied} - changing):
+        more = {k for k in range(len(formal)) if results[k] in varied} - changing
+        if not more:
             break
         changing |= more
     useful = {k for k, has in enumerate(has_gradient) if has}
     while True:
         _, reached = paths.leading_to(nodes, [results[k] for k in useful], varied)
-        if not (more := {k for k in changing if formal[k] in reached} - useful):
+        more = {k for k in changing if formal[k] in reached} - useful
+        if not more:
             break
         useful |= more
     return sorted(changing & useful), [value for value in outer if value in reached]
 
 
-def _deferrable_uses(value: ir.Value, body: ir.Graph, tape: Tape) -> list[ir.Node]:
-    """The uses of an outer tensor, if each takes a row of it or multiplies by it as a weight matrix.
+@dataclass(frozen=True)
+class _Use:
+    """An iteration takes a row of an outer tensor, or multiplies by it as a weight matrix."""
 
-    A gradient of the whole tensor in each iteration would then cost more than the iteration itself.
-    """
+    outer: Tensor
+    partner: Tensor  # the row's index, or the other factor
+    result: Tensor
+    takes_row: bool
+
+    def gradient(self, g: Tensor, partners: Tensor) -> Tensor:
+        """From all iterations at once. The reshapes also mend the stacks of a loop that never ran."""
+        x = self.outer
+        if self.takes_row:
+            rows = _as_rows(g, partners.size(), x.dims(1))
+            return scatter_add(rows, op.Reshape(partners, [-1]), 0, x.dim(0))
+        count = g.size() / op.Max(x.dim(1), 1)
+        return op.Gemm(_as_rows(partners, count, x.dim(0)), _as_rows(g, count, x.dim(1)), transA=1)
+
+
+def _deferrable_uses(value: ir.Value, body: ir.Graph, tape: Tape) -> list[_Use]:
+    """All uses of an outer tensor, or none. Its whole gradient in each iteration would cost more than the iteration."""
     inside = set(values.graphs_in(body))
-    uses = [(node, slot) for node, slot in value.uses() if node.graph in inside]
-    for node, slot in uses:
+    uses = []
+    for node, slot in value.uses():
+        if node.graph not in inside:
+            continue
         takes_row = (node.op_type, slot) == ("Gather", 0) and node.attributes.get_int("axis", 0) == 0
         multiplies = (node.op_type, slot) == ("MatMul", 1) and len(values.shape_of(value) or ()) == 2
         if not (takes_row or multiplies) or node.graph is not body or node.inputs[0] is node.inputs[1]:
             return []
         if not all(each and tape.is_stackable(each) for each in (*node.inputs, *node.outputs)):
             return []
-    return [node for node, _ in uses]
+        uses.append(_Use(Tensor(value), inputs_of(node)[1 - slot], Tensor(node.outputs[0]), takes_row))
+    return uses
 
 
-def _all_at_once(use: ir.Node, x: Tensor, g: Tensor, partner: Tensor) -> Tensor:
-    """The gradient of x from one use in all iterations. The reshapes also mend the stacks of a loop that never ran."""
-
-    def rows(stacked: Tensor, number: Tensor, rest: Tensor) -> Tensor:
-        return op.Reshape(stacked, vector(number, rest), allowzero=1)
-
-    if use.op_type == "Gather":
-        return scatter_add(rows(g, partner.size(), x.dims(1)), op.Reshape(partner, [-1]), 0, x.dim(0))
-    number = g.size() / op.Max(x.dim(1), 1)
-    return op.Gemm(rows(partner, number, x.dim(0)), rows(g, number, x.dim(1)), transA=1)
+def _as_rows(stacked: Tensor, count: Tensor, row: Tensor) -> Tensor:
+    return op.Reshape(stacked, vector(count, row), allowzero=1)
 
 
 def _as(g: Tensor, value: ir.Value) -> Tensor:
@@ -149,7 +164,3 @@ def _as(g: Tensor, value: ir.Value) -> Tensor:
     copy = op.Identity(g)
     values.set_shape(copy.value, values.shape_of(value))
     return copy
-
-
-def _or_zeros(gradients: Incoming, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [zeros(x) if g is None else g for g, x in zip(gradients, tensors)]

@@ -69,15 +69,20 @@ def _has_op(window: Window) -> bool:
 def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
     source = before_channels_first(x)
     rank = w.rank - 2
+    is_channels_last = source is not None
+    biases = [] if b is None else [b]
+    grouping = {} if window.group == 1 else {"groups": window.group}
     dx, dw, *db = CONVOLUTION_BP[rank](
         x if source is None else source,
         w.transpose(*range(2, w.rank), 1, 0),
-        *([] if b is None else [b]),
-        g if source is None else channels_last(g),
+        *biases,
+        channels_last(g) if is_channels_last else g,
         strides=window.strides,
         padding=window.pads if window.is_static else "SAME",
         dilations=window.dilations,
-        data_format=LAYOUTS[rank][source is None],
-        **({} if window.group == 1 else {"groups": window.group}),
+        data_format=LAYOUTS[rank][0 if is_channels_last else 1],
+        **grouping,
     )
-    return dx if source is None else channels_first(dx), dw.transpose(rank + 1, rank, *range(rank)), *db
+    if is_channels_last:
+        dx = channels_first(dx)
+    return dx, dw.transpose(rank + 1, rank, *range(rank)), *db

@@ -75,7 +75,9 @@ def sub(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Gradients:
 
 @gradient("Mul")
 def mul(g: Tensor, out: Tensor, x: Tensor, y: Tensor) -> Gradients:
-    return (g * (x + x),) if x == y else (g * y, g * x)
+    if x == y:
+        return (g * (x + x),)
+    return g * y, g * x
 
 
 @gradient("Div")
@@ -128,9 +130,11 @@ def clip(g: Tensor, out: Tensor, x: Tensor, low: Tensor | None = None, high: Ten
     # At a bound, a clamp passes the gradient and ReLU6 does not, in PyTorch and TensorFlow alike.
     is_relu6 = (_scalar(low), _scalar(high)) == (0, 6)
     free = (out > 0) & (out < 6) if is_relu6 else x.eq(out)
-    at_high = None if high is None else ~free & out.eq(high)
-    at_low = ~free if at_high is None else ~free ^ at_high
-    return gated(g, out, free), where(at_low, g, 0), None if at_high is None else where(at_high, g, 0)
+    dx = gated(g, out, free)
+    if high is None:
+        return dx, where(free, 0, g)
+    at_high = ~free & out.eq(high)
+    return dx, where(free | at_high, 0, g), where(at_high, g, 0)
 
 
 @gradient("Where")
@@ -198,7 +202,9 @@ def hard_sigmoid(g: Tensor, out: Tensor, x: Tensor, *, alpha: float = 0.2) -> Gr
 
 @gradient("HardSwish")
 def hard_swish(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
-    return (g * ((abs(x) < 3).astype(x.dtype) * (x / 3 + 0.5) + (x >= 3).astype(x.dtype)),)
+    on_curve = (abs(x) < 3).astype(x.dtype)
+    beyond = (x >= 3).astype(x.dtype)
+    return (g * (on_curve * (x / 3 + 0.5) + beyond),)
 
 
 @gradient("Gelu")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from graphport.autodiff.factors import Factors
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, where, zeros_like
+from graphport.maths.axes import Size
 
 
-def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Any) -> Tensor:
+def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Size) -> Tensor:
     """The gradient of `Gather(x, indices, axis)` for an x that is `size` long on that axis."""
     axis = axis % (g.rank - indices.rank + 1)
     count = indices.rank
@@ -35,9 +35,11 @@ def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0)
     if indices.const is not None and indices.rank == 0:
         at = int(indices.const)
         size = x.dim(axis)
-        around = (at, size - at - 1) if at >= 0 else (size + at, -at - 1)
-        pads = vector([[n if a == axis % x.rank else 0 for a in range(x.rank)] for n in around])
-        return (op.Pad(g.unsqueeze(axis), pads),)
+        before = list[Size]([0] * x.rank)
+        after = list[Size]([0] * x.rank)
+        before[axis] = at if at >= 0 else size + at
+        after[axis] = size - at - 1 if at >= 0 else -at - 1
+        return (op.Pad(g.unsqueeze(axis), vector(before, after)),)
     return (scatter_add(g, indices, axis, x.dim(axis)),)
 
 
@@ -50,7 +52,8 @@ def gather_elements(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis:
 def gather_nd(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Gradients:
     # ScatterND has no batch axes, so their positions become part of each index.
     batch = [arange(x.dim(axis)).unsqueeze(range(1, indices.rank - axis)) for axis in range(batch_dims)]
-    whole = concat([*(each.expand(indices.dims(0, -1), 1) for each in batch), indices.astype(np.int64)], -1)
+    columns = [positions.expand(indices.dims(0, -1), 1) for positions in batch]
+    whole = concat([*columns, indices.astype(np.int64)], -1)
     return (op.ScatterND(zeros_like(x), whole, g, reduction="add"),)
 
 
@@ -82,7 +85,8 @@ def scatter_elements(
     dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
     if reduction == "none":
         order = _numbered(indices.dims())
-        dupdates = where(take(put(full(x.dims(), 0, np.int64), order, "none")).eq(order), dupdates, 0)
+        last_writers = put(full(x.dims(), 0, np.int64), order, "none")
+        dupdates = where(take(last_writers).eq(order), dupdates, 0)
     return dx, None, dupdates
 
 
@@ -99,7 +103,8 @@ def scatter_nd(
     dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
     if reduction == "none" and any(dim != 1 for dim in indices.shape[:-1]):
         order = _numbered(indices.dims(0, -1))
-        stays = take(put(full(x.dims()[: indices.dim(-1)], 0, np.int64), order, "none")).eq(order)
+        last_writers = put(full(x.dims()[: indices.dim(-1)], 0, np.int64), order, "none")
+        stays = take(last_writers).eq(order)
         dupdates = where(stays.unsqueeze(range(indices.rank - 1, updates.rank)), dupdates, 0)
     return dx, None, dupdates
 

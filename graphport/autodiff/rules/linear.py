@@ -13,13 +13,18 @@ from graphport.ir.shapes import subscripts_of
 def matmul(g: Tensor, out: Tensor, a: Tensor, b: Tensor) -> Gradients:
     if b.known_shape is not None and b.rank == 2:  # a layer: one product sums over all of the batch
         return g @ b.transpose(), op.Gemm(_rows(a), _rows(g), transA=1)
-    left = a if a.rank > 1 else a.unsqueeze(0)
-    right = b if b.rank > 1 else b.unsqueeze(1)
-    g = g if b.rank > 1 else g.unsqueeze(-1)
-    g = g if a.rank > 1 else g.unsqueeze(-2)
-    da = (g @ right.swapaxes(-1, -2)).sum_like(left)
-    db = (left.swapaxes(-1, -2) @ g).sum_like(right)
-    return da if a.rank > 1 else da.squeeze(0), db if b.rank > 1 else db.squeeze(1)
+    return _product_gradients(g, a, b)
+
+
+def _product_gradients(g: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector counts as a matrix of one column on the right, and of one row on the left."""
+    if b.rank == 1:
+        da, db = _product_gradients(g.unsqueeze(-1), a, b.unsqueeze(1))
+        return da, db.squeeze(1)
+    if a.rank == 1:
+        da, db = _product_gradients(g.unsqueeze(-2), a.unsqueeze(0), b)
+        return da.squeeze(0), db
+    return (g @ b.swapaxes(-1, -2)).sum_like(a), (a.swapaxes(-1, -2) @ g).sum_like(b)
 
 
 @gradient("Gemm")
@@ -40,18 +45,21 @@ def gemm(
 
     da = product(b, g, transB, 1) if transA else product(g, b, 0, not transB)
     db = product(g, a, 1, transA) if transB else product(a, g, not transA, 0)
-    return da, db, None if c is None else (g if beta == 1 else g * beta).sum_like(c)
+    if c is None:
+        return da, db
+    scaled = g if beta == 1 else g * beta
+    return da, db, scaled.sum_like(c)
 
 
 @gradient("Einsum")
 def einsum(g: Tensor, out: Tensor, *operands: Tensor, equation: str, wanted: Sequence[bool]) -> Gradients:
     terms, result = subscripts_of(equation, [x.rank for x in operands])
-    return [
-        _contract(g, result, x, terms[i], [*operands[:i], *operands[i + 1 :]], terms[:i] + terms[i + 1 :])
-        if wanted[i]
-        else None
-        for i, x in enumerate(operands)
-    ]
+    gradients = list[Tensor | None]([None] * len(operands))
+    for i, x in enumerate(operands):
+        if wanted[i]:
+            others = [*operands[:i], *operands[i + 1 :]]
+            gradients[i] = _contract(g, result, x, terms[i], others, terms[:i] + terms[i + 1 :])
+    return gradients
 
 
 @gradient("Det")
@@ -82,7 +90,12 @@ def _contract(g: Tensor, result: str, x: Tensor, term: str, others: list[Tensor]
         dx = op.Einsum(g, *others, equation=f"{','.join([result, *their_terms])}->{subscripts}")
     dx = dx.unsqueeze([axis for axis in range(x.rank) if axis not in kept])
     for axis, letter in enumerate(term):
-        if (first := term.index(letter)) != axis:
-            a, b = (arange(x.dim(i)).unsqueeze(range(1, x.rank - i)) for i in (first, axis))
-            dx = dx * a.eq(b).astype(x.dtype)
+        first = term.index(letter)
+        if first != axis:
+            dx = dx * _positions(x, first).eq(_positions(x, axis)).astype(x.dtype)
     return dx.expand(x.dims()).sum_like(x)
+
+
+def _positions(x: Tensor, axis: int) -> Tensor:
+    """Counts along one axis, and broadcasts against x."""
+    return arange(x.dim(axis)).unsqueeze(range(1, x.rank - axis))

@@ -17,7 +17,8 @@ def reshape(g: Tensor, out: Tensor, x: Tensor, *_: Tensor) -> Gradients:
     shape = x.known_shape
     if shape is not None and sum(isinstance(dim, str) for dim in shape) == 1 and 0 not in shape:
         # A constant target costs no nodes, and lets x be freed after the forward pass.
-        return (g if g.known_shape == shape else g.reshape([-1 if isinstance(dim, str) else dim for dim in shape]),)
+        target = [-1 if isinstance(dim, str) else dim for dim in shape]
+        return (g if g.known_shape == shape else g.reshape(target),)
     return (g.reshape(x.dims()),)
 
 
@@ -35,7 +36,8 @@ def expand(g: Tensor, out: Tensor, x: Tensor, shape: Tensor) -> Gradients:
 def tile(g: Tensor, out: Tensor, x: Tensor, repeats: Tensor) -> Gradients:
     times = repeats.const
     copies = [2 * axis for axis in range(x.rank) if times is None or times[axis] != 1]
-    return (g.reshape(stack([repeats, x.dims()], 1).reshape(-1)).sum(copies).reshape(x.dims()),)
+    interleaved = stack([repeats, x.dims()], 1).reshape(-1)
+    return (g.reshape(interleaved).sum(copies).reshape(x.dims()),)
 
 
 @gradient("Concat")
@@ -91,7 +93,8 @@ def pad(
 ) -> Gradients:
     if mode == "constant":
         border = op.Pad(zeros_like(x), pads, 1, axes)
-        return op.Pad(g, -pads, None, axes), None, None if value is None else (g * border).sum().reshape(value.dims())
+        dvalue = None if value is None else (g * border).sum().reshape(value.dims())
+        return op.Pad(g, -pads, None, axes), None, dvalue
     chosen = _fixed_axes(axes, None if x.known_shape is None else x.rank)
     if chosen is None:
         return (scatter_back(g, x, lambda positions: op.Pad(positions, pads, None, axes, mode=mode)),)
@@ -125,7 +128,8 @@ def space_to_depth(g: Tensor, out: Tensor, x: Tensor, *, blocksize: int, mode: s
 
 @gradient("Range")
 def range_(g: Tensor, out: Tensor, start: Tensor, limit: Tensor, delta: Tensor) -> Gradients:
-    return g.sum().reshape(start.dims()), None, (g * arange(g.dim(0)).astype(g.dtype)).sum().reshape(delta.dims())
+    steps_taken = arange(g.dim(0)).astype(g.dtype)
+    return g.sum().reshape(start.dims()), None, (g * steps_taken).sum().reshape(delta.dims())
 
 
 @gradient("OneHot")

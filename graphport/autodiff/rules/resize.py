@@ -46,7 +46,7 @@ def resize(
             block = rows.unsqueeze(1, others).expand(1, 1, x.dims()[list(axes)])
             whole = resized(
                 block,
-                _only(roi, i, len(axes)) if crops else None,
+                _only(roi, i, len(axes)) if crops and roi is not None else None,
                 None,
                 sizes,
                 axes=range(2, block.rank),
@@ -65,7 +65,8 @@ def resize(
         size = x.shape[axis]
         response = functools.partial(respond, i)
         # The axes of an image are short, while that of a signal may be very long.
-        if (size <= _LONGEST_DENSE if isinstance(size, int) else x.rank > 3) and not keeps_aspect:
+        is_short = size <= _LONGEST_DENSE if isinstance(size, int) else x.rank > 3
+        if is_short and not keeps_aspect:
             g = _densely(g, axis, x.dim(axis), response)
         else:
             g = _sparsely(g, axis, x.dim(axis), response, bool(attributes.get("antialias")))
@@ -75,7 +76,9 @@ def resize(
 def _densely(g: Tensor, axis: int, size: Tensor, respond: Response) -> Tensor:
     weights = respond(arange(size)[:, None].eq(arange(size)).astype(np.float32)).astype(g.dtype)
     weights = weights.assume([None, g.shape[axis]])
-    return g @ weights.transpose() if axis == g.rank - 1 else (weights @ g.moveaxis(axis, -2)).moveaxis(-2, axis)
+    if axis == g.rank - 1:
+        return g @ weights.transpose()
+    return (weights @ g.moveaxis(axis, -2)).moveaxis(-2, axis)
 
 
 def _sparsely(g: Tensor, axis: int, size: Tensor, respond: Response, antialias: bool) -> Tensor:
@@ -89,7 +92,7 @@ def _sparsely(g: Tensor, axis: int, size: Tensor, respond: Response, antialias: 
     return scatter_add(g.unsqueeze(axis) * weights.unsqueeze(range(2, g.rank - axis + 1)), cells, axis, size)
 
 
-def _only(roi: Any, i: int, count: int) -> Tensor:
+def _only(roi: Tensor, i: int, count: int) -> Tensor:
     """A region of interest that is whole on all axes but the i-th."""
     chosen = np.arange(2 * count) % count == i
     return op.Where(chosen, roi, constant(np.repeat([0, 1], count), roi.dtype))

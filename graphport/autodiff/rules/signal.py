@@ -20,7 +20,12 @@ def dft(
     """The adjoint is the opposite transform, without the factor 1/n."""
     axis = (constant(-2) if axis is None else axis.reshape(())) % x.rank
     size = x.dims()[axis]
-    n = out.dims()[axis] if inverse else size if length is None else length.astype("int64").reshape(())
+    if inverse:
+        n = out.dims()[axis]
+    elif length is None:
+        n = size
+    else:
+        n = length.astype("int64").reshape(())
 
     def resized(y: Tensor, cells: Tensor, parts: Tensor | int) -> Tensor:
         pads = vector(0, 0, cells - y.dims()[axis], parts - y.dim(-1))
@@ -42,7 +47,9 @@ def stft(
     signal: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1
 ) -> Tensor:
     signal = signal.unsqueeze(-1) if signal.rank == 2 else signal
-    length = vector((signal.dim(1) if window is None else window.dim(0)) if length is None else length)[0]
+    if length is None:
+        length = signal.dim(1) if window is None else window.dim(0)
+    length = vector(length)[0]
     starts = arange(0, signal.dim(1) - length + 1, vector(step)[0])
     frames = op.Gather(signal, starts[:, None] + arange(length), axis=1)
     return op.DFT(frames if window is None else frames * window[:, None], onesided=onesided)
