@@ -1,4 +1,4 @@
-"""ND4J's ops. On NumPy arrays each computes at once; on the tensors of a `GraphBuilder` it adds a node."""
+"""Everyday ops and ND4J's. On NumPy arrays each computes at once; on a `GraphBuilder`'s tensors it adds a node."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Tensor
 from graphport.ir.own import OWN_OPS, OwnOp, check_call
 from graphport.ir.rewrite import as_list
 from graphport.ir.tensor import builder_of, constant
+from graphport.maths import activations, everyday
 from graphport.runtime.engines import own_kernel
 from graphport.runtime.kernels import KERNELS
 from graphport.runtime.session import Session
@@ -88,6 +89,19 @@ def _hashable(value: object) -> Hashable:
     return value
 
 
+relu = _eager(everyday.relu)
+relu6 = _eager(activations.relu6)
+leaky_relu = _eager(everyday.leaky_relu)
+gelu = _eager(everyday.gelu)
+silu = _eager(activations.swish)
+sigmoid = _eager(everyday.sigmoid)
+tanh = _eager(everyday.tanh)
+softmax = _eager(everyday.softmax)
+log_softmax = _eager(everyday.log_softmax)
+argmax = _eager(everyday.argmax)
+_concat = _eager(everyday.concat)
+_resize = _eager(everyday.resize)
+
 lrn = _eager(nd4j.lrn)
 lrn_bp = _eager(nd4j.lrn_bp)
 conv3dnew = _eager(nd4j.conv3dnew)
@@ -98,6 +112,15 @@ cube = _eager(nd4j.cube)
 cube_bp = _eager(nd4j.cube_bp)
 gradientbackwards = _eager(nd4j.gradientbackwards)
 _cubederivative = _eager(nd4j.cubederivative)
+
+
+def concat(parts: Sequence[_Operand], axis: int = 0) -> Any:
+    return _concat(*parts, axis=axis)
+
+
+def resize(x: _Operand, size: Sequence[int], mode: str = "linear", *, channels_last: bool = False) -> Any:
+    """A batch of images at another size. `mode` is "nearest", "linear" or "cubic"."""
+    return _resize(x, size=size, mode=mode, channels_last=channels_last)
 
 
 def cubederivative(*inputs: _Operand, out: Array | None = None) -> Any:
