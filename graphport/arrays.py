@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,8 +52,26 @@ class _Header(NamedTuple):
         return self.view(contents)
 
 
+class Unread(ABC):
+    """An array that has not been read yet, and may be larger than memory."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def load(self) -> Array: ...
+
+    @abstractmethod
+    def batches(self, size: int) -> Iterator[Array]:
+        """Consecutive runs of rows, of which only one is in memory at a time."""
+
+
+Source = Unread | Array
+
+
 @dataclass(frozen=True)
-class Stored:
+class Stored(Unread):
     """An array in a `.npy` file, or in one member of a `.npz`, that has not been read yet."""
 
     path: Path
@@ -73,7 +92,6 @@ class Stored:
             return header.read(file)
 
     def batches(self, size: int) -> Iterator[Array]:
-        """Consecutive runs of rows, of which only one is in memory at a time."""
         with self._opened() as (file, header, watch):
             rows, *row_shape = header.shape
             whole = self.load() if header.order == "F" else None  # whose rows are not contiguous
@@ -137,8 +155,8 @@ def gather(specs: Iterable[str], graph: Graph) -> dict[str, Stored | Array]:
     return found
 
 
-def loaded(data: Mapping[str, Stored | Array]) -> dict[str, Array]:
-    return {name: source.load() if isinstance(source, Stored) else source for name, source in data.items()}
+def loaded(data: Mapping[str, Source]) -> dict[str, Array]:
+    return {name: source.load() if isinstance(source, Unread) else source for name, source in data.items()}
 
 
 def save(path: Path, batches: Iterable[Mapping[str, object]]) -> list[Port]:

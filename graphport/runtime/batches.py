@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from graphport import progress, sources
-from graphport.arrays import Stored, loaded
+from graphport.arrays import Source, Unread, loaded
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph
 from graphport.runtime.session import Session
 
 
-def run_in_batches(session: Session, data: Mapping[str, Stored | Array], size: int) -> Iterator[dict[str, Array]]:
+def run_in_batches(session: Session, data: Mapping[str, Source], size: int) -> Iterator[dict[str, Array]]:
     """Arrays from files are split along their first axis. Literals, scalars and fixed-size inputs go to every batch."""
     fixed = _fixed_batch_sizes(session.graph)
     split = _to_split(data, fixed, size)
@@ -38,17 +38,17 @@ def _fixed_batch_sizes(graph: Graph) -> dict[str, int]:
     return {port.name: port.shape[0] for port in graph.inputs if port.shape and isinstance(port.shape[0], int)}
 
 
-def _to_split(data: Mapping[str, Stored | Array], fixed: Mapping[str, int], size: int) -> dict[str, Stored]:
+def _to_split(data: Mapping[str, Source], fixed: Mapping[str, int], size: int) -> dict[str, Unread]:
     splittable = {}
     for name, source in data.items():
-        if isinstance(source, Stored) and source.shape and fixed.get(name, size) == size:
+        if isinstance(source, Unread) and source.shape and fixed.get(name, size) == size:
             splittable[name] = source
     # An array that fits its input as it is goes to every batch, unless there is no other.
     too_long = {name: source for name, source in splittable.items() if source.shape[0] != fixed.get(name)}
     return too_long or splittable
 
 
-def _common_rows(split: Mapping[str, Stored]) -> int:
+def _common_rows(split: Mapping[str, Unread]) -> int:
     counts = {name: source.shape[0] for name, source in split.items()}
     rows = max(counts.values())
     if rows == 0 or min(counts.values()) != rows:
