@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from graphport.passes.pipelines import optimized as optimize
     from graphport.runtime.session import Session
     from graphport.training.fit import fit
-    from graphport.training.heads import extend
+    from graphport.training.heads import extend, new_head
     from graphport.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -57,6 +57,7 @@ _HOMES = {
     "join": "passes.join:join",
     "load": "importer:load",
     "lower": "passes.lower:lowered",
+    "new_head": "training.heads:new_head",
     "ops": "ops:",
     "optimize": "passes.pipelines:optimized",
     "quantize": "compression:quantize",
@@ -89,6 +90,7 @@ __all__ = [
     "join",
     "load",
     "lower",
+    "new_head",
     "ops",
     "optimize",
     "quantize",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, constant, op
+from graphport.ir import Array, Tensor, constant, native_op, op, opaque
 
 # Keys in the metadata of a weight or a node.
 TRAINABLE = "trainable"  # "true" or "false"
@@ -27,6 +28,19 @@ def dropout(x: Tensor, rate: float, shared_axes: Sequence[int] = ()) -> Tensor:
     if shared_axes:
         _mark(y, SHARED_AXES, ",".join(map(str, shared_axes)))
     return y
+
+
+def _draw_mask(key: Array, shape: Array, rate: Array, *, layer: int) -> Array:
+    size = math.prod(shape.tolist())
+    words = np.random.PCG64([*key.tolist(), layer]).random_raw(-(-size // 4))
+    draws = words.view(np.uint16)[:size]
+    return (draws >= min(round(rate.item() * 65536), 65535)).reshape(shape)
+
+
+@native_op(_draw_mask)
+def dropout_mask(key: Tensor, shape: Tensor, rate: Tensor, *, layer: int) -> Tensor:
+    """Which cells dropout keeps. The same key draws the same mask, so that a run can be repeated."""
+    return opaque(np.bool_, shape.items)
 
 
 def batch_norm(

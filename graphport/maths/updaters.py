@@ -1,28 +1,42 @@
-"""The optimizers' arithmetic, as PyTorch does it, written once for graph tensors, NumPy arrays and vector registers.
-
-An updater takes a weight, its gradient, its moments and some coefficients. It returns the new weight and moments.
-"""
+"""The optimizers' arithmetic, as PyTorch does it, written once for graph tensors, NumPy arrays and vector registers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-Updater = Callable[[Any, Any, Sequence[Any], Sequence[Any], Callable[[Any], Any]], list[Any]]
+Operand: TypeAlias = Any  # a tensor, an array, a register or a number: whatever has arithmetic operators
+Operands: TypeAlias = Sequence[Operand]
+Root: TypeAlias = Callable[[Operand], Operand]
+
+COEFFICIENTS = 8  # the most that an updater takes
+MOMENTS = 2  # the most that one keeps
 
 
-def _descent(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any], sqrt: Any) -> list[Any]:
+@dataclass(frozen=True)
+class Updater:
+    formula: Callable[[Operand, Operand, Operands, Operands, Root], list[Operand]]
+    moments: tuple[str, ...] = ()  # the names of what it keeps for each weight
+
+    def __call__(self, w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
+        """The new weight, then its new moments. The first coefficient scales the gradient, as clipping does."""
+        scale, *others = coefficients
+        return self.formula(w, scale * g, moments, others, sqrt)
+
+
+def _descent(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay = coefficients[:2]
     return [w - rate * (g + decay * w)]
 
 
-def _momentum(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any], sqrt: Any) -> list[Any]:
+def _momentum(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay, momentum = coefficients[:3]
     velocity = momentum * moments[0] + (g + decay * w)
     return [w - rate * velocity, velocity]
 
 
-def _adam(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any], sqrt: Any) -> list[Any]:
+def _adam(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay, shrink, mean_share, square_share, correction, epsilon = coefficients
     g = g + decay * w
     mean = moments[0] + mean_share * (g - moments[0])
@@ -30,5 +44,15 @@ def _adam(w: Any, g: Any, moments: Sequence[Any], coefficients: Sequence[Any], s
     return [shrink * w - rate * mean / (sqrt(square) * correction + epsilon), mean, square]
 
 
-UPDATERS: tuple[Updater, ...] = (_descent, _momentum, _adam)  # by how many moments each keeps
-COEFFICIENTS = 7  # the most that one takes
+def before_adam(w: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> Operand:
+    """The weight from which `ADAM` made this one and these moments, but for rounding."""
+    _, rate, _, shrink, _, _, correction, epsilon = coefficients
+    mean, square = moments
+    return (w + rate * mean / (sqrt(square) * correction + epsilon)) / shrink
+
+
+DESCENT = Updater(_descent)
+MOMENTUM = Updater(_momentum, ("velocity",))
+ADAM = Updater(_adam, ("mean", "square"))
+
+UPDATERS = (DESCENT, MOMENTUM, ADAM)  # the update kernel holds each of these

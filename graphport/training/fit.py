@@ -3,150 +3,302 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from graphport import atomic, exporter, progress
+from graphport import atomic, progress
 from graphport.errors import Diverged, InvalidInput
-from graphport.ir import Port
+from graphport.ir import Array, Graph
 from graphport.training import checkpoint as checkpoints
-from graphport.training.checkpoint import Position
-from graphport.training.data import Samples
-from graphport.training.losses import LOSSES
-from graphport.training.optimizers import non_negative
-from graphport.training.trainer import Trainer
+from graphport.training import checks, padding, prefix, resuming, targets
+from graphport.training.checkpoint import Checkpoint, Json, Progress
+from graphport.training.data import Batch, Batching, Data, Samples
+from graphport.training.history import Epoch, write_history
+from graphport.training.losses import Classification, Supervised, Tally
+from graphport.training.objective import Computation
+from graphport.training.schedules import SCHEDULES, Schedule
+from graphport.training.trainer import BALANCED, ClassWeight, Trainer
 
-_BATCH_SIZE = 32
+Take = Callable[[Array], Batch]
+AnyPath = str | os.PathLike[str]
 
-
-@dataclass(frozen=True)
-class Epoch:
-    """`loss` is the mean over the epoch's samples, each as it was met; `validation` is from the epoch's end."""
-
-    number: int
-    loss: float
-    validation: float | None = None
-
-    def __str__(self) -> str:
-        held_out = "" if self.validation is None else f", validation loss {self.validation:.6g}"
-        return f"Epoch {self.number}: loss {self.loss:.6g}{held_out}"
+_log = logging.getLogger("graphport")
 
 
 def fit(
     trainer: Trainer,
-    data: Mapping[str, Any],
+    data: Data,
     target: str | None = None,
     *,
     epochs: int = 1,
     batch_size: int | None = None,
     seed: int = 0,
-    validation: Mapping[str, Any] | float | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    validation: Data | float | None = None,
+    schedule: str = "constant",
+    warmup: int = 0,
+    patience: int | None = None,
+    class_weight: ClassWeight = None,
+    history: AnyPath | None = None,
+    checkpoint: AnyPath | None = None,
     checkpoint_seconds: float = 300,
+    cache_bytes: int = prefix.CACHE_BYTES,
     report: Callable[[Epoch], None] = lambda epoch: None,
 ) -> list[Epoch]:
     """Train on `data`, which holds an array for each input and one called `target`, with a row for each sample.
 
-    `validation` is more such data, or the fraction of `data`, at its end, to hold out. `checkpoint` is written after
-    each epoch and every `checkpoint_seconds`; if it exists, the run goes on from it, to the result that it would have
-    had. `report` is called after each epoch. Returns all epochs, those before a checkpoint too.
+    Labels may be names. `validation` is more such data, or the fraction of `data` to hold out. The learning rate rises
+    for `warmup` updates and then follows the `schedule`. With `patience`, the run stops after so many epochs without a
+    lower validation loss, and leaves the trainer with the best weights.
+
+    `history` gets a line of JSON, and `report` a call, after each epoch. `checkpoint` is written then too, and every
+    `checkpoint_seconds`; if it exists, the run goes on from it, to the result that it would have had. Up to
+    `cache_bytes` go to what frozen layers compute. Returns all epochs, those before a checkpoint too.
     """
-    _require_count("epochs", epochs, 1)
-    _require_count("seed", seed, 0)
-    ports = trainer.inputs
-    supervised = trainer.loss in LOSSES
-    samples = Samples.of(data, ports, target, supervised)
-    held_out = None
-    if isinstance(validation, Mapping):
-        held_out = Samples.of(validation, ports, target, supervised)
-    elif validation is not None:
-        samples, held_out = samples.split(non_negative("The validation split", validation, below=1))
-    size, whole = _batch_size(ports, batch_size)
-    held_batches = [] if held_out is None else held_out.batches(size, whole)
-    position = Position()
-    path = None if checkpoint is None else Path(checkpoint)
-    if path is not None:
-        atomic.require_writable(path)
-        recipe = _recipe(trainer, samples, size, seed)
-        if path.exists():
-            position = checkpoints.resume(path, trainer, recipe)
-            where = f"{len(position.losses)} epochs and {position.batches} batches"
-            logging.getLogger("graphport").info("Going on from %s, after %s", path, where)
-    saved = time.monotonic()
-
-    def save() -> None:
-        nonlocal saved
-        if path is not None:
-            checkpoints.write(path, trainer, recipe, position)
-        saved = time.monotonic()
-
-    while (number := len(position.losses) + 1) <= epochs:
-        batches = samples.batches(size, whole, seed=[*divmod(seed, 1 << 32), number])
-        try:
-            for rows in progress.track(batches[position.batches :], f"Epoch {number} of {epochs}"):
-                batch = samples.take(rows)
-                position.total += trainer.step(*batch) * len(rows)
-                is_due = path is not None and time.monotonic() - saved >= checkpoint_seconds
-                if is_due or rows is batches[-1]:  # weights are kept only once they are seen to give a finite loss
-                    trainer.confirm(*batch)
-                position.batches += 1
-                if is_due:
-                    save()
-        except Diverged as error:
-            raise Diverged(f"Stopped in epoch {number}, at batch {position.batches + 1}. {error}") from None
-        scores = [trainer.evaluate(*held_out.take(rows)) for rows in held_batches if held_out]
-        score = float(np.average(scores, weights=list(map(len, held_batches)))) if scores else None
-        epoch = Epoch(number, position.total / sum(map(len, batches)), score)
-        position = Position([*position.losses, [epoch.loss, epoch.validation]])
-        save()
-        report(epoch)
-    return [Epoch(number, *losses) for number, losses in enumerate(position.losses, 1)]  # type: ignore[arg-type]
-
-
-def fit_and_save(trainer: Trainer, data: Mapping[str, Any], path: Path, format: str, **options: Any) -> None:
-    """`fit`, then write the model. If the run diverges, the last good weights are written."""
-    exporter.translate(trainer.graph, format)  # so that a model that cannot be written costs no training
-    atomic.require_writable(path)
+    checks.row_of(SCHEDULES, schedule, "schedule")
+    if patience is not None and validation is None:
+        raise InvalidInput("patience goes by the validation loss, so it needs --validation or --validation-split")
+    settings = Settings(
+        epochs=checks.whole("epochs", epochs, 1),
+        batching=Batching.for_inputs(trainer.inputs, batch_size),
+        seed=checks.whole("seed", seed, 0),
+        schedule=schedule,
+        warmup=checks.whole("warmup", warmup, 0),
+        patience=None if patience is None else checks.whole("patience", patience, 1),
+        history=_destination(history),
+        checkpoint=_destination(checkpoint),
+        checkpoint_seconds=checks.non_negative("checkpoint_seconds", min(checkpoint_seconds, 1e18)),
+        cache_bytes=checks.whole("cache_bytes", cache_bytes, 0),
+    )
+    if class_weight is not None:
+        trainer.class_weight = class_weight
+    run = Run(trainer, settings, data, target, validation)
     try:
-        fit(trainer, data, **options)
-    except Diverged as error:
-        exporter.save(trainer.graph, path, format)
-        raise Diverged(f"{error}. They are in {path}") from None
-    exporter.save(trainer.graph, path, format)
+        return run.finish(report)
+    finally:
+        trainer.tally = None
+        trainer.lr_factor = 1.0
 
 
-def _batch_size(ports: Sequence[Port], asked: int | None) -> tuple[int, bool]:
-    """The size, and whether the model takes no other."""
-    if asked is not None:
-        _require_count("batch_size", asked, 1)
-    for port in ports:
-        if port.shape and isinstance(fixed := port.shape[0], int):
-            if asked not in (None, fixed) or fixed < 1:
-                raise InvalidInput(f"The input {port} fixes the batch size at {fixed}, so it cannot be {asked}")
-            return fixed, True
-    return asked or _BATCH_SIZE, False
+@dataclass(frozen=True)
+class Settings:
+    epochs: int
+    batching: Batching
+    seed: int
+    schedule: str
+    warmup: int
+    patience: int | None
+    history: Path | None
+    checkpoint: Path | None
+    checkpoint_seconds: float
+    cache_bytes: int
 
 
-def _recipe(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> dict[str, Any]:
-    """What decides a run's result, other than its length."""
-    return {
-        "model": f"{len(trainer.trainable)} trainable weights with the checksum {trainer.origin:08x}",
-        "data": samples.fingerprint(),
-        "loss": trainer.loss,
-        "optimizer": trainer.optimizer.name,
-        "lr": trainer.lr,
-        **trainer.optimizer.settings,
-        "batch_size": batch_size,
-        "seed": seed,
-    }
+class Run:
+    """One call of `fit`. Once it is constructed, it stands where its checkpoint did."""
+
+    def __init__(
+        self, trainer: Trainer, settings: Settings, data: Data, target: str | None, validation: Data | float | None
+    ) -> None:
+        self._trainer = trainer
+        self._settings = settings
+        path = settings.checkpoint
+        saved = Checkpoint(path) if path is not None and path.exists() else None
+        begun = resuming.begun_with(saved)
+        if trainer.lr == trainer.default_lr:
+            trainer.lr = begun.get("lr", trainer.lr)
+        self._by_length = bool(begun.get("batch_by_length", True))
+        self._split_evenly: bool | None = begun.get("split_evenly")
+        self._samples, self._held_out = self._divide(data, target, validation)
+        loss = trainer.objective.loss
+        if trainer.class_weight == BALANCED and isinstance(loss, Classification):
+            trainer.class_weight = targets.balanced_weights(self._samples, loss)
+        self._recipe = {} if path is None else self._describe()
+        self._find_padding()
+        self._progress = Progress() if saved is None else self._resume(saved)
+        self._saved_at = time.monotonic()
+
+    def finish(self, report: Callable[[Epoch], None]) -> list[Epoch]:
+        trainer = self._trainer
+        if not self._is_over():
+            if trainer.task.trainable or trainer.task.lora or trainer.default_lr:  # say what was picked for the user
+                _log.info("Training %s", trainer.describe())
+            take, take_held_out = self._sources()
+        while not self._is_over():
+            self._train_epoch(take)
+            report(self._close_epoch(take_held_out))
+        self._write_history()
+        if self._progress.best is not None:
+            trainer.state = self._progress.best.restarted(len(trainer.optimizer.updater.moments))
+            _log.info("Keeping the weights of epoch %d, whose validation loss was the lowest", self._best_epoch())
+        return self._progress.epochs
+
+    # Getting ready
+
+    def _divide(
+        self, data: Data, target: str | None, validation: Data | float | None
+    ) -> tuple[Samples, Samples | None]:
+        trainer = self._trainer
+        needs_target = isinstance(trainer.objective.loss, Supervised)
+        samples = Samples.of(data, trainer.inputs, target, needs_target)
+        samples = targets.numbered(samples, trainer, may_name_classes=True)
+        if validation is None:
+            return samples, None
+        if isinstance(validation, Mapping):
+            held_out = Samples.of(validation, trainer.inputs, target, needs_target)
+            return samples, targets.numbered(held_out, trainer, may_name_classes=False)
+        fraction = checks.non_negative("The validation split", validation, below=1)
+        if self._split_evenly is None:
+            self._split_evenly = samples.has_skewed_end(fraction)
+        return samples.split(fraction, self._split_evenly)
+
+    def _describe(self) -> Json:
+        """What decides the run's result. Its length does only if the schedule depends on it."""
+        settings = self._settings
+        return resuming.recipe_of(self._trainer) | {
+            "data": self._samples.fingerprint(),
+            "validation": self._held_out and self._held_out.fingerprint(),
+            "split_evenly": bool(self._split_evenly),
+            "batch_by_length": self._by_length,
+            "batch_size": settings.batching.size,
+            "seed": settings.seed,
+            "schedule": settings.schedule,
+            "warmup": settings.warmup,
+            "epochs": None if settings.schedule == "constant" else settings.epochs,
+            "patience": settings.patience,
+        }
+
+    def _find_padding(self) -> None:
+        """This comes before any resuming, so that the first weights always decide."""
+        self._samples = self._trimmed(self._samples)
+        if self._held_out is not None:
+            self._held_out = self._trimmed(self._held_out)
+
+    def _trimmed(self, samples: Samples) -> Samples:
+        trimmed = padding.with_padding(samples, self._trainer)
+        if trimmed.padding is not None and padding.ignores_padding(self._trainer, trimmed, self._settings.batching):
+            return trimmed
+        return samples
+
+    def _resume(self, saved: Checkpoint) -> Progress:
+        state = resuming.resumed_state(saved, self._trainer, self._recipe, self._samples)
+        done = saved.progress(self._trainer.state)
+        where = f"{len(done.epochs)} epochs and {done.batches} batches"
+        if (len(done.epochs), done.batches) > (self._settings.epochs, 0):
+            raise InvalidInput(
+                f"{saved.path} is from after {where}, which is past the {self._settings.epochs} that were asked for. "
+                "Remove it to start afresh"
+            )
+        self._trainer.state = state
+        _log.info("Going on from %s, after %s", saved.path, where)
+        return done
+
+    def _sources(self) -> tuple[Take, Take | None]:
+        """Where the training batches and the validation batches come from."""
+        objective = self._trainer.objective
+        budget = self._settings.cache_bytes
+        take, used = self._source(self._samples, objective.backward, objective.training, budget)
+        if self._held_out is None:
+            return take, None
+        return take, self._source(self._held_out, objective.forward, objective.forward.graph, budget - used)[0]
+
+    def _source(self, samples: Samples, computation: Computation, forward: Graph, budget: int) -> tuple[Take, int]:
+        """A function that gives batches, and the bytes of the budget that it holds."""
+        objective = self._trainer.objective
+        cut = prefix.split(computation, forward, objective.inputs, objective.tables.values()) if budget > 0 else None
+        if cut is not None:
+            cache = prefix.Cache(cut, samples, self._settings.batching)
+            if cache.is_faithful():
+                cache.fill(budget)
+                return cache.take, cache.bytes
+        return samples.take, 0
+
+    # Training
+
+    def _is_over(self) -> bool:
+        done = len(self._progress.epochs)
+        patience = self._settings.patience
+        return done >= self._settings.epochs or (patience is not None and done - self._best_epoch() >= patience)
+
+    def _best_epoch(self) -> int:
+        """The first with the lowest validation loss, or 0 if none has a finite one."""
+        losses = {epoch.number: epoch.validation for epoch in self._progress.epochs}
+        finite = {number: loss for number, loss in losses.items() if loss is not None and math.isfinite(loss)}
+        return min(finite, key=finite.__getitem__, default=0)
+
+    def _train_epoch(self, take: Take) -> None:
+        trainer = self._trainer
+        settings = self._settings
+        done = self._progress
+        number = len(done.epochs) + 1
+        batches = self._samples.shuffled(settings.batching, [*divmod(settings.seed, 1 << 32), number], self._by_length)
+        per_epoch = math.ceil(len(batches) / trainer.accumulate)
+        schedule = Schedule(SCHEDULES[settings.schedule], settings.warmup, settings.epochs * per_epoch)
+        trainer.flush()  # of what came before this run
+        trainer.tally = done.tally
+        try:
+            for rows in progress.track(batches[done.batches :], f"Epoch {number} of {settings.epochs}"):
+                trainer.lr_factor = schedule.factor((number - 1) * per_epoch + done.batches // trainer.accumulate)
+                self._train_batch(take(rows), is_last=rows is batches[-1])
+        except Diverged as error:
+            raise Diverged(f"Stopped in epoch {number}, at batch {done.batches + 1}. {error}") from None
+
+    def _train_batch(self, batch: Batch, is_last: bool) -> None:
+        trainer = self._trainer
+        trainer.step(*batch)
+        if is_last:
+            trainer.flush()
+        is_due = self._is_time_to_save() and not (is_last or trainer.state.pending_batches)
+        if is_due or is_last:  # weights are kept only once they are seen to give a finite loss
+            trainer.confirm(*batch)
+        assert trainer.tally is not None
+        self._progress.batches += 1
+        self._progress.tally = trainer.tally
+        if is_due:
+            self._save()
+
+    def _close_epoch(self, take_held_out: Take | None) -> Epoch:
+        trainer = self._trainer
+        done = self._progress
+        validation = None if take_held_out is None else self._validate(take_held_out)
+        lr = trainer.lr * trainer.lr_factor
+        epoch = Epoch.of(len(done.epochs) + 1, trainer.objective.loss.metric, done.tally, validation, lr)
+        self._progress = Progress([*done.epochs, epoch], best=done.best)
+        if self._settings.patience is not None and self._best_epoch() == epoch.number:
+            self._progress = replace(self._progress, best=trainer.state.restarted(0))
+        self._save()
+        self._write_history()
+        trainer.tally = None
+        return epoch
+
+    def _validate(self, take: Take) -> Tally:
+        assert self._held_out is not None
+        self._trainer.tally = Tally()
+        for rows in self._settings.batching.deal(self._held_out.by_length(self._held_out.rows)):
+            self._trainer.evaluate(*take(rows))
+        return self._trainer.tally
+
+    def _is_time_to_save(self) -> bool:
+        elapsed = time.monotonic() - self._saved_at
+        return self._settings.checkpoint is not None and elapsed >= self._settings.checkpoint_seconds
+
+    def _save(self) -> None:
+        if self._settings.checkpoint is not None:
+            moments = self._trainer.optimizer.updater.moments
+            checkpoints.write(self._settings.checkpoint, self._recipe, self._progress, self._trainer.state, moments)
+        self._saved_at = time.monotonic()
+
+    def _write_history(self) -> None:
+        if self._settings.history is not None:
+            write_history(self._settings.history, self._progress.epochs)
 
 
-def _require_count(name: str, value: Any, least: int) -> None:
-    if not (isinstance(value, int) and least <= value < 1 << 64):
-        raise InvalidInput(f"{name} must be a whole number, at least {least}, not {value!r}")
+def _destination(given: AnyPath | None) -> Path | None:
+    if given is None:
+        return None
+    path = atomic.as_path(given)
+    atomic.require_writable(path)
+    return path

@@ -1,81 +1,115 @@
-"""The optimizers' settings, with PyTorch's defaults, and how an update is applied to arrays."""
+"""The optimizers. Each is a class whose fields are its settings, with PyTorch's defaults, and a row of `OPTIMIZERS`."""
 
 from __future__ import annotations
 
-import math
-import numbers
+import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from graphport.errors import InvalidInput
 from graphport.ir import Array
-from graphport.maths.updaters import UPDATERS
+from graphport.maths import updaters
+from graphport.maths.updaters import Operand, Updater
+from graphport.training.checks import non_negative, row_of
 
-_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "sgd": {"momentum": 0.0, "weight_decay": 0.0},
-    "adam": {**_ADAM, "weight_decay": 0.0},
-    "adamw": {**_ADAM, "weight_decay": 0.01},
-}
+Setting = float | Sequence[float]
+
+_GENTLE_RATE = 0.01
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    name: str
-    settings: dict[str, Any]
-
-    @staticmethod
-    def named(name: str, **given: Any) -> Optimizer:
-        """A setting that is None keeps its default."""
-        if not isinstance(name, str) or name not in _DEFAULTS:
-            raise InvalidInput(f"There is no optimizer called {name!r}; choose one of {', '.join(_DEFAULTS)}")
-        given = {key: value for key, value in given.items() if value is not None}
-        if unknown := sorted(given.keys() - _DEFAULTS[name].keys()):
-            raise InvalidInput(f"{name} has no setting {unknown[0]!r}; it takes {', '.join(_DEFAULTS[name])}")
-        return Optimizer(name, {key: _checked(key, value) for key, value in (_DEFAULTS[name] | given).items()})
+class Optimizer(ABC):
+    weight_decay: float = 0.0
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        """The names of what it keeps for each weight."""
-        return ("mean", "square") if self.name != "sgd" else ("velocity",) if self.settings["momentum"] else ()
+    @abstractmethod
+    def updater(self) -> Updater: ...
 
-    def coefficients(self, lr: Any, step: Any) -> list[Any]:
-        """What the updater takes at this step, counting from 1. Both may be floats or float64 tensors."""
-        decay = self.settings["weight_decay"]
-        if self.name == "sgd":
-            return [lr, decay, self.settings["momentum"]]
-        first, second = self.settings["betas"]
-        decays = [0.0, 1 - lr * decay] if self.name == "adamw" else [decay, 1.0]
-        return [
-            lr / (1 - first**step),
-            *decays,
-            1 - first,
-            1 - second,
-            (1 - second**step) ** -0.5,
-            self.settings["eps"],
-        ]
+    @abstractmethod
+    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+        """What the updater's formula takes at this step, counting from 1. Both may be floats or float64 tensors."""
+
+    def idle_factor(self, lr: float) -> float | None:
+        """What a step multiplies a weight by that has never had a gradient, if it does nothing else to it."""
+        return None if self.weight_decay else 1.0
+
+    def can_undo(self, lr: float) -> bool:
+        """Whether `undo` finds the weight from before a step, to within rounding."""
+        return False
+
+    def undo(self, weight: Array, moments: Sequence[Array], coefficients: Sequence[float]) -> Array:
+        raise NotImplementedError
 
 
-def update(w: Array, g: Array, moments: Sequence[Array], coefficients: Sequence[float]) -> tuple[list[Array], bool]:
-    """`kernels.updates.update` in NumPy, for jobs that are too small to load Numba for."""
-    with np.errstate(all="ignore"):
-        results = [np.asarray(x) for x in UPDATERS[len(moments)](w, g, moments, coefficients, np.sqrt)]
-    return results, bool(np.isfinite(results[0]).all())
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = 0.0
+
+    @property
+    def updater(self) -> Updater:
+        return updaters.MOMENTUM if self.momentum else updaters.DESCENT
+
+    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+        return [lr, self.weight_decay, self.momentum]
 
 
-def non_negative(name: str, value: Any, below: float = math.inf) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
-        limit = "" if below == math.inf else f" and below {below}"
-        raise InvalidInput(f"{name} must be a finite number, at least 0{limit}, not {value!r}")
-    return float(value)
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: Sequence[float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    @property
+    def updater(self) -> Updater:
+        return updaters.ADAM
+
+    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+        first, second = self.betas
+        rate = lr / (1 - first**step)
+        correction = (1 - second**step) ** -0.5
+        return [rate, *self._decay_and_shrink(lr), 1 - first, 1 - second, correction, self.eps]
+
+    def can_undo(self, lr: float) -> bool:
+        # Adam moves a weight by about `lr` whatever the gradient, so a gentle step swamps none of its digits.
+        return max(lr, lr * self.weight_decay) <= _GENTLE_RATE
+
+    def undo(self, weight: Array, moments: Sequence[Array], coefficients: Sequence[float]) -> Array:
+        return np.asarray(updaters.before_adam(weight, moments, coefficients, np.sqrt))
+
+    def _decay_and_shrink(self, lr: Operand) -> tuple[Operand, Operand]:
+        return self.weight_decay, 1.0
 
 
-def _checked(name: str, value: Any) -> Any:
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 0.01
+
+    def idle_factor(self, lr: float) -> float | None:
+        return 1 - lr * self.weight_decay
+
+    def _decay_and_shrink(self, lr: Operand) -> tuple[Operand, Operand]:
+        return 0.0, 1 - lr * self.weight_decay
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+
+
+def optimizer_named(name: str, **settings: Setting | None) -> Optimizer:
+    """A setting that is None keeps its default."""
+    kind = row_of(OPTIMIZERS, name, "optimizer")
+    known = [field.name for field in dataclasses.fields(kind)]
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key in given:
+        if key not in known:
+            raise InvalidInput(f"{name} has no setting {key!r}; it takes {', '.join(known)}")
+    return kind(**{key: _checked(key, value) for key, value in given.items()})  # type: ignore[arg-type]
+
+
+def _checked(name: str, value: Setting) -> Setting:
     if name != "betas":
         return non_negative(name, value)
     if not (isinstance(value, list | tuple) and len(value) == 2):
         raise InvalidInput(f"betas must be a pair of numbers, not {value!r}")
-    return [non_negative("each of betas", beta, below=1) for beta in value]
+    return tuple(non_negative("each of betas", beta, below=1) for beta in value)

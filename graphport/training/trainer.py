@@ -2,127 +2,216 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import itertools
 import math
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
-import onnx_ir as ir
+from numpy.typing import ArrayLike
 
-from graphport.autodiff import differentiable_copy
-from graphport.errors import Diverged, InvalidInput, naming_file
-from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, values
+from graphport import sources
+from graphport.datasets.labels import labels_of, set_labels
+from graphport.errors import Diverged, InvalidInput, Unsupported, naming_file
+from graphport.ir import Array, Graph, Port, garbage, values
 from graphport.ir.graph import require_graph
-from graphport.runtime.kernels import memory
+from graphport.ir.names import listed
 from graphport.runtime.kernels import threads as kernel_threads
-from graphport.runtime.session import Session
-from graphport.training import optimizers
-from graphport.training.objective import Objective, drop_unused_inputs, held_dtype
-from graphport.training.optimizers import Optimizer
+from graphport.training import checks, identity, signals, updates
+from graphport.training.losses import CLASS_WEIGHT, IGNORED, Classification, LossOptions, Tally
+from graphport.training.model import Model, working_copy
+from graphport.training.modes import RANDOM_KEY
+from graphport.training.objective import GRADIENT, LOSS, NEXT, PREDICTION, Computation, Objective, Task
+from graphport.training.optimizers import SGD, Setting, optimizer_named
+from graphport.training.prefix import Features
+from graphport.training.selection import suitable_rate
+from graphport.training.state import Gradient, Parameter, RowGradient, State, Table
+from graphport.training.stepgraph import step_graph
 
-State = dict[str, list[Array]]  # each weight, then its moments
+Feeds = Mapping[str, ArrayLike]
+ClassWeight = Sequence[float] | str | None
+
+BALANCED = "balanced"
 
 _ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"
 _WORTH_COLLECTING = 1 << 23  # bytes
 
 
-class Trainer:
-    """Fine-tunes a copy of a model's weights.
+@dataclass(frozen=True)
+class _Batch:
+    arrays: dict[str, Array]
+    computation: Computation
 
-    `loss` is "mse", "cross_entropy", "binary_cross_entropy" or the name of an output. `optimizer` is "sgd", "adam" or
-    "adamw"; `settings` are its `momentum`, `weight_decay`, `betas` and `eps`, which default to PyTorch's. `trainable`
-    holds names or globs, and defaults to the model's parameters. `output` says which of several the loss is for, and
-    `class_axis` where its classes lie. `lr` may be changed between steps.
+
+@dataclass(frozen=True)
+class _Forward:
+    """A run as far as its loss. The other outputs are computed as they are asked for."""
+
+    loss: float
+    tally: Tally | None
+    others: Iterator[tuple[str, Array]]
+
+
+class Trainer:
+    """Fine-tunes a copy of a model's weights. Threads that share a trainer take turns.
+
+    `loss` is "mse", "cross_entropy", "binary_cross_entropy" or the name of an output. `output` says which of several
+    the loss is for, and `class_axis` where its classes lie. The cross-entropies take `label_smoothing`, a label to
+    ignore, and a `class_weight` for each class, or "balanced" for `fit` to find them.
+
+    `optimizer` is "sgd", "adam" or "adamw"; `settings` are its `momentum`, `weight_decay`, `betas` and `eps`, which
+    default to PyTorch's. `lr` defaults to a rate that suits the trained weights, and may be changed between steps.
+    Each update takes the mean gradient of `accumulate` batches, scaled down to a norm of `clip_norm`.
+
+    `trainable` holds names or globs of weights or nodes, and defaults to the model's parameters. With `lora`, adapters
+    of that rank are trained in their place. `train_mode` switches dropout and batch statistics on or off; by default
+    they are as in the file. `seed` decides how adapters start and what dropout draws.
     """
+
+    state: State
 
     def __init__(
         self,
         graph: Graph,
         loss: str = "mse",
         optimizer: str = "adamw",
-        lr: float = 1e-3,
+        lr: float | None = None,
         threads: int | None = None,
         *,
         trainable: str | Iterable[str] | None = None,
         output: str | None = None,
         class_axis: int | None = None,
-        **settings: Any,
+        lora: int | None = None,
+        lora_alpha: float | None = None,
+        train_mode: bool | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        class_weight: ClassWeight = None,
+        label_smoothing: float = 0.0,
+        ignore_label: int = IGNORED,
+        seed: int = 0,
+        **settings: Setting | None,
     ) -> None:
         require_graph(graph)
+        if threads is not None and threads < 1:
+            raise InvalidInput(f"threads must be at least 1, not {threads}")
         self.loss = loss
-        self.optimizer = Optimizer.named(optimizer, **settings)
-        self.lr = optimizers.non_negative("lr", lr)
-        self._model = _detached(graph)
+        self.optimizer_name = optimizer
+        self.optimizer = optimizer_named(optimizer, **settings)
+        self.threads = threads
+        self.clip_norm = None if clip_norm is None else checks.positive("clip_norm", clip_norm)
+        self.accumulate = checks.whole("accumulate", accumulate, 1)
+        self.task = Task(
+            loss=loss,
+            output=output,
+            options=LossOptions(class_axis, checks.non_negative("label_smoothing", label_smoothing, 1), ignore_label),
+            trainable=None if trainable is None else listed(trainable),
+            lora=None if lora is None else checks.whole("lora", lora, 1),
+            lora_alpha=None if lora_alpha is None else checks.positive("lora_alpha", lora_alpha),
+            train_mode=bool(train_mode),
+            seed=checks.whole("seed", seed, 0),
+        )
+        self.labels = labels_of(graph)  # the classes' names, which go into the tuned model
+        self.lr_factor = 1.0  # from the schedule, while `fit` runs
+        self.tally: Tally | None = None  # unless it is None, each batch's loss and metric are added to it
+        self._lock = threading.RLock()
         with naming_file(graph.source):
-            self._objective = Objective(self._model, loss, output, class_axis, trainable)
-            names = self._objective.gradients.values()
-            if not set(names) <= self._model.model.graph.initializers.keys():
-                self._model = differentiable_copy(self._model)  # which moves the weights of subgraphs to the main graph
-        self._session = Session(self._objective.graph, threads)
-        self.steps = 0  # since the optimizer started
-        self._state = self._started({name: _taken(self._model, name) for name in names})
-        self.origin = 0  # a checksum of the first weights
-        for weight in self._weights().values():
-            self.origin = zlib.crc32(np.ascontiguousarray(weight).data, self.origin)
-        self._proven: dict[str, Array] = {}  # the weights before the last step, which gave a finite loss
+            self._build(working_copy(graph, inference_mode=train_mode is not None))
+        self.class_weight = class_weight
+        self.lr = self._default_rate() if lr is None else checks.non_negative("lr", lr)
+        self.default_lr = self.lr if lr is None else None
+        self._collector = garbage.collector_for(graph.stored_tensors())  # last, so that it is dropped last
 
     @property
     def trainable(self) -> list[str]:
-        return list(self._state)
+        return list(self.state.parameters)
 
     @property
     def inputs(self) -> list[Port]:
         """Those of the model's inputs that the loss needs."""
-        return self._objective.inputs
+        return self.objective.inputs
+
+    @property
+    def steps(self) -> int:
+        """The updates since the optimizer started."""
+        return self.state.steps
+
+    @property
+    def class_weight(self) -> ClassWeight:
+        return self._class_weight
+
+    @class_weight.setter
+    def class_weight(self, given: ClassWeight) -> None:
+        loss = self.objective.loss
+        if given is not None and not isinstance(loss, Classification):
+            raise InvalidInput(f"class_weight is for the cross-entropies, not for {self.loss}")
+        if isinstance(given, str) and given != BALANCED:
+            raise InvalidInput(f"class_weight is {BALANCED!r} or a number for each class, not {given!r}")
+        numbers = [1.0]
+        if isinstance(loss, Classification) and given is not None and not isinstance(given, str):
+            given = numbers = [checks.non_negative("Each class weight", number) for number in given]
+            if isinstance(loss.classes, int) and len(numbers) != loss.classes:
+                raise InvalidInput(f"There are {len(numbers)} class weights for {loss.classes} classes")
+        self._class_weight = given
+        self._by_class = np.array(numbers, np.float32)
 
     @property
     def graph(self) -> Graph:
         """The model with the current weights. Later steps do not change it."""
-        graph = self._model.copy()
-        for name, (weight, *_) in self._state.items():
-            value = graph.model.graph.initializers[name]
-            array = np.asarray(weight, Tensor(value).dtype, order="C").view()
-            array.flags.writeable = False  # a step writes its weights anew, so there is no need for a copy
-            value.const_value = values.stored(array)
-        return graph
+        with self._lock:
+            weights = {name: parameter.whole() for name, parameter in self.state.parameters.items()}
+            graph = self._model.with_weights({**weights, **self.state.statistics})
+        set_labels(graph, self.labels)
+        return graph.free_when_dropped()
 
-    def step(self, feeds: Mapping[str, Any], target: Any = None) -> float:
-        """Update the weights on one batch, and return its loss from before the update.
+    def step(self, feeds: Feeds, target: ArrayLike | None = None) -> float:
+        """Learn from one batch, and return its loss from before the update.
 
-        Raises `Diverged` if the loss or a new weight is not finite, and then holds the last good weights.
+        Raises `Diverged` if the loss or a new weight is not finite, and then holds the last good weights. A step that
+        is interrupted has happened wholly or not at all.
         """
-        coefficients = self.optimizer.coefficients(optimizers.non_negative("lr", self.lr), self.steps + 1)
-        with kernel_threads.limit(self._session.threads):
-            arrays = self._arrays(feeds, target)
-            if not self.steps and sum(weight.nbytes for weight in self._weights().values()) > _WORTH_COLLECTING:
-                gc.collect()  # graphs are cycles, and those that are done with still hold the first weights
-            loss, gradients = self._forward(arrays, self._weights())
-            self._require_finite(loss, arrays)
-            self._proven = {}  # making room for the new weights
-            update = _updater(self._session.is_native(arrays))
-            updated = State()
-            for name, gradient in gradients:
-                weight, *moments = self._state[name]
-                updated[name], is_finite = update(weight, gradient, moments, coefficients)
-                if not is_finite:
-                    self._restart(self._weights())
-                    raise Diverged(f"The update of {name!r} is not finite, though the loss is {loss:.6g}. {_ADVICE}")
-        self._proven = self._weights()
-        self._state |= updated
-        self.steps += 1
-        return loss
+        with self._turn():
+            if self._class_weight == BALANCED:
+                raise InvalidInput("Only `fit` can balance the classes; for `step`, give a weight for each")
+            if not self.state.batches and self._trained_bytes() > _WORTH_COLLECTING:
+                gc.collect()  # discarded graphs hold the first weights until the cycle collector runs
+            batch = self._batch(feeds, target, self.objective.backward)
+            forward = self._proven_forward(batch)
+            state = self._after_backward(batch, forward)
+            if state.pending_batches < self.accumulate:
+                self.state = state
+            else:
+                self._update(state, batch.computation.session.is_native(batch.arrays))
+            self._count(forward)
+        return forward.loss
 
-    def evaluate(self, feeds: Mapping[str, Any], target: Any = None) -> float:
-        """The loss on a batch, with no update."""
-        with kernel_threads.limit(self._session.threads):
-            return self._forward(self._arrays(feeds, target), self._weights())[0]
+    def flush(self) -> None:
+        """Update now with the batches that have accumulated, if there are any."""
+        with self._turn():
+            if self.state.pending_batches:
+                self._update(self.state, self._trained_bytes() > _WORTH_COLLECTING)
 
-    def confirm(self, feeds: Mapping[str, Any], target: Any = None) -> None:
+    def evaluate(self, feeds: Feeds, target: ArrayLike | None = None) -> float:
+        """The loss on a batch, in inference mode and with no update."""
+        with self._turn():
+            forward = self._forward(self._batch(feeds, target, self.objective.forward), self.state)
+            self._count(forward)
+        return forward.loss
+
+    def confirm(self, feeds: Feeds, target: ArrayLike | None = None) -> None:
         """Try the current weights on a batch, as the next step would, and raise `Diverged` likewise."""
-        with kernel_threads.limit(self._session.threads):
-            self._require_finite(self.evaluate(feeds, target), self._arrays(feeds, target))
+        with self._turn():
+            self._proven_forward(self._batch(feeds, target, self.objective.backward))
+
+    def probe(self, feeds: Feeds, target: ArrayLike | None, state: State) -> float:
+        """The loss of a batch in inference mode, under other weights."""
+        computation = self.objective.forward if self.objective.has_modes else self.objective.backward
+        with self._turn():
+            return self._forward(self._batch(feeds, target, computation), state).loss
 
     def step_graph(self) -> Graph:
         """The whole step as a graph of standard ops, which starts from the current state.
@@ -130,119 +219,162 @@ class Trainer:
         Its inputs are the model's, `target`, and the state, which has defaults. Its outputs are `loss` and, for each
         part `NAME` of the state that changes, `next/NAME`, to be fed back.
         """
-        return self._objective.with_update(self.optimizer, self._state, self.lr, self.steps)
+        if self.accumulate > 1:
+            raise Unsupported("An exported step updates on every batch, so it cannot accumulate")
+        with self._lock:
+            return step_graph(self.objective, self.state, self.optimizer, self.lr, self.clip_norm, self._by_class)
 
-    def state(self) -> Mapping[str, list[Array]]:
-        """Each weight and then its moments, until the next step."""
-        return self._state
+    def describe(self) -> str:
+        trained = f"{sum(self._sizes.values()):,} parameters in {len(self._sizes)} weights"
+        return f"{trained} (the model has {self.objective.parameter_count:,}) at a learning rate of {self.lr:g}"
 
-    def restore(self, state: Mapping[str, list[Array]], steps: int) -> None:
-        """Go on from a copy of a `state`."""
-        for name in dict.fromkeys([*self._state, *state]):
-            ours, theirs = ([f"{x.dtype}{list(x.shape)}" for x in each.get(name, [])] for each in (self._state, state))
-            if ours != theirs:
-                raise InvalidInput(
-                    f"The state of {name!r} is {', '.join(theirs) or 'missing'}, not {', '.join(ours) or 'missing'}"
-                )
-        self._state = {name: [np.array(array) for array in state[name]] for name in self._state}
-        self.steps = steps
-        self._proven = {}
+    def __deepcopy__(self, memo: dict[int, object]) -> Trainer:
+        """A trainer that goes its own way from here. What neither of them changes stays shared."""
+        with self._lock:
+            twin = object.__new__(type(self))
+            vars(twin).update(vars(self))
+            twin.state = self.state.copy()
+        twin._lock = threading.RLock()
+        return twin
 
-    def _arrays(self, feeds: Mapping[str, Any], target: Any) -> dict[str, Any]:
-        arrays = self._objective.conform(feeds, target)
-        if fed := arrays.keys() & self._state.keys():
+    def __copy__(self) -> Trainer:
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported("A Trainer cannot be pickled; pickle or save its `graph`, or give `fit` a checkpoint")
+
+    def _build(self, model: Graph) -> None:
+        self.identity = {"weights": identity.of_weights(model), "structure": identity.of_structure(model)}
+        self.objective = Objective(model, self.task, self.threads, sparse=self.optimizer.idle_factor(0) is not None)
+        first = self.objective.take_first_values()
+        self._model = Model(model, first, self.objective.adapters)
+        self._sizes = {name: first[name].size for name in self.objective.trained}
+        parameters = dict[str, Parameter]()
+        for name in self.objective.trained:
+            parameters[name] = Table.of(first[name]) if name in self.objective.tables else Parameter(first[name], ())
+        statistics = {name: first[name] for name in self.objective.statistics}
+        self._restart(State(parameters, statistics))
+
+    def _default_rate(self) -> float:
+        if isinstance(self.optimizer, SGD):
+            return 1e-3
+        return suitable_rate(sum(size for name, size in self._sizes.items() if name not in self.objective.fresh))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock, kernel_threads.limit(self.threads):
+            sources.require_unchanged(self.state.arrays())
+            yield
+
+    def _batch(self, feeds: Feeds, target: ArrayLike | None, computation: Computation) -> _Batch:
+        if isinstance(feeds, Features):
+            arrays = feeds | self.objective.loss.conform(target)
+            computation = feeds.rest
+        else:
+            arrays = self.objective.conform(feeds, target)
+        if fed := arrays.keys() & self.state.parameters.keys():
             raise InvalidInput(f"{min(fed)!r} is being trained, so it cannot be fed")
-        return arrays
+        return _Batch(arrays, computation)
 
-    def _forward(
-        self, arrays: Mapping[str, Any], weights: Mapping[str, Array]
-    ) -> tuple[float, Iterator[tuple[str, Array]]]:
-        """The loss, and the gradients by their weights' names. Each is computed only when it is asked for."""
-        objective = self._objective
-        early = dict[str, Any]()
-        target = None if objective.loss.target is None else arrays[str(objective.loss.target.name)]
-        results = self._session.stream({**arrays, **weights})
+    def _forward(self, batch: _Batch, state: State) -> _Forward:
+        loss = self.objective.loss
+        given = batch.arrays | {CLASS_WEIGHT: self._by_class}
+        arrays = given | self._state_feeds(batch, state)
+        results = batch.computation.stream(arrays)
+        early = dict[str, Array]()
         try:
-            while not {objective.loss_name, objective.shape_name} <= early.keys():
+            while LOSS not in early or PREDICTION not in early:
                 early.update([next(results)])
         except InvalidInput:  # if the target is at fault, say so rather than name a node of the loss
-            objective.loss.check(target, self._prediction_shape(arrays))
+            (_, prediction), *_ = batch.computation.only(PREDICTION).stream(arrays)
+            loss.check(given, prediction.shape)
             raise
-        objective.loss.check(target, early.pop(objective.shape_name).tolist())
-        loss = float(early.pop(objective.loss_name))
-        return loss, ((objective.gradients[name], g) for part in (early.items(), results) for name, g in part)
+        prediction = early.pop(PREDICTION)
+        loss.check(given, prediction.shape)
+        value = float(early.pop(LOSS))
+        tally = None if self.tally is None else loss.tally(value, given, prediction)
+        return _Forward(value, tally, itertools.chain(early.items(), results))
 
-    def _prediction_shape(self, arrays: Mapping[str, Any]) -> list[int]:
-        graph = self._objective.graph.copy()
-        name = self._objective.shape_name
-        GraphBuilder(graph).build({name: Tensor(graph.model.graph.outputs[1])})
-        unused = drop_unused_inputs(graph)  # the target is among them
-        feeds = {key: array for key, array in {**arrays, **self._weights()}.items() if key not in unused}
-        return Session(graph, self._session.threads).run(feeds)[name].tolist()
+    def _state_feeds(self, batch: _Batch, state: State) -> dict[str, Array]:
+        arrays = {name: parameter.weight for name, parameter in state.parameters.items()}
+        for name, input_name in self.objective.tables.items():
+            table = state.parameters[name]
+            assert isinstance(table, Table)
+            arrays[name] = table.look_up(_rows_of(table, name, batch.arrays[input_name]))
+        if self.objective.has_modes:
+            arrays[RANDOM_KEY] = np.array([self.task.seed % (1 << 63), state.batches])
+        return {**arrays, **state.statistics}
 
-    def _require_finite(self, loss: float, batch: Mapping[str, Any]) -> None:
-        if math.isfinite(loss):
-            return
-        floats = {key: x for key, x in batch.items() if isinstance(x, np.ndarray) and values.is_float(x.dtype)}
-        suspect = next((key for key, x in floats.items() if not np.isfinite(x).all()), None)
+    def _proven_forward(self, batch: _Batch) -> _Forward:
+        forward = self._forward(batch, self.state)
+        if not math.isfinite(forward.loss):
+            self._diverge(batch, forward.loss)
+        if self.state.previous is not None:  # these weights are good, so the way back can go
+            self.state = replace(self.state, previous=None)
+        return forward
+
+    def _after_backward(self, batch: _Batch, forward: _Forward) -> State:
+        results = dict(forward.others)
+        gradients: dict[str, Gradient] = {name: results[GRADIENT + name] for name in self.state.parameters}
+        for name, input_name in self.objective.tables.items():
+            vectors = results[GRADIENT + name]
+            gradients[name] = RowGradient(batch.arrays[input_name].flatten(), vectors.reshape(-1, vectors.shape[-1]))
+        suspect = _not_finite(batch.arrays)
+        if suspect is not None and not all(map(updates.is_finite, gradients.values())):
+            raise Diverged(f"The gradient is not finite, and neither is {suspect!r}. The weights are unchanged")
+        statistics = {name: np.array(results[NEXT + name], old.dtype) for name, old in self.state.statistics.items()}
+        return updates.accumulated(self.state, gradients, statistics)
+
+    def _update(self, state: State, is_native: bool) -> None:
+        lr = checks.non_negative("lr", self.lr) * self.lr_factor
+        update = updates.compiled_update(state) if is_native else updates.in_numpy
+        # The kernel overwrites the moments, so once it has begun there is no state to stay in.
+        with signals.deferred() if is_native else contextlib.nullcontext():
+            try:
+                self.state = updates.updated(state, self.optimizer, lr, self.clip_norm, update)
+            except updates.NotFinite as error:
+                self._restart(self.state)
+                raise Diverged(
+                    f"The update of {error.args[0]!r} is not finite, though the loss is. {_ADVICE}"
+                ) from None
+            except MemoryError:
+                self._restart(self.state)
+                raise
+
+    def _diverge(self, batch: _Batch, loss: float) -> NoReturn:
+        """Go back to the weights that were last seen to be good, unless the batch is at fault."""
+        before = None if self.state.previous is None else updates.undone(self.state, self.optimizer)
+        suspect = _not_finite(batch.arrays)
         # An infinity may be a mask, so the batch is at fault only if the weights from before fail on it too.
-        if suspect is not None and not (self._proven and math.isfinite(self._forward(batch, self._proven)[0])):
-            raise Diverged(
-                f"The loss is {loss}, and {suspect!r} holds values that are not finite. The weights are unchanged"
-            )
-        if not self._proven:
+        if suspect is not None and (before is None or not math.isfinite(self._forward(batch, before).loss)):
+            cause = f"{suspect!r} holds values that are not finite"
+            raise Diverged(f"The loss is {loss}, and {cause}. The weights are unchanged")
+        if before is None and not self.steps:
             raise Diverged(f"The loss is {loss} before any update. The weights are unchanged")
-        self._restart(self._proven)
+        self._restart(before or self.state)
         raise Diverged(f"The loss is {loss}. {_ADVICE}")
 
-    def _weights(self) -> dict[str, Array]:
-        return {name: arrays[0] for name, arrays in self._state.items()}
+    def _restart(self, state: State) -> None:
+        self.state = state.restarted(len(self.optimizer.updater.moments))
 
-    def _restart(self, weights: Mapping[str, Array]) -> None:
-        """The moments are updated in place, so those that went with these weights are gone."""
-        self._state = self._started(weights)
-        self.steps = 0
-        self._proven = {}
+    def _count(self, forward: _Forward) -> None:
+        if self.tally is not None and forward.tally is not None:
+            self.tally += forward.tally
 
-    def _started(self, weights: Mapping[str, Array]) -> State:
-        return {name: [w, *(np.zeros(w.shape, w.dtype) for _ in self.optimizer.moments)] for name, w in weights.items()}
+    def _trained_bytes(self) -> int:
+        return sum(parameter.weight.nbytes for parameter in self.state.parameters.values())
 
 
-def _updater(is_native: bool) -> Callable[..., tuple[list[Array], bool]]:
-    if not is_native:
-        return optimizers.update
-    from graphport.runtime.kernels.updates import update
-
-    return update
-
-
-def _detached(graph: Graph) -> Graph:
-    """A copy with tensors of its own. Those of a loaded file would keep all of the file in memory."""
-    copy = graph.copy()
-    for value in (v for body in values.graphs_in(copy.model.graph) for v in values.values_in(body)):
-        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
-            value.const_value = _pooled(value.const_value)
-    for node in copy.nodes():
-        for name, attribute in list(node.attributes.items()):
-            if isinstance(attribute.value, ir.serde.TensorProtoTensor):
-                node.attributes[name] = ir.AttrTensor(name, _pooled(attribute.value))
-    return copy
+def _rows_of(table: Table, name: str, rows: Array) -> Array:
+    wrong = rows[(rows < -len(table.first)) | (rows >= len(table.first))]
+    if wrong.size:
+        raise InvalidInput(f"The index {wrong[0]} is out of range for {name!r}, which has {len(table.first)} rows")
+    return rows
 
 
-def _pooled(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A copy in the kernels' pool, so that later weights can take over a first weight's memory."""
-    array = values.contents(tensor)
-    if array.dtype.kind != "f":
-        return values.stored(array)
-    copy = memory.empty(array.shape, array.dtype)
-    np.copyto(copy, array)
-    return values.stored(copy)
-
-
-def _taken(graph: Graph, name: str) -> Array:
-    """Take a weight's contents out of a graph."""
-    value = graph.model.graph.initializers[name]
-    assert value.const_value is not None
-    array = values.contents(value.const_value)
-    value.const_value = None
-    return array.astype(held_dtype(array.dtype), copy=False)
+def _not_finite(arrays: Mapping[str, Array]) -> str | None:
+    """The name of an array that holds NaN or an infinity."""
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and values.is_float(array.dtype) and not np.isfinite(array).all():
+            return name.removeprefix("graphport/")
+    return None

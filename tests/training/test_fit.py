@@ -8,7 +8,7 @@ import pytest
 
 import graphport as gp
 from tests.models import saved, stock
-from tests.training.helper import assert_same_weights, dense, samples
+from tests.training.helper import assert_same_weights, dense, samples, spied
 
 DATA = samples()
 ROOT = Path(__file__).parents[2]
@@ -19,20 +19,6 @@ RUN = {"epochs": 3, "batch_size": 6, "seed": 7, "validation": 0.2}
 
 def trainer(**options):
     return gp.Trainer(gp.load(dense("y = Softmax(z)")), "cross_entropy", **{"lr": 0.05, **options})
-
-
-def spied(trainer, stop_after=None):
-    """The batches that the trainer is given. It is interrupted after so many."""
-    batches, step = [], trainer.step
-
-    def spy(feeds, target):
-        if len(batches) == stop_after:
-            raise KeyboardInterrupt
-        batches.append((feeds["x"], target))
-        return step(feeds, target)
-
-    trainer.step = spy
-    return batches
 
 
 @pytest.fixture
@@ -108,7 +94,7 @@ def rewritten(path, **changes):
         (lambda path: path.write_bytes(path.read_bytes()[:900]), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes().replace(b'"steps": 3', b'"steps": 4')), "damaged"),
         (lambda path: np.savez(path, **DATA), "not a graphport checkpoint"),
-        (lambda path: rewritten(path, header={"version": 2}), "version 2"),
+        (lambda path: rewritten(path, header={"version": 3}), "version 3"),
         (lambda path: rewritten(path, header={"steps": -1}), "damaged"),
         (lambda path: rewritten(path, header={"position": None}), "damaged"),
         (lambda path: rewritten(path, **{"weight/0": np.zeros((2, 2))}), r"is float64\[2, 2\]"),
@@ -127,7 +113,9 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(tmp_path, spoil, message):
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     gp.fit(trainer(), DATA, "label", checkpoint=tmp_path / "run")
-    with pytest.raises(gp.InvalidInput, match=r"model was 4 .*data was 20 .*lr was 0.05, not 0.1; seed was 0, not 1"):
+    with pytest.raises(
+        gp.InvalidInput, match=r"trainable was 4 .*lr was 0.05, not 0.1; data was 20 .*seed was 0, not 1"
+    ):
         other = DATA | {"x": -DATA["x"]}
         gp.fit(trainer(lr=0.1, trainable="out.*"), other, "label", seed=1, checkpoint=tmp_path / "run")
 
@@ -138,7 +126,7 @@ def test_the_command_trains_and_resumes(run, files):
     assert lines[19].startswith("Epoch 20: loss") and "validation loss" in lines[19]
     assert (stock("tuned.onnx", {"x": DATA["x"]})["y"].argmax(1) == DATA["label"]).all()
     assert stock("step.onnx", {"x": DATA["x"], "target": DATA["label"]})["loss"] == pytest.approx(
-        float(lines[19].split()[-1]), 1e-4
+        float(lines[19].split("validation loss ")[1].split(",")[0]), 1e-4
     )
     whole = Path("tuned.onnx").read_bytes()
     for epochs in (12, 20):
@@ -158,7 +146,7 @@ def test_the_command_writes_the_last_good_weights_if_it_diverges(run, files):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        ((*TRAIN, "--data", "data.npz"), 1, "Say which array is the target"),
+        ((*TRAIN, "--data", "x.npy"), 1, "Say which array is the target"),
         ((*USUAL, "--target", "y"), 1, "no target 'y'; the data holds 'x', 'label', 'value'"),
         ((*TRAIN, "--data", "label.npy", "--target", "label"), 1, "nothing for the input 'x'"),
         ((*USUAL, "--data", "label=short.npy"), 1, "'x' has 20, 'label' has 5"),
@@ -185,7 +173,7 @@ def test_the_command_fine_tunes_minilm(run, hub, rng):
     options = "--target", "target", "--loss", "mse", "--epochs", 8, "--lr", 3e-4
     first = run("train", source, "tuned.onnx", "--data", "data.npz", *options).stdout.splitlines()[0]
     before, after = (np.mean((stock(m, feeds)["last_hidden_state"] - target) ** 2) for m in (source, "tuned.onnx"))
-    assert float(first.split()[-1]) == pytest.approx(before, 1e-4)
+    assert float(first.split()[3].rstrip(",")) == pytest.approx(before, 1e-4)
     assert after < before / 10
 
 
