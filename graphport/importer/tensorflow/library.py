@@ -86,7 +86,7 @@ class Library:
         if not saved:
             return
         try:
-            function = self._function(saved.function)
+            function = self.function(saved.function)
         except GraphportError:  # the forward pass can do without it
             return
         count = len(node.inputs)
@@ -98,7 +98,7 @@ class Library:
             node.backward = Backward(function, count, saved.positions)
 
     def _callees(self, node: Node) -> list[Function]:
-        callees = [self._function(name) for name in self.callee_names(node.proto)]
+        callees = [self.function(name) for name in self.callee_names(node.proto)]
         if len(callees) < len(_FUNCTION_ATTRS[node.op]):
             raise InvalidModel(f"it needs the attributes {_FUNCTION_ATTRS[node.op]}")
         arguments = len(node.inputs) - (node.op in IFS | CASES)
@@ -114,7 +114,7 @@ class Library:
             raise Unsupported(f"expanding the graph's function calls takes more than the limit of {self.limit:,} nodes")
         return callees
 
-    def _function(self, name: str) -> Function:
+    def function(self, name: str) -> Function:
         if name in self._open:
             chain = " -> ".join([*self._open[self._open.index(name) :], name])
             raise Unsupported(f"the function {name!r} is recursive ({chain}), which a dataflow graph cannot express")

@@ -1,0 +1,1 @@
+"""StableHLO, in which JAX writes a whole function into one XlaCallModule node."""

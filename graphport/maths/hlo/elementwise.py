@@ -1,0 +1,111 @@
+"""The elementwise operations that XLA defines for every input, where the IR's ops fail or are undefined."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from graphport.errors import Unsupported
+from graphport.ir import Tensor, constant, op, values, where
+from graphport.maths import arithmetic, bits, wrapping
+from graphport.maths.complex import is_complex, real
+
+_FLOAT_TYPES = {(5, 10): np.float16, (8, 7): ml_dtypes.bfloat16, (8, 23): np.float32, (11, 52): np.float64}
+
+
+def convert(x: Tensor, dtype: np.dtype) -> Tensor:
+    """Floats that an integer type cannot hold become its limits, and NaN becomes 0."""
+    if is_complex(x) and dtype.kind != "c":
+        x = real(x)
+    if not values.is_float(x.dtype) or dtype.kind not in "iu":
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+    is_too_large = x >= float(limits.max + 1)
+    held = where(x > float(limits.min), x, where(op.IsNaN(x), constant(0, x.dtype), float(limits.min)))
+    return where(is_too_large, limits.max, where(is_too_large, 0, held).astype(dtype))
+
+
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    """An integer over 0 has all of its bits set."""
+    if not _may_trap(y):
+        return x / y
+    quotient = x / _harmless(y)
+    if y.dtype.kind == "i":
+        quotient = where(y.eq(-1), -x, quotient)
+    return where(y.eq(0), ~np.zeros((), y.dtype), quotient)
+
+
+def remainder(x: Tensor, y: Tensor) -> Tensor:
+    """It has the sign of x. An integer divided by 0 remains whole."""
+    if not _may_trap(y):
+        return arithmetic.truncate_mod(x, y)
+    return where(y.eq(0), x, arithmetic.truncate_mod(x, _harmless(y)))
+
+
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """An integer to a negative power is rounded toward 0."""
+    if x.dtype.kind not in "iu":
+        return op.Pow(x, y)
+    if x.dtype.kind == "u":
+        return wrapping.power(x, y)
+    return where((y < 0) & ~abs(x).eq(1), 0, wrapping.power(x, abs(y)))
+
+
+def cbrt(x: Tensor) -> Tensor:
+    return op.Sign(x) * abs(x) ** (1 / 3)
+
+
+def shift_left(x: Tensor, distance: Tensor) -> Tensor:
+    is_within, distance = _within_width(distance)
+    return _or_zero(is_within, bits.shift_left(x, distance))
+
+
+def shift_right_logical(x: Tensor, distance: Tensor) -> Tensor:
+    is_within, distance = _within_width(distance)
+    return _or_zero(is_within, bits.shift_right(_as_kind(x, "u"), distance).astype(x.dtype))
+
+
+def shift_right_arithmetic(x: Tensor, distance: Tensor) -> Tensor:
+    _, distance = _within_width(distance)
+    return bits.shift_right(_as_kind(x, "i"), distance).astype(x.dtype)
+
+
+def count_leading_zeros(x: Tensor) -> Tensor:
+    width = 8 * x.dtype.itemsize
+    powers = constant([2**bit for bit in range(width)], f"u{x.dtype.itemsize}")
+    return (_as_kind(x, "u").unsqueeze(-1) < powers).astype(np.int32).sum(-1).astype(x.dtype)
+
+
+def reduce_precision(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
+    dtype = _FLOAT_TYPES.get((exponent_bits, mantissa_bits))
+    if dtype is None:
+        raise Unsupported(f"no float type has {exponent_bits} bits of exponent and {mantissa_bits} of mantissa")
+    rounded = x.astype(dtype).astype(x.dtype)
+    if exponent_bits >= ml_dtypes.finfo(x.dtype).nexp:
+        return rounded
+    return where(abs(rounded) < float(ml_dtypes.finfo(dtype).tiny), 0, rounded)  # it has no subnormal numbers
+
+
+def _may_trap(divisor: Tensor) -> bool:
+    """Processors stop at an integer over 0, and at the lowest one over -1."""
+    return divisor.dtype.kind in "iu" and (divisor.const is None or bool((divisor.const < 1).any()))
+
+
+def _harmless(divisor: Tensor) -> Tensor:
+    return where(divisor.eq(0) | divisor.eq(-1) if divisor.dtype.kind == "i" else divisor.eq(0), 1, divisor)
+
+
+def _within_width(distance: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each distance leaves any bits, and the distances with one less than the width for those that do not."""
+    last = 8 * distance.dtype.itemsize - 1
+    is_within = _as_kind(distance, "u") <= last
+    return is_within, where(is_within, distance, last)
+
+
+def _or_zero(is_kept: Tensor, x: Tensor) -> Tensor:
+    return x if is_kept.const is not None and is_kept.const.all() else where(is_kept, x, 0)
+
+
+def _as_kind(x: Tensor, kind: str) -> Tensor:
+    return x.astype(f"{kind}{x.dtype.itemsize}")
