@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -23,6 +24,11 @@ def best_time(
         function()
         times.append(clock() - start)
     return min(times)
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,6 @@ import fnmatch
 import json
 import math
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from typing import Any
 
 import numpy as np
 from networks import CLASSES, NETWORKS, USUAL, Network
-from timing import best_time, duration, machine, run_isolated, table
+from timing import best_time, duration, machine, peak_megabytes, run_isolated, table
 
 LR = 1e-4
 CHECKED_STEPS = 4
@@ -138,10 +137,6 @@ def in_tensorflow(name: str, threads: int) -> Variants:
 
     yield "TensorFlow", stepper(False)
     yield "XLA", stepper(True)
-
-
-def peak_megabytes() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def work(library: str, name: str, threads: int, folder: Path, compiled: bool) -> None:

@@ -18,7 +18,7 @@ LAYERS = [
     {"ir", "formats", "atomic"},
     {"maths", "measures"},
     {"schemas", "backend", "arrays"},
-    {"passes", "destinations"},
+    {"passes", "datasets", "destinations"},
     {"autodiff", "importer"},
     {"exporter", "runtime"},
     {"training", "diagnostics", "ops"},

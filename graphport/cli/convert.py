@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import graphport as gp
+from graphport.cli.data import prepares_data
 from graphport.cli.options import (
     PATH,
     destinations,
@@ -41,12 +42,14 @@ from graphport.cli.printing import announce, say
 @click.option("--optimize", is_flag=True, help="Simplify an ONNX model too, as other formats always are.")
 @click.option("--float16", is_flag=True, help="Store and compute in float16, where that cannot overflow. Lossy.")
 @click.option("--quantize", type=click.Choice(["dynamic", "static", "int4"]), help="Round to integers. Lossy.")
-@click.option("--calibration", type=PATH, metavar="FILE.npz", help="Examples to fit to, and to measure the error on.")
+@click.option("--calibration", type=PATH, metavar="DATA", help="Examples to fit to: FILE.npz, FILE.csv or images.")
+@prepares_data
 @click.option("--max-error", type=float, metavar="E", help="Leave enough layers in float32 to stay under this error.")
 def convert(
     src: Path,
     dst: Path,
     part: dict[str, Any],
+    preparing: dict[str, Any],
     to: str | None,
     lower: bool,
     opset: int | None,
@@ -61,7 +64,7 @@ def convert(
 ) -> None:
     """Convert a model to another format."""
     mode = _lossy_mode(float16, quantize, calibration, max_error)
-    to = destinations(src, calibration).model(dst, to)
+    to = destinations(src, calibration, preparing["tokenizer"]).model(dst, to)
     graph = gp.load(src, **part)
     if dequantize:
         graph = gp.dequantize(graph)
@@ -73,14 +76,22 @@ def convert(
         graph = gp.optimize(graph)
     report = None
     if mode is not None:
-        from graphport import arrays, compression
+        from graphport import compression
 
-        examples = None if calibration is None else arrays.loaded(arrays.gather([str(calibration)], graph))
+        examples = None if calibration is None else _examples(calibration, graph, preparing)
         graph, report = compression.compress(graph, mode, examples, max_error)
     gp.save(graph, dst, to, lower, opset)
     announce(dst, graph)
     if report is not None:
         say(str(report))
+
+
+def _examples(path: Path, graph: gp.Graph, preparing: dict[str, Any]) -> dict[str, Any]:
+    from graphport import arrays
+    from graphport.datasets.inputs import gather
+    from graphport.datasets.reader import Preparation
+
+    return arrays.loaded(gather([str(path)], graph, Preparation.of(graph, **preparing)))
 
 
 def _lossy_mode(float16: bool, quantize: str | None, calibration: Path | None, max_error: float | None) -> str | None:

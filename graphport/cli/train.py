@@ -131,11 +131,10 @@ def _trainer(
     output: str | None,
     **options: Any,
 ) -> gp.Trainer:
-    from graphport.training import heads
     from graphport.training.job import default_train_mode
 
     if new_head is not None:
-        graph = heads.new_head(graph, new_head, output=output, seed=options["seed"])
+        graph = gp.new_head(graph, new_head, output=output, seed=options["seed"])
         output = None
     if train_mode is None:
         train_mode = default_train_mode(checkpoint)

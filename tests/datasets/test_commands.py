@@ -61,6 +61,8 @@ def test_a_folder_of_images_for_each_class(run, rng, batch):
     run("execute", "tuned.onnx", "-i", "pictures", "-o", "out.csv")
     assert [row["label"] for row in rows("out.csv")] == [Path(row["file"]).parent.name for row in rows("out.csv")]
     assert run("execute", "tuned.onnx", "-i", "x=pictures/red/0.JPG").stdout.endswith("['red']\n")
+    run("convert", "tuned.onnx", "small.onnx", "--quantize", "static", "--calibration", "pictures")
+    assert run("execute", "small.onnx", "-i", "pictures/red/0.JPG").stdout.endswith("['red']\n")
     Path("pictures/red/0.JPG").write_text("no picture")
     assert "0.JPG" in run("execute", "tuned.onnx", "-i", "pictures", status=1).stderr
 
