@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, constant, full
-from graphport.maths.axes import ranked
+from graphport.ir import Tensor, constant, full, where
+from graphport.maths.axes import index, ranked
 from graphport.maths.rows import Rows
 from graphport.maths.text.hashing import concatenate_fingerprints, fingerprint
 from graphport.maths.text.strings import Text, joined
@@ -49,17 +50,13 @@ def spelled(parts: Sequence[Tensor], separator: Text = "_X_") -> Tensor:
 
 
 def hashed(parts: Sequence[Tensor], buckets: int = 0, key: int = DEFAULT_KEY) -> Tensor:
-    """The int64 bucket of each combination. With no buckets, any int64 that is not negative."""
-    state = constant(key % 2**64, np.uint64)
-    for part in parts:
-        state = concatenate_fingerprints(state, hash_values(part))
-    return bucket_of(state, buckets)
+    """The int64 bucket of each combination, in which an integer is its own hash."""
+    hashes = [fingerprint(part) if part.dtype == object else part.astype(np.uint64) for part in parts]
+    return bucket_of([constant(key % 2**64, np.uint64), *hashes], index(buckets))
 
 
-def hash_values(values: Tensor, hash: Callable[[Tensor], Tensor] = fingerprint) -> Tensor:
-    """An integer stands for itself."""
-    return hash(values) if values.dtype == object else values.astype(np.uint64)
-
-
-def bucket_of(hashes: Tensor, buckets: int) -> Tensor:
-    return (hashes % (buckets if buckets > 0 else 2**63 - 1)).astype(np.int64)
+def bucket_of(hashes: Sequence[Tensor], buckets: Tensor) -> Tensor:
+    """With no buckets, any int64 that is not negative."""
+    combined = functools.reduce(concatenate_fingerprints, hashes)
+    divisor = where(buckets > 0, buckets, 2**63 - 1).astype(np.uint64)
+    return (combined % divisor).astype(np.int64)

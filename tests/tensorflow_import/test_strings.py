@@ -252,3 +252,23 @@ def test_full_match():
 def test_refused_patterns(pattern, rewrite, message):
     with pytest.raises(gp.GraphportError, match=message):
         load(lambda x: tf.strings.regex_replace(x, pattern, rewrite), ["a"])
+
+
+@pytest.mark.parametrize("is_strong", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("buckets", [pytest.param(0, marks=pytest.mark.slow), 1000])
+def test_salted_crosses(is_strong, buckets):
+    def cross(words, numbers):
+        numbers = tf.as_string(numbers) if is_strong else numbers
+        sparse = [tf.sparse.from_dense(words), tf.sparse.from_dense(numbers)]
+        return tf.raw_ops.SparseCrossHashed(
+            indices=[x.indices for x in sparse],
+            values=[x.values for x in sparse],
+            shapes=[x.dense_shape for x in sparse],
+            dense_inputs=[numbers[:, :1], words[:, 1:]],
+            num_buckets=buckets,
+            strong_hash=is_strong,
+            salt=[137, -173],
+        )
+
+    words = np.array([["a", ""], ["né", "longer than eight"], ["", ""]])
+    check(cross, words, np.array([[-1, 2**40 + 5], [0, 7], [3, 4]]), shapes=["dynamic"])

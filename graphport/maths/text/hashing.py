@@ -25,8 +25,8 @@ _ALL = 2**64 - 1
 class Words:
     """Reads each of a vector of strings as little-endian 64-bit words, with zeros outside it."""
 
-    def __init__(self, strings: Tensor) -> None:
-        text = Bytes.of(strings)
+    def __init__(self, strings: Tensor | Bytes) -> None:
+        text = strings if isinstance(strings, Bytes) else Bytes.of(strings)
         self.lengths = text.rows.lengths
         self.size = _unsigned(text.rows.lengths)
         self._starts = text.rows.starts
@@ -60,7 +60,7 @@ class Words:
         return loop(body, state, trips=vector(0, rounds).max())
 
 
-def fingerprint(strings: Tensor) -> Tensor:
+def fingerprint(strings: Tensor | Bytes) -> Tensor:
     """FarmHash's Fingerprint64, which has a formula for each range of lengths."""
     s = Words(strings)
     factor = s.size * 2 + _K2

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphport.errors import InvalidModel
+from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
-from graphport.ir import Tensor
+from graphport.ir import Tensor, full
 from graphport.maths import crosses
+from graphport.maths.axes import index, scalar
+from graphport.maths.bits import bitcast
 from graphport.maths.crosses import Feature
 from graphport.maths.rows import Rows
 from graphport.maths.sparse import Sparse
 from graphport.maths.text import hashing
+from graphport.maths.text.spelling import Bytes
 
 
 @tf_rule("StringToHashBucketFast", "StringToHashBucketStrong", "StringToHashBucket")
@@ -39,6 +42,34 @@ def sparse_cross(
     parts, rows = crosses.combinations([*map(Feature.sparse, indices, values, shapes), *map(Feature.dense, dense)])
     crossed = crosses.hashed(parts, num_buckets, hash_key) if hashed_output else crosses.spelled(parts, separator)
     return Sparse.of_rows(crossed, rows)
+
+
+@tf_rule("SparseCrossHashed")
+def sparse_cross_hashed(
+    indices: Sequence[Tensor],
+    values: Sequence[Tensor],
+    shapes: Sequence[Tensor],
+    dense: Sequence[Tensor],
+    buckets: Tensor,
+    is_strong: Static[bool],
+    salt: Static[list[int]],
+) -> Sparse:
+    def hash_of(part: Tensor, is_sparse: bool) -> Tensor:
+        if part.dtype == object:
+            return hashing.siphash(part, salt) if is_strong else hashing.fingerprint(part)
+        if is_strong:
+            raise Unsupported("it takes the strong hash of integers, on which TensorFlow itself crashes")
+        return hashing.fingerprint(_low_bytes(part)) if is_sparse else part.astype(np.uint64)
+
+    parts, rows = crosses.combinations([*map(Feature.sparse, indices, values, shapes), *map(Feature.dense, dense)])
+    hashes = [hash_of(part, is_sparse=place < len(values)) for place, part in enumerate(parts)]
+    return Sparse.of_rows(crosses.bucket_of(hashes, scalar(buckets)), rows)
+
+
+def _low_bytes(integers: Tensor) -> Bytes:
+    """The kernel hashes only the first four bytes of an int64."""
+    codes = bitcast(integers, np.dtype(np.uint8))[:, :4].reshape(-1)
+    return Bytes(index(codes), Rows(full(integers.dims(), 4, np.int64)))
 
 
 @tf_rule("RaggedCross")

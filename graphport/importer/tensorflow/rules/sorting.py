@@ -1,5 +1,7 @@
 """Order statistics, searches and distinct values."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
@@ -43,6 +45,16 @@ def bound(table: Tensor, values: Tensor, *, op_name: str, out_type: np.dtype) ->
 @tf_rule("Bucketize")
 def bucketize(x: Tensor, *, boundaries: list[float]) -> Tensor:
     return sorting.bucketize(x, boundaries).astype(np.int32)
+
+
+@tf_rule("BoostedTreesBucketize")
+def boosted_trees_bucketize(features: Sequence[Tensor], boundaries: Sequence[Tensor]) -> list[Tensor]:
+    """A bucket includes its upper boundary, and the last one all that lies beyond."""
+    buckets = []
+    for x, limits in zip(features, boundaries, strict=True):
+        inner = ranked(limits, 1)[:-1]
+        buckets.append(sorting.search(inner, x.reshape(-1)[: x.dim(0)], right=False).astype(np.int32))
+    return buckets
 
 
 @tf_rule("Unique", "UniqueWithCounts")
