@@ -63,7 +63,7 @@ def with_parts(value: Value, parts: Iterator[Tensor]) -> Value:
 
 def like(value: Value, other: Value) -> Value:
     """`value` in a form whose parts pair up with those of `like(other, value)`."""
-    if type(value) is not type(other):
+    if not isinstance(value, type(other)) and not isinstance(other, type(value)):
         raise Unsupported(f"a result is a {type(value).__name__} on one path, and a {type(other).__name__} on another")
     return value.like(other) if isinstance(value, Composite) else value
 

@@ -86,6 +86,12 @@ class TensorList(Composite):
     def append(self, item: Tensor) -> TensorList:
         return replace(self.set(self.length, item), length=self.length + 1, appended=True)
 
+    def popped(self) -> tuple[TensorList, Tensor]:
+        """The list without its last element, and that element."""
+        whole = self.settled()
+        last = whole.size() - 1
+        return whole.resized(last), whole.get(last)
+
     def get(self, index: Tensor) -> Tensor:
         for place, item in reversed(self.writes):
             if place == index or (place.const is not None and index.const is not None and place.const == index.const):

@@ -1,21 +1,24 @@
 """While, as a Loop in the form that one would write by hand.
 
 Counters become the iteration number and their limits the trip count. What the body hands on unchanged stays outside.
-A list that gets one element in each iteration becomes a scan output. The rest is carried.
+A list that gets one element in each iteration becomes a scan output, and most other lists a log of their writes
+(see `list_logs`). The rest is carried.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
+import onnx_ir as ir
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
 from graphport.importer.tensorflow.driver import STRUCTURES, Importer
+from graphport.importer.tensorflow.list_logs import History, Log, LoggedList, difference
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, padded
 from graphport.importer.tensorflow.program import WHILES, Attributes, Function, Node, Ref
 from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
@@ -37,6 +40,13 @@ class _Retrace(Exception):
     """The body turned out to need other loop variables than it was given."""
 
 
+@dataclass(frozen=True)
+class _HistoryOf:
+    """The key of the variable that goes with a logged list."""
+
+    key: Hashable
+
+
 class _Loop:
     """Loop variables are keyed by their number, or by the resource whose contents they are."""
 
@@ -45,6 +55,7 @@ class _Loop:
         self.node = node
         self.condition, self.body = node.callees
         self.fixed = {k: x for k, x in inputs.items() if k in self.body.unchanged or isinstance(x, Resource | Flow)}
+        self.fixed = {k: _ready_to_read(value) for k, value in self.fixed.items()}
         changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
         self.initial = {**self.fixed, **changing}
         self.counters = {k: start for k, start in changing.items() if self._counts(k, start)}
@@ -53,6 +64,7 @@ class _Loop:
 
         self.carried: dict[Hashable, Value] = {}
         self.collected: dict[Hashable, TensorList] = {}
+        self.logs: dict[Hashable, Log] = {}
         for k, value in changing.items():
             if k not in self.counters or (self.tests and k in wanted):
                 self._add_variable(k, value)
@@ -61,6 +73,8 @@ class _Loop:
         self.first_inner_dim = 0  # dimensions that inference names are numbered in the order of their making
         # How each collected list was written in the last trace
         self.scanned: dict[Hashable, tuple[TensorList, bool]] = {}  # what the body made of it; whether it appends
+        self.logged: dict[Hashable, LoggedList] = {}  # what the body made of each list that has a log
+        self.histories: dict[Hashable, int] = {}  # the logs to change, each with the number of writes to carry
         self.overwritten: dict[Hashable, tuple[Tensor, Hashable]] = {}  # the index; the variable that equals the item
 
     def build(self) -> dict[int, Value]:
@@ -78,7 +92,9 @@ class _Loop:
             except ListWasRead as read:
                 if not isinstance(read.key, tuple) or read.key[0] is not self:
                     raise
-                self.revised = {read.key[1]: self.collected[read.key[1]]}
+                key = read.key[1]
+                self.revised = {key: self.logs[key].first if key in self.logs else self.collected[key]}
+                self.histories = {}
             except Failed as failure:
                 # The first iteration's shapes may not fit a branch that only later iterations take.
                 self.importer.discard_since(self.mark)
@@ -192,6 +208,8 @@ class _Loop:
         before: dict[Hashable, Value] = {key: with_parts(value, parts) for key, value in self.carried.items()}
         for key, first in self.collected.items():
             before[key] = TensorList(first.dtype, first.length, first.declared, probe=(self, key))
+        for key, log in self.logs.items():
+            before[key] = log.start_trace(before[_HistoryOf(key)], (self, key))
         for k, start in self.counters.items():
             before[k] = iteration.astype(start.dtype) if start.const == 0 else iteration.astype(start.dtype) + start
 
@@ -208,11 +226,19 @@ class _Loop:
                 raise value
         after = {key: resolved(value) for key, value in [*following.items(), *written.items()] if key not in self.fixed}
 
-        self._review(before, after)
-        carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
-        return go_on, carried, [made.writes[0][1] for made, _ in self.scanned.values()]
+        for key in self.logs:
+            if not isinstance(after[key], LoggedList) or after[key].probe != (self, key):
+                raise ListWasRead((self, key))
+            after[_HistoryOf(key)] = before[_HistoryOf(key)].after(after[key])
 
-    def _review(self, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> None:
+        self._review(iteration, before, after)
+        carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
+        scanned = [made.writes[0][1] for made, _ in self.scanned.values()]
+        for logged in self.logged.values():
+            scanned += logged.written()
+        return go_on, carried, scanned
+
+    def _review(self, iteration: Tensor, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> None:
         """See how the body uses each variable, and ask for another trace if that is not as assumed."""
         self.revised = {key: value for key, value in after.items() if key not in before}
         self.scanned = {}
@@ -223,8 +249,43 @@ class _Loop:
         for key, first in self.carried.items():
             if isinstance(first, Composite) and (needed := like(before[key], after[key])).form() != first.form():
                 self.revised[key] = needed
-        if self.revised:
+        self.logged = {key: after[key] for key in self.logs}
+        self.histories = {}
+        if self.logs and not self.revised:  # while other variables are unsettled, so are the elements' shapes
+            self._review_logs(self._strides(iteration, before, after))
+        if self.revised or self.histories:
             raise _Retrace
+
+    def _review_logs(self, strides: Mapping[ir.Value, int | None]) -> None:
+        main = self.importer.builder.model.graph
+        inner = set(self.importer.builder.added[self.mark :])
+
+        def stride(term: ir.Value) -> int | None:
+            node = term.producer()
+            is_outer = term.graph is main if node is None else node not in inner
+            return 0 if is_outer else strides.get(term)
+
+        for key, made in self.logged.items():
+            if not made.writes:
+                continue
+            shape = self.logs[key].shape_for(made)
+            count = self.logs[key].needed_history(made, stride)
+            if shape is None or not all(map(self._is_outer, shape)) or count is None or made.was_popped:
+                self.revised[key] = made
+            elif count > len(made.history.indices):
+                self.histories[key] = count
+
+    def _strides(
+        self, iteration: Tensor, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]
+    ) -> dict[ir.Value, int | None]:
+        """By how much each carried integer grows in an iteration."""
+        strides: dict[ir.Value, int | None] = {iteration.value: 1}
+        for key in self.carried:
+            old = before[key].length if isinstance(key, _HistoryOf) else before[key]
+            new = after[key].length if isinstance(key, _HistoryOf) else after[key]
+            if isinstance(old, Tensor) and isinstance(new, Tensor) and old.dtype.kind == "i" and old.known_shape == ():
+                strides[old.value] = difference(new, old)
+        return strides
 
     def _note_write(self, key: Hashable, before: Mapping[Hashable, Value], after: Mapping[Hashable, Value]) -> bool:
         """Whether a list is written once, in a way that needs no carrying."""
@@ -247,9 +308,16 @@ class _Loop:
         return True
 
     def _revise(self) -> None:
+        """A list is collected if it can be, or else logged, or else carried."""
+        for key, count in self.histories.items():
+            self.carried[_HistoryOf(key)] = self.logs[key].history(count)
         for key, example in self.revised.items():
             if key in self.collected:
-                self.carried[key] = like(self.collected.pop(key), example)
+                self.logs[key] = Log(self.collected.pop(key))
+                self.carried[_HistoryOf(key)] = self.logs[key].history()
+            elif key in self.logs:
+                del self.carried[_HistoryOf(key)]
+                self.carried[key] = like(self.logs.pop(key).first, _plain(example))
             elif key in self.carried:
                 self.carried[key] = like(self.carried[key], example)
             else:
@@ -263,6 +331,9 @@ class _Loop:
         for key, (made, appends) in self.scanned.items():
             whole = self._filled(self.collected[key], next(outputs), made, appends)
             results[key] = replace(whole, assumed_uniform=made.assumed_uniform or self.collected[key].assumed_uniform)
+        for key, logged in self.logged.items():
+            history: History = results[_HistoryOf(key)]
+            results[key] = self.logs[key].replayed(history.length, [next(outputs) for _ in logged.written()])
         for key, (index, twin) in self.overwritten.items():
             first = self.collected[key]
             item = results[twin]
@@ -295,3 +366,17 @@ class _Loop:
     def _ran(self) -> Tensor:
         ran = constant(True) if self.trips is None else self.trips > 0
         return ran if self.entered is None else ran & self.entered
+
+
+def _ready_to_read(value: Value) -> Value:
+    """A list's pending writes are applied before the loop, or each iteration's read would apply them again."""
+    if isinstance(value, TensorList) and value.writes and value.probe is None:
+        return value.settled()
+    return value
+
+
+def _plain(elements: TensorList) -> TensorList:
+    """Of a logged list, only what its writes show of the elements' shapes."""
+    if isinstance(elements, LoggedList):
+        return TensorList(elements.dtype, elements.length, writes=elements.writes)
+    return elements

@@ -101,9 +101,10 @@ def push_back(elements: TensorList, item: Tensor) -> TensorList:
 
 @tf_rule("TensorListPopBack")
 def pop_back(elements: TensorList, element_shape: Tensor, *, importer: Importer) -> tuple[TensorList, Tensor]:
-    elements = _exact(elements, importer).declaring(_declared(element_shape)).settled()
-    last = elements.size() - 1
-    return elements.resized(last), get_item(elements, last, element_shape, importer=importer)
+    elements = _exact(elements, importer).declaring(_declared(element_shape))
+    importer.require(elements.size() > 0, "an empty list has no last element")
+    rest, last = elements.popped()
+    return rest, _shaped(last, elements)
 
 
 @tf_rule("TensorListResize")
