@@ -95,7 +95,7 @@ def _measure(job: Job) -> Measurement:
 
     with samples.owning_up(given, feeds):
         first_run = timed_run()
-    times = []
+    times: list[float] = []
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or (time.perf_counter() < deadline and len(times) < _MOST_RUNS):
         times.append(timed_run())

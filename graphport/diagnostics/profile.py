@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphport.ir import Graph
+from graphport.ir import Array, Graph
 from graphport.runtime.session import Session
 
 
@@ -21,7 +21,7 @@ class Timing:
     seconds: float
 
 
-def profile(graph: Graph, feeds: Mapping[str, Any], threads: int | None, provider: str | None) -> list[Timing]:
+def profile(graph: Graph, feeds: Mapping[str, Array], threads: int | None, provider: str | None) -> list[Timing]:
     """The slowest first. Nodes are those that ran, after onnxruntime's own fusions; a first run warms up."""
     with tempfile.TemporaryDirectory() as folder:
         session = Session(graph, threads, provider, profile=f"{folder}/trace")

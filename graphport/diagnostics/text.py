@@ -29,7 +29,7 @@ OP_LISTS = {
 _SLOWEST = 10
 
 
-def as_json(result: Any, **more: Any) -> str:
+def as_json(result: object, **more: object) -> str:
     """A dataclass's fields, with `ok` if it has that."""
 
     def plain(item: Any) -> Any:
@@ -101,12 +101,13 @@ def comparison(found: Comparison) -> str:
     return "\n".join(lines)
 
 
-def outputs(results: Mapping[str, Any]) -> str:
+def outputs(results: Mapping[str, object]) -> str:
     blocks = []
     for name, result in results.items():
-        is_tensor = isinstance(result, np.ndarray)
-        body = np.array2string(result, 120, threshold=200) if is_tensor else textwrap.shorten(repr(result), 2000)
-        blocks.append(f"{Port(name, result.dtype, result.shape) if is_tensor else name}\n{body}")
+        if isinstance(result, np.ndarray):
+            blocks.append(f"{Port(name, result.dtype, result.shape)}\n{np.array2string(result, 120, threshold=200)}")
+        else:
+            blocks.append(f"{name}\n{textwrap.shorten(repr(result), 2000)}")
     return "\n\n".join(blocks)
 
 

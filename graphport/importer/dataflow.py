@@ -157,6 +157,8 @@ class DataflowDriver(Driver):
         arguments = {}
         for name, source in inputs.items():
             port = program.declared.get(source) or self._inferred(program, source)
+            if port.dtype is None:
+                raise Unsupported(f"{name!r} cannot be an input, since it is not a tensor")
             tensor = self.builder.input(name, port.dtype, port.shape)
             if name in shapes:
                 fix_shape(tensor.value, shapes[name])

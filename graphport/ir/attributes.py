@@ -38,13 +38,13 @@ def decode(attributes: Mapping[str, ir.Attr]) -> dict[str, Any]:
     return {name: _decoded(attributes[name]) for name in attributes}
 
 
-def _decoded(attribute: ir.Attr) -> Any:
+def _decoded(attribute: ir.Attr) -> object:
     if attribute.type == _Type.TENSOR:
         return values.contents(attribute.value)
     return tuple(attribute.value) if isinstance(attribute.value, list | tuple) else attribute.value
 
 
-def _suggested(value: Any) -> ir.AttributeType:
+def _suggested(value: object) -> ir.AttributeType:
     if isinstance(value, list | tuple):
         return ir.AttributeType[_suggested(value[0]).name + "S"] if value else _Type.INTS
     if isinstance(value, np.ndarray):

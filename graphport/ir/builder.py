@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -88,7 +87,7 @@ def placeholder(name: str, dtype: DTypeLike, shape: Iterable[Dim | None] | None)
     return ir.Value(name=name, type=ir.TensorType(kind), shape=None if shape is None else ir.Shape(dims.named(shape)))
 
 
-def weight(name: str, data: Any) -> Tensor:
+def weight(name: str, data: Array | ir.TensorProtocol) -> Tensor:
     """Add a weight to the graph under construction."""
     builder = builder_of(())
     assert isinstance(builder, GraphBuilder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +13,7 @@ from graphport.ir.builder import placeholder
 from graphport.ir.dims import Shape
 from graphport.ir.emitter import Emitter
 from graphport.ir.prune import detach, prune
-from graphport.ir.tensor import Tensor, builder_of, constant, op
+from graphport.ir.tensor import Operand, Tensor, as_dtype, builder_of, constant, op
 
 Branch = Callable[[], Sequence[Tensor]]
 Body = Callable[..., tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]]
@@ -30,7 +29,9 @@ def cond(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     return list(op.If(condition, then_branch=branches[0], else_branch=branches[1], outputs=count)) if count else []
 
 
-def loop(body: Body, state: Sequence[Tensor], *, trips: Any = None, condition: Tensor | None = None) -> list[Tensor]:
+def loop(
+    body: Body, state: Sequence[Tensor], *, trips: Operand | None = None, condition: Tensor | None = None
+) -> list[Tensor]:
     """Run `body(i, *state) -> (go_on, state, stacked)` up to `trips` times, while `condition`, then `go_on`, holds.
 
     `go_on` may be None. Returns the last state, then each of `stacked` with the iterations as a new first axis.
@@ -57,7 +58,7 @@ def loop(body: Body, state: Sequence[Tensor], *, trips: Any = None, condition: T
             detach(node)
     with builder:
         if trips is not None:
-            trips = trips.astype(np.int64) if isinstance(trips, Tensor) else constant(trips, np.int64)
+            trips = as_dtype(trips, np.int64)
         going = constant(True) if condition is None else condition
         return list(op.Loop(trips, going, *state, body=graph, outputs=len(graph.outputs) - 1))
 

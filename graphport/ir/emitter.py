@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -27,7 +27,7 @@ def active() -> Emitter | None:
 class _Scope:
     graph: ir.Graph
     before: ir.Node | None = None  # None appends
-    constants: dict[Hashable, ir.Value] = field(default_factory=dict)
+    constants: dict[object, ir.Value] = field(default_factory=dict)
 
 
 class _Names:
@@ -144,7 +144,7 @@ class Emitter:
         if tensor is None or value.is_initializer() or (producer is not None and producer.op_type == "Constant"):
             return value
         small = tensor.size <= values.SMALL and tensor.dtype != ir.DataType.STRING
-        key: Hashable = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
+        key: object = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
         constants = self._scopes[-1].constants
         if key not in constants:
             constants[key] = placed = values.holding(tensor)

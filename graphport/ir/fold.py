@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import dims, values
+from graphport.ir.dims import Dim
 from graphport.ir.values import Array
+
+Folded = Array | list[Array] | None  # one result or several; None if they cannot be known
+Folder = Callable[..., Folded]
 
 _LARGEST = 4096  # elements that a fold may add to a graph
 
 
 def fold(
-    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: Sequence[ir.Value]
+    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, object], outputs: Sequence[ir.Value]
 ) -> None:
     """Record on the typed `outputs` whatever is known of their contents."""
     results = _evaluate(op_type, inputs, attributes, outputs)
@@ -36,8 +39,8 @@ def fold(
 
 
 def _evaluate(
-    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: Sequence[ir.Value]
-) -> Any:
+    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, object], outputs: Sequence[ir.Value]
+) -> Folded:
     if op_type in _OF_SHAPES:
         shape = values.shape_of(inputs[0]) if inputs[0] else None
         return None if shape is None else _OF_SHAPES[op_type](shape, **attributes)
@@ -61,9 +64,9 @@ def _evaluate_partly(
     op_type: str,
     inputs: Sequence[ir.Value | None],
     arrays: list[Array | None],
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, object],
     output: ir.Value,
-) -> Any:
+) -> Folded:
     function = MOVES.get(op_type) or _ON_ITEMS.get(op_type)
     if function is None or values.items(output) is None:
         return None
@@ -75,7 +78,7 @@ def _evaluate_partly(
     return results if results is None or isinstance(results, list) else np.asarray(results, object)
 
 
-def apply(function: Callable[..., Any], arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
+def apply(function: Folder, arrays: Sequence[Array | None], attributes: Mapping[str, object]) -> Folded:
     try:
         with np.errstate(all="ignore"):
             return function(*arrays, **attributes)
@@ -110,35 +113,38 @@ def _divide(a: Array, b: Array) -> Array | None:
     return (a - np.fmod(a, b)) // b if b.all() else None
 
 
-def _range(start: Array, limit: Array, delta: Array, **_: Any) -> Array | None:
+def _range(start: Array, limit: Array, delta: Array, **_: object) -> Array | None:
     return np.arange(start.item(), limit.item(), delta.item()) if start.dtype.kind == "i" else None
 
 
 def _reduction(function: np.ufunc) -> Callable[..., Array]:
     def reduce(x: Array, axes: Array | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-        chosen = tuple(axes) if axes is not None and axes.size else () if noop_with_empty_axes else None
-        return function.reduce(x, chosen, keepdims=bool(keepdims))
+        chosen = () if axes is None else tuple(axes.flat)
+        every_axis = not chosen and not noop_with_empty_axes
+        return function.reduce(x, None if every_axis else chosen, keepdims=bool(keepdims))
 
     return reduce
 
 
-def _on_sizes(function: Callable[[Any, Any], Any]) -> np.ufunc:
+def _on_sizes(function: Callable[[Dim, Dim], Dim | None]) -> np.ufunc:
     """Lift arithmetic on sizes to items; what is unknown or negative is no size."""
 
-    def apply(a: Any, b: Any) -> Any:
-        return function(a, b) if all(isinstance(x, str) or (x is not None and x >= 0) for x in (a, b)) else None
+    def apply(a: Dim | None, b: Dim | None) -> Dim | None:
+        if a is None or b is None or any(not isinstance(x, str) and x < 0 for x in (a, b)):
+            return None
+        return function(a, b)
 
     return np.frompyfunc(apply, 2, 1)
 
 
 _times = _on_sizes(lambda a, b: dims.product([a, b]))
 
-_OF_SHAPES: dict[str, Callable[..., Any]] = {
+_OF_SHAPES: dict[str, Folder] = {
     "Shape": _shape,
     "Size": lambda shape: np.array(dims.product(shape), object),
 }
 
-MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Folder] = {
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))).copy(),
     "Gather": lambda x, indices, axis=0: np.asarray(np.take(x, indices, axis), x.dtype),
@@ -152,7 +158,7 @@ MOVES: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.flat)),
 }
 
-COMPUTES: dict[str, Callable[..., Any]] = {
+COMPUTES: dict[str, Folder] = {
     "Abs": np.abs,
     "Add": np.add,
     "And": np.logical_and,
@@ -187,7 +193,7 @@ COMPUTES: dict[str, Callable[..., Any]] = {
     "Xor": np.logical_xor,
 }
 
-_ON_ITEMS: dict[str, Callable[..., Any]] = {
+_ON_ITEMS: dict[str, Folder] = {
     "Cast": lambda x, **_: x,
     "Div": _on_sizes(lambda a, b: dims.quotient([a], [b])),
     "Mul": _times,

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from graphport.ir import values
-from graphport.ir.tensor import Tensor, constant, op, vector
+from graphport.ir.tensor import Operand, Sizes, Tensor, as_dtype, constant, op, vector
 
 
-def full(sizes: Any, value: Any, dtype: DTypeLike) -> Tensor:
+def full(sizes: Sizes, value: object, dtype: DTypeLike) -> Tensor:
     """`sizes` as for `Tensor.reshape`; `value` is a number or a scalar tensor."""
     if isinstance(value, Tensor) or np.dtype(dtype).kind == "O":
-        return op.Expand(value.astype(dtype) if isinstance(value, Tensor) else constant(value, dtype), vector(sizes))
+        return op.Expand(as_dtype(value, dtype), vector(sizes))
     return op.ConstantOfShape(vector(sizes), value=np.array([value]).astype(dtype))
 
 
@@ -24,7 +23,7 @@ def zero(dtype: DTypeLike) -> Tensor:
     return constant(b"" if np.dtype(dtype).kind == "O" else 0, dtype)
 
 
-def zeros(sizes: Any, dtype: DTypeLike) -> Tensor:
+def zeros(sizes: Sizes, dtype: DTypeLike) -> Tensor:
     """Zeros, or empty strings."""
     return full(sizes, b"" if np.dtype(dtype).kind == "O" else 0, dtype)
 
@@ -42,17 +41,17 @@ def rank_of(x: Tensor) -> Tensor:
     return x.dims().size()
 
 
-def arange(start: Any, stop: Any = None, step: Any = 1) -> Tensor:
+def arange(start: Operand, stop: Operand | None = None, step: Operand = 1) -> Tensor:
     """An int64 range."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    return op.Range(*(x.astype(np.int64) if isinstance(x, Tensor) else constant(x, np.int64) for x in bounds))
+    return op.Range(*(as_dtype(x, np.int64) for x in bounds))
 
 
-def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return op.Where(condition, x, y)
 
 
-def any_of(flags: Tensor, axes: Any = None, keepdims: bool = False) -> Tensor:
+def any_of(flags: Tensor, axes: Sizes | None = None, keepdims: bool = False) -> Tensor:
     """Whether any is true. As bytes, since onnxruntime refuses to reduce no booleans at all."""
     return flags.astype(np.uint8).max(axes, keepdims).astype(bool)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +19,7 @@ class Port:
     """An input or output. A dimension is an int, a name or None; `dtype` is None for what is not a tensor."""
 
     name: str
-    dtype: np.dtype[Any] | None
+    dtype: np.dtype | None
     shape: tuple[int | str | None, ...] | None
 
     def __str__(self) -> str:

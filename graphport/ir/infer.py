@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,26 +132,24 @@ def _ask_onnx(
 ) -> None:
     # The IR lets any op take any numeric type, and `legalize` widens it later. Until then, a stand-in takes its place.
     replaced: dict[str, Type] = {}
-    operands: list[Any] = []  # each an _Operand, or None
+    operands: list[_Operand | None] = []
     for index, value in enumerate(inputs):
-        operand = None if value is None else _operand(value)
+        if value is None:
+            operands.append(None)
+            continue
+        operand = _operand(value)
         variable = found.input_variable(index) if found.inputs else ""
-        stand_in = operand and _stand_in(operand.type, found.allowed.get(variable, frozenset()))
-        if operand and stand_in and replaced.setdefault(variable, operand.type) == operand.type:
+        stand_in = _stand_in(operand.type, found.allowed.get(variable, frozenset()))
+        if stand_in and replaced.setdefault(variable, operand.type) == operand.type:
             operand = _Operand(stand_in, operand.shape, None)
-        if operand and (found.schema.name, index, operand.type) == ("Pad", 3, ir.DataType.INT32):
-            operand = operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
-        if operand and (found.schema.name, index) == ("Resize", 2) and operand.data and opset >= OPSET:
-            operand = operand._replace(data=None)  # ONNX scales in double precision, so that 10 × 0.7 is 6
-        if operand and (found.schema.name, index) == ("STFT", 0) and operand.shape and len(operand.shape) == 2:
-            operand = operand._replace(shape=(*operand.shape, 1))  # PyTorch leaves out a real signal's last axis
-        operands.append(operand)
-    if (asked := _asked_type(found, given)) in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+        operands.append(_as_onnx_can_take(operand, found.schema.name, index, opset))
+    asked = _asked_type(found, given)
+    if asked is not None and asked in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
         replaced["T2"] = asked
         given = {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
     try:
-        results = _infer_cached(found.schema.name, found.schema.domain, opset, key, tuple(operands), len(outputs))
+        results = _infer_cached(found.schema.name, found.schema.domain, opset, key, len(outputs), *operands)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         cause = re.sub(r"\[\w+Error\] ", "", str(error)).strip()
         raise InvalidModel(
@@ -163,7 +161,18 @@ def _ask_onnx(
         output.shape = None if shape is None else shape.copy()
 
 
-def _asked_type(found: Signature, given: Mapping[str, ir.Attr]) -> Any:
+def _as_onnx_can_take(operand: _Operand, op_type: str, index: int, opset: int) -> _Operand:
+    match op_type, index:
+        case "Pad", 3 if operand.type == ir.DataType.INT32:
+            return operand._replace(data=None)  # ONNX admits int32 axes, but can read only int64 ones
+        case "Resize", 2 if operand.data and opset >= OPSET:
+            return operand._replace(data=None)  # ONNX scales in double precision, so that 10 × 0.7 is 6
+        case "STFT", 0 if operand.shape and len(operand.shape) == 2:
+            return operand._replace(shape=(*operand.shape, 1))  # PyTorch leaves out a real signal's last axis
+    return operand
+
+
+def _asked_type(found: Signature, given: Mapping[str, ir.Attr]) -> ir.DataType | None:
     """The result's type, for the ops whose attribute sets it."""
     if found.schema.name == "Cast" and "to" in given:
         return ir.DataType(given["to"].value) if given["to"].value in tuple(ir.DataType) else None
@@ -202,8 +211,8 @@ def _infer_cached(
     domain: str,
     opset: int,
     given: tuple[tuple[str, ir.AttributeType, Any], ...],
-    operands: tuple[_Operand | None, ...],
     count: int,
+    *operands: _Operand | None,
 ) -> list[tuple[Type | None, ir.Shape | None]]:
     names = [f"input {i}" if operand else "" for i, operand in enumerate(operands)]
     node = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=[f"output {i}" for i in range(count)])
@@ -281,11 +290,19 @@ def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
     return (condition is None or is_true(condition)) and (kept or is_true(again))
 
 
-def _scan(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph, num_scan_inputs: int, **axes: Any) -> None:
+def _scan(
+    inputs: Inputs,
+    outputs: list[ir.Value],
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (0,),
+    scan_output_axes: Sequence[int] = (),
+    **_: object,
+) -> None:
     states = len(inputs) - num_scan_inputs
     shape = values.shape_of(inputs[states])  # type: ignore[arg-type]
-    length = shape[axes.get("scan_input_axes", [0])[0]] if shape else None
-    _iterate(outputs, body.inputs[:states], body.outputs, length, axes.get("scan_output_axes", ()))
+    length = shape[scan_input_axes[0]] if shape else None
+    _iterate(outputs, body.inputs[:states], body.outputs, length, scan_output_axes)
 
 
 def _iterate(
@@ -307,4 +324,4 @@ def _iterate(
             values.set_shape(output, (*shape[:axis], length, *shape[axis:]))
 
 
-_CONTROL: dict[str, Any] = {"If": _if, "Loop": _loop, "Scan": _scan}
+_CONTROL: dict[str, Callable[..., None]] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -103,7 +103,7 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
     return declared.attributes(node) if declared else attributes.decode(node.attributes)
 
 
-def call(function: Callable[..., Any], node: ir.Node, /, *leading: Any, **extra: Any) -> Any:
+def call(function: rules.RuleFunction, node: ir.Node, /, *leading: object, **extra: object) -> Any:
     """Call a rule whose signature is the op's: `leading`, the inputs, then those attributes that it names."""
     rule = _as_rule(function)
     return rule(*leading, *inputs_of(node), **rule.select(attributes_of(node)), **extra)
@@ -120,8 +120,12 @@ def replay(
     """Add a copy of a subgraph's nodes, fed by `inputs`. Outer values stand for themselves, or as `outer` says."""
     scope: dict[ir.Value, Any] = {**(outer or {}), **dict(zip(graph.inputs, inputs))}
     for name, value in graph.initializers.items():
-        if value not in scope:
-            scope[value] = weight(name, value.const_value) if values.is_weight(value) else constant(values.known(value))
+        if value in scope:
+            continue
+        if value.const_value is not None and values.is_weight(value):
+            scope[value] = weight(name, value.const_value)
+        else:
+            scope[value] = constant(values.known(value))
     for node in graph:
         operands = [value and scope.get(value, Tensor(value)) for value in node.inputs]
         scope.update(zip(node.outputs, repeat(node, operands, scope)))

@@ -41,7 +41,7 @@ class Rule:
         self.function = function
         self._ignores = tuple(ignores)
 
-    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+    def __call__(self, *inputs: object, **attributes: object) -> Any:
         return self.function(*inputs, **attributes)
 
     @cached_property
@@ -120,7 +120,7 @@ def op_set(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-def _operand(name: str, annotation: Any) -> Operand:
+def _operand(name: str, annotation: object) -> Operand:
     container = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if container is Annotated:

@@ -50,13 +50,13 @@ def _unknown(rank: int) -> Guess:
 
 
 @RULES.on(*BROADCASTING)
-def _broadcast(*inputs: ir.Value, **_: Any) -> Guess:
+def _broadcast(*inputs: ir.Value, **_: object) -> Guess:
     shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
     return dims.broadcast(*shapes) if len(shapes) == len(inputs) else None
 
 
 @RULES.on("GroupNormalization", "MeanVarianceNormalization")
-def _like_input(x: ir.Value, *_: _Input, **__: Any) -> Guess:
+def _like_input(x: ir.Value, *_: _Input, **__: object) -> Guess:
     return values.shape_of(x)
 
 
@@ -89,7 +89,7 @@ def _flatten(x: ir.Value, axis: int = 1) -> Guess:
 
 
 @RULES.on("ConstantOfShape")
-def _constant_of_shape(shape: ir.Value, **_: Any) -> Guess:
+def _constant_of_shape(shape: ir.Value, **_: object) -> Guess:
     return _items(shape)
 
 
@@ -110,7 +110,7 @@ def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
 
 
 @RULES.on("Range")
-def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: Any) -> Guess:
+def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: object) -> Guess:
     return _items(limit) if _items(start) == [0] and _items(delta) == [1] else None
 
 
@@ -130,8 +130,8 @@ def _slice(x: ir.Value, starts: ir.Value, ends: ir.Value, axes: _Input = None, s
     return result
 
 
-def _sliced(dim: Dim, start: Any, end: Any, step: Any) -> Dim | None:
-    if isinstance(dim, int) and dims.is_static([start, end, step]) and step:
+def _sliced(dim: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
+    if isinstance(dim, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and step:
         return len(range(dim)[max(start, -dim) : end : step])
     forwards = (start, step) == (0, 1) and (end == dim or (isinstance(end, int) and end >= _END))
     backwards = (start, step) == (-1, -1) and isinstance(end, int) and end <= -_END
@@ -139,7 +139,7 @@ def _sliced(dim: Dim, start: Any, end: Any, step: Any) -> Dim | None:
 
 
 @RULES.on("Pad")
-def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None, **_: Any) -> Guess:
+def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None, **_: object) -> Guess:
     shape = values.shape_of(x)
     amounts = _items(pads)
     if shape is None:
@@ -152,15 +152,24 @@ def _pad(x: ir.Value, pads: ir.Value, value: _Input = None, axes: _Input = None,
 
 
 @RULES.on("Resize")
-def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Input = None, **attributes: Any) -> Guess:
+def _resize(
+    x: ir.Value,
+    roi: _Input = None,
+    scales: _Input = None,
+    sizes: _Input = None,
+    *,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    **_: object,
+) -> Guess:
     shape = values.shape_of(x)
     wanted = _items(sizes)
     if shape is None:
         return None
     result: list[Dim | None] = list(shape)
     factors = None if scales is None else values.known(scales)
-    stretched = attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    for i, axis in enumerate(attributes.get("axes") or range(len(shape))):
+    stretched = keep_aspect_ratio_policy == "stretch"
+    for i, axis in enumerate(axes or range(len(shape))):
         if wanted and stretched:
             result[axis] = wanted[i]
         elif factors is not None and i < factors.size and isinstance(size := shape[axis], int):
@@ -171,14 +180,14 @@ def _resize(x: ir.Value, roi: _Input = None, scales: _Input = None, sizes: _Inpu
 
 
 @RULES.on("Conv")
-def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: Any) -> Guess:
+def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: object) -> Guess:
     shape = values.shape_of(x)
     kernel = values.shape_of(w)
     return [shape[0], kernel[0], *[None] * (len(shape) - 2)] if shape and kernel else None
 
 
 @RULES.on("ConvTranspose")
-def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: Any) -> Guess:
+def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: object) -> Guess:
     shape = values.shape_of(x)
     kernel = values.shape_of(w)
     return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
@@ -216,7 +225,7 @@ def _sequence_at(sequence: ir.Value, position: ir.Value) -> Guess:
 
 
 @RULES.on("TopK")
-def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
+def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: object) -> Guess:
     shape = values.shape_of(x)
     if not shape:
         return None
@@ -224,7 +233,7 @@ def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: Any) -> Guess:
 
 
 @RULES.on("Split")
-def _split(x: ir.Value, *_: _Input, axis: int = 0, **__: Any) -> Guess:
+def _split(x: ir.Value, *_: _Input, axis: int = 0, **__: object) -> Guess:
     shape = values.shape_of(x)
     return shape and [None if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
 
@@ -247,7 +256,7 @@ def _unsqueeze(x: ir.Value, axes: ir.Value) -> Guess:
 
 
 @RULES.on(*REDUCTIONS)
-def _reduce(x: ir.Value, axes: _Input = None, keepdims: int = 1, **_: Any) -> Guess:
+def _reduce(x: ir.Value, axes: _Input = None, keepdims: int = 1, **_: object) -> Guess:
     shape = values.shape_of(x)
     return (shape and _unknown(len(shape))) if keepdims else _without_axes(shape, axes)
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from graphport.errors import InvalidInput, Unsupported
 from graphport.ir import attributes, dims, emitter, values
@@ -21,6 +22,10 @@ from graphport.ir.emitter import Emitter
 from graphport.ir.infer import infer
 from graphport.ir.signatures import OPSET, Signature, first_opset, signature
 from graphport.ir.values import Array
+
+Operand: TypeAlias = "Tensor | ArrayLike"  # what is no tensor becomes a constant
+Sizes: TypeAlias = "Tensor | int | np.integer | Array | Sequence[Sizes]"  # the pieces of one int64 vector
+Index: TypeAlias = "Sizes | slice | EllipsisType | None"
 
 _END = np.iinfo(np.int64).max
 
@@ -56,7 +61,7 @@ class Tensor:
         return self.value.name
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         if self.value.dtype is None:
             raise Unsupported(f"the type of {self.name!r} cannot be inferred")
         return self.value.dtype.numpy()
@@ -98,10 +103,7 @@ class Tensor:
             ours = self.known_shape
             theirs = tuple(shape)
             if ours is not None and len(ours) == len(theirs):
-                theirs = tuple(
-                    a if b is None or (not dims.is_generated(a) and isinstance(b, str)) else b
-                    for a, b in zip(ours, theirs)
-                )
+                theirs = tuple(map(_preferred, ours, theirs))
             values.set_shape(self.value, dims.both(dims.named(theirs), ours))
         return self
 
@@ -122,7 +124,7 @@ class Tensor:
         target = values.data_type(dtype)
         return self if target == self.value.dtype else op.Cast(self, to=target)
 
-    def reshape(self, *sizes: Any) -> Tensor:
+    def reshape(self, *sizes: Sizes) -> Tensor:
         """Sizes are ints, scalars and vectors, in any mix; one may be -1, and 0 means 0."""
         target = vector(*sizes)
         wanted = target.items
@@ -132,8 +134,8 @@ class Tensor:
         has_no_zero = target.const is not None and target.const.all()
         return op.Reshape(self, target, allowzero=None if has_no_zero else 1)
 
-    def transpose(self, *perm: Any) -> Tensor:
-        order = [int(axis) % self.rank for axis in np.ravel(perm)] if perm else list(range(self.rank))[::-1]
+    def transpose(self, *perm: int | Sequence[int] | Array) -> Tensor:
+        order = [int(axis) % self.rank for axis in np.asarray(perm).flat] if perm else list(range(self.rank))[::-1]
         return self if order == list(range(self.rank)) else op.Transpose(self, perm=order)
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
@@ -146,13 +148,13 @@ class Tensor:
         order[a], order[b] = order[b], order[a]
         return self.transpose(order)
 
-    def squeeze(self, *axes: Any) -> Tensor:
-        return op.Squeeze(self, vector(*axes)) if _any(axes) else self
+    def squeeze(self, *axes: Sizes) -> Tensor:
+        return op.Squeeze(self, vector(*axes)) if _has_items(axes) else self
 
-    def unsqueeze(self, *axes: Any) -> Tensor:
-        return op.Unsqueeze(self, vector(*axes)) if _any(axes) else self
+    def unsqueeze(self, *axes: Sizes) -> Tensor:
+        return op.Unsqueeze(self, vector(*axes)) if _has_items(axes) else self
 
-    def expand(self, *sizes: Any) -> Tensor:
+    def expand(self, *sizes: Sizes) -> Tensor:
         """Broadcast against a shape, given as for `reshape`."""
         target = vector(*sizes)
         wanted = target.items
@@ -161,23 +163,27 @@ class Tensor:
             return self
         return op.Expand(self, target)
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Tensor:
         """Ints, scalar tensors, slices of either, None and one Ellipsis; or one index array, as in `take`."""
-        entries = list(index) if isinstance(index, tuple) else [index]
-        if gaps := [i for i, entry in enumerate(entries) if entry is ...]:
-            spanned = self.rank - sum(entry is not None and entry is not ... for entry in entries)
-            entries[gaps[0] : gaps[0] + 1] = [slice(None)] * spanned
-        taken = list(enumerate(entry for entry in entries if entry is not None))
-        result = _sliced(self, [(axis, s) for axis, s in taken if isinstance(s, slice)])
-        for axis, entry in reversed(taken):
+        entries = self._without_ellipsis(list(index) if isinstance(index, tuple) else [index])
+        by_axis = list(enumerate(entry for entry in entries if entry is not None))
+        result = _sliced(self, {axis: entry for axis, entry in by_axis if isinstance(entry, slice)})
+        for axis, entry in reversed(by_axis):
             if not isinstance(entry, slice):
                 result = op.Gather(result, entry, axis=axis)
         kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
         return result.unsqueeze([axis for axis, entry in enumerate(kept) if entry is None])
 
+    def _without_ellipsis(self, entries: list[Index]) -> list[Index]:
+        for position, entry in enumerate(entries):
+            if entry is ...:
+                named = sum(other is not None for other in entries) - 1
+                return [*entries[:position], *[slice(None)] * (self.rank - named), *entries[position + 1 :]]
+        return entries
+
     # Reductions: `axes` is None for all, or an int, a sequence or a tensor; an empty one reduces nothing
 
-    def reduce(self, op_type: str, axes: Any = None, keepdims: bool = False) -> Tensor:
+    def reduce(self, op_type: str, axes: Sizes | None = None, keepdims: bool = False) -> Tensor:
         if axes is None:
             return getattr(op, op_type)(self, keepdims=keepdims)
         chosen = vector(axes)
@@ -205,7 +211,7 @@ class Tensor:
 
     # Arithmetic. As in ONNX, `/` on integers truncates and `%` takes the divisor's sign.
 
-    def eq(self, other: Any) -> Tensor:
+    def eq(self, other: Operand) -> Tensor:
         return op.Equal(self, other)
 
     def __neg__(self) -> Tensor:
@@ -217,15 +223,15 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return op.Not(self) if self.dtype == np.bool_ else op.BitwiseNot(self)
 
-    def __pow__(self, other: Any) -> Tensor:
+    def __pow__(self, other: Operand) -> Tensor:
         return op.Pow(self, other if isinstance(other, Tensor) else constant(other, self.dtype))
 
-    def __rpow__(self, other: Any) -> Tensor:
+    def __rpow__(self, other: Operand) -> Tensor:
         return op.Pow(constant(other, self.dtype), self)
 
     @staticmethod
-    def _binary(op_type: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-        def method(self: Tensor, other: Any) -> Tensor:
+    def _binary(op_type: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+        def method(self: Tensor, other: Operand) -> Tensor:
             bitwise = op_type in ("And", "Or", "Xor") and self.dtype != np.bool_
             other = other if isinstance(other, Tensor) else constant(other, self.dtype)
             operands = (other, self) if reflected else (self, other)
@@ -257,10 +263,11 @@ class Tensor:
     __ge__ = _binary("GreaterOrEqual")
 
 
+_INDEX_TYPES = {ir.DataType.INT32, ir.DataType.INT64}
 _IDENTITY_ON_ONE = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 
 
-def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+def constant(value: object, dtype: DTypeLike | None = None) -> Tensor:
     """A constant. Without a dtype, Python floats are float32 and Python ints int64."""
     array = np.asarray(value)
     if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
@@ -275,9 +282,14 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     return Tensor(values.holding(values.stored(array)))
 
 
-def vector(*parts: Any) -> Tensor:
+def as_dtype(x: object, dtype: DTypeLike) -> Tensor:
+    """A tensor cast to `dtype`, or anything else as a constant of it."""
+    return x.astype(dtype) if isinstance(x, Tensor) else constant(x, dtype)
+
+
+def vector(*parts: Sizes) -> Tensor:
     """One int64 vector from ints, scalars, vectors and sequences of them."""
-    pieces: list[Any] = []
+    pieces: list[Tensor | Array] = []
     for part in _flattened(parts):
         if isinstance(part, Tensor) and part.const is None:
             part = part.astype(np.int64)
@@ -290,17 +302,17 @@ def vector(*parts: Any) -> Tensor:
             pieces.append(numbers)
     if len(pieces) > 1:
         return op.Concat(*pieces, axis=0)
-    return pieces[0] if pieces and isinstance(pieces[0], Tensor) else constant(pieces[0] if pieces else [], np.int64)
+    return as_dtype(pieces[0] if pieces else [], np.int64)
 
 
-def builder_of(operands: Iterable[Any]) -> Emitter:
+def builder_of(operands: Iterable[object]) -> Emitter:
     found = next((x.builder for x in operands if isinstance(x, Tensor) and x.builder), None) or emitter.active()
     if found is None:
         raise InvalidInput("these tensors belong to no GraphBuilder")
     return found
 
 
-def emit(op_type: str, *inputs: Any, outputs: int | None = None, **given: Any) -> Any:
+def emit(op_type: str, *inputs: object, outputs: int | None = None, **given: object) -> Any:
     """Add a standard op. Returns a tensor, or a tuple if it has several or `outputs` gives their number."""
     builder = builder_of(inputs)
     found = signature(op_type, builder.opset) or _newer(op_type, builder)
@@ -340,26 +352,38 @@ def _newer(op_type: str, builder: Emitter) -> Signature:
     return signature(op_type, opset)  # type: ignore[return-value]
 
 
-def _typed(found: Signature, inputs: Sequence[Any]) -> list[Tensor | None]:
+def _typed(found: Signature, inputs: Sequence[object]) -> list[Tensor | None]:
     """Turn every input into a tensor of a type that the schema admits."""
     variables = [found.input_variable(index) for index in range(len(inputs))]
-    tensors = [constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
-    bound = {v: x.dtype for v, x in zip(variables, tensors) if isinstance(x, Tensor) and x.value.dtype is not None}
-    for index, (variable, x) in enumerate(zip(variables, tensors)):
+    given = [constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+    bound = {}
+    for variable, x in zip(variables, given):
+        if isinstance(x, Tensor) and x.value.dtype is not None:
+            bound[variable] = x.dtype
+
+    def typed(x: object, variable: str) -> Tensor:
         allowed = found.allowed[variable]
-        indexes = allowed <= {ir.DataType.INT32, ir.DataType.INT64} and variable not in found.outputs
-        if x is None:
-            continue
-        if indexes and ir.DataType.INT64 in allowed:
-            keeps = isinstance(x, Tensor) and x.value.dtype in allowed and variables.count(variable) == 1
-            tensors[index] = x if keeps else x.astype(np.int64) if isinstance(x, Tensor) else constant(x, np.int64)
-        elif not isinstance(x, Tensor):
-            only = next(iter(allowed)).numpy() if len(allowed) == 1 else None
-            tensors[index] = constant(x, None if found.schema.name == "Loop" else bound.get(variable, only))
-    return tensors
+        if ir.DataType.INT64 in allowed and allowed <= _INDEX_TYPES and variable not in found.outputs:
+            is_fit = isinstance(x, Tensor) and x.value.dtype in allowed and variables.count(variable) == 1
+            return x if isinstance(x, Tensor) and is_fit else as_dtype(x, np.int64)
+        if isinstance(x, Tensor):
+            return x
+        if found.schema.name == "Loop":  # whose states share a variable, but not a type
+            return constant(x)
+        only = next(iter(allowed)).numpy() if len(allowed) == 1 else None
+        return constant(x, bound.get(variable, only))
+
+    return [None if x is None else typed(x, variable) for x, variable in zip(given, variables)]
 
 
-def _flattened(parts: Iterable[Any]) -> Iterable[Any]:
+def _preferred(inferred: Dim, assumed: Dim | None) -> Dim:
+    """A name that users know is not given up for another name."""
+    if assumed is None or (isinstance(assumed, str) and not dims.is_generated(inferred)):
+        return inferred
+    return assumed
+
+
+def _flattened(parts: Iterable[Sizes]) -> Iterable[Sizes]:
     for part in parts:
         if isinstance(part, list | tuple | range):
             yield from _flattened(part)
@@ -367,17 +391,26 @@ def _flattened(parts: Iterable[Any]) -> Iterable[Any]:
             yield part
 
 
-def _any(parts: Iterable[Any]) -> bool:
+def _has_items(parts: Iterable[Sizes]) -> bool:
     return any(True for _ in _flattened(parts))
 
 
-def _sliced(x: Tensor, slices: list[tuple[int, slice]]) -> Tensor:
-    slices = [(axis, s) for axis, s in slices if not (s.start is None and s.stop is None and s.step is None)]
-    if not slices:
+def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
+    starts: list[Sizes] = []
+    ends: list[Sizes] = []
+    steps: list[Sizes] = []
+    axes = []
+    for axis, part in slices.items():
+        if part.start is None and part.stop is None and part.step is None:
+            continue
+        step = 1 if part.step is None else part.step
+        is_backward = not isinstance(step, Tensor) and step < 0
+        first, beyond = (-1, -_END) if is_backward else (0, _END)
+        starts.append(first if part.start is None else part.start)
+        ends.append(beyond if part.stop is None else part.stop)
+        steps.append(step)
+        axes.append(axis)
+    if not axes:
         return x
-    steps = [1 if s.step is None else s.step for _, s in slices]
-    back = [not isinstance(step, Tensor) and step < 0 for step in steps]
-    starts = [(-1 if b else 0) if s.start is None else s.start for (_, s), b in zip(slices, back)]
-    ends = [(-_END if b else _END) if s.stop is None else s.stop for (_, s), b in zip(slices, back)]
-    strides = None if all(isinstance(step, int) and step == 1 for step in steps) else vector(steps)
-    return op.Slice(x, vector(starts), vector(ends), [axis for axis, _ in slices], strides)
+    is_contiguous = all(isinstance(step, int) and step == 1 for step in steps)
+    return op.Slice(x, vector(starts), vector(ends), axes, None if is_contiguous else vector(steps))

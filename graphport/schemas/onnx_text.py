@@ -65,7 +65,8 @@ def from_text(text: str) -> onnx.ModelProto:
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for owner in (model.graph, *model.functions):
+    owners: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for owner in owners:
         for graph in graph_protos(owner):
             yield from graph.node
 

@@ -13,7 +13,7 @@ from graphport.maths.trees import LARGEST_TABLE, Forest, Test, forest_scores, id
 from graphport.passes.decompose.estimators import as_rows, class_labels, post_transformed
 from graphport.passes.decompose.registry import decomposition
 
-Columns = Mapping[str, Sequence[float] | Sequence[str] | Array]
+Columns = Mapping[str, Array]  # or tuples
 
 # In the order of TreeEnsemble's numbers
 _MODES = {

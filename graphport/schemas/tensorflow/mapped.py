@@ -4,7 +4,7 @@ Protobuf would hold every constant twice more. So the large ones are cut out bef
 where in the file each one lies.
 """
 
-from typing import Any
+from google.protobuf.descriptor import Descriptor
 
 from graphport.errors import InvalidModel
 from graphport.schemas.tensorflow import messages
@@ -18,12 +18,12 @@ _DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def without_large_tensors(data: Contents, descriptor: Any) -> bytes:
+def without_large_tensors(data: Contents, descriptor: Descriptor) -> bytes:
     """The serialized message in `data`, with a span in place of each large `tensor_content`."""
     return _strip(data, 0, len(data), descriptor, _MAX_DEPTH)
 
 
-def _strip(data: Contents, position: int, end: int, descriptor: Any, depth: int) -> bytes:
+def _strip(data: Contents, position: int, end: int, descriptor: Descriptor, depth: int) -> bytes:
     pieces = list[bytes]()
     copied = position
     while position < end:

@@ -23,7 +23,6 @@ def pool() -> descriptor_pool.DescriptorPool:
     return private
 
 
-@cache
 def __getattr__(name: str) -> Message:
     if not name[0].isupper():
         raise AttributeError(name)

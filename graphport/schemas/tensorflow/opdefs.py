@@ -77,7 +77,7 @@ class OpDef:
         }
         return cls(proto.name, _args(proto.input_arg), _args(proto.output_arg), attrs, proto.is_stateful)
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         """The decoded value of each attribute that has a default."""
         return {name: decode_attribute(a.default, a.kind) for name, a in self.attrs.items() if a.default is not None}
 
