@@ -2,11 +2,14 @@
 
     python benchmarks/convert.py MODELS --tf2onnx PYTHON --cache FOLDER [--only GLOB] [--threads N]
 
-MODELS has a folder for each model, with saved_model/, inputs.npz and expected.npz. PYTHON is an interpreter that has
-tf2onnx. It converts each model once; its files and figures are kept in the cache, so empty that to measure it again.
+MODELS has a folder for each model, with inputs.npz, expected.npz and one of saved_model/, model.h5 and model.tflite.
+A quantized model also has error.txt: how far its results may be off, as a share of the largest. PYTHON is an
+interpreter that has tf2onnx. It converts each model once; its files and figures are kept in the cache, so empty that
+to measure it again.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -23,6 +26,7 @@ RUNS = 3  # of graphport; the fastest counts
 ROUNDS = 8  # in which the two converted models take turns
 TOO_LARGE_FOR_TF2ONNX = ("BertBase",)  # it needs over 11 GB
 TF2ONNX_OPSET = 18  # its newest
+SOURCES = {"saved_model": "--saved-model", "model.h5": "--keras", "model.tflite": "--tflite"}  # and tf2onnx's option
 
 
 @dataclass
@@ -45,8 +49,12 @@ def measure(*command: object) -> Process:
     return Process(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, status)
 
 
+def source_in(model: Path) -> Path:
+    return next(model / name for name in SOURCES if (model / name).exists())
+
+
 def with_graphport(model: Path, output: Path) -> Process:
-    command = Path(sys.executable).with_name("graphport"), "convert", model / "saved_model", output
+    command = Path(sys.executable).with_name("graphport"), "convert", source_in(model), output
     best = min((measure(*command) for _ in range(RUNS)), key=lambda process: process.seconds)
     if best.status:
         sys.exit(f"graphport could not convert {model}")
@@ -56,7 +64,8 @@ def with_graphport(model: Path, output: Path) -> Process:
 def with_tf2onnx(model: Path, output: Path, python: Path) -> Process:
     figures = output.with_suffix(".json")
     if not figures.exists():
-        options = "--saved-model", model / "saved_model", "--output", output, "--opset", TF2ONNX_OPSET
+        source = source_in(model)
+        options = SOURCES[source.name], source, "--output", output, "--opset", TF2ONNX_OPSET
         figures.write_text(json.dumps(asdict(measure(python, "-m", "tf2onnx.convert", *options))))
     return Process(**json.loads(figures.read_text()))
 
@@ -71,20 +80,27 @@ def run_models(model: Path, threads: int, files: list[Path]) -> list[float | Non
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows the other
-    sessions = {}
+    allowance = model / "error.txt"
+    error = float(allowance.read_text()) if allowance.exists() else 0
+    runs = {}
     for file in files:
         try:
             session = ort.InferenceSession(file, options)
         except Exception:  # onnxruntime's exception classes have no base of their own
             continue
-        results = session.run(list(expected), feeds)
-        if all(np.allclose(result, expected[name], 1e-3, 1e-4) for name, result in zip(expected, results)):
-            sessions[file] = session
+        # tf2onnx does not keep the names in a TFLite file's signature.
+        inputs = [port.name for port in session.get_inputs()]
+        outputs = [port.name for port in session.get_outputs()]
+        given = feeds if set(inputs) == set(feeds) else dict(zip(inputs, feeds.values()))
+        results = session.run(list(expected) if set(expected) <= set(outputs) else outputs, given)
+        pairs = zip(results, expected.values())
+        if all(np.allclose(found, wanted, 1e-3, 1e-4 + error * np.abs(wanted).max()) for found, wanted in pairs):
+            runs[file] = functools.partial(session.run, None, given)
     times: dict[Path, list[float]] = {file: [] for file in files}
     clock = time.thread_time if threads == 1 else time.perf_counter
     for _ in range(ROUNDS):
-        for file, session in sessions.items():
-            times[file].append(best_time(lambda s=session: s.run(None, feeds), seconds=0.25, clock=clock))
+        for file, run in runs.items():
+            times[file].append(best_time(run, seconds=0.25, clock=clock))
     return [min(times[file], default=None) for file in files]
 
 
@@ -102,7 +118,7 @@ def main() -> None:
 
     args.cache.mkdir(parents=True, exist_ok=True)
     rows, ratios = [], []
-    for model in sorted(path.parent for path in args.models.glob(f"{args.only}/saved_model")):
+    for model in sorted(path.parent for path in args.models.glob(f"{args.only}/expected.npz")):
         with tempfile.TemporaryDirectory() as scratch:
             files = Path(scratch, "model.onnx"), args.cache / f"{model.name}.onnx"
             ours = with_graphport(model, files[0])
@@ -111,7 +127,7 @@ def main() -> None:
             weights = files[0].stat().st_size / 1e6
             ((run, their_run),) = run_isolated(__file__, model, "--threads", args.threads, "--run", *files, seconds=300)
         if run is None:
-            sys.exit(f"graphport's {model.name} does not match TensorFlow")
+            sys.exit(f"graphport's {model.name} does not give the expected results")
         row = [model.name, f"{weights:.0f} MB", *columns(ours, run)]
         if theirs is None or their_run is None:
             row += ["not run" if theirs is None else "fails", "", "", ""]
