@@ -110,6 +110,13 @@ def dequantized(stored: Tensor, scale: Tensor, zero_point: Tensor | None = None,
     return op.DequantizeLinear(stored, scale, zero_point, axis=axis % max(stored.rank, 1))
 
 
+def bias_scale(x_scale: Tensor, w_scale: Tensor) -> Tensor:
+    """That of an integer product's sums, and so of its bias. It is a constant wherever both are stored."""
+    if x_scale.known is None or w_scale.known is None:
+        return x_scale * w_scale
+    return constant(x_scale.known * w_scale.known)
+
+
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for all of `x`, each index of an axis or each block, made to broadcast against it."""
     if dims.static_size(parameter.known_shape) == 1:

@@ -18,7 +18,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, value
 from graphport.ir.graph import require_graph
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, outputs_of, repeat, rewrite
-from graphport.maths.integers import dequantized, hybrid_matmul, spread
+from graphport.maths.integers import bias_scale, dequantized, hybrid_matmul, spread
 from graphport.passes.contrib import expand_contrib
 from graphport.passes.freeze import Folding, derived, inherit_names, successor
 from graphport.passes.integers import MOVES
@@ -60,7 +60,7 @@ class _Grid(NamedTuple):
 
     @classmethod
     def of(cls, node: ir.Node) -> _Grid:
-        _, scale, zero_point = [*inputs_of(node), None][:3]
+        _, scale, zero_point = _operands(node, 3)
         return cls(scale, zero_point, node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0))
 
     @property
@@ -180,18 +180,17 @@ class _Realizer:
                 self.reals[old] = _Real(new, grid)
 
     def _real(self, stored: Tensor, grid: _Grid) -> Tensor:
-        (narrower,) = parts_of(stored, 1, "Cast")
-        if narrower is not None and narrower.dtype.kind == "V" and stored.dtype == np.int8:
-            stored = narrower  # weights of 4 bits, which were widened for a kernel
+        stored = _unwidened(stored)
         known = self.reals.get(stored.value)
         if known is not None and known.grid.equals(grid):
             return known.tensor
         if known is not None:
             return grid.real(known.grid.steps(known.tensor), stored)
-        arrays = None if stored.known is None else grid.arrays(stored.known.shape)
-        if arrays is not None:
+        numbers = stored.known
+        arrays = None if numbers is None else grid.arrays(numbers.shape)
+        if numbers is not None and arrays is not None:
             scale, zero_point = arrays
-            real = _weight(stored, (stored.known.astype(np.float32) - zero_point) * scale, grid.scale.dtype)
+            real = _weight(stored, (numbers.astype(np.float32) - zero_point) * scale, grid.scale.dtype)
             self.reals[stored.value] = _Real(real, grid)  # so that a shared weight stays one
             return real
         rows = self._looked_up(stored, grid)
@@ -200,11 +199,12 @@ class _Realizer:
     def _looked_up(self, rows: Tensor, grid: _Grid) -> Tensor | None:
         """Rows of a quantized table are taken from the real one instead."""
         table, ids = parts_of(rows, 2, "Gather")
-        if table is None or table.known is None:
+        if table is None or _unwidened(table).known is None:
             return None
-        if not grid.is_uniform:
+        if grid.scale.known is None or not grid.is_uniform:  # then each row must bring its own parameters
             scale, scale_ids = parts_of(grid.scale, 2, "Gather")
-            if scale_ids != ids or ids.rank != 1 or settings(rows).get("axis", 0) != 0:
+            is_by_row = settings(rows).get("axis", 0) == 0 and (grid.axis == 0 or grid.block_size)
+            if scale_ids != ids or not is_by_row:
                 return None
             zero_point = None if grid.zero_point is None else parts_of(grid.zero_point, 1, "Gather")[0]
             if zero_point is None and grid.zero_point is not None:
@@ -213,7 +213,7 @@ class _Realizer:
         return repeat(producer(rows), [self._real(table, grid), ids])[0]
 
     def _scaled(self, y: Tensor) -> Tensor | None:
-        """A Mul that gives integers their scale: those of a weight, or the sums of an integer product."""
+        """A Mul that gives integers their scale: a weight's, an integer product's sums, or rows of a table."""
         for cast, scale in either_way(y, "Mul"):
             (stored,) = parts_of(cast, 1, "Cast")
             if stored is None:
@@ -222,25 +222,39 @@ class _Realizer:
                 return _weight(stored, stored.known * scale.known, y.dtype)
             if op_of(stored) in _INTEGER_PRODUCTS:
                 return self._product(producer(stored), scale)
+            (row_scales,) = parts_of(scale, 1, "Unsqueeze")
+            if (
+                row_scales is not None
+                and stored.dtype == np.int8
+                and scale.shape[: row_scales.rank] == row_scales.shape
+            ):
+                return self._looked_up(stored, _Grid(row_scales, None, axis=0)) if scale.rank == stored.rank else None
         return None
 
     def _product(self, node: ir.Node, scale: Tensor) -> Tensor | None:
-        a, b, a_zero, b_zero = [*inputs_of(node), None, None][:4]
-        if a.value not in self.reals:
+        a, b, a_zero, b_zero = _operands(node, 4)
+        a_scale, b_scale = self._factors(a, scale)
+        if b_scale is None:
             return None
-        a_scale = self.reals[a.value].grid.scale
-        b_scale = next((other for first, other in either_way(scale, "Mul") if first == a_scale), None)
-        if b_scale is None and scale.known is not None and (scale.rank < 2 or scale.known.size == 1):
-            a_scale = constant(1, scale.dtype)  # the weights take all of a fixed scale
-            b_scale = scale
-        if b_scale is None or (node.op_type == "ConvInteger" and b_scale.rank == 1 and b_scale.shape != (1,)):
+        if b_scale.rank > 1 and b_scale.known is not None:
+            b_scale = constant(b_scale.known.ravel())
+        channels = b.shape[-1 if node.op_type == "MatMulInteger" else 0]
+        if b_scale.shape not in ((), (1,), (channels,)):
             return None
         x = self._real(a, _Grid(a_scale, a_zero))
-        if b_scale.rank > 1:
-            b_scale = b_scale.reshape(-1) if b_scale.known is None else constant(b_scale.known.ravel())
         if node.op_type == "MatMulInteger":
             return x @ self._real(b, _Grid(b_scale, b_zero, axis=-1))
         return op.Conv(x, self._real(b, _Grid(b_scale, b_zero, axis=0)), **node.attributes)
+
+    def _factors(self, a: Tensor, scale: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The scale of a product, as those of its left operand `a` and of its weights."""
+        a_scale = self.reals[a.value].grid.scale if a.value in self.reals else constant(1, scale.dtype)
+        for first, other in either_way(scale, "Mul"):
+            if first == a_scale:
+                return a_scale, other
+        if scale.known is None or a_scale.known is None or a_scale.known.size > 1:
+            return a_scale, None
+        return a_scale, constant(scale.known / a_scale.known.reshape(()))
 
 
 def _spelled_out(node: ir.Node) -> Tensor | None:
@@ -255,13 +269,20 @@ def _spelled_out(node: ir.Node) -> Tensor | None:
         return op.QuantizeLinear(
             dequantized(x, x_scale, x_zero, -2) @ dequantized(w, w_scale, w_zero), scale, zero_point
         )
-    offsets = [dequantized(part, _product_of(x_scale, w_scale), axis=0) for part in bias if part is not None]
+    offsets = [dequantized(part, bias_scale(x_scale, w_scale), axis=0) for part in bias if part is not None]
     y = op.Conv(dequantized(x, x_scale, x_zero), dequantized(w, w_scale, w_zero, axis=0), *offsets, **node.attributes)
     return op.QuantizeLinear(y, scale, zero_point)
 
 
-def _product_of(a: Tensor, b: Tensor) -> Tensor:
-    return a * b if a.known is None or b.known is None else constant(a.known * b.known)
+def _unwidened(stored: Tensor) -> Tensor:
+    """The integers of less than a byte that these were cast from for a kernel, if they were."""
+    (source,) = parts_of(stored, 1, "Cast")
+    return source if source is not None and source.dtype.kind == "V" and stored.dtype == np.int8 else stored
+
+
+def _operands(node: ir.Node, count: int) -> list[Any]:
+    """Its first inputs, with None for those that are left out."""
+    return [*inputs_of(node), *[None] * count][:count]
 
 
 def _real_inputs(graph: Graph) -> dict[ir.Value, _Grid]:
@@ -278,7 +299,7 @@ def _real_inputs(graph: Graph) -> dict[ir.Value, _Grid]:
             zero_point = constant(np.zeros((), Tensor(old).dtype) if grid.zero_point is None else grid.zero_point.known)
             new = ir.Value(name=old.name, type=scale.value.type, shape=old.shape, metadata_props=old.metadata_props)
             main.inputs[index] = new
-            if old.is_initializer():  # it has a default value
+            if old.const_value is not None:  # it has a default value
                 del main.initializers[str(old.name)]
                 default = (values.contents(old.const_value).astype(scale.dtype) - zero_point.known) * scale.known
                 new.const_value = values.stored(default)
@@ -297,8 +318,8 @@ def _grid_ahead(value: ir.Value, depth: int = 16) -> _Grid | None:
             grid = _Grid.of(user)
             is_fixed = grid.is_uniform and (grid.zero_point is None or grid.zero_point.known is not None)
             return grid if is_fixed and Tensor(value).dtype.itemsize <= 2 else None
-        if user.op_type in MOVES and (grid := _grid_ahead(user.outputs[0], depth - 1)) is not None:
-            return grid
+        if user.op_type in MOVES and (further := _grid_ahead(user.outputs[0], depth - 1)) is not None:
+            return further
     return None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, constant, op
-from graphport.ir.rewrite import Results, inputs_of, repeat, rewrite
+from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat, rewrite
 from graphport.ir.rules import op_set
 from graphport.maths.integers import spread
 from graphport.passes.freeze import derived
@@ -123,7 +123,7 @@ def _scaled_on_loading(node: ir.Node) -> Tensor | None:
 
     onnxruntime computes those once, as it loads, and can then pack the weights. It would dequantize in every run.
     """
-    if node.op_type != "DequantizeLinear" or node.domain or node.attributes.get_int("block_size", 0):
+    if node.op_type != "DequantizeLinear" or node.domain or attributes_of(node).get("block_size"):
         return None
     w, scale, *zero_point = inputs_of(node)
     is_symmetric = all(part is None or (part.known is not None and not part.known.any()) for part in zero_point)
@@ -131,7 +131,7 @@ def _scaled_on_loading(node: ir.Node) -> Tensor | None:
         return None
     if any(map(_has_quantized_activation, _readers(node.outputs[0]))):
         return None
-    return w.astype(scale.dtype) * spread(scale, w, node.attributes.get_int("axis", 1))
+    return w.astype(scale.dtype) * spread(scale, w, attributes_of(node).get("axis", 1))
 
 
 def _readers(x: ir.Value) -> Iterator[ir.Node]:

@@ -112,7 +112,7 @@ class TFLiteDriver(DataflowDriver):
             raise InvalidModel(f"it gives {len(results)} results, but has {len(node.results)} outputs")
 
         activation = "NONE"
-        if not rule.reads("fused_activation_function"):
+        if "fused_activation_function" not in rule.keywords:
             activation = str(node.attributes.get("fused_activation_function", activation))
         stored = []
         for slot, result in zip(node.results, results):

@@ -16,7 +16,7 @@ from graphport.errors import InvalidModel
 from graphport.importer.dataflow import DataflowDriver
 from graphport.importer.driver import pass_on_failure
 from graphport.importer.program import Node, Program
-from graphport.ir import Array, Tensor, concat, loop, op, zeros
+from graphport.ir import Array, Tensor, concat, loop, op, vector, zeros
 from graphport.maths.axes import scalar
 from graphport.maths.checks import checked
 
@@ -213,7 +213,7 @@ def with_elements_like(array: Tensor, sizes: Tensor) -> Tensor:
     present = array.dims(1)
     array = checked(array, present.eq(sizes) | present.eq(0), "a list's elements must all have the same shape")
     amounts = concat([zeros(array.rank + 1, np.int64), op.Max(sizes - present, 0)])
-    return op.Pad(array, amounts).assume([array.shape[0], *sizes.items])
+    return op.Pad(array, amounts).assume(vector(array.dim(0), sizes).items)
 
 
 def _only_row(x: Tensor) -> Tensor:

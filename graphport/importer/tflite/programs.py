@@ -252,7 +252,7 @@ class Body:
         node = Operation(
             name=_unique(stem, self._node_names),
             op=op,
-            inputs=[slot and slot.name for slot in inputs],
+            inputs=[None if slot is None else slot.name for slot in inputs],
             outputs=[slot.name for slot in outputs],
             attributes=attributes,
             defaults=defaults or {},

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.ir import Array, Tensor, constant, op, where
-from graphport.maths.integers import dequantized
+from graphport.maths.integers import bias_scale, dequantized
 from graphport.maths.windows import Layout
 from graphport.passes.contrib.attention import attention
 from graphport.passes.contrib.layers import plus
@@ -47,10 +47,23 @@ def select(condition: Tensor, *inputs: Tensor) -> Tensor:
     return _between(partial(where, condition), 2, *inputs)
 
 
-def gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = [*inputs, None, None, None][:9]
+def gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
     if bias is not None:
-        bias = bias.astype(np.float32) * (a_scale * b_scale * alpha)
+        bias = dequantized(bias, bias_scale(a_scale, b_scale) * alpha)
     w = dequantized(b, b_scale, b_zero, axis=0 if transB else 1)
     y = op.Gemm(dequantized(a, a_scale, a_zero), w, bias, alpha=alpha, transA=transA, transB=transB)
     return y if scale is None else op.QuantizeLinear(y, scale, zero_point)
@@ -80,8 +93,12 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Any, **attributes: Any) -> tupl
 
     def weights(stored: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         rows = stored.swapaxes(1, 2)
-        each = [part.reshape(rows.dim(0), -1).expand(rows.dims(0, 2)).reshape(-1) for part in (scale, zero_point)]
-        return dequantized(rows.reshape(-1, rows.dim(2)), *each, axis=0).reshape(rows.dims())
+
+        def by_row(parameter: Tensor) -> Tensor:
+            return parameter.reshape(rows.dim(0), -1).expand(rows.dims(0, 2)).reshape(-1)
+
+        matrix = dequantized(rows.reshape(-1, rows.dim(2)), by_row(scale), by_row(zero_point), axis=0)
+        return matrix.reshape(rows.dims())
 
     return op.LSTM(x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), *usual, outputs=3, **attributes)
 

@@ -143,7 +143,7 @@ def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor
 
 @RULES.on("CAST", ignores=["in_data_type", "out_data_type"])
 def cast(x: Tensor, *, node: Operation) -> Tensor:
-    return x.astype(node.results[0].dtype)
+    return x.astype(np.dtype(node.results[0].dtype))
 
 
 @RULES.on("QUANTIZE", "DENSIFY")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.importer.tflite.driver import RULES, MaybeQuantized, Operation
-from graphport.importer.tflite.rules.layers import weights_for
+from graphport.importer.tflite.rules.layers import as_hybrid
 from graphport.ir import Tensor, full, op, where, zero, zeros
 from graphport.maths import diagonals, indexing, segments, sorting
 from graphport.maths.axes import align_front, from_front, index, ranked, scalar
@@ -61,8 +61,7 @@ def embedding_lookup(ids: Tensor, table: MaybeQuantized, *, node: Operation) -> 
         return table[ids]
     if table.stored.dtype == node.results[0].dtype:
         return table.stored[ids]
-    table = weights_for(ids, table)
-    return table.rows(ids)
+    return as_hybrid(table).rows(ids)
 
 
 @RULES.on("EMBEDDING_LOOKUP_SPARSE")

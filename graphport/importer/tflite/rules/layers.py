@@ -1,8 +1,11 @@
 """Convolutions, products, pools and resizing. Images have their channels last, and so do filters."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
-from graphport.errors import InvalidModel
+from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tflite.driver import RULES, MaybeQuantized, Operation
 from graphport.ir import Tensor, channels_first, channels_last, op, values
 from graphport.maths import convolution, integers, normalization, pooling, resize
@@ -21,12 +24,15 @@ def weights_for(x: MaybeQuantized, w: MaybeQuantized) -> MaybeQuantized:
     """Quantized weights, as the kernel for this input reads them."""
     if not isinstance(w, Quantized):
         return w
-    if isinstance(x, Quantized):
-        return w.in_bytes()
-    if w.stored.dtype == np.uint8:  # before TFLite had int8, real inputs took symmetric weights under this type
-        scale = w.quantization.scale
-        return Quantized(w.stored.astype(np.int8), Quantization(scale, np.zeros(scale.shape, np.int8)))
-    return w
+    return w.in_bytes() if isinstance(x, Quantized) else as_hybrid(w)
+
+
+def as_hybrid(w: Quantized) -> Quantized:
+    """Weights for real inputs. Before TFLite had int8, their symmetric bytes went under the type uint8."""
+    if w.stored.dtype != np.uint8:
+        return w
+    signed = replace(w.quantization, zero_point=np.zeros(w.quantization.scale.shape, np.int8))
+    return Quantized(w.stored.astype(np.int8), signed)
 
 
 def real_bias(bias: MaybeQuantized | None, x: MaybeQuantized, w: MaybeQuantized) -> Tensor | None:
@@ -91,32 +97,27 @@ def transpose_conv(
     return channels_last(convolution.transposed_conv(images, filters, spatial, window, real_bias(bias, x, w)))
 
 
-@RULES.on("CONV_3D", "CONV_3D_TRANSPOSE")
-def conv_3d(
-    *inputs: Tensor | None,
-    padding: str,
-    stride_d: int,
-    stride_h: int,
-    stride_w: int,
-    dilation_d_factor: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
-    op_name: str,
-) -> Tensor:
-    """Here the filters are laid out as TensorFlow's."""
-    dilations = [dilation_d_factor, dilation_h_factor, dilation_w_factor]
-    window = sliding(padding, [stride_d, stride_h, stride_w], dilations)
+@RULES.on("CONV_3D")
+def conv_3d(x: Tensor, w: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """In three dimensions, the filters are laid out as TensorFlow's."""
+    volumes = channels_first(ranked(x, 5))
+    return channels_last(convolution.conv(volumes, convolution.filters_first(w), _sliding_3d(**options), bias))
 
-    def forward(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        return convolution.conv(channels_first(ranked(x, 5)), convolution.filters_first(w), window, bias)
 
-    def transposed(shape: Tensor, w: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        spatial = entries(shape.reshape(5))[1:4]
-        filters = convolution.filters_first(w)
-        return convolution.transposed_conv(channels_first(ranked(x, 5)), filters, spatial, window, bias)
+@RULES.on("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(shape: Tensor, w: Tensor, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    volumes = channels_first(ranked(x, 5))
+    filters = convolution.filters_first(w)
+    spatial = entries(shape.reshape(5))[1:4]
+    return channels_last(convolution.transposed_conv(volumes, filters, spatial, _sliding_3d(**options), bias))
 
-    layer = forward if op_name == "CONV_3D" else transposed
-    return channels_last(layer(*inputs))  # type: ignore[operator]
+
+def _sliding_3d(*, padding: str, fused_activation_function: str, **sizes: int) -> Sliding:
+    strides = [sizes.pop(f"stride_{axis}") for axis in "dhw"]
+    dilations = [sizes.pop(f"dilation_{axis}_factor") for axis in "dhw"]
+    if sizes:
+        raise Unsupported(f"graphport does not implement {', '.join(sizes)}")
+    return sliding(padding, strides, dilations)
 
 
 # Products

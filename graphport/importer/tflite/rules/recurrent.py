@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from graphport.errors import InvalidModel
 from graphport.importer.tflite.driver import RULES, MaybeQuantized, Operation, Slot
@@ -16,8 +16,6 @@ from graphport.ir import Tensor, concat, loop, op
 from graphport.maths import activations, cells, elementary, normalization
 from graphport.maths.axes import ranked
 from graphport.maths.integers import real
-
-Inputs = Sequence[MaybeQuantized | None]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda x: x,
@@ -120,14 +118,14 @@ class _LSTMCell:
 @dataclass
 class _Direction:
     cell: _Cell
-    state: Sequence[Tensor | None]
+    state: Sequence[Tensor]
     slots: Sequence[Slot]  # of the state, which may be quantized
     is_backward: bool = False
 
     def run(self, x: Tensor, auxiliary: Tensor | None = None) -> list[Tensor]:
         """Over [steps, batch, features]. Gives all outputs, and then the last state."""
         given = self.cell.project(x, auxiliary)
-        first = [part.reshape(x.dim(1), -1) for part in self.state]  # type: ignore[union-attr]
+        first = [part.reshape(x.dim(1), -1) for part in self.state]
         if x.shape[0] == 1:
             last = self._step(given[0], first)
             return [last[0][None], *last]
@@ -179,8 +177,8 @@ def bidirectional_rnn(
     node: Operation,
 ) -> list[Tensor]:
     tensors = _real(inputs)
-    forward_cell = _SimpleCell(*tensors[1:4], fused_activation_function, tensors[10])  # type: ignore[call-arg]
-    backward_cell = _SimpleCell(*tensors[5:8], fused_activation_function, tensors[11])  # type: ignore[call-arg]
+    forward_cell = _SimpleCell(tensors[1], tensors[2], tensors[3], fused_activation_function, tensors[10])
+    backward_cell = _SimpleCell(tensors[5], tensors[6], tensors[7], fused_activation_function, tensors[11])
     forward = _Direction(forward_cell, [tensors[4]], node.results[-2:-1])
     backward = _Direction(backward_cell, [tensors[8]], node.results[-1:], is_backward=True)
     has_auxiliary_weights = _any(tensors[10:12])
@@ -261,9 +259,9 @@ def _both_ways(
     return [*(_swapped(y, time_major) for y in outputs), *ahead_state, *back_state]
 
 
-def _real(inputs: Inputs) -> list[Tensor]:
+def _real(inputs: Sequence[Any]) -> list[Any]:
     """The operator's inputs as real numbers. Those that are left out stay None."""
-    return [None if given is None else real(weights_for(inputs[0], given)) for given in inputs]  # type: ignore[arg-type,misc]
+    return [None if given is None else real(weights_for(inputs[0], given)) for given in inputs]
 
 
 def _rounded(x: Tensor, slot: Slot) -> Tensor:
