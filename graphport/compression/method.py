@@ -11,8 +11,10 @@ from graphport.compression.examples import Examples
 from graphport.compression.sensitivity import harms
 from graphport.ir import Graph
 
-_WORTH = 3  # a part stays in float32 only if its share of the harm is this many times its share of the cost
-_LEAST_HARM = 0.03
+_EXACT_WEIGHTS = 0.018  # the share that may stay in float32 by default, which makes a file 5% larger
+_BARGAIN = 3  # how many times its share of the cost a part's share of the harm must be
+_LEAST_HARM = 0.02  # as a share
+_USELESS = 0.12  # an error
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,23 @@ class Method(ABC):
         """The parts, starting with those that do the most harm for what compressing them saves."""
         return sorted(self.parts, key=lambda name: -self.harms[name] / (sum(self.shares[name]) + 1e-9))
 
-    def most_harmful(self, weights: float, work: float) -> list[str]:
-        """The parts that are worth leaving in float32, up to these shares of the weights and of the work."""
+    def most_harmful(self, work: float) -> list[str]:
+        """The parts that are worth leaving in float32, up to this share of the work.
+
+        A model that would still be of little use gives up more of its speed, but not of its size.
+        """
         total = sum(self.harms.values())
+        remaining = total
+        weights = _EXACT_WEIGHTS
         chosen = []
         for name in self.ranked():
             its_weights, its_work = self.shares[name]
-            is_worth_it = self.harms[name] > total * max(_WORTH * (its_weights + its_work), _LEAST_HARM)
-            if is_worth_it and its_weights <= weights and its_work <= work:
+            harm = self.harms[name]
+            is_bargain = its_work <= work and harm > total * max(_BARGAIN * (its_weights + its_work), _LEAST_HARM)
+            is_needed = remaining > _USELESS**2 and harm > _LEAST_HARM * remaining
+            if its_weights <= weights and (is_bargain or is_needed):
                 chosen.append(name)
                 weights -= its_weights
                 work -= its_work
+                remaining -= harm
         return chosen

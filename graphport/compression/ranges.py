@@ -11,8 +11,6 @@ from graphport.ir import Array, Tensor, op
 STEPS = 255
 
 _CLIPPING_WEIGHT = 8  # what is cut off is a strong signal, and other data will reach further than the examples
-_CALM = 1.0
-_POWER = 1
 _MOST_HEADROOM = 2.0
 _CANDIDATES = np.geomspace(1.25, 0.2, 24)  # shares of the largest value seen
 
@@ -44,11 +42,14 @@ class Range:
 
 
 def best_range(samples: Array, seen: Range, limits: Range, volatility: float) -> Range:
-    """The range within `limits` that has the least squared error. Values beyond those are of no interest."""
+    """The range within `limits` that has the least squared error. Values beyond those are of no interest.
+
+    Where the strongest example was `volatility` times a usual one, others will go further still, so they get that room.
+    """
     low = max(seen.low, limits.low)
     high = _best_end(samples, min(seen.high, limits.high), limits.high, other_side=-low)
     low = -_best_end(-samples, -low, -limits.low, other_side=high)
-    headroom = min(max(volatility / _CALM, 1) ** _POWER, _MOST_HEADROOM)
+    headroom = min(volatility, _MOST_HEADROOM)
     return Range(max(low * headroom, limits.low), min(high * headroom, limits.high))
 
 

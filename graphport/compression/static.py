@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -21,7 +22,9 @@ from graphport.compression.stored import round_stored, store
 from graphport.ir import Array, Graph, Tensor, op
 from graphport.ir.rewrite import inputs_of, repeat, rewrite
 
-_WORK = 0.11
+_EXACT_WORK = 0.11  # enough for a first convolution, whose few channels gain little from integers
+_SHORTEST_RUN = 4
+_FEW_WEIGHTS = 0.003  # as a share
 
 
 class Static(Method):
@@ -52,7 +55,15 @@ class Static(Method):
                 self.parts[name] = dataclasses.replace(part, noise=part.noise + self._ranges[held].noise)
 
     def exact_by_default(self) -> list[str]:
-        return self.most_harmful(weights=0.015, work=_WORK)
+        """A few integer convolutions between float ones would spend more on changing layouts than they save."""
+        exact = self.most_harmful(work=_EXACT_WORK)
+        convolutions = [name for name, integer in self._layers.items() if integer.layer.is_conv]
+        places = [index for index, name in enumerate(convolutions) if name in exact]
+        for before, after in itertools.pairwise(places):
+            between = convolutions[before + 1 : after]
+            if len(between) <= _SHORTEST_RUN and sum(self.shares[name][0] for name in between) < _FEW_WEIGHTS:
+                exact += between
+        return exact
 
     def build(self, exact: Collection[str]) -> Graph:
         layers = {name: integer for name, integer in self._layers.items() if name not in exact}
