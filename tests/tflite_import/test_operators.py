@@ -196,6 +196,15 @@ row("BIDIRECTIONAL_SEQUENCE_LSTM", AUXILIARY, merge_outputs=True, **TANH)
 row("LSTM", [r(2, 3), STATES[0], w(16, 7), w(16), STATES[1]], [F] * 4, kernel_type="BASIC", **TANH)
 row("SVDF", [r(2, 3), w(6, 3), w(6, 4), w(3), state((2, 24))], rank=2, fused_activation_function="RELU")
 
+# Text
+
+SENTENCE = np.array([b"the quick  brown\tfox jumps "], object)
+row("SKIP_GRAM", [SENTENCE], [object], ngram_size=2)
+row("SKIP_GRAM", [SENTENCE], [object], ngram_size=3, max_skip_size=2, include_all_ngrams=True)
+row("SKIP_GRAM", [SENTENCE], [object], ngram_size=6, include_all_ngrams=True)
+row("LSH_PROJECTION", [w(3, 4), ints(0, 9999, 5, 2), w(5)], [I32], type="DENSE")
+row("LSH_PROJECTION", [w(3, 4), ints(0, 9999, 5)], [I32], type="SPARSE")
+
 # Detection and signals
 
 CORNERS = r(20, 2) / 2
