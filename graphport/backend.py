@@ -111,6 +111,8 @@ class Program:
             options.enable_profiling = True
             options.profile_file_prefix = profile
         self.session = _open(proto, weights, options, provider)
+        # The wrapper only repeats checks that the callers have made, and takes a fifth of a tiny model's time.
+        self._run_on_arrays = getattr(self.session, "_sess", self.session).run
         self.outputs = [info.name for info in proto.graph.output]
         self._is_beyond_numpy = any(map(_is_beyond_numpy, [*graph.model.graph.inputs, *graph.model.graph.outputs]))
         self._brief_up_to = -1  # bytes of feeds, on which a run is expected to be brief
@@ -145,7 +147,7 @@ class Program:
     def _run(self, feeds: Mapping[str, Array], options: RunOptions | None) -> Sequence[Array]:
         try:
             if not self._is_beyond_numpy:
-                return self.session.run(self.outputs, feeds, options)
+                return self._run_on_arrays(self.outputs, feeds, options)
             wrapped = {name: _ort_value(ir.Tensor(array)) for name, array in feeds.items()}
             return [_array(value) for value in self.session.run_with_ort_values(self.outputs, wrapped, options)]
         except _failures() as error:

@@ -54,10 +54,12 @@ class Destinations:
 
 def spare_saved_model(source: str | None, path: Path) -> None:
     """A graph is one signature of its SavedModel, so writing it over that would lose any others."""
-    folder = _saved_model_folder(path)
-    if source is None or not _is_same(_saved_model_folder(Path(source)), folder):
+    if source is None:
         return
-    if not _has_one_signature(folder):
+    folder = _saved_model_folder(path)
+    origin = _saved_model_folder(Path(source))
+    is_a_version = folder.name.isdecimal() and _is_same(origin, folder.parent) and folder.exists()
+    if (is_a_version or _is_same(origin, folder)) and not _has_one_signature(folder):
         raise WriteFailed(
             f"Cannot write {path}: the graph was read from this SavedModel, whose other signatures would be lost. "
             "Give another name"

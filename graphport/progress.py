@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -24,12 +23,10 @@ def _tracked(remaining: Iterator[_Item], length: int, label: str) -> Iterator[_I
     import click
 
     deadline = time.monotonic() + _PATIENCE
-    done = itertools.count(1)
-    for item in remaining:
+    items_per_redraw = length // 200 + 1
+    for done, item in enumerate(remaining, 1):
         yield item
-        if (count := next(done)) < length and time.monotonic() > deadline:
-            with click.progressbar(
-                remaining, length, label, file=sys.stderr, update_min_steps=length // 200 + 1
-            ) as bar:
-                bar.update(count)
+        if done < length and time.monotonic() > deadline:
+            with click.progressbar(remaining, length, label, file=sys.stderr, update_min_steps=items_per_redraw) as bar:
+                bar.update(done)
                 yield from bar

@@ -1,4 +1,4 @@
-"""Spares the command line a quarter of a second: `onnx_ir` imports sympy, which graphport never uses."""
+"""Spares the command line needless work: a quarter of a second goes on sympy, which `onnx_ir` imports for nothing."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import importlib
 import sys
 from types import ModuleType
 from typing import Any
+
+is_command = False  # whether this process runs one command and ends, which frees everything
 
 
 class _Deferred(ModuleType):

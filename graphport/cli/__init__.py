@@ -10,6 +10,7 @@ import sys
 import click
 
 import graphport as gp
+from graphport import startup
 from graphport.cli import bench, compare, convert, execute, grad, inspect, join, ops, train, validate
 from graphport.cli.printing import drop_unwritten, say
 from graphport.cli.signals import stopping_on_signals
@@ -70,6 +71,7 @@ def main() -> None:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of faults that we then report properly
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
+    startup.is_command = True
     gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
     try:
         with stopping_on_signals():

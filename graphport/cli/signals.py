@@ -13,6 +13,8 @@ from types import FrameType
 from graphport import atomic, interrupts
 
 _GRACE = 1.5  # seconds for the command to unwind by itself
+_STDERR = 2
+_SHOW_CURSOR = b"\x1b[?25h\n"  # a progress bar hides it
 
 
 class Stopped(BaseException):
@@ -63,4 +65,6 @@ def _exit_if_stopped(unraisable: sys.UnraisableHookArgs) -> None:
 def _exit(number: int) -> None:
     """At once: an abandoned native call may still be running, and could crash an orderly shutdown."""
     atomic.discard_drafts()
+    if os.isatty(_STDERR):
+        os.write(_STDERR, _SHOW_CURSOR)
     os._exit(128 + number)

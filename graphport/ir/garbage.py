@@ -11,6 +11,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from graphport import startup
+
 _WORTH_COLLECTING = 16 << 20  # bytes
 
 _uncollected = 0  # bytes of weights that have been seen since the last collector was handed out
@@ -27,7 +29,7 @@ def collector_for(tensors: Iterable[ir.TensorProtocol]) -> Collector | None:
     """Small models share one collection among many of them."""
     global _uncollected
     _uncollected += sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
-    if _uncollected < _WORTH_COLLECTING:
+    if _uncollected < _WORTH_COLLECTING or startup.is_command:
         return None
     _uncollected = 0
     return Collector()

@@ -17,11 +17,13 @@ Function = Callable[..., Array | Sequence[Array] | None]
 
 _ZERO = np.zeros((), np.float32)
 _INTEGERS_ONLY = ("Mod", "Range")
+_LEFT_TO_ONNXRUNTIME = ("ReduceMax", "ReduceMin")
 
 
 def find(node: ir.Node) -> Function | None:
     """The function that runs the node, if NumPy can."""
-    if node.domain or node.attributes.get_string("mode", "constant") != "constant":
+    has_other_mode = node.attributes.get_string("mode", "constant") != "constant"
+    if node.domain or node.op_type in _LEFT_TO_ONNXRUNTIME or has_other_mode:
         return None
     for value in filter(None, (*node.inputs, *node.outputs)):
         if not isinstance(value.type, ir.TensorType):
@@ -95,9 +97,8 @@ def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None =
     return out
 
 
-_FUNCTIONS: dict[str, Function] = {
-    **fold.MOVES,
-    **{name: function for name, function in fold.COMPUTES.items() if name not in ("ReduceMax", "ReduceMin")},
+# These take the place of constant folding's versions, which copy, or refuse large results.
+_OWN_FUNCTIONS: dict[str, Function] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
@@ -111,3 +112,4 @@ _FUNCTIONS: dict[str, Function] = {
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Unsqueeze": _unsqueeze,
 }
+_FUNCTIONS: dict[str, Function] = {**fold.MOVES, **fold.COMPUTES, **_OWN_FUNCTIONS}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Feeds:
         self._named_shapes: dict[str, Shape] = {}
         if graph.analyzed:  # then its rewrites rely on equal names meaning equal sizes
             self._named_shapes = {str(value.name): values.shape_of(value) or () for value in inputs}
-        self._fitting: set[_Signature] = set()
+        self._fitting: set[_Signature] = set()  # those that need no conversion
 
     def conform(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The arrays under their inputs' exact names. Every misfit is reported at once."""
@@ -44,7 +45,8 @@ class Feeds:
         if signature in self._fitting:
             return {**self._defaults, **given}  # type: ignore[dict-item]  # the signature shows that they are arrays
         feeds = self._converted(given)
-        if signature is not None and all(given.get(name) is array for name, array in feeds.items()):
+        is_untouched = all(map(operator.is_, given.values(), feeds.values())) and given.keys() == feeds.keys()
+        if signature is not None and is_untouched:
             if len(self._fitting) >= _REMEMBERED:
                 self._fitting.clear()
             self._fitting.add(signature)
@@ -69,7 +71,8 @@ class Feeds:
         missing = [str(self._ports[name]) for name in self._required if name not in seen]
         if missing:
             faults.append(InvalidInput(f"No data was given for {'; '.join(missing)}"))
-        raise_all(faults)
+        if faults:
+            raise_all(faults)
         return feeds
 
     def _fitted(self, data: ArrayLike, port: Port, bindings: dict[str, _Binding]) -> Array:
@@ -94,7 +97,7 @@ def _signature(given: Mapping[str, ArrayLike]) -> _Signature | None:
 
 
 def _require_shape(array: Array, port: Port) -> None:
-    if port.shape is None:
+    if port.shape is None or port.shape == array.shape:
         return
     differs = any(isinstance(dim, int) and 0 <= dim != size for dim, size in zip(port.shape, array.shape))
     if differs or len(port.shape) != array.ndim:
@@ -129,6 +132,8 @@ def cast(data: ArrayLike, port: Port) -> Array:
         raise InvalidInput(f"The input {port.name!r} must hold {dtype}, not {values.dtype_name(array.dtype)}")
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
+        if _is_inexact(array.dtype) and _is_inexact(dtype) and np.isfinite(result).all():
+            return result
         changed = array[_changes(array, result)]
     if changed.size:
         raise InvalidInput(f"The input {port.name!r} must hold {dtype}; a cast would change the value {changed[0]}")

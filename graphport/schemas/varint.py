@@ -1,11 +1,10 @@
 """Protobuf's variable-length integers, which TensorFlow also uses outside protobuf."""
 
-import mmap
-
 from graphport.errors import InvalidModel
+from graphport.sources import Contents
 
 
-def read_varint(data: bytes | mmap.mmap, position: int) -> tuple[int, int]:
+def read_varint(data: Contents, position: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
     value = 0
     for count, byte in enumerate(data[position : position + 10]):

@@ -52,6 +52,8 @@ def fork(
 
     `arguments` runs on this thread, in order. If the kernel returns a float, the results are returned in order.
     """
+    if nanoseconds < 2 * SHARE or (nanoseconds <= threads.ROUND and threads.count() == 1):
+        return [kernel(_NOBODY, *arguments(0, size))]
     shares = nanoseconds / SHARE
     most = int(min(shares, math.sqrt(2 * shares)))  # calls are posted one after another, so many would queue up
     results = []

@@ -40,7 +40,6 @@ FLOPS_PER_NANOSECOND = 150
 SHARED_TABLE = 1 << 16  # entries in the longest table of offsets that is cached
 
 Sizes = tuple[int, ...]
-_Box = tuple[Sizes, Sizes]  # a shape, and the step along each of its axes
 
 
 class Matrices(NamedTuple):
@@ -187,19 +186,22 @@ def stacked(array: np.ndarray, stack: Sizes) -> Matrices:
         array = array.copy()
     is_dense = array.flags.forc and array.flags.writeable
     data = array.ravel("K") if is_dense else memory.span(array)
-    starts, rows, columns = _boxes(array.shape, array.strides, array.itemsize, stack)
-    return Matrices(data, offsets(*starts), offsets(*rows), offsets(*columns))
+    longest = max(math.prod(stack), *array.shape)
+    tables = _shared_tables if longest <= SHARED_TABLE else _tables
+    return Matrices(data, *tables(array.shape, array.strides, array.itemsize, stack))
 
 
-@lru_cache(maxsize=512)
-def _boxes(shape: Sizes, strides: Sizes, itemsize: int, stack: Sizes) -> tuple[_Box, _Box, _Box]:
+def _tables(shape: Sizes, strides: Sizes, itemsize: int, stack: Sizes) -> tuple[Offsets, Offsets, Offsets]:
     steps = [stride // itemsize if size > 1 else 0 for size, stride in zip(shape, strides)]
     *stack_steps, row_step, column_step = steps
     missing = [0] * (len(stack) - len(stack_steps))
-    starts = stack, (*missing, *stack_steps)
-    rows = (shape[-2],), (row_step,)
-    columns = (shape[-1],), (column_step,)
+    starts = offsets(stack, (*missing, *stack_steps))
+    rows = offsets((shape[-2],), (row_step,))
+    columns = offsets((shape[-1],), (column_step,))
     return starts, rows, columns
+
+
+_shared_tables = lru_cache(maxsize=512)(_tables)
 
 
 @compiled

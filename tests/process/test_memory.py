@@ -1,0 +1,93 @@
+"""What is dropped is freed at once, and a forked child can use and drop what it inherits."""
+
+import gc
+import os
+import weakref
+
+import numpy as np
+import pytest
+
+import graphport as gp
+from graphport.ir import garbage
+from graphport.runtime import workload
+from graphport.runtime.kernels import memory
+from tests.models import perceptron, saved
+from tests.process.helper import python
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["untouched", "lowered", "native"])
+def test_a_dropped_session_frees_onnxruntime_without_a_collection(kind, no_collections, monkeypatch):
+    monkeypatch.setattr(garbage, "_WORTH_COLLECTING", np.inf)
+    graph = gp.load(perceptron(8))
+    if kind != "untouched":
+        monkeypatch.setattr(workload, "LARGE", 0 if kind == "native" else np.inf)
+        with gp.extend(gp.grad(graph)) as builder:
+            graph = builder.build({"z": gp.ops.cubederivative(gp.ir.op.Sin(builder.tensor("w0_grad")))})
+    session = gp.Session(graph, threads=1)
+    session.run({"x": np.ones((2, 8), "f")})
+    watchers = [weakref.ref(program.session) for program in session.programs]
+    del session
+    assert watchers and not any(watcher() for watcher in watchers)
+
+
+@pytest.mark.parametrize("last", ["graph", "session"])
+def test_weights_go_with_the_last_to_hold_them(last, tmp_path, no_collections, monkeypatch):
+    gp.save(gp.load(perceptron(128)), tmp_path / "m.gport")
+    monkeypatch.setattr(garbage, "_WORTH_COLLECTING", 1 << 16)
+    held = {"graph": gp.load(tmp_path / "m.gport")}
+    held["session"] = gp.Session(held["graph"], threads=1)
+    weight = weakref.ref(held["graph"].model.graph.initializers["w0"].const_value.raw)
+    held = {last: held[last]}
+    assert weight() is not None
+    held.clear()
+    assert weight() is None
+
+
+def test_small_models_share_a_collection(monkeypatch):
+    tensors = list(gp.load(perceptron(16)).stored_tensors())
+    monkeypatch.setattr(garbage, "_uncollected", 0)
+    monkeypatch.setattr(garbage, "_WORTH_COLLECTING", 3 * sum(tensor.nbytes for tensor in tensors))
+    assert [garbage.collector_for(tensors) is not None for _ in range(6)] == [False, False, True] * 2
+
+
+def test_the_pool_keeps_no_more_than_its_limit(monkeypatch):
+    monkeypatch.setattr(memory, "POOL_LIMIT", 1 << 20)
+    monkeypatch.setattr(memory, "_size_classes", {})
+
+    def idle():
+        return sum(each.size * len(each.idle) for each in memory._size_classes.values())
+
+    for size in 1 << 16, 1 << 17:
+        arrays = [memory.empty(size, "uint8") for _ in range(40)]
+        del arrays
+    assert idle() == 2 << 20  # each size on its own is held to the limit at once
+    memory.trim()
+    assert idle() <= 1 << 20
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_and_drops_an_inherited_session(tmp_path):
+    saved(perceptron(256), tmp_path / "m.onnx")
+    code = """
+        feeds = {"x": np.ones((256, 256), "f")}
+        session, in_a_cycle = (gp.Session(gp.load("m.onnx"), threads=3) for _ in range(2))
+        expected = session.run(feeds)["y"]
+        in_a_cycle.itself = in_a_cycle
+        del in_a_cycle
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            agree = [np.array_equal(session.run(feeds)["y"], expected) for _ in range(3)]
+            del session
+            gc.collect()
+            agree.append(np.allclose(gp.Session(gp.load("m.onnx"), threads=2).run(feeds)["y"], expected, atol=1e-5))
+            sys.exit(not all(agree))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert python(code, tmp_path) == "0\n"
