@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, concat, op, stack, zeros
+from graphport.ir import Tensor, arange, concat, loop, op, stack, where, zeros
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -45,6 +45,7 @@ class LayerWeights:
     recurrent: Tensor  # [gates · units, units]
     bias: Tensor | None = None
     recurrent_bias: Tensor | None = None
+    projection: Tensor | None = None  # [outputs, units], only for `projected_lstm`
 
 
 def recurrent_layer(
@@ -76,6 +77,37 @@ def recurrent_layer(
         lengths = lengths.astype(np.int32)
     layer = getattr(op, op_type)
     return layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
+
+
+def projected_lstm(
+    x: Tensor, directions: Sequence[LayerWeights], h: Tensor, c: Tensor, lengths: Tensor | None = None
+) -> list[Tensor]:
+    """As `recurrent_layer`, for an LSTM that projects each output to fewer units. The IR has no op for that."""
+    steps = x.dim(0)
+    is_live = None if lengths is None else (arange(steps)[:, None] < lengths.astype(np.int64))[..., None]
+
+    def run(weights: LayerWeights, h: Tensor, c: Tensor, backward: bool) -> list[Tensor]:
+        biases = [bias for bias in (weights.bias, weights.recurrent_bias) if bias is not None]
+        from_inputs = sum(biases, x @ weights.kernel.transpose())
+        recurrent = weights.recurrent.transpose()
+        assert weights.projection is not None
+        projection = weights.projection.transpose()
+
+        def body(i: Tensor, h: Tensor, c: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+            t = steps - 1 - i if backward else i
+            step = lstm_step(split_gates(from_inputs[t] + h @ recurrent, weights.order), c)
+            y = step.h @ projection
+            if is_live is None:
+                return None, [y, step.c], [y]
+            return None, [where(is_live[t], y, h), where(is_live[t], step.c, c)], [where(is_live[t], y, 0)]
+
+        last_h, last_c, outputs = loop(body, [h, c], trips=steps)
+        outputs = outputs.reshape(steps, h.dims())
+        return [outputs[::-1] if backward else outputs, last_h, last_c]
+
+    runs = [run(weights, h[i], c[i], backward=i == 1) for i, weights in enumerate(directions)]
+    outputs, last_h, last_c = zip(*runs)
+    return [stack(outputs, 1), stack(last_h), stack(last_c)]
 
 
 # Single steps

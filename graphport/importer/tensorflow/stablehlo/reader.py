@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import subprocess
+import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -35,8 +37,22 @@ _DIMENSION_NUMBERS = {
 _ENUM = re.compile(r"#stablehlo<\w+ (\w+)>")
 _NUMBER = re.compile(r"0x[0-9A-F]+|[-+0-9.eE]+")
 
+_REHEARSAL = """
+import sys
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy, stablehlo
+with ir.Context() as context:
+    stablehlo.register_dialect(context)
+    sdy.register_dialect(context)
+    stablehlo.deserialize_portable_artifact(context, sys.stdin.buffer.read())
+"""
+
 
 def read_module(bytecode: bytes) -> Module:
+    # jaxlib's parser crashes on some damaged input, so another process tries it first. Python's own errors exit with 1.
+    rehearsal = subprocess.run([sys.executable, "-P", "-c", _REHEARSAL], input=bytecode, capture_output=True)
+    if rehearsal.returncode not in (0, 1):
+        raise InvalidModel("its module is damaged")
     complaints: list[str] = []
 
     def note(diagnostic: Mlir) -> bool:
@@ -53,7 +69,10 @@ def read_module(bytecode: bytes) -> Module:
                 f"its module is damaged, or newer than this jaxlib's StableHLO {stablehlo.get_current_version()} "
                 f"({complaints[0] if complaints else 'it cannot be read'})"
             ) from None
-        return _Reader().module(module)
+        try:
+            return _Reader().module(module)
+        except RuntimeError as error:  # such as a name that is not UTF-8
+            raise InvalidModel(f"its module is damaged ({error})") from None
 
 
 class _Reader:
