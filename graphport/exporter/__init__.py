@@ -6,7 +6,6 @@ import os
 
 from graphport import atomic, destinations
 from graphport.errors import naming_file
-from graphport.exporter import onnx
 from graphport.exporter.request import Request, Writer
 from graphport.formats import FORMATS
 from graphport.ir import Graph
@@ -31,7 +30,5 @@ def translate(graph: Graph, format: str, lower: bool = False, opset: int | None 
     """Do all of `save` but the writing, so that `validate` refuses exactly what `save` does."""
     require_graph(graph)
     with naming_file(graph.source):
-        if format == "onnx":
-            return onnx.translate(graph.copy(), lower, opset).write
         writer: Writer = FORMATS[format].load_writer().translate(graph.copy(), Request(format, lower, opset))
         return writer

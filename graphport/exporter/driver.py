@@ -19,7 +19,7 @@ from graphport.ir import Graph, constant, dims, values
 from graphport.ir.infer import infer
 from graphport.ir.own import DOMAIN as OWN_DOMAIN
 from graphport.ir.prune import prune
-from graphport.ir.rewrite import Results, as_list, inputs_of, replay, rewrite
+from graphport.ir.rewrite import Results, Rule, as_list, inputs_of, replay, rewrite
 from graphport.ir.rules import RuleTable, op_set
 from graphport.ir.tensor import builder_of
 from graphport.passes.decompose import decomposable_ops, decomposed, in_plain_form
@@ -39,6 +39,8 @@ class Target:
     early_rules: RuleTable  # for ops that fix a layout, which they get from Transposes
     late_rules: RuleTable  # for the ops that `arrange` may still move to another layout
     arrange: Callable[[Graph], None]  # runs between the two
+    within_limits: Rule = lambda node: None  # is tried before a late rule, and rewrites what no kernel takes as it is
+    screen: Callable[[ir.Node], None] = lambda node: None  # raises for a node that no rewriting can help
 
     def supported_ops(self) -> list[str]:
         """The ONNX ops that have a form: by a rule of the format, or by a decomposition."""
@@ -99,19 +101,22 @@ class _Driver:
         for body in values.subgraphs(node):
             prune(body)  # of the nodes that were just replaced, since a rule may copy it
         _refine(node)
+        self.target.screen(node)
         name = qualified_name(node)
         results = _decided(node)
         if results is None:
             results = in_plain_form(node)
         if results is None:
             results = apply_rule(self.target.early_rules, node)
+        if results is None and name in self.target.late_rules:
+            if not is_late:
+                return None
+            results = self.target.within_limits(node)
+            if results is None:
+                results = apply_rule(self.target.late_rules, node)
         if results is not None or name in STRUCTURAL:
             return results
-        if name in self.target.late_rules and not is_late:
-            return None
-        results = apply_rule(self.target.late_rules, node)
-        if results is None:
-            results = decomposed(node)
+        results = decomposed(node)
         if results is None:
             self._give_up(node)
         return results

@@ -14,6 +14,7 @@ import onnx
 from graphport import atomic, backend, progress
 from graphport.errors import InvalidModel, Unsupported, raise_all
 from graphport.exporter import weights
+from graphport.exporter.request import Request, Writer
 from graphport.ir import Graph, dims, values
 from graphport.ir.analysis import analyze
 from graphport.ir.proto import Weights, to_proto, without_weights
@@ -85,7 +86,11 @@ class Model:
             yield from () if data is None else weights.chunks(data)
 
 
-def translate(graph: Graph, lowering: bool, opset: int | None) -> Model:
+def translate(graph: Graph, request: Request) -> Writer:
+    return _model(graph, request.lower, request.opset).write
+
+
+def _model(graph: Graph, lowering: bool, opset: int | None) -> Model:
     """Turn a graph, which is changed, into a model that loads; or raise everything that is in the way."""
     split_complex(graph)
     unnamed = unnamed_in_onnx(graph, lowering)

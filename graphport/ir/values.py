@@ -17,6 +17,7 @@ Array = NDArray[Any]
 
 STRING = np.dtype(object)  # elements are bytes
 SMALL = 1024  # elements; beyond this, contents take no part in inference
+IN_SIGNATURE = "in_signature"  # in the metadata of an input that has a default, and that callers feed all the same
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import graphport as gp
+from tests.export_cases.one_op import assert_same
 from tests.models import stock
-from tests.tensorflow_export.helper import assert_same, loaded, serve
+from tests.tensorflow_export.helper import loaded, serve
 
 skl2onnx = pytest.importorskip("skl2onnx")
 from sklearn import ensemble, impute, linear_model, neural_network, pipeline, preprocessing, svm, tree  # noqa: E402

@@ -8,8 +8,9 @@ from google.protobuf import text_format
 
 import graphport as gp
 from graphport.exporter.tensorflow import graphdef
+from tests.export_cases.one_op import assert_same
 from tests.models import model, perceptron, stock
-from tests.tensorflow_export.helper import assert_same, loaded, run_graphdef, serve, tf
+from tests.tensorflow_export.helper import loaded, run_graphdef, serve, tf
 
 FEEDS = {"x": np.linspace(-1, 1, 8, dtype="f").reshape(2, 4)}
 
@@ -156,3 +157,25 @@ def test_everything_in_the_way_is_named_at_once():
         ("Unsupported", None),
         ("Unsupported", "Cast"),
     ]
+
+
+def with_default(inputs):
+    text = f"g (float[n, 2] x, {inputs}) => (float[n, 2] y) {{ h = MatMul(x, w)  y = Add(h, start) }}"
+    return model(text, w=np.float32([[1, 2], [3, 4]]), start=np.float32([[0.5, -1]]))
+
+
+def test_an_input_with_a_default_may_be_fed(tmp_path):
+    proto, x, start = with_default("float[1, 2] start"), np.ones((1, 2), "f"), np.float32([[10, 20]])
+    saved = loaded(proto, tmp_path / "saved")
+    assert [variable.name for variable in saved.variables] == ["w:0"]
+    assert_same(serve(saved, {"x": x}), stock(proto, {"x": x}))
+    assert_same(saved.signatures["all_inputs"](x=x, start=start), stock(proto, {"x": x, "start": start}))
+    gp.save(gp.load(proto), tmp_path / "model.pb")
+    for feeds in ({"x": x}, {"x": x, "start": start}):
+        assert_same(run_graphdef(tmp_path / "model.pb", feeds, ["y"]), stock(proto, feeds))
+
+
+def test_a_file_that_lists_all_its_weights_as_inputs_still_has_weights(tmp_path):
+    saved = loaded(with_default("float[1, 2] start, float[2, 2] w"), tmp_path)
+    assert sorted(variable.name for variable in saved.variables) == ["start:0", "w:0"]
+    assert list(saved.signatures) == ["serving_default"]

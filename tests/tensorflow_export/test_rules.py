@@ -1,5 +1,6 @@
 """Each rule against onnxruntime, or ONNX's reference, with TensorFlow running the result."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,10 +15,12 @@ import pytest
 import graphport as gp
 from graphport.exporter.tensorflow import TARGET
 from graphport.exporter.tensorflow.kernels import KERNELS
+from graphport.ir.rules import Rule
 from graphport.schemas.tensorflow.dtypes import encode_dtype
+from tests.export_cases.one_op import assert_same, each, expected, ints, model_of, row
+from tests.export_cases.rows import ROWS
 from tests.models import model
-from tests.tensorflow_export.helper import check, each, ints, model_of, row, run_graphdef
-from tests.tensorflow_export.rows import ROWS
+from tests.tensorflow_export.helper import check, loaded, ops_in, run_graphdef, serve, tf
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["stored", "fed"])
@@ -136,3 +139,79 @@ def test_with_onednn():
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "not onednn", "-m", "", Path(__file__).parent]
     done = subprocess.run(command, env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Less(x, one)  b = Not(a)  y = Where(b, one, two)",
+        "y = Mul(x, zero)",
+        "a = Sqrt(x)  y = ReduceMax(a)",
+        "a = Log(x)  y = ReduceMin(a)",
+        "a = Sigmoid(x)  b = Slice(a, from, to)  c = ArgMax(b)  y = Cast<to=1>(c)",
+        "a = Slice(x, from, to)  b = Tanh(a)  c = ArgMax(b)  y = Cast<to=1>(c)",
+        "a = Slice(x, from, to)  b = Sub(a, two)  c = Sqrt(b)  y = ReduceMax(c)",
+    ],
+)
+def test_tensorflows_optimizer_changes_no_result(body, tmp_path):
+    constants = {"zero": np.float32(0), "one": np.float32(1), "two": np.float32(2), "from": ints(2), "to": ints(6)}
+    proto = model(f"g (float[6] x) => (float[n] y) {{ {body} }}", **constants)
+    with np.errstate(invalid="ignore"):
+        check(proto, {"x": np.float32([np.nan, np.inf, -1, 40, 50, 0.5])}, tmp_path, reference=True)
+
+
+def test_pytorchs_atan2_is_zero_at_the_origin(tmp_path):
+    proto = model("""g (float[4] y, float[4] x) => (float[4] angle) <float zero = {0}, float pi = {3.14159265}> {
+        slope = Div(y, x)  a = Atan(slope)  up = Greater(y, zero)  plus = Add(a, pi)  minus = Sub(a, pi)
+        turned = Where(up, plus, minus)  left = Less(x, zero)  angle = Where(left, turned, a) }""")
+    gp.save(gp.load(proto), tmp_path / "model.pb")
+    feeds = {"y": np.float32([0, 1, 2, -1]), "x": np.float32([0, 0, -1, 3])}
+    angles = run_graphdef(tmp_path / "model.pb", feeds, ["angle"])["angle"]
+    np.testing.assert_allclose(angles, np.arctan2(feeds["y"], feeds["x"]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("locale", "lowered"), [("C", "Éa"), ("en_US", "éa")])
+def test_the_locale_says_which_letters_have_a_case(locale, lowered, tmp_path):
+    proto = model(f"""g (string[1] x) => (string[1] y) {{
+        y = StringNormalizer<case_change_action="LOWER", locale="{locale}">(x) }}""")
+    gp.save(gp.load(proto), tmp_path / "model.pb")
+    assert run_graphdef(tmp_path / "model.pb", {"x": ["ÉA"]}, ["y"])["y"].tolist() == [lowered.encode()]
+
+
+def test_an_index_beyond_its_own_axis_is_an_error(tmp_path):
+    """It would lie within the flattened tensor."""
+    proto = model("g (float[2, 3] x, int64[1, 1] i) => (float[1, 1] y) { y = GatherElements<axis=1>(x, i) }")
+    gp.save(gp.load(proto), tmp_path / "model.pb")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="indices must be in range"):
+        run_graphdef(tmp_path / "model.pb", {"x": np.ones((2, 3), "f"), "i": ints([4])}, ["y"])
+
+
+def test_an_attribute_that_no_rule_reads_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setitem(TARGET.late_rules, "Softmax", Rule(lambda x: x))
+    proto = model("g (float[2, 3] x) => (float[2, 3] y) { y = Softmax<axis=0>(x) }")
+    with pytest.raises(gp.GraphportError, match="does not implement axis=0"):
+        gp.save(gp.load(proto), tmp_path / "model.pb")
+
+
+@pytest.mark.parametrize("keys", ["keys_strings", "keys_int64s"])
+def test_a_large_table_is_hashed(keys, rng, tmp_path):
+    numbers = rng.permutation(300)
+    known = numbers.astype(str).astype(object) if keys == "keys_strings" else numbers
+    case = row(
+        "ai.onnx.ml.LabelEncoder", known[190:210], values_floats=np.arange(200.0), **{keys: known[:200].tolist()}
+    )
+    proto, feeds = model_of(case, rng, dynamic=True)
+    check(proto, feeds, tmp_path)
+    assert "LookupTableFindV2" in ops_in(tmp_path / "model.pb")
+    saved = loaded(proto, tmp_path / "saved")
+    for _ in range(2):
+        assert_same(serve(saved, feeds), expected(proto, feeds))
+    results = gp.Session(gp.load(tmp_path / "saved")).run(feeds)
+    assert_same(results, expected(proto, feeds))
+
+
+def test_an_empty_batch_never_has_the_wrong_shape(rng, tmp_path):
+    """With oneDNN, TensorFlow's own convolution gives it its input's."""
+    proto = model("g (float[n, 3, 8, 8] x) => (float[n, 5, 6, 6] y) { y = Conv(x, w) }", w=np.ones((5, 3, 3, 3), "f"))
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        assert serve(loaded(proto, tmp_path), {"x": np.zeros((0, 3, 8, 8), "f")})["y"].shape == (0, 5, 6, 6)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import graphport as gp
+from tests.export_cases.one_op import assert_same, model_of
+from tests.export_cases.programs import PROGRAMS
+from tests.export_cases.rows import LAYERS
 from tests.models import model, stock
-from tests.tensorflow_export.helper import assert_same, loaded, model_of, ops_in, serve, tf
-from tests.tensorflow_export.rows import LAYERS
-from tests.tensorflow_export.test_control_flow import PROGRAMS
+from tests.tensorflow_export.helper import loaded, ops_in, serve, tf
 
 QUICK = ("Conv", "ConvTranspose", "GRU", "LayerNormalization")
 

@@ -105,8 +105,6 @@ class Body:
         if node.op_type == "Loop":
             return self._loop(node)
         inputs = [self.ref(value) for value in node.inputs if value is not None]
-        if node.op_type == ops.ASSERTED:
-            return [self._asserted(node, *inputs)]
         return self._op(node, inputs) if node.domain == ops.DOMAIN else inputs
 
     def _op(self, node: ir.Node, inputs: Sequence[Ref]) -> list[Ref]:
@@ -114,13 +112,9 @@ class Body:
         added = self.scope.node(self.scope.names.new(node.name), node.op_type, [x.name for x in inputs], attributes)
         if node.op_type in _LEFT_ALONE:
             added.attr["_grappler_do_not_remove"].b = True
+        if not ops.signature(node.op_type).outputs:
+            return [Ref(f"^{added.name}", VARIANT)]
         return [self.scope.output(added, index, dtype_of(value)) for index, value in enumerate(node.outputs)]
-
-    def _asserted(self, node: ir.Node, x: Ref, ok: Ref, cause: Ref) -> Ref:
-        names = self.scope.names
-        alarm = self.scope.add(names.new(f"{node.name}/Assert"), "Assert", [ok.name, cause.name], T=[cause.dtype])
-        waiting = self.scope.add(names.new(node.name), "Identity", [x.name, f"^{alarm.name}"], T=x.dtype)
-        return self.scope.output(waiting, 0, x.dtype)
 
     def _if(self, node: ir.Node) -> list[Ref]:
         captured = _captured(node)

@@ -20,16 +20,16 @@ from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.ir import Tensor, constant, values
 from graphport.ir.tensor import OpNamespace, builder_of
 from graphport.schemas.tensorflow.attributes import encode_attribute
-from graphport.schemas.tensorflow.dtypes import VARIANT, decode_dtype
+from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, decode_dtype
 from graphport.schemas.tensorflow.opdefs import Arg, OpDef, find_op
 
 DOMAIN = "tensorflow"
-ASSERTED = "Asserted"  # not an op of TensorFlow's, but an Assert and an Identity that waits for it
 
 Attributes = Mapping[str, Any]  # of whatever kinds an op's signature gives them
 
 _INT32 = np.dtype(np.int32)
 _INT64 = np.dtype(np.int64)
+_OPAQUE = ir.OptionalType(ir.TensorType(ir.DataType.BOOL))  # stands for the type of tokens and of resource handles
 
 
 class _Input(NamedTuple):
@@ -67,7 +67,7 @@ _encoded_once = functools.lru_cache(maxsize=4096)(_encoded)
 
 
 def emit(op_type: str, *arguments: Any, **given: Any) -> Any:
-    """Add a TensorFlow op. Returns a tensor, or a list if it may have several."""
+    """Add a TensorFlow op. Returns a tensor, a list if it may have several, or if it has none a token for `after`."""
     op = signature(op_type)
     inputs = _flattened(op, arguments)
     attributes = _with_implied(op, inputs, given)
@@ -78,21 +78,21 @@ def emit(op_type: str, *arguments: Any, **given: Any) -> Any:
     _check_rank(op_type, operands)
     complete = _defaults(op_type) | attributes
     slots = [(arg, dtype) for arg in op.outputs for dtype in arg.dtypes(complete)]
-    results = [ir.Value(type=_type(dtype, complete)) for _, dtype in slots]
+    results = [ir.Value(type=_type(dtype, complete)) for _, dtype in slots] or [ir.Value(type=_OPAQUE)]
     _add(op_type, operands, encode(op, attributes), results)
     tensors = [Tensor(result) for result in results]
     if isinstance(wanted, np.dtype) and wanted != attributes["T"]:
         tensors = [emit("Cast", y, DstT=wanted) if arg.type_attr == "T" else y for y, (arg, _) in zip(tensors, slots)]
-    return tensors if len(op.outputs) > 1 or op.outputs[0].is_list else tensors[0]
+    return tensors if len(op.outputs) > 1 or any(arg.is_list for arg in op.outputs) else tensors[0]
 
 
 tf = OpNamespace(emit)
 
 
-def asserted(x: Tensor, ok: Tensor, cause: str) -> Tensor:
-    """`x`, once the scalar `ok` has been found true."""
+def after(token: Tensor, x: Tensor) -> Tensor:
+    """`x`, once the op that gave `token` has run."""
     result = ir.Value(type=x.value.type, shape=x.value.shape)
-    _add(ASSERTED, [x.value, ok.value, constant(cause.encode(), values.STRING).value], {}, [result])
+    _add("Identity", [x.value, token.value], encode(signature("Identity"), {"T": dtype_of(x.value)}), [result])
     return Tensor(result)
 
 
@@ -147,7 +147,7 @@ def _fits_int32(x: object) -> bool:
 
 def _operand(each: _Input, attributes: Attributes) -> ir.Value:
     arg, x = each
-    if arg.type_list_attr and isinstance(x, Tensor):
+    if isinstance(x, Tensor) and (arg.type_list_attr or x.value.type is _OPAQUE):
         return x.value
     dtype = attributes[arg.type_attr] if arg.type_attr else decode_dtype(arg.type)
     if not isinstance(x, Tensor):
@@ -163,6 +163,8 @@ def _check_rank(op_type: str, operands: Sequence[ir.Value]) -> None:
 
 
 def _type(dtype: DType, attributes: Attributes) -> ir.TypeProtocol:
+    if dtype == RESOURCE:
+        return _OPAQUE
     if dtype != VARIANT:
         return ir.TensorType(values.data_type(dtype))
     element = attributes.get("element_dtype", np.float32)

@@ -194,6 +194,7 @@ class Reader:
             fix_shape(tensor.value, self.shapes[ref])
         if name in self.signature.defaults:
             _give_default(tensor, decode_tensor(self.signature.defaults[name], self.source.file))
+            tensor.value.metadata_props[values.IN_SIGNATURE] = "true"
         if recorded_shapes(proto).get(ref[1]) not in (None, shape):
             importer.trusts_recorded_shapes = False  # the placeholder was edited after they were recorded
         return tensor

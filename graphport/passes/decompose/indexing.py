@@ -25,7 +25,7 @@ def length_of(x: Tensor, axis: int) -> Tensor:
     return x.dims(axis, axis + 1 or None).reshape()
 
 
-def _valid(indices: Tensor, lengths: Tensor) -> Tensor:
+def valid_indices(indices: Tensor, lengths: Tensor) -> Tensor:
     """From the front, and checked: as part of an offset, a bad index would only lead to the wrong element."""
     indices = indices.astype(np.int64)
     given = indices.known
@@ -50,7 +50,7 @@ def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis %= x.rank
     if x.rank == 1:
         return indices.astype(np.int64)
-    offsets = _valid(indices, x.dim(axis)) * x.dims(axis + 1).prod()
+    offsets = valid_indices(indices, x.dim(axis)) * x.dims(axis + 1).prod()
     for other in range(x.rank):
         if other != axis:
             steps = arange(indices.dim(other)) * x.dims(other + 1).prod()
@@ -88,7 +88,7 @@ def _as_rows(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tenso
     spanned = x.dims()[batch_dims:end]
     axes = arange(spanned.size())
     strides = where(axes.unsqueeze(1) < axes, spanned, 1).prod(1)
-    offsets = (_valid(indices, spanned) * strides).sum(-1)
+    offsets = (valid_indices(indices, spanned) * strides).sum(-1)
     if batch_dims:
         batch = x.dims(0, batch_dims)
         firsts = arange(batch.prod()) * spanned.prod()
@@ -141,12 +141,12 @@ def one_hot(indices: Tensor, depth: Tensor, off_and_on: Tensor, *, axis: int = -
 
 @plain_form("NonZero")
 def non_zero_of_flags(x: Tensor) -> Tensor | None:
-    """The input holds booleans, and is a vector if its rank is known."""
+    """The input holds booleans, and if its rank is known, that is from 1 to 5."""
     if x.dtype != np.bool_:
         flags = ~x.eq(b"") if x.dtype == values.STRING else x.astype(bool)
         found: Tensor = op.NonZero(flags)
         return found
-    if x.known_shape is None or x.rank == 1:
+    if x.known_shape is None or 1 <= x.rank <= 5:
         return None
     strides = vector([x.dims(axis + 1).prod() for axis in range(x.rank)])
     offsets = op.NonZero(x.reshape(-1))

@@ -10,21 +10,16 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from graphport.ir import Tensor, arange, dims, op, values, where, widened
+from graphport.ir import Tensor, dims, op, values, where, widened
+from graphport.maths.integers import spread
 from graphport.passes.decompose.registry import decomposition, fixed
 
-_EXACT_IN_FLOAT32 = 256  # products of two bytes take 16 bits, which leaves room for a sum of so many
+EXACT_IN_FLOAT32 = 256  # products of two bytes take 16 bits, which leaves room for a sum of so many
+_DIGIT = 16
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point for the whole tensor, for each index along an axis, or for each block of them."""
-    parameter = fixed(parameter)
-    if dims.static_size(parameter.known_shape) == 1:
-        return parameter.reshape()
-    if block_size:
-        blocks: Tensor = op.Gather(parameter, arange(x.dim(axis)) / block_size, axis=axis)
-        return blocks
-    return parameter.unsqueeze(range(1, x.rank - axis % x.rank))
+    return spread(fixed(parameter), x, axis, block_size)
 
 
 def _saturated(steps: Tensor, zero: Tensor | None, dtype: DTypeLike, saturate: int = 1) -> Tensor:
@@ -123,14 +118,29 @@ def q_linear_matmul(
 def conv_integer(
     x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    """In floats that hold every sum exactly."""
+    """In floats that hold every sum exactly. For long sums, the factors are taken four bits at a time."""
     terms = dims.static_size(w.shape[1:])
-    dtype = np.float32 if terms is not None and terms <= _EXACT_IN_FLOAT32 else np.float64
+    dtype = np.float32 if terms is not None and terms <= EXACT_IN_FLOAT32 * _DIGIT**2 else np.float64
     if x_zero is not None:
         x_zero = _spread(x_zero, x, 0)
     if w_zero is not None:
         w_zero = _spread(w_zero, w, 0)
-    return op.Conv(_centered(x, x_zero, dtype), _centered(w, w_zero, dtype), **attributes).astype(np.int32)
+    short_sums = terms if dtype == np.float32 and terms is not None else 0
+    parts = []
+    for x_digit, x_unit in _digits(_centered(x, x_zero, dtype), short_sums > EXACT_IN_FLOAT32 * _DIGIT):
+        for w_digit, w_unit in _digits(_centered(w, w_zero, dtype), short_sums > EXACT_IN_FLOAT32):
+            sums = op.Conv(x_digit, w_digit, **attributes).astype(np.int32)
+            parts.append(sums if x_unit * w_unit == 1 else sums * (x_unit * w_unit))
+    total: Tensor = op.Sum(*parts)
+    return total
+
+
+def _digits(x: Tensor, is_split: bool) -> list[tuple[Tensor, int]]:
+    """Parts of `x`, each with what it counts in."""
+    if not is_split:
+        return [(x, 1)]
+    high = op.Floor(x / _DIGIT)
+    return [(high, _DIGIT), (x - high * _DIGIT, 1)]
 
 
 @decomposition("QLinearConv")

@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, op, rank_of, values, vector, where, widened
+from graphport.ir import Tensor, arange, constant, loop, op, rank_of, values, vector, where, widened
 from graphport.ir.tensor import emit
 from graphport.passes.decompose.registry import DECOMPOSITIONS, PLAIN_FORMS, decomposition
 from graphport.schemas.nd4j import stop_gradient
 
 Reduction = Callable[[Tensor, Tensor, bool], Tensor]  # of x, over axes, and whether to keep those
+
+_BASIC = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 
 
 def _listed_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> Tensor:
@@ -37,19 +39,18 @@ def _over_listed_axes(
         total = x.astype(np.int64).sum(listed, keepdims=bool(keepdims))
         count = x.dims()[listed].prod()
         return (total / op.Max(count, 1)).astype(x.dtype)
-    if axes is not None and _is_same_vector(axes, listed):
+    if axes is not None and _says_the_same(axes, listed, noop_with_empty_axes):
         return None
     return x.reduce(op_type, listed, bool(keepdims))
 
 
-def _is_same_vector(a: Tensor, b: Tensor) -> bool:
-    if a.const is None or b.const is None:
-        return a == b
-    return np.array_equal(a.const, b.const)
+def _says_the_same(axes: Tensor, listed: Tensor, noop_with_empty_axes: int) -> bool:
+    if axes.const is None or listed.const is None:
+        return bool(noop_with_empty_axes) or axes == listed
+    return np.array_equal(axes.const, listed.const)
 
 
-for _name in ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"):
-    PLAIN_FORMS.add({_name: functools.partial(_over_listed_axes, _name)})
+PLAIN_FORMS.add({name: functools.partial(_over_listed_axes, name) for name in _BASIC})
 
 
 def _l1_norm(x: Tensor, axes: Tensor, keepdims: bool) -> Tensor:
@@ -128,30 +129,19 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return op.ArgMax(x, axis=axis).eq(places).astype(x.dtype)
 
 
-@decomposition("CumSum")
-def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor | None:
-    return _cumulative("Add", 0, x, axis, bool(exclusive), bool(reverse))
-
-
 @decomposition("CumProd")
-def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor | None:
-    return _cumulative("Mul", 1, x, axis, bool(exclusive), bool(reverse))
+def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    """Each round multiplies a cell by the one that lies twice as far back as in the round before."""
+    axes = vector(axis)
+    length = x.dims()[axes].reshape()
 
+    def delayed(y: Tensor, distance: Tensor) -> Tensor:
+        pads = vector(-distance, distance) if reverse else vector(distance, -distance)
+        return op.Pad(y, pads, 1, axes).assume(x.shape)
 
-def _cumulative(op_type: str, neutral: int, x: Tensor, axis: Tensor, exclusive: bool, reverse: bool) -> Tensor | None:
-    """Each round combines a cell with the one that lies twice as far back as in the round before."""
-    if axis.const is None:
-        return None
-    along = axis.const.item() % x.rank
-    length = x.shape[along]
-    if not isinstance(length, int):
-        return None
+    def step(_: Tensor, y: Tensor, distance: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        farther = 2 * distance
+        return farther < length, [y * delayed(y, distance), farther], []
 
-    def delayed(y: Tensor, distance: int) -> Tensor:
-        pads = [-distance, distance] if reverse else [distance, -distance]
-        return op.Pad(y, pads, neutral, [along]).assume(x.shape)
-
-    y = delayed(x, 1) if exclusive else x
-    for round_number in range(max(length - 1, 0).bit_length()):
-        y = emit(op_type, y, delayed(y, 2**round_number))
-    return y
+    first = delayed(x, constant(1)) if exclusive else x
+    return loop(step, [first, constant(1)], condition=length > 1)[0]

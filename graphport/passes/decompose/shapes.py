@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, full, op, rank_of, vector, where, widened, zero
+from graphport.ir import Tensor, arange, constant, full, op, rank_of, vector, where, widened, zero
 from graphport.passes.decompose.registry import decomposition, plain_form
 
 _OPEN_END = 2**31 - 1  # a bound from here on is taken to mean "to the end", as exporters mean it
@@ -92,9 +92,21 @@ def split_by_lengths(
         return None
     count = len(outputs)
     each = (x.dim(axis) + count - 1) / count
-    lengths = op.Clip(x.dim(axis) - arange(count) * each, 0, each)
+    remaining = op.Max(x.dim(axis) - arange(count) * each, 0)
+    lengths = op.Min(remaining, each)
     parts: Sequence[Tensor] = op.Split(x, lengths, axis=axis, outputs=count)
     return parts
+
+
+@dataclass(frozen=True)
+class StridedSlice:
+    """Bounds for one axis after another. A bit in a mask says that the bound for that axis is to be ignored."""
+
+    starts: Tensor
+    ends: Tensor
+    steps: Tensor
+    begin_mask: int = 0
+    end_mask: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,17 +130,49 @@ class Slices:
             starts = op.Max(starts, -x.dims()[axes])
         return cls(starts, vector(ends), axes, steps)
 
-    def is_open_ended(self, index: int) -> bool:
+    def for_leading_axes(self, x: Tensor, count: int | None = None) -> StridedSlice:
+        """For axes that are known: bounds for the first `count`, or else for all up to the last that is cut."""
+        axes = [int(axis + x.rank if axis < 0 else axis) for axis in np.asarray(self.axes.const)]
+        spanned = range(count or max(axes, default=0) + 1)
+        whole = [axis for axis in spanned if axis not in axes]
+        open_ended = [axis for index, axis in enumerate(axes) if self._is_open_ended(index)]
+        ends = self.ends
+        if open_ended:
+            ends = where(constant(np.isin(axes, open_ended)), 0, ends)  # so that the rest may fit in 32 bits
+        bounds = [self.starts, ends, self.steps]
+        if axes != list(spanned):
+            order = [axes.index(axis) if axis in axes else len(axes) for axis in spanned]
+            bounds = [vector(bound, filler)[order] for bound, filler in zip(bounds, (0, 0, 1))]
+        starts, ends, steps = bounds
+        return StridedSlice(starts, ends, steps, _bit_mask(whole), _bit_mask([*whole, *open_ended]))
+
+    def for_every_axis(self, x: Tensor) -> StridedSlice:
+        """For axes that are computed."""
+        rank = rank_of(x)
+        is_for_axis = (self.axes % rank).unsqueeze(1).eq(arange(rank))
+
+        def spread(given: Tensor, otherwise: Tensor | int) -> Tensor:
+            chosen = where(is_for_axis, given.unsqueeze(1), 0).sum(0)
+            return where(is_for_axis.max(0), chosen, otherwise)
+
+        return StridedSlice(spread(self.starts, 0), spread(self.ends, x.dims()), spread(self.steps, 1))
+
+    def _is_open_ended(self, index: int) -> bool:
         """Whether the slice at this index is seen to run to the end of its axis."""
         if self.ends.const is None or self.steps.const is None:
             return False
         return int(self.ends.const[index]) * int(np.sign(self.steps.const[index])) >= _OPEN_END
 
 
+def _bit_mask(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
 @plain_form("Range", ignores=["stash_type"])
-def range_of_int64(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor | None:
+def range_of_indices(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor | None:
+    """The numbers are int32 or int64."""
     dtype = start.dtype
-    if dtype == np.int64:
+    if dtype in (np.int32, np.int64):
         return None
     if dtype.kind in "iu":
         return arange(start, limit, delta).astype(dtype)

@@ -6,28 +6,48 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from graphport.errors import Unsupported
 from graphport.ir import Array, Tensor, arange, concat, constant, full, op, values, where
+from graphport.ir.tensor import builder_of
+from graphport.maths.checks import assume_never_negative
 from graphport.passes.decompose.indexing import scatter_rows
-from graphport.passes.decompose.registry import decomposition
+from graphport.passes.decompose.registry import decomposition, plain_form
 
 _DTYPES = {"string": values.STRING, "int64": np.dtype(np.int64), "float": np.dtype(np.float32)}
 # By the kind of the entries: the attribute that gives the default, and its own default.
 _DEFAULTS = {"O": ("default_string", b"_Unused"), "i": ("default_int64", -1), "f": ("default_float", -0.0)}
+_PLAIN_ATTRIBUTES = {"keys_tensor", "values_tensor", "default_tensor"}
 
 
 def look_up(x: Tensor, keys: Array, entries: Array, default: object) -> Tensor:
-    """The entry for each element of `x`. Of equal keys, the last counts.
-
-    A hash table would need an initializer, which a GraphDef cannot name. Unique needs none, and numbers what it meets
-    in order: with the keys ahead of `x`, a key's number is its place, and anything else gets a higher one.
-    """
+    """The entry for each element of `x`. Of equal keys, the last counts."""
     table = dict(zip(keys.tolist(), entries.tolist()))
-    distinct = constant(np.array(list(table), keys.dtype))
-    _, _, numbers = op.Unique(concat([distinct, x.reshape(-1)]), sorted=0, outputs=3)
-    places = op.Min(numbers.assume([None])[len(table) :], len(table))
     results = constant(np.array([*table.values(), default], entries.dtype))
-    return results[places].reshape(x.dims())
+    return results[_places_among(np.array(list(table), keys.dtype), x)]
+
+
+def _places_among(keys: Array, x: Tensor) -> Tensor:
+    """A LabelEncoder in its plain form: it gives a key's place among distinct ones, and their number for any other."""
+    columns = {"keys_tensor": keys, "values_tensor": np.arange(len(keys)), "default_tensor": np.array([len(keys)])}
+    places = ir.Value(type=ir.TensorType(ir.DataType.INT64), shape=x.value.shape)
+    encoded = {name: ir.AttrTensor(name, values.stored(column)) for name, column in columns.items()}
+    builder_of([x]).add("ai.onnx.ml", "LabelEncoder", [x.value], encoded, [places])
+    return assume_never_negative(Tensor(places))
+
+
+@decomposition("ai.onnx.ml.LabelEncoder", ignores=["values_tensor", "default_tensor"])
+def places_by_unique(x: Tensor, *, keys_tensor: Array) -> Tensor:
+    """Unique numbers what it meets in order. With the keys ahead of `x`, anything else gets a higher number."""
+    count = len(keys_tensor)
+    _, _, numbers = op.Unique(concat([constant(keys_tensor), x.reshape(-1)]), sorted=0, outputs=3)
+    return op.Min(numbers.assume([None])[count:], count).reshape(x.dims())
+
+
+def _is_plain(keys: Array, entries: Array, default: object) -> bool:
+    gives_places = entries.dtype == np.int64 and np.array_equal(entries, np.arange(len(keys))) and default == len(keys)
+    return bool(gives_places) and len(set(keys.tolist())) == len(keys)
 
 
 def _column(attributes: Mapping[str, Any], prefix: str) -> Array | None:
@@ -39,17 +59,20 @@ def _column(attributes: Mapping[str, Any], prefix: str) -> Array | None:
     return attributes.get(f"{prefix}_tensor")
 
 
-@decomposition("ai.onnx.ml.LabelEncoder")
+@plain_form("ai.onnx.ml.LabelEncoder")
 def label_encoder(x: Tensor, **attributes: Any) -> Tensor | None:
     keys = _column(attributes, "keys")
     entries = _column(attributes, "values")
     if keys is None or entries is None:
-        return None
+        raise Unsupported("it must list its keys and their values")
     default = attributes.get("default_tensor", attributes.get(*_DEFAULTS[entries.dtype.kind]))
     stored = np.asarray(constant(default, entries.dtype).const)
-    y = look_up(x, keys, entries, stored.flat[0])
-    if keys.dtype.kind == "f" and np.isnan(keys).any():
-        return where(op.IsNaN(x), constant(entries[np.isnan(keys)][-1], entries.dtype), y)
+    is_nan = np.isnan(keys) if keys.dtype.kind == "f" else np.zeros(len(keys), bool)
+    if attributes.keys() == _PLAIN_ATTRIBUTES and not is_nan.any() and _is_plain(keys, entries, stored.flat[0]):
+        return None
+    y = look_up(x, keys[~is_nan], entries[~is_nan], stored.flat[0])
+    if is_nan.any():
+        return where(op.IsNaN(x), constant(entries[is_nan][-1], entries.dtype), y)
     return y
 
 

@@ -49,9 +49,8 @@ def one_hot(indices: Tensor, depth: Tensor, off_and_on: Tensor, *, axis: int = -
 
 @rule("NonZero")
 def non_zero(flags: Tensor) -> Tensor:
-    if flags.known_shape is None:
-        return tf.Where(flags).assume([None, None]).transpose()
-    return tf.Where(flags).reshape(1, -1)
+    rank = None if flags.known_shape is None else flags.rank
+    return tf.Where(flags).assume([None, rank]).transpose()
 
 
 @early_rule("ReverseSequence")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphport.exporter.tensorflow import ops
 from graphport.exporter.tensorflow.registry import LATE_RULES, rule
-from graphport.ir import Tensor, op
+from graphport.ir import Tensor, constant, op, where
 from graphport.ir.own import DOMAIN, OWN_OPS
 from graphport.ir.rewrite import Results
+from graphport.schemas.nd4j import stop_gradient
 
 
 def enter_declared_ops() -> None:
@@ -30,8 +33,25 @@ def _as_declared(op_type: str, outputs: Sequence[Tensor], *inputs: Tensor, **att
     return results
 
 
+@rule(f"{DOMAIN}.fake_quant")
+def fake_quant(x: Tensor, least: Tensor, most: Tensor, *, bits: int, narrow: bool) -> Tensor | None:
+    """By the ops that pass gradients straight through, as the lowering would not."""
+    is_per_channel = least.rank == 1 and least.shape == most.shape == x.shape[-1:]
+    if x.dtype != np.float32 or not (is_per_channel or least.rank == most.rank == 0):
+        return None
+    op_type = "FakeQuantWithMinMaxVarsPerChannel" if is_per_channel else "FakeQuantWithMinMaxVars"
+    result: Tensor = ops.emit(op_type, x, least, most, num_bits=bits, narrow_range=narrow)
+    return result
+
+
+@rule(f"{DOMAIN}.floor_through")
+def floor_through(x: Tensor) -> Tensor:
+    still = stop_gradient(x)
+    return op.Floor(still) + where(op.IsInf(still), 0, x - still)
+
+
 @rule(f"{DOMAIN}.check")
 def check(x: Tensor, ok: Tensor, *, cause: str) -> Tensor:
     if ok.known_shape != ():
         ok = op.ReduceMin(ok, keepdims=0)
-    return ops.asserted(x, ok, cause)
+    return ops.after(ops.tf.Assert(ok, [constant(cause.encode(), object)]), x)

@@ -2,52 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-import numpy as np
-
-from graphport.exporter.tensorflow.ops import tf
-from graphport.exporter.tensorflow.registry import early_rule
-from graphport.ir import Tensor, vector
-
-
-def _seeds(seed: float | None) -> dict[str, int]:
-    """Two zeros would mean no seed to TensorFlow."""
-    return {} if seed is None else {"seed": 1, "seed2": int(np.float32(seed).view(np.int32))}
+from graphport.exporter.tensorflow.ops import emit, tf
+from graphport.exporter.tensorflow.registry import EARLY_RULES, early_rule
+from graphport.ir import Tensor
+from graphport.passes.decompose.random import seed_pair
 
 
-@early_rule("RandomUniform", "RandomUniformLike", ignores=["dtype"])
-def uniform(
-    outputs: Sequence[Tensor],
-    like: Tensor | None = None,
-    *,
-    shape: Sequence[int] = (),
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    sizes = vector(shape) if like is None else like.dims()
-    unit: Tensor = tf.RandomUniform(sizes, dtype=outputs[0].dtype, **_seeds(seed))
-    return unit * (high - low) + low
+def _draw(op_type: str, outputs: Sequence[Tensor], like: Tensor, *, seed: float | None = None) -> Tensor:
+    result: Tensor = emit(op_type, like.dims(), dtype=outputs[0].dtype, **seed_pair(seed))
+    return result
 
 
-@early_rule("RandomNormal", "RandomNormalLike", ignores=["dtype"])
-def normal(
-    outputs: Sequence[Tensor],
-    like: Tensor | None = None,
-    *,
-    shape: Sequence[int] = (),
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    sizes = vector(shape) if like is None else like.dims()
-    unit: Tensor = tf.RandomStandardNormal(sizes, dtype=outputs[0].dtype, **_seeds(seed))
-    return unit * scale + mean
+EARLY_RULES.add(
+    {
+        "RandomNormalLike": functools.partial(_draw, "RandomStandardNormal"),
+        "RandomUniformLike": functools.partial(_draw, "RandomUniform"),
+    },
+    ignores=["dtype"],
+)
 
 
 @early_rule("Multinomial", ignores=["dtype"])
 def multinomial(
     outputs: Sequence[Tensor], logits: Tensor, *, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    return tf.Multinomial(logits, sample_size, output_dtype=outputs[0].dtype, **_seeds(seed))
+    return tf.Multinomial(logits, sample_size, output_dtype=outputs[0].dtype, **seed_pair(seed))

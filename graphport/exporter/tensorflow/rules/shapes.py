@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import rule
-from graphport.ir import Array, Tensor, arange, constant, dims, full, rank_of, vector, where, zero
+from graphport.ir import Array, Tensor, arange, constant, dims, rank_of, vector, where, zero
 from graphport.passes.decompose.facts import is_size
 from graphport.passes.decompose.padding import is_zero_fill, mirror_mode, pad_pairs
 from graphport.passes.decompose.shapes import Slices, reachable_limit
@@ -72,38 +72,17 @@ def strided_slice(
 ) -> Tensor:
     slices = Slices.of(x, starts, ends, axes, steps)
     chosen = slices.axes.const
-    if chosen is not None and (x.known_shape is not None or (chosen >= 0).all()):
-        return _slice_known_axes(x, slices, [int(axis + x.rank if axis < 0 else axis) for axis in chosen])
-    zeros = full(rank_of(x), 0, np.int64)
-    places = (slices.axes % rank_of(x)).unsqueeze(1)
-    starts = tf.TensorScatterUpdate(zeros, places, slices.starts)
-    ends = tf.TensorScatterUpdate(x.dims(), places, slices.ends)
-    steps = tf.TensorScatterUpdate(zeros + 1, places, slices.steps)
-    return tf.StridedSlice(x, starts, ends, steps)
-
-
-def _slice_known_axes(x: Tensor, slices: Slices, axes: Sequence[int]) -> Tensor:
-    if not axes:
+    if chosen is None or (x.known_shape is None and (chosen < 0).any()):
+        bounds = slices.for_every_axis(x)
+        return tf.StridedSlice(x, bounds.starts, bounds.ends, bounds.steps)
+    if not chosen.size:
         return x
-    spanned = range(max(axes) + 1)
-    whole = [axis for axis in spanned if axis not in axes]
-    open_ended = [axis for index, axis in enumerate(axes) if slices.is_open_ended(index)]
-    ends = slices.ends
-    if open_ended:
-        ends = where(constant(np.isin(axes, open_ended)), 0, ends)  # so that the rest may fit in 32 bits
-    bounds = [slices.starts, ends, slices.steps]
-    if list(axes) != list(spanned):
-        order = [axes.index(axis) if axis in axes else len(axes) for axis in spanned]
-        bounds = [vector(bound, 1)[order] for bound in bounds]
-    end_mask = _bit_mask([*whole, *open_ended])
-    if x.dtype.kind == "i" and len(spanned) == 1 and len(x.known_shape or ()) <= 1:
+    bounds = slices.for_leading_axes(x)
+    vectors = [bounds.starts, bounds.ends, bounds.steps]
+    if x.dtype.kind == "i" and bounds.starts.shape == (1,) and len(x.known_shape or ()) <= 1:
         # While loading, TensorFlow evaluates slices of shapes by stricter rules of its own, unless they end in "...".
-        return tf.StridedSlice(x, *(vector(bound, 1) for bound in bounds), end_mask=end_mask, ellipsis_mask=2)
-    return tf.StridedSlice(x, *bounds, begin_mask=_bit_mask(whole), end_mask=end_mask)
-
-
-def _bit_mask(axes: Sequence[int]) -> int:
-    return sum(1 << axis for axis in axes)
+        return tf.StridedSlice(x, *(vector(each, 1) for each in vectors), end_mask=bounds.end_mask, ellipsis_mask=2)
+    return tf.StridedSlice(x, *vectors, begin_mask=bounds.begin_mask, end_mask=bounds.end_mask)
 
 
 @rule("Expand")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.tensorflow_export.helper import floats, ints, row
+from tests.export_cases.one_op import floats, ints, row
 
 END = np.iinfo(np.int64).max
 _rng = np.random.default_rng(1)
