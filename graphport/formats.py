@@ -44,6 +44,7 @@ _ROWS = (
     Format(
         "tflite",
         "importer.tflite",
+        "exporter.tflite",
         suffixes=(".tflite", ".lite"),
         magic=(4, b"TFL3"),
         wraps=("graphdef",),  # a Flex operator is a TensorFlow node

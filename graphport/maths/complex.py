@@ -77,15 +77,13 @@ def modulus(z: Tensor) -> Tensor:
         return abs(z)
     re = real(z)
     im = imag(z)
-    if re.dtype == np.float32:  # as doubles, the squares neither overflow nor vanish
-        re = re.astype(np.float64)
-        im = im.astype(np.float64)
-        square = re * re + im * im
-        return where(square.eq(0), 0, op.Sqrt(square)).astype(np.float32)  # the root has no slope at 0
-    high = op.Max(abs(re), abs(im))
-    low = op.Min(abs(re), abs(im))
-    ratio = where(high.eq(low), 1, low / high)
-    return high * op.Sqrt(1 + ratio * ratio)
+    # In units of the larger part, the squares neither overflow nor vanish.
+    larger = op.Max(abs(re), abs(im))
+    is_origin = larger.eq(0)
+    unit = where(is_origin | op.IsInf(larger), 1, larger)
+    re = where(is_origin, 1, re) / unit  # the root has no slope at 0
+    im = im / unit
+    return where(is_origin, 0, unit * op.Sqrt(re * re + im * im))
 
 
 def angle(z: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def optimize(graph: Graph) -> None:
     simplify(graph, windows.rules)
 
 
-def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none) -> None:
+def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none, *, for_onnxruntime: bool = True) -> None:
     """For a prepared graph whose weights will not change again. It lowers the own ops, but for those to `keep`."""
     simplify(graph, Folding())
     recognize(graph)
@@ -131,7 +131,8 @@ def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none) -> None:
     simplify(graph, Folding(), windows.rules, affine.squeezes, fixed_reshapes)
     rewrite(graph, first_of(affine.rules, strides.rules))
     strides.stride_early(graph)
-    suit_integer_kernels(graph)
+    if for_onnxruntime:
+        suit_integer_kernels(graph)
     freeze(graph)
 
 
