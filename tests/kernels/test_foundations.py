@@ -181,3 +181,17 @@ def test_an_install_with_nowhere_to_cache(tmp_path):
     )
     output = python("-c", script, folder=tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked), NUMBA_CACHE_DIR="")
     assert output.split() == [str(blocked.with_name("elementwise.py")), "[3.]"]
+
+
+def test_the_pool_never_lends_memory_twice_and_merges_what_comes_back(rng, monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(memory, "CHUNK", 1 << 22)
+    first = memory.empty(1 << 15, "uint8").ctypes.data
+    held = {}
+    for mark in rng.integers(20, size=500).tolist():
+        assert (held.pop(mark, np.array(mark)) == mark).all()
+        held[mark] = memory.empty(int(rng.integers(1 << 15, 1 << 17)), "uint8")
+        held[mark].fill(mark)
+        assert held[mark].ctypes.data % memory.ALIGNMENT == 0
+    held.clear()
+    assert memory.empty(1 << 22, "uint8").ctypes.data == first

@@ -1,15 +1,19 @@
 """Arrays for kernels: aligned, recycled, and seen as flat memory.
 
-A fresh page costs more to fault in than to fill, so large arrays come from a pool. A block returns to the pool only
-when its array and every view of it are gone, so nothing that a caller holds is ever overwritten.
+A fresh page costs more to fault in than to fill, so large arrays are cut from chunks that are kept. Free neighbors
+merge, which lets the memory of one step's activations serve its gradients, and batches of any other size. A piece is
+free only when its array and every view of it are gone, so nothing that a caller holds is ever overwritten.
 """
 
-import ctypes
+import bisect
+import itertools
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,40 +21,90 @@ from numpy.typing import DTypeLike
 ALIGNMENT = 64
 POOLED_FROM = 1 << 15  # bytes; malloc recycles smaller blocks well by itself
 POOL_LIMIT = 1 << 29  # the most bytes that are kept idle
+CHUNK = 1 << 26  # bytes, of which only those that are ever used take memory
+
+
+class _Piece(NamedTuple):
+    chunk: int
+    start: int
+    stop: int
 
 
 class _Loan(weakref.ref):
-    """Watches an array, and carries its block back to the pool."""
+    """Watches an array, and carries its piece back to the pool."""
 
-    __slots__ = ("block",)
-    block: memoryview
+    __slots__ = ("piece",)
+    piece: _Piece
 
 
-class _SizeClass:
-    """The blocks of one size. There is no lock, as each moves by one atomic `append` or `pop`."""
+class _Pool:
+    """Each change to the free list is one assignment, so a signal's exception can at worst lose a piece."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.idle = deque[_Loan](maxlen=POOL_LIMIT // size)
-        self._buffer_type = ctypes.c_char * size  # a view of a block that can have attributes
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._chunks: dict[int, memoryview] = {}
+        self._numbers = itertools.count()
+        self._free: list[_Piece] = []  # in order
+        self._loans: dict[int, _Loan] = {}
+        self._returned = deque[_Loan]()
 
-    def lend(self, count: int, dtype: DTypeLike) -> np.ndarray:
-        try:
-            block = self.idle.pop().block
-        except IndexError:
-            trim()
-            block = _aligned(self.size)
-        buffer = self._buffer_type.from_buffer(block)
-        owner = np.frombuffer(memoryview(buffer), dtype, count)  # NumPy makes this the base of every later view
+    def lend(self, count: int, dtype: DTypeLike, size: int) -> np.ndarray:
+        piece = self._collect(size) or self._cut(size)
+        owner = np.frombuffer(self._chunks[piece.chunk], dtype, count, piece.start)  # the base of every later view
         # The callback is a built-in. One written in Python would swallow the exception of a signal that came during
         # the kernel before it, and that is when most signals come.
-        loan = _Loan(owner, self.idle.append)
-        loan.block = block
-        buffer.loan = loan  # type: ignore[attr-defined]
+        loan = _Loan(owner, self._returned.append)
+        loan.piece = piece
+        self._loans[id(loan)] = loan
         return owner
 
+    def trim(self, limit: int) -> None:
+        """If more than `limit` bytes are idle, let go of the chunks that are wholly so."""
+        self._collect(0)
+        if sum(piece.stop - piece.start for piece in self._free) > limit:
+            idle = {piece.chunk for piece in self._free if piece.stop - piece.start == len(self._chunks[piece.chunk])}
+            self._free = [piece for piece in self._free if piece.chunk not in idle]
+            for number in idle:
+                del self._chunks[number]
 
-_size_classes: dict[int, _SizeClass] = {}
+    def _collect(self, size: int) -> _Piece | None:
+        """Take back what has been returned. The latest piece of just this size is kept out: it is still in cache."""
+        fitting = None
+        while self._returned:
+            piece = self._loans.pop(id(self._returned.pop())).piece
+            if fitting is None and piece.stop - piece.start == size:
+                fitting = piece
+            else:
+                self._merge(piece)
+        return fitting
+
+    def _merge(self, piece: _Piece) -> None:
+        chunk, start, stop = piece
+        free = self._free
+        first = last = bisect.bisect(free, piece)
+        if first > 0 and free[first - 1].chunk == chunk and free[first - 1].stop == start:
+            first -= 1
+            start = free[first].start
+        if last < len(free) and free[last].chunk == chunk and free[last].start == stop:
+            stop = free[last].stop
+            last += 1
+        free[first:last] = [_Piece(chunk, start, stop)]
+
+    def _cut(self, size: int) -> _Piece:
+        """From the first piece that is large enough, which keeps to pages that have been used before."""
+        for index, (chunk, start, stop) in enumerate(self._free):
+            if stop - start >= size:
+                rest = [_Piece(chunk, start + size, stop)] if stop - start > size else []
+                self._free[index : index + 1] = rest
+                return _Piece(chunk, start, start + size)
+        self.trim(0)  # any idle chunk has proved too small
+        number = next(self._numbers)
+        self._chunks[number] = _aligned(max(size, CHUNK))
+        self._free.append(_Piece(number, 0, max(size, CHUNK)))
+        return self._cut(size)
+
+
+_pool = _Pool()
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -59,17 +113,22 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     size = count * np.dtype(dtype).itemsize
     if not POOLED_FROM <= size <= POOL_LIMIT:
         return np.empty(shape, dtype)
-    size = round_up(size, 1 << (size.bit_length() - 3))  # four classes to each power of two
-    size_class = _size_classes.get(size) or _size_classes.setdefault(size, _SizeClass(size))
-    return size_class.lend(count, dtype).reshape(shape)
+    # Waiting could deadlock a signal handler or a forked child, and the pool is seldom busy.
+    if not _pool.lock.acquire(blocking=False):
+        return np.frombuffer(_aligned(size), dtype).reshape(shape)
+    try:
+        return _pool.lend(count, dtype, round_up(size, ALIGNMENT)).reshape(shape)
+    finally:
+        _pool.lock.release()
 
 
-def trim() -> None:
-    """Free the idle blocks if there are too many."""
-    size_classes = list(_size_classes.values())
-    if sum(each.size * len(each.idle) for each in size_classes) > POOL_LIMIT:
-        for each in size_classes:
-            each.idle.clear()
+def trim(limit: int = POOL_LIMIT) -> None:
+    """Free idle memory if there is more than this."""
+    if _pool.lock.acquire(blocking=False):
+        try:
+            _pool.trim(limit)
+        finally:
+            _pool.lock.release()
 
 
 def workspace(count: int, dtype: DTypeLike) -> np.ndarray:
