@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +14,7 @@ import numpy as np
 from graphport import sources
 from graphport.datasets import images
 from graphport.datasets.columns import Column
+from graphport.datasets.numerals import is_number
 from graphport.datasets.table import Table, listed, read_table
 from graphport.datasets.text import Text, tokenized
 from graphport.errors import InvalidInput, naming_file
@@ -149,7 +149,10 @@ class Reader:
             return [table.require(name) for name in self.preparation.columns]
         if self.preparation.tokenizer is None and port.dtype != values.STRING:
             paths = [name for name in left if images.is_image(Path(table.texts(name)[0]))]
-            return paths if paths and images.takes_images(port) else left
+            if paths and images.takes_images(port):
+                return paths
+            with_numbers = [name for name in left if any(map(is_number, table.texts(name)))]
+            return with_numbers if len(with_numbers) == _width(port) else left
         named = table.find("text")
         return [named] if named in left and named else [name for name in left if not table.is_numeric(name)]
 
@@ -164,7 +167,9 @@ class Reader:
             return self.from_texts(texts[0] if len(texts) == 1 else list(zip(*texts)))
         if len(columns) == 1 and images.is_image(Path(table.texts(columns[0])[0])):
             return self._from_images([folder / name for name in table.texts(columns[0])], ports)
-        if len(ports) > 1 or not dims.may_equal([_width(ports[0])], [len(columns)]) or not columns:
+        if not columns:
+            raise InvalidInput(f"No column is left for {ports[0]}; the table has {listed(table.names)}")
+        if len(ports) > 1 or _width(ports[0]) not in (None, len(columns)):
             is_text = not all(map(table.is_numeric, columns)) and ports[0].dtype != values.STRING
             advice = "Text needs --tokenizer, and --columns" if is_text else "--columns"
             raise InvalidInput(
@@ -221,8 +226,9 @@ def _target_columns(table: Table, target: str) -> list[str]:
 
 def _width(port: Port) -> int | None:
     """How many numbers a sample has."""
-    sides = port.shape and port.shape[1:]
-    return math.prod(map(int, sides)) if sides is not None and dims.is_static(sides) else None
+    if port.shape is None:
+        return None
+    return dims.static_size(dims.named(port.shape[1:]))
 
 
 def _gathered(table: Table, columns: list[str], port: Port) -> Array:
@@ -230,4 +236,6 @@ def _gathered(table: Table, columns: list[str], port: Port) -> Array:
         matrix = np.array([table.texts(name) for name in columns], object).T
     else:
         matrix = np.stack([table.numbers(name) for name in columns], 1)
-    return matrix if _width(port) is None or not port.shape else matrix.reshape(len(matrix), *port.shape[1:])  # type: ignore[arg-type]
+    if port.shape is None or _width(port) is None:
+        return matrix
+    return matrix.reshape(len(matrix), *map(int, dims.named(port.shape[1:])))

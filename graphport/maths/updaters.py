@@ -22,26 +22,26 @@ class Updater:
     def __call__(self, w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
         """The new weight, then its new moments. The first coefficient scales the gradient, as clipping does."""
         scale, *others = coefficients
-        return self.formula(w, scale * g, moments, others, sqrt)
+        return self.formula(w, _times(scale, g), moments, others, sqrt)
 
 
 def _descent(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay = coefficients[:2]
-    return [w - rate * (g + decay * w)]
+    return [w - rate * _decayed(g, w, decay)]
 
 
 def _momentum(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay, momentum = coefficients[:3]
-    velocity = momentum * moments[0] + (g + decay * w)
+    velocity = momentum * moments[0] + _decayed(g, w, decay)
     return [w - rate * velocity, velocity]
 
 
 def _adam(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
     rate, decay, shrink, mean_share, square_share, correction, epsilon = coefficients
-    g = g + decay * w
+    g = _decayed(g, w, decay)
     mean = moments[0] + mean_share * (g - moments[0])
     square = moments[1] + square_share * (g * g - moments[1])
-    return [shrink * w - rate * mean / (sqrt(square) * correction + epsilon), mean, square]
+    return [_times(shrink, w) - rate * mean / (sqrt(square) * correction + epsilon), mean, square]
 
 
 def before_adam(w: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> Operand:
@@ -49,6 +49,17 @@ def before_adam(w: Operand, moments: Operands, coefficients: Operands, sqrt: Roo
     _, rate, _, shrink, _, _, correction, epsilon = coefficients
     mean, square = moments
     return (w + rate * mean / (sqrt(square) * correction + epsilon)) / shrink
+
+
+# NumPy makes a pass over an array for each operation, so those that change nothing are left out.
+
+
+def _times(factor: Operand, x: Operand) -> Operand:
+    return x if isinstance(factor, float) and factor == 1 else factor * x
+
+
+def _decayed(g: Operand, w: Operand, decay: Operand) -> Operand:
+    return g if isinstance(decay, float) and decay == 0 else g + decay * w
 
 
 DESCENT = Updater(_descent)

@@ -13,7 +13,7 @@ _Row = TypeVar("_Row")
 
 
 def non_negative(name: str, value: object, below: float = math.inf) -> float:
-    if isinstance(value, numbers.Real) and 0 <= float(value) < below:
+    if isinstance(value, float | numbers.Real) and 0 <= float(value) < below:
         return float(value)
     limit = "" if below == math.inf else f" and below {below}"
     raise InvalidInput(f"{name} must be a finite number, at least 0{limit}, not {value!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ from graphport.training.identity import checksum
 
 Data = Mapping[str, ArrayLike | Stored | Lazy]
 Batch = tuple[dict[str, Array], Array | None]
+
+PART_TOKENS = 1024  # products are no faster with more rows
 
 _BATCH_SIZE = 32
 _SORTED_BATCHES = 32  # how many batches' samples are sorted by length together
@@ -56,6 +59,7 @@ class Padding:
     lengths: Array
     inputs: frozenset[str]
     in_target: bool
+    is_divisible: bool = False  # whether a batch with many tokens is to be computed in parts
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,19 @@ class Samples:
             some = slice(start, start + _SORTED_BATCHES)
             batches[some] = batching.deal(self.by_length(np.concatenate(batches[some])))
         return [batches[index] for index in rng.permutation(len(batches))]
+
+    def parts(self, rows: Array) -> list[Array]:
+        """A batch in pieces of a bounded number of tokens, each padded only to its own longest."""
+        if self.padding is None or not self.padding.is_divisible:
+            return [rows]
+        found = []
+        left = self.by_length(rows)
+        while left.size:
+            count = math.ceil(self.lengths(left)[0] * len(left) / PART_TOKENS)
+            size = math.ceil(len(left) / count)
+            found.append(left[:size])
+            left = left[size:]
+        return found
 
     def by_length(self, rows: Array) -> Array:
         """The longest first."""

@@ -173,15 +173,10 @@ class Run:
 
     def _find_padding(self) -> None:
         """This comes before any resuming, so that the first weights always decide."""
-        self._samples = self._trimmed(self._samples)
+        batching = self._settings.batching
+        self._samples = padding.without_padding(self._samples, self._trainer, batching)
         if self._held_out is not None:
-            self._held_out = self._trimmed(self._held_out)
-
-    def _trimmed(self, samples: Samples) -> Samples:
-        trimmed = padding.with_padding(samples, self._trainer)
-        if trimmed.padding is not None and padding.ignores_padding(self._trainer, trimmed, self._settings.batching):
-            return trimmed
-        return samples
+            self._held_out = padding.without_padding(self._held_out, self._trainer, batching)
 
     def _resume(self, saved: Checkpoint) -> Progress:
         state = resuming.resumed_state(saved, self._trainer, self._recipe, self._samples)
@@ -242,18 +237,21 @@ class Run:
         try:
             for rows in progress.track(batches[done.batches :], f"Epoch {number} of {settings.epochs}"):
                 trainer.lr_factor = schedule.factor((number - 1) * per_epoch + done.batches // trainer.accumulate)
-                self._train_batch(take(rows), is_last=rows is batches[-1])
+                self._train_batch(list(map(take, self._samples.parts(rows))), is_last=rows is batches[-1])
         except Diverged as error:
             raise Diverged(f"Stopped in epoch {number}, at batch {done.batches + 1}. {error}") from None
 
-    def _train_batch(self, batch: Batch, is_last: bool) -> None:
+    def _train_batch(self, parts: list[Batch], is_last: bool) -> None:
         trainer = self._trainer
-        trainer.step(*batch)
+        if len(parts) == 1:
+            trainer.step(*parts[0])
+        else:
+            trainer.step_in_parts(parts)
         if is_last:
             trainer.flush()
         is_due = self._is_time_to_save() and not (is_last or trainer.state.pending_batches)
         if is_due or is_last:  # weights are kept only once they are seen to give a finite loss
-            trainer.confirm(*batch)
+            trainer.confirm(*parts[-1])
         assert trainer.tally is not None
         self._progress.batches += 1
         self._progress.tally = trainer.tally
@@ -278,7 +276,8 @@ class Run:
         assert self._held_out is not None
         self._trainer.tally = Tally()
         for rows in self._settings.batching.deal(self._held_out.by_length(self._held_out.rows)):
-            self._trainer.evaluate(*take(rows))
+            for part in self._held_out.parts(rows):
+                self._trainer.evaluate(*take(part))
         return self._trainer.tally
 
     def _is_time_to_save(self) -> bool:

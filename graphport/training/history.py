@@ -30,12 +30,14 @@ class Epoch:
 
     @staticmethod
     def of(number: int, metric: str | None, trained: Tally, held_out: Tally | None, lr: float) -> Epoch:
-        metrics = dict[str, float | None]()
+        figures: dict[str, float] = {"lr": lr}
+        if held_out is not None:
+            figures["validation"] = held_out.mean_loss
         if metric is not None:
-            metrics[metric] = _mean(trained.metric, trained.count)
-            metrics[f"validation_{metric}"] = held_out and _mean(held_out.metric, held_out.count)
-        validation = held_out and _mean(held_out.loss, held_out.weight)
-        return Epoch(number, _mean(trained.loss, trained.weight), validation, lr=lr, **metrics)
+            figures[metric] = trained.mean_metric
+        if metric is not None and held_out is not None:
+            figures[f"validation_{metric}"] = held_out.mean_metric
+        return Epoch(number, trained.mean_loss, **figures)
 
     def figures(self) -> dict[str, float]:
         named = {
@@ -62,7 +64,3 @@ def write_history(path: Path, epochs: Iterable[Epoch]) -> None:
         for epoch in epochs:
             figures = {name: figure if math.isfinite(figure) else None for name, figure in epoch.figures().items()}
             file.write(json.dumps({"epoch": epoch.number, **figures, "lr": epoch.lr}).encode() + b"\n")
-
-
-def _mean(total: float, count: float) -> float:
-    return total / count if count else 0.0

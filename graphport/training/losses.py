@@ -44,6 +44,14 @@ class Tally:
     metric: float = 0.0
     count: float = 0.0  # what the metric was summed over
 
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.weight if self.weight else 0.0
+
+    @property
+    def mean_metric(self) -> float:
+        return self.metric / self.count if self.count else 0.0
+
     def __add__(self, other: Tally) -> Tally:
         return Tally(
             self.loss + other.loss, self.weight + other.weight, self.metric + other.metric, self.count + other.count

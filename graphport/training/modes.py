@@ -36,7 +36,7 @@ def has_dropout(graph: Graph) -> bool:
 
 def switch_on_dropout(graph: Graph) -> None:
     """Adds the input `RANDOM_KEY`."""
-    key = GraphBuilder(graph).input(RANDOM_KEY, np.int64, [2])
+    key = GraphBuilder(graph).input(RANDOM_KEY, np.int64, [3])
     layers = itertools.count()
     counters = _loop_counters(graph.model.graph, [])
 

@@ -21,6 +21,7 @@ from graphport.runtime.session import Session
 from graphport.training import modes, selection
 from graphport.training.adapters import Adapter, add_adapters
 from graphport.training.losses import LOSSES, Classification, Loss, LossOptions
+from graphport.training.narrowing import pick_tokens_early
 
 # The outputs of the graphs. The last two are followed by a weight's name.
 LOSS = "graphport/loss"
@@ -223,6 +224,7 @@ def _with_batch_statistics(graph: Graph, norms: list[ir.Node]) -> list[str]:
 def _fed(graph: Graph, names: Iterable[str]) -> Graph:
     """The graph in the forms that are quickest to train, with these weights as inputs."""
     for_training(graph)
+    pick_tokens_early(graph)
     main = graph.model.graph
     with GraphBuilder(graph) as builder:
         builder.seek(main[0])

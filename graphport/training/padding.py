@@ -10,17 +10,36 @@ import numpy as np
 from graphport.datasets.columns import Column
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Port
-from graphport.training.data import Batching, Padding, Samples, chunks
+from graphport.training.data import Batch, Batching, Padding, Samples, chunks
 from graphport.training.heads import padding_mask
-from graphport.training.losses import Classification
+from graphport.training.losses import Classification, Tally
 from graphport.training.state import State, Table
 from graphport.training.trainer import Trainer
+
+DIVIDED_FROM = 1 << 22  # parameters; a smaller model's activations are not worth the extra calls
 
 _PROBED = 4  # samples
 
 
-def with_padding(samples: Samples, trainer: Trainer) -> Samples:
-    """The same samples, whose batches end with their longest sequence."""
+def without_padding(samples: Samples, trainer: Trainer, batching: Batching) -> Samples:
+    """The same samples, whose batches end with their longest sequence if that changes nothing."""
+    trimmed = _trimmed(samples, trainer)
+    if trimmed.padding is None:
+        return samples
+    state = _without_blank_weights(trainer.state)
+    by_length = trimmed.by_length(trimmed.rows)
+    shortest = by_length[-(batching.size if batching.is_fixed else _PROBED) :]
+    if not _agree(trainer, state, samples.take(shortest), [trimmed.take(shortest)]):  # as with a plain mean over tokens
+        return samples
+    is_large = trainer.objective.parameter_count >= DIVIDED_FROM
+    if batching.is_fixed or samples.target is None or not is_large:
+        return trimmed
+    pair = by_length[[len(by_length) // 2, -1]]
+    is_divisible = _agree(trainer, state, trimmed.take(pair), [trimmed.take(row[None]) for row in pair])
+    return replace(trimmed, padding=replace(trimmed.padding, is_divisible=is_divisible))
+
+
+def _trimmed(samples: Samples, trainer: Trainer) -> Samples:
     mask = padding_mask(trainer.inputs)
     if mask is None or not _is_sequence(mask) or trainer.objective.statistics:  # a batch norm counts the padding too
         return samples
@@ -38,16 +57,14 @@ def with_padding(samples: Samples, trainer: Trainer) -> Samples:
     return replace(samples, padding=Padding(lengths, padded, in_target))
 
 
-def ignores_padding(trainer: Trainer, samples: Samples, batching: Batching) -> bool:
-    """Whether the shortest samples have the same loss without their padding. A plain mean over tokens has not."""
-    rows = samples.by_length(samples.rows)[-(batching.size if batching.is_fixed else _PROBED) :]
-    state = _without_blank_weights(trainer.state)
+def _agree(trainer: Trainer, state: State, batch: Batch, parts: list[Batch]) -> bool:
+    """Whether these parts together have the batch's loss."""
     try:
-        padded = trainer.probe(*replace(samples, padding=None).take(rows), state)
-        trimmed = trainer.probe(*samples.take(rows), state)
+        expected = trainer.probe(*batch, state).mean_loss
+        found = sum((trainer.probe(*part, state) for part in parts), Tally()).mean_loss
     except InvalidInput:
         return False
-    return padded != 0 and math.isclose(padded, trimmed, rel_tol=1e-5, abs_tol=1e-7)
+    return expected != 0 and math.isclose(expected, found, rel_tol=1e-5, abs_tol=1e-7)
 
 
 def _is_sequence(port: Port) -> bool:

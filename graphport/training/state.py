@@ -26,6 +26,9 @@ class Parameter:
         """The weight as the model holds it."""
         return self.weight
 
+    def moved(self, weight: Array, moments: tuple[Array, ...]) -> Parameter:
+        return Parameter(weight, moments)
+
     def copy(self) -> Self:
         return replace(self, weight=self.weight.copy("K"), moments=copy.deepcopy(self.moments))
 
@@ -59,6 +62,9 @@ class Table(Parameter):
         table = self.first * self.first.dtype.type(self.decay)
         table[self.rows] = self.weight[: len(self.rows)]
         return table
+
+    def moved(self, weight: Array, moments: tuple[Array, ...]) -> Table:
+        return replace(self, weight=weight, moments=moments)
 
     def look_up(self, rows: Array) -> Array:
         slots = self._slots[rows]
@@ -119,6 +125,13 @@ class State:
     pending: Mapping[str, Gradient] = field(default_factory=dict)  # summed over the batches since the last update
     pending_batches: int = 0
     previous: Previous | None = None
+
+    def weight_bytes(self) -> int:
+        return sum(parameter.weight.nbytes for parameter in self.parameters.values())
+
+    def proven(self) -> State:
+        """The same, once its weights have given a finite loss and need no way back."""
+        return State(self.parameters, self.statistics, self.steps, self.batches, self.pending, self.pending_batches)
 
     def arrays(self) -> Iterator[Array]:
         """Those that may still be views of the model's file."""

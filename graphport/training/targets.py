@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -22,9 +23,12 @@ def numbered(samples: Samples, trainer: Trainer, may_name_classes: bool) -> Samp
     if samples.target is None or samples.target.dtype.kind not in "OSU" or not isinstance(loss, Classification):
         return samples
     texts = np.asarray(samples.target).astype(str)
-    names, positions = np.unique(texts, return_inverse=True)
+    spellings, positions = np.unique(texts, return_inverse=True)
+    names = [unicodedata.normalize("NFC", spelling) for spelling in spellings.tolist()]  # macOS splits accents off
     ignored = {"": loss.options.ignore_label, str(loss.options.ignore_label): loss.options.ignore_label}
-    present = [name for name in names.tolist() if name not in ignored]
+    present = sorted(set(names) - ignored.keys())
+    if not present:
+        raise InvalidInput("None of the samples has a label")
     if not set(present) <= set(trainer.labels or ()):
         if _are_class_numbers(present, loss):
             return replace(samples, target=np.where(texts == "", loss.options.ignore_label, texts).astype(float))
@@ -33,7 +37,7 @@ def numbered(samples: Samples, trainer: Trainer, may_name_classes: bool) -> Samp
             raise InvalidInput(f"The validation data has labels that the training data lacks: {_some(unknown)}")
         trainer.labels = _class_names(present, loss)
     numbers = {name: number for number, name in enumerate(trainer.labels or ())} | ignored
-    return replace(samples, target=np.array([numbers[name] for name in names.tolist()])[positions])
+    return replace(samples, target=np.array([numbers[name] for name in names])[positions])
 
 
 def balanced_weights(samples: Samples, loss: Classification) -> list[float]:

@@ -8,8 +8,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +16,7 @@ from numpy.typing import ArrayLike
 from graphport import sources
 from graphport.datasets.labels import labels_of, set_labels
 from graphport.errors import Diverged, InvalidInput, Unsupported, naming_file
-from graphport.ir import Array, Graph, Port, garbage, values
+from graphport.ir import Array, Graph, Port, garbage
 from graphport.ir.graph import require_graph
 from graphport.ir.names import listed
 from graphport.runtime.kernels import threads as kernel_threads
@@ -38,21 +37,21 @@ ClassWeight = Sequence[float] | str | None
 BALANCED = "balanced"
 
 _ADVICE = "Try a lower learning rate. The last weights that gave a finite loss are kept"
+_NOTHING = Tally()
 _WORTH_COLLECTING = 1 << 23  # bytes
 
 
-@dataclass(frozen=True)
-class _Batch:
+class _Batch(NamedTuple):
     arrays: dict[str, Array]
     computation: Computation
+    part: int = 0
 
 
-@dataclass(frozen=True)
-class _Forward:
+class _Forward(NamedTuple):
     """A run as far as its loss. The other outputs are computed as they are asked for."""
 
     loss: float
-    tally: Tally | None
+    tally: Tally  # empty, unless it was asked for
     others: Iterator[tuple[str, Array]]
 
 
@@ -163,6 +162,7 @@ class Trainer:
     def graph(self) -> Graph:
         """The model with the current weights. Later steps do not change it."""
         with self._lock:
+            sources.require_unchanged(self.state.arrays())
             weights = {name: parameter.whole() for name, parameter in self.state.parameters.items()}
             graph = self._model.with_weights({**weights, **self.state.statistics})
         set_labels(graph, self.labels)
@@ -174,44 +174,57 @@ class Trainer:
         Raises `Diverged` if the loss or a new weight is not finite, and then holds the last good weights. A step that
         is interrupted has happened wholly or not at all.
         """
-        with self._turn():
+        return self.step_in_parts([(feeds, target)])
+
+    def step_in_parts(self, parts: Sequence[tuple[Feeds, ArrayLike | None]]) -> float:
+        """`step` on a batch that comes in parts, so that memory holds the activations of only one."""
+        with self._lock, kernel_threads.limit(self.threads):
             if self._class_weight == BALANCED:
                 raise InvalidInput("Only `fit` can balance the classes; for `step`, give a weight for each")
-            if not self.state.batches and self._trained_bytes() > _WORTH_COLLECTING:
+            if not self.state.batches and self.state.weight_bytes() > _WORTH_COLLECTING:
                 gc.collect()  # discarded graphs hold the first weights until the cycle collector runs
-            batch = self._batch(feeds, target, self.objective.backward)
-            forward = self._proven_forward(batch)
-            state = self._after_backward(batch, forward)
+            needs_tally = self.tally is not None or len(parts) > 1
+            tally = _NOTHING
+            gradients = dict[str, Gradient]()
+            for number, (feeds, target) in enumerate(parts):
+                batch = self._batch(feeds, target, self.objective.backward, number)
+                forward = self._proven_forward(batch, needs_tally)
+                of_part, statistics = self._backward(batch, forward)
+                if needs_tally:
+                    tally += forward.tally
+                gradients = updates.blended(gradients, of_part, forward.tally.weight / (tally.weight or 1))
+            state = updates.accumulated(self.state, gradients, statistics)
             if state.pending_batches < self.accumulate:
                 self.state = state
             else:
                 self._update(state, batch.computation.session.is_native(batch.arrays))
-            self._count(forward)
-        return forward.loss
+            self._count(tally)
+        return forward.loss if len(parts) == 1 else tally.mean_loss
 
     def flush(self) -> None:
         """Update now with the batches that have accumulated, if there are any."""
-        with self._turn():
+        with self._lock, kernel_threads.limit(self.threads):
             if self.state.pending_batches:
-                self._update(self.state, self._trained_bytes() > _WORTH_COLLECTING)
+                self._update(self.state, self.state.weight_bytes() > _WORTH_COLLECTING)
 
     def evaluate(self, feeds: Feeds, target: ArrayLike | None = None) -> float:
         """The loss on a batch, in inference mode and with no update."""
-        with self._turn():
-            forward = self._forward(self._batch(feeds, target, self.objective.forward), self.state)
-            self._count(forward)
+        with self._lock, kernel_threads.limit(self.threads):
+            batch = self._batch(feeds, target, self.objective.forward)
+            forward = self._forward(batch, self.state, needs_tally=self.tally is not None)
+            self._count(forward.tally)
         return forward.loss
 
     def confirm(self, feeds: Feeds, target: ArrayLike | None = None) -> None:
         """Try the current weights on a batch, as the next step would, and raise `Diverged` likewise."""
-        with self._turn():
+        with self._lock, kernel_threads.limit(self.threads):
             self._proven_forward(self._batch(feeds, target, self.objective.backward))
 
-    def probe(self, feeds: Feeds, target: ArrayLike | None, state: State) -> float:
-        """The loss of a batch in inference mode, under other weights."""
+    def probe(self, feeds: Feeds, target: ArrayLike | None, state: State) -> Tally:
+        """The figures of a batch in inference mode, under other weights."""
         computation = self.objective.forward if self.objective.has_modes else self.objective.backward
-        with self._turn():
-            return self._forward(self._batch(feeds, target, computation), state).loss
+        with self._lock, kernel_threads.limit(self.threads):
+            return self._forward(self._batch(feeds, target, computation), state, needs_tally=True).tally
 
     def step_graph(self) -> Graph:
         """The whole step as a graph of standard ops, which starts from the current state.
@@ -260,13 +273,7 @@ class Trainer:
             return 1e-3
         return suitable_rate(sum(size for name, size in self._sizes.items() if name not in self.objective.fresh))
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock, kernel_threads.limit(self.threads):
-            sources.require_unchanged(self.state.arrays())
-            yield
-
-    def _batch(self, feeds: Feeds, target: ArrayLike | None, computation: Computation) -> _Batch:
+    def _batch(self, feeds: Feeds, target: ArrayLike | None, computation: Computation, part: int = 0) -> _Batch:
         if isinstance(feeds, Features):
             arrays = feeds | self.objective.loss.conform(target)
             computation = feeds.rest
@@ -274,9 +281,10 @@ class Trainer:
             arrays = self.objective.conform(feeds, target)
         if fed := arrays.keys() & self.state.parameters.keys():
             raise InvalidInput(f"{min(fed)!r} is being trained, so it cannot be fed")
-        return _Batch(arrays, computation)
+        return _Batch(arrays, computation, part)
 
-    def _forward(self, batch: _Batch, state: State) -> _Forward:
+    def _forward(self, batch: _Batch, state: State, needs_tally: bool = False) -> _Forward:
+        sources.require_unchanged(state.arrays())
         loss = self.objective.loss
         given = batch.arrays | {CLASS_WEIGHT: self._by_class}
         arrays = given | self._state_feeds(batch, state)
@@ -292,7 +300,7 @@ class Trainer:
         prediction = early.pop(PREDICTION)
         loss.check(given, prediction.shape)
         value = float(early.pop(LOSS))
-        tally = None if self.tally is None else loss.tally(value, given, prediction)
+        tally = loss.tally(value, given, prediction) if needs_tally else _NOTHING
         return _Forward(value, tally, itertools.chain(early.items(), results))
 
     def _state_feeds(self, batch: _Batch, state: State) -> dict[str, Array]:
@@ -302,18 +310,18 @@ class Trainer:
             assert isinstance(table, Table)
             arrays[name] = table.look_up(_rows_of(table, name, batch.arrays[input_name]))
         if self.objective.has_modes:
-            arrays[RANDOM_KEY] = np.array([self.task.seed % (1 << 63), state.batches])
+            arrays[RANDOM_KEY] = np.array([self.task.seed % (1 << 63), state.batches, batch.part])
         return {**arrays, **state.statistics}
 
-    def _proven_forward(self, batch: _Batch) -> _Forward:
-        forward = self._forward(batch, self.state)
+    def _proven_forward(self, batch: _Batch, needs_tally: bool = False) -> _Forward:
+        forward = self._forward(batch, self.state, needs_tally)
         if not math.isfinite(forward.loss):
             self._diverge(batch, forward.loss)
-        if self.state.previous is not None:  # these weights are good, so the way back can go
-            self.state = replace(self.state, previous=None)
+        self.state = self.state.proven()
         return forward
 
-    def _after_backward(self, batch: _Batch, forward: _Forward) -> State:
+    def _backward(self, batch: _Batch, forward: _Forward) -> tuple[dict[str, Gradient], dict[str, Array]]:
+        """The gradients, and the new running statistics."""
         results = dict(forward.others)
         gradients: dict[str, Gradient] = {name: results[GRADIENT + name] for name in self.state.parameters}
         for name, input_name in self.objective.tables.items():
@@ -323,7 +331,7 @@ class Trainer:
         if suspect is not None and not all(map(updates.is_finite, gradients.values())):
             raise Diverged(f"The gradient is not finite, and neither is {suspect!r}. The weights are unchanged")
         statistics = {name: np.array(results[NEXT + name], old.dtype) for name, old in self.state.statistics.items()}
-        return updates.accumulated(self.state, gradients, statistics)
+        return gradients, statistics
 
     def _update(self, state: State, is_native: bool) -> None:
         lr = checks.non_negative("lr", self.lr) * self.lr_factor
@@ -357,12 +365,9 @@ class Trainer:
     def _restart(self, state: State) -> None:
         self.state = state.restarted(len(self.optimizer.updater.moments))
 
-    def _count(self, forward: _Forward) -> None:
-        if self.tally is not None and forward.tally is not None:
-            self.tally += forward.tally
-
-    def _trained_bytes(self) -> int:
-        return sum(parameter.weight.nbytes for parameter in self.state.parameters.values())
+    def _count(self, tally: Tally) -> None:
+        if self.tally is not None:
+            self.tally += tally
 
 
 def _rows_of(table: Table, name: str, rows: Array) -> Array:
@@ -375,6 +380,6 @@ def _rows_of(table: Table, name: str, rows: Array) -> Array:
 def _not_finite(arrays: Mapping[str, Array]) -> str | None:
     """The name of an array that holds NaN or an infinity."""
     for name, array in arrays.items():
-        if isinstance(array, np.ndarray) and values.is_float(array.dtype) and not np.isfinite(array).all():
+        if isinstance(array, np.ndarray) and array.dtype.kind in "fV" and not updates.is_finite(array):
             return name.removeprefix("graphport/")
     return None

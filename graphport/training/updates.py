@@ -28,9 +28,8 @@ def in_numpy(
     updater: Updater, w: Array, g: Array, moments: Sequence[Array], coefficients: Sequence[float]
 ) -> list[Array] | None:
     """For jobs that are too small to load Numba for. Unlike the kernel, it overwrites nothing."""
-    with np.errstate(all="ignore"):
-        results = [np.asarray(result) for result in updater(w, g, moments, coefficients, np.sqrt)]
-    return results if np.isfinite(results[0]).all() else None
+    results = list(map(np.asarray, updater(w, g, moments, coefficients, np.sqrt)))
+    return results if is_finite(results[0]) else None
 
 
 def compiled_update(state: State) -> Update:
@@ -41,6 +40,15 @@ def compiled_update(state: State) -> Update:
         for dtype in {parameter.weight.dtype for parameter in state.parameters.values()}:
             update(DESCENT, np.zeros(1, dtype), np.zeros(1, dtype), (), ())
     return update
+
+
+def blended(before: dict[str, Gradient], new: dict[str, Gradient], share: float) -> dict[str, Gradient]:
+    """The gradients of a batch, from those of its parts so far and of one more that has this share of their weight."""
+    if not before:
+        return new
+    for name in before:
+        before[name] = _sum(_scaled(before[name], 1 - share), _scaled(new.pop(name), share))
+    return before
 
 
 def accumulated(state: State, gradients: Mapping[str, Gradient], statistics: Mapping[str, Array]) -> State:
@@ -58,6 +66,7 @@ def accumulated(state: State, gradients: Mapping[str, Gradient], statistics: Map
     )
 
 
+@np.errstate(all="ignore")
 def updated(state: State, optimizer: Optimizer, lr: float, clip_norm: float | None, update: Update) -> State:
     """Apply the mean of the pending gradients. If `update` works in place, `state` loses its moments."""
     parameters = dict(state.parameters)
@@ -74,7 +83,7 @@ def updated(state: State, optimizer: Optimizer, lr: float, clip_norm: float | No
         results = update(optimizer.updater, old.weight, gradients[name], old.moments, coefficients)
         if results is None:
             raise NotFinite(name)
-        parameters[name] = replace(old, weight=results[0], moments=tuple(results[1:]))
+        parameters[name] = old.moved(results[0], tuple(results[1:]))
     previous = Previous(_worth_keeping(state, optimizer, lr), state.statistics, coefficients)
     return State(parameters, state.statistics, state.steps + 1, state.batches, previous=previous)
 
@@ -92,22 +101,30 @@ def undone(state: State, optimizer: Optimizer) -> State:
 
 def is_finite(gradient: Gradient) -> bool:
     array = gradient.vectors if isinstance(gradient, RowGradient) else gradient
-    return bool(np.isfinite(array).all())
+    return np.count_nonzero(np.isfinite(array)) == array.size  # quicker to call than `all`
 
 
 def _worth_keeping(state: State, optimizer: Optimizer, lr: float) -> Mapping[str, Parameter]:
     """A copy of a large model would add to the peak of memory in the next step."""
-    size = sum(parameter.weight.nbytes for parameter in state.parameters.values())
-    if size <= KEPT_BYTES or not optimizer.can_undo(lr):
+    if state.weight_bytes() <= KEPT_BYTES or not optimizer.can_undo(lr):
         return state.parameters
     return {name: replace(each, moments=()) for name, each in state.parameters.items() if isinstance(each, Table)}
 
 
+def _scaled(gradient: Gradient, factor: float) -> Gradient:
+    if isinstance(gradient, RowGradient):
+        return RowGradient(gradient.rows, gradient.vectors * factor)
+    with np.errstate(all="ignore"):
+        return np.multiply(gradient, factor, out=gradient if gradient.flags.writeable else np.empty_like(gradient))
+
+
 def _sum(a: Gradient, b: Gradient) -> Gradient:
-    if isinstance(a, RowGradient) and isinstance(b, RowGradient):
+    """It may overwrite b."""
+    if isinstance(b, RowGradient):
+        assert isinstance(a, RowGradient)
         return RowGradient(np.concatenate([a.rows, b.rows]), np.concatenate([a.vectors, b.vectors]))
     with np.errstate(all="ignore"):
-        return np.asarray(np.add(a, b))
+        return np.add(a, b, out=b if b.flags.writeable else np.empty_like(b))
 
 
 def _dense(parameter: Parameter, gradient: Gradient, idle_factor: float | None) -> tuple[Parameter, Array]:
@@ -124,5 +141,4 @@ def _sum_of_squares(array: Array) -> float:
     flat = array.ravel("K")
     rest = flat.size % 1024
     runs = flat[rest:].reshape(-1, 1024)
-    with np.errstate(all="ignore"):
-        return float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64) + np.square(flat[:rest]).sum())
+    return float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64) + np.square(flat[:rest]).sum())

@@ -31,6 +31,7 @@ def read(tmp_path, text, ports=(PORT,), target="label", has_labels=True, **prepa
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("\n", ",,\n,,,,\n"),
         CLEAN.replace("label", "Label").replace("-", "\N{MINUS SIGN}"),
+        "width,remark,weight,label\n0.5,seen twice,1200.25,cat\n-3,,7,big dog\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Pets of 2024,,\nExported,today,\n\n" + CLEAN,
         'width,weight,label\n"0.5","1,200.25","cat"\n-3,7,"big dog"\n',

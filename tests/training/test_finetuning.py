@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import graphport as gp
-from graphport.training import objective, prefix
+from graphport.training import objective, padding, prefix
 from tests.models import model, perceptron, stock
 from tests.training.helper import assert_same_weights, dense, encoder, samples, spied
 
@@ -140,6 +140,42 @@ def test_padding_is_cut_off_only_if_the_model_ignores_it(pooling, ignores):
         plain.step({"input_ids": ids, "attention_mask": np.sign(ids)}, labels)
     for name, weight in plain.graph.weights.items():
         np.testing.assert_allclose(trainer.graph.weights[name], weight, atol=1e-5)
+
+
+def test_a_batch_with_many_tokens_is_computed_in_parts_to_the_same_effect(engine, monkeypatch):
+    monkeypatch.setattr(objective, "SPARSE_FROM", 1)
+    monkeypatch.setattr("graphport.training.data.PART_TOKENS", 40)
+    graphs = []
+    for divided_from in (0, 1 << 30):
+        monkeypatch.setattr(padding, "DIVIDED_FROM", divided_from)
+        trainer = gp.Trainer(gp.new_head(encoder(), 3), "cross_entropy", "sgd", 0.3, class_weight=[1, 5, 2])
+        whole_batches = spied(trainer)
+        gp.fit(trainer, texts(), "label", batch_size=20)
+        assert len(whole_batches) == (2 if divided_from else 0)
+        graphs.append(trainer.graph)
+    for name, weight in graphs[0].weights.items():
+        np.testing.assert_allclose(graphs[1].weights[name], weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("position", [0, -2])
+def test_the_last_layers_compute_only_the_token_that_is_read(rng, position):
+    def head(x):
+        wide = gp.ir.op.Gelu(x @ gp.ir.weight("up", rng.standard_normal((8, 5), np.float32)))
+        y = x + wide @ gp.ir.weight("down", rng.standard_normal((5, 8), np.float32))
+        return gp.ir.op.LayerNormalization(y, np.ones(8, "f"))[:, position]
+
+    trainer = gp.Trainer(encoder(head), optimizer="sgd", lr=0.1)
+    *feeds, _ = texts().items()
+    target = rng.standard_normal((40, 3), np.float32)
+    trainer.step(dict(feeds), target)  # the last weight starts as zeros
+    before = trainer.graph
+    error = gp.Session(before).run(dict(feeds))["y"] - target
+    slopes = gp.Session(gp.grad(before, seed=True)).run(dict(feeds) | {"y_grad": 2 * error / error.size})
+    trainer.step(dict(feeds), target)
+    for name, weight in before.weights.items():
+        np.testing.assert_allclose(trainer.graph.weights[name], weight - 0.1 * slopes[f"{name}_grad"], atol=1e-6)
+    (gelu,) = (node for node in trainer.objective.training.nodes() if node.op_type == "Gelu")
+    assert gelu.outputs[0].shape[1] == 1
 
 
 @pytest.mark.parametrize("budget", [2000, 1 << 20])
