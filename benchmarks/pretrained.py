@@ -1,101 +1,155 @@
-"""Writes pretrained models as ONNX files, each with data to calibrate on and other data to test on.
+"""PyTorch's side of the fine-tuning benchmark: MiniLM and ResNet-18 with their published weights, and their data."""
 
-Usage: python benchmarks/pretrained.py FOLDER. Needs torch, timm, transformers, tokenizers, scikit-image and Pillow.
-"""
-
-import re
-import shutil
-import sys
+import csv
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
-import skimage
-import timm
 import torch
-import transformers
 from huggingface_hub import hf_hub_download
 from PIL import Image
+from safetensors import safe_open
 from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, default_collate
 
-EXAMPLES = 64
-TOKENS = 64
-PHOTOS = {
-    "calibration": ["astronaut.png", "coffee.png", "motorcycle_left.png", "coins.png", "brick.png", "retina.jpg"],
-    "test": ["chelsea.png", "rocket.jpg", "camera.png", "ihc.png", "clock_motion.png", "grass.png"],
-}
-IMAGE_MODELS = {
-    "resnet18": "resnet18.a1_in1k",
-    "resnet50": "resnet50.a1_in1k",
-    "mobilenetv2": "mobilenetv2_100.ra_in1k",
-    "efficientnet_b0": "efficientnet_b0.ra_in1k",
-}
-MINILM = "Xenova/all-MiniLM-L6-v2"
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WIDTH = 384
+HEADS = 12
+
+Loader = Callable[..., DataLoader]  # from the batch size and `shuffle`
 
 
-def crops(split):
-    """Random squares of scikit-image's photographs, normalized as for ImageNet."""
-    rng = np.random.default_rng(0)
-    photos = [Image.open(Path(skimage.data_dir) / name).convert("RGB") for name in PHOTOS[split]]
-    squares = []
-    for index in range(EXAMPLES):
-        photo = photos[index % len(photos)]
-        side = int(min(photo.size) * rng.uniform(0.4, 1))
-        left, top = rng.integers(0, np.array(photo.size) - side + 1)
-        squares.append(np.asarray(photo.crop((left, top, left + side, top + side)).resize((224, 224))))
-    pixels = (np.array(squares) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return {"image": pixels.transpose(0, 3, 1, 2).astype(np.float32)}
+def load_weights(module: nn.Module, repository: str) -> None:
+    with safe_open(hf_hub_download(repository, "model.safetensors"), "pt") as file:
+        module.load_state_dict({name: file.get_tensor(name) for name in module.state_dict()}, assign=True)
 
 
-def paragraphs(split, names):
-    """Prose from Python's own reference, tokenized as for BERT."""
-    blocks = {" ".join(block.split()) for text in topics.values() for block in text.split("\n\n")}
-    prose = sorted(block for block in blocks if len(block) > 200 and re.match(r"[A-Z][a-z]+ [a-z]", block))
-    np.random.default_rng(0).shuffle(prose)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
-    encoded = tokenizer.encode_batch(prose[:EXAMPLES] if split == "calibration" else prose[-EXAMPLES:])
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(each, fields[name]) for each in encoded], np.int64) for name in names}
+def modules(**members: nn.Module) -> nn.ModuleDict:
+    return nn.ModuleDict(members)
 
 
-def write_data(folder, name, make):
-    for split in PHOTOS:
-        np.savez(folder / f"{name}.{split}.npz", **make(split))
-
-
-def export(module, path, example, free_axes):
-    inputs = tuple(torch.tensor(array[:2]) for array in example.values())
-    axes = dict.fromkeys(example, free_axes) | {"logits": {0: "batch"}}
-    options = {"input_names": list(example), "output_names": ["logits"], "dynamic_axes": axes}
-    torch.onnx.export(module.eval(), inputs, path, opset_version=17, dynamo=False, **options)
-
-
-class Logits(torch.nn.Module):
-    def __init__(self, model):
+class Adapted(nn.Module):
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
         super().__init__()
-        self.model = model
+        self.layer = layer
+        self.down = nn.Linear(layer.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, layer.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
-
-
-def main(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, weights in IMAGE_MODELS.items():
-        export(timm.create_model(weights, pretrained=True), folder / f"{name}.onnx", crops("test"), {0: "batch"})
-        write_data(folder, name, crops)
-
-    names = ["input_ids", "attention_mask", "token_type_ids"]
-    shutil.copy(hf_hub_download(MINILM, "onnx/model.onnx"), folder / "minilm.onnx")
-    write_data(folder, "minilm", lambda split: paragraphs(split, names))
-
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT, use_kernels=False)
-    export(Logits(classifier), folder / "distilbert.onnx", paragraphs("test", names[:2]), {0: "batch", 1: "tokens"})
-    write_data(folder, "distilbert", lambda split: paragraphs(split, names[:2]))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) + self.up(self.down(x))
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+class BertLayer(nn.Module):
+    """With fused attention, and without dropout, which the ONNX file does not hold either."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        projections = modules(**{name: nn.Linear(WIDTH, WIDTH) for name in ("query", "key", "value")})
+        mixing = modules(dense=nn.Linear(WIDTH, WIDTH), LayerNorm=nn.LayerNorm(WIDTH, 1e-12))
+        self.attention = nn.ModuleDict({"self": projections, "output": mixing})
+        self.intermediate = modules(dense=nn.Linear(WIDTH, 4 * WIDTH))
+        self.output = modules(dense=nn.Linear(4 * WIDTH, WIDTH), LayerNorm=nn.LayerNorm(WIDTH, 1e-12))
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        q, k, v = (layer(x).unflatten(2, (HEADS, -1)).transpose(1, 2) for layer in self.attention["self"].values())
+        attended = F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2).flatten(2)
+        x = self.attention.output.LayerNorm(x + self.attention.output.dense(attended))
+        return self.output.LayerNorm(x + self.output.dense(F.gelu(self.intermediate.dense(x))))
+
+
+class MiniLM(nn.Module):
+    def __init__(self, classes: int, lora_rank: int | None) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.embeddings = modules(
+                word_embeddings=nn.Embedding(30522, WIDTH),
+                position_embeddings=nn.Embedding(512, WIDTH),
+                token_type_embeddings=nn.Embedding(2, WIDTH),
+                LayerNorm=nn.LayerNorm(WIDTH, 1e-12),
+            )
+            self.encoder = modules(layer=nn.ModuleList(BertLayer() for _ in range(6)))
+        load_weights(self, "sentence-transformers/all-MiniLM-L6-v2")
+        if lora_rank:
+            self.requires_grad_(False)
+            for name, layer in list(self.named_modules()):
+                if isinstance(layer, nn.Linear):
+                    self.set_submodule(name, Adapted(layer, lora_rank))
+        self.head = nn.Linear(WIDTH, classes)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        words, positions, segments, norm = self.embeddings.values()
+        mask = ids != 0
+        x = norm(words(ids) + positions.weight[: ids.shape[1]] + segments.weight[0])
+        for layer in self.encoder.layer:
+            x = layer(x, mask)
+        return self.head((x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+class Block(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        self.conv1 = nn.Conv2d(before, after, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(after)
+        self.conv2 = nn.Conv2d(after, after, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(after)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.extend([nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def resnet18(classes: int) -> nn.Sequential:
+    model = nn.Sequential()
+    with torch.device("meta"):
+        model.conv1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False)
+        model.bn1 = nn.BatchNorm2d(64)
+        model.relu = nn.ReLU(True)
+        model.pool = nn.MaxPool2d(3, 2, 1)
+        for number, width in enumerate((64, 128, 256, 512), 1):
+            model.add_module(f"layer{number}", nn.Sequential(Block(max(width // 2, 64), width), Block(width, width)))
+    load_weights(model, "timm/resnet18.a1_in1k")
+    model.mean = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model.fc = nn.Linear(512, classes)
+    return model
+
+
+def export_resnet18(path: Path, size: int) -> None:
+    """With its batch norms still in it."""
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "do_constant_folding": False}
+    torch.onnx.export(resnet18(1000).eval(), (torch.zeros(1, 3, size, size),), path, dynamo=False, **options)
+
+
+def sentences(folder: Path, name: str, classes: Sequence[str]) -> Loader:
+    """Tokenized once, and padded by the batch."""
+    with (folder / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    encodings = tokenizer.encode_batch([row["text"] for row in rows], padding=None)
+    samples = [(torch.tensor(each.ids), classes.index(row["label"])) for each, row in zip(encodings, rows)]
+
+    def padded(batch: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+        ids, labels = zip(*batch)
+        return nn.utils.rnn.pad_sequence(list(ids), batch_first=True), torch.tensor(labels)
+
+    return functools.partial(DataLoader, samples, collate_fn=padded)
+
+
+def pictures(folder: Path, size: int) -> Loader:
+    """Decoded for each batch, as torchvision's ImageFolder does."""
+    mean = torch.tensor([0.485, 0.456, 0.406])
+    deviation = torch.tensor([0.229, 0.224, 0.225])
+
+    def decoded(path: Path) -> tuple[Tensor, int]:
+        image = Image.open(path).convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+        pixels = (torch.from_numpy(np.array(image)) / 255 - mean) / deviation
+        return pixels.permute(2, 0, 1), int(path.parent.name)
+
+    paths = sorted(folder.glob("*/*.png"))
+    return functools.partial(DataLoader, paths, collate_fn=lambda batch: default_collate(list(map(decoded, batch))))

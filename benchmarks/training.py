@@ -60,12 +60,12 @@ def export(names: list[str], folder: Path) -> None:
 
 
 def in_graphport(name: str, threads: int, folder: Path) -> Variants:
-    import numba  # noqa: F401  (these load on first use, and are imports like any other)
-    import onnxruntime  # noqa: F401
+    import onnxruntime  # noqa: F401  (it loads on first use, and is an import like any other)
 
     import graphport as gp
     import graphport.training
 
+    gp.ops.cubederivative(np.zeros(1 << 18, np.float32))  # loads Numba's runtime
     yield "imports", float
     x, labels = batch(NETWORKS[name])
     trainer = gp.Trainer(gp.load(folder / f"{name}.onnx"), "cross_entropy", "adamw", LR, threads)
