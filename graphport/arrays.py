@@ -136,9 +136,10 @@ def in_file(path: Path) -> dict[str, Stored]:
             return {member.removesuffix(".npy"): Stored(path, member) for member in archive.namelist()}
 
 
-def gather(specs: Iterable[str], graph: Graph) -> dict[str, Stored | Array]:
+def gather(specs: Iterable[str], graph: Graph, more_ports: Iterable[Port] = ()) -> dict[str, Stored | Array]:
     """What `-i` options say: `FILE.npz`, `NAME=FILE.npy`, `NAME=LITERAL`, or `FILE.npy` for a sole input."""
     ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
+    ports |= {port.name: port for port in more_ports}
     found: dict[str, Stored | Array] = {}
     for spec in specs:
         path = atomic.as_path(spec)

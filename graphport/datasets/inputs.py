@@ -12,6 +12,7 @@ from graphport import arrays, atomic
 from graphport.arrays import Source
 from graphport.datasets import images
 from graphport.datasets.columns import Column, InMemory, Lazy
+from graphport.datasets.encoded import read_encoded, record_ports
 from graphport.datasets.reader import Preparation, Reader, is_dataset, is_table
 from graphport.ir import Graph, Port, dims
 
@@ -32,14 +33,17 @@ def gather(specs: Iterable[str], graph: Graph, preparation: Preparation | None =
     for spec in specs:
         name, equals, text = spec.partition("=")
         port = ports.get(name.strip())
-        if is_dataset(atomic.as_path(spec)) and (not equals or os.path.exists(atomic.as_path(spec))):  # noqa: PTH110
+        encoded = read_encoded(spec, graph)
+        if encoded is not None:
+            found |= encoded
+        elif is_dataset(atomic.as_path(spec)) and (not equals or os.path.exists(atomic.as_path(spec))):  # noqa: PTH110
             found |= _lazy(reader.read(atomic.as_path(spec)))
         elif port is not None and _is_data_for(port, atomic.as_path(text)):
             found |= _lazy(reader.read(atomic.as_path(text), port.name))
         elif equals and port is None and name == _TEXT and preparation.tokenizer is not None:
             found |= _lazy(reader.from_texts([text]))
         else:
-            found |= arrays.gather([spec], graph)
+            found |= arrays.gather([spec], graph, record_ports(graph))
     return found
 
 

@@ -29,11 +29,16 @@ class OwnOp:
     backprop: bool = False  # such an op has no name in any format and no derivative
     tensorflow: str | None = None  # the TensorFlow op that takes the same inputs, if one does
     compute: Callable[..., Any] | None = None  # on arrays, for an op that standard ops cannot express
+    shortcut: Callable[..., Any] | None = None  # on arrays, for one whose lowering is slow or needs UTF-8
 
     def __post_init__(self) -> None:
         functools.update_wrapper(self, self.body)
         self.name = self.body.__name__
         OWN_OPS[self.name] = self
+
+    @property
+    def on_arrays(self) -> Callable[..., Any] | None:
+        return self.compute or self.shortcut
 
     def __call__(self, *inputs: Any, **given: Any) -> Any:
         builder = builder_of(inputs)
@@ -82,9 +87,11 @@ def check_call(body: Callable[..., Any], inputs: Sequence[Any], given: Mapping[s
 _signature = functools.cache(inspect.signature)
 
 
-def own_op(*, backprop: bool = False, tensorflow: str | None = None) -> Callable[[Callable[..., Any]], OwnOp]:
+def own_op(
+    *, backprop: bool = False, tensorflow: str | None = None, shortcut: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], OwnOp]:
     """Declare an op by its lowering, which also gives its checks, its types and the oracle for its kernel."""
-    return lambda body: OwnOp(body, backprop, tensorflow)
+    return lambda body: OwnOp(body, backprop, tensorflow, shortcut=shortcut)
 
 
 def native_op(compute: Callable[..., Any], *, tensorflow: str | None = None) -> Callable[[Callable[..., Any]], OwnOp]:

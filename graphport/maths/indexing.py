@@ -125,7 +125,8 @@ def stitch(indices: Sequence[Tensor], pieces: Sequence[Tensor]) -> Tensor:
     rows = concat([flatten_front(piece, like) for piece, like in zip(pieces, indices)])
     rows = concat([rows, zeros([1, rows.dims(1)], rows.dtype)])  # what the source -1 reads
     count = vector(places, -1).max() + 1
-    if places.const is not None and count.const <= SMALL:  # the shape arithmetic in gradients, which must fold
+    if places.const is not None and count.const is not None and count.const <= SMALL:
+        # This is the shape arithmetic in gradients, which must fold.
         known = np.full(count.const, -1)
         np.maximum.at(known, places.const, np.arange(places.const.size))
         return rows[known]

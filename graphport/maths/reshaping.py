@@ -25,7 +25,7 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
     if tuple(target) == source:
         return x
     if dims.is_static(target):
-        return x.reshape(target)
+        return x.reshape([dim for dim in target if isinstance(dim, int)])
     if 0 not in target:
         copying = _copying(target, source or ())
         if dims.is_static(copying):

@@ -113,3 +113,14 @@ _OWN_FUNCTIONS: dict[str, Function] = {
     "Unsqueeze": _unsqueeze,
 }
 _FUNCTIONS: dict[str, Function] = {**fold.MOVES, **fold.COMPUTES, **_OWN_FUNCTIONS}
+
+_ON_STRINGS = {*fold.MOVES, "Flatten", "Shape", "Size", "Where", "Equal"}
+
+
+def takes_strings(node: ir.Node) -> bool:
+    """Whether `for_strings` has the node's op."""
+    return not node.domain and node.op_type in _ON_STRINGS
+
+
+def for_strings(node: ir.Node) -> Function:
+    return _FUNCTIONS[node.op_type]

@@ -7,6 +7,7 @@ can, since every visit to onnxruntime costs copies into its layout. Otherwise on
 from __future__ import annotations
 
 import enum
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -25,17 +26,20 @@ class Engine(enum.Enum):
     KERNEL = "a row of the kernel table"
     FUSED = "one loop for many elementwise nodes"
     NUMPY = "a view, or arithmetic on sizes and indices"
+    BYTES = "NumPy, for strings that may not be UTF-8"
     OWN_FUNCTION = "the function that an op without a lowering was declared with"
     CONTROL_FLOW = "an If or a Loop in Python, around a body that onnxruntime cannot run alone"
     REFERENCE = "ONNX's reference implementation"
 
 
-def engine_for(node: ir.Node, opset: int, native: bool) -> Engine:
+def engine_for(node: ir.Node, opset: int, native: bool, byte_movers: Container[ir.Node] = ()) -> Engine:
     """For a node of a graph that has been through `pipelines.for_session`."""
     if own_kernel(node) is not None:
         return Engine.KERNEL
     if own(node) is not None:
         return Engine.OWN_FUNCTION
+    if node in byte_movers:
+        return Engine.BYTES
     if _is_beyond_onnxruntime(node, opset):
         return Engine.CONTROL_FLOW if node.op_type in ("If", "Loop") else Engine.REFERENCE
     if not native or node.domain:

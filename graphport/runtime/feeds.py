@@ -33,7 +33,8 @@ class Feeds:
         self._required = [port.name for port in graph.inputs if port.name not in optional]
         self._defaults: dict[str, Array] = {}
         if fills_defaults:
-            self._defaults = {str(v.name): values.contents(v.const_value) for v in inputs if v.const_value is not None}
+            defaults = {str(v.name): values.contents(v.const_value) for v in inputs if v.const_value is not None}
+            self._defaults = {name: cast(array, self._ports[name]) for name, array in defaults.items()}
         self._named_shapes: dict[str, Shape] = {}
         if graph.analyzed:  # then its rewrites rely on equal names meaning equal sizes
             self._named_shapes = {str(value.name): values.shape_of(value) or () for value in inputs}

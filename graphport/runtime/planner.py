@@ -11,8 +11,8 @@ from graphport.errors import Unsupported
 from graphport.ir import Array, Graph, values
 from graphport.ir.own import own
 from graphport.runtime import fusion, steps
+from graphport.runtime.binary import byte_movers, escaped
 from graphport.runtime.engines import Engine, engine_for
-from graphport.runtime.feeds import as_text
 from graphport.runtime.plan import Plan, Step
 from graphport.runtime.schedule import Group, schedule
 from graphport.runtime.steps import Run
@@ -33,7 +33,8 @@ class Planner:
 
     def plan(self, native: bool = False) -> Plan:
         nodes = [node for node in self._body if not self._is_constant(node.outputs[0])]
-        groups = list(schedule({node: engine_for(node, self._graph.opset, native) for node in nodes}))
+        movers = byte_movers(self._graph)
+        groups = list(schedule({node: engine_for(node, self._graph.opset, native, movers) for node in nodes}))
         handed_on = _crossing(groups) | set(self._body.outputs)
         sequence = [self._step(group, handed_on) for group in groups]
         _release_after_last_use(sequence)
@@ -79,7 +80,7 @@ class Planner:
 
     def _single(self, engine: Engine, node: ir.Node, handed_on: Container[ir.Value]) -> Run:
         """For an engine that takes all that one node reads, in order, and gives all of its outputs."""
-        if engine is Engine.NUMPY:
+        if engine in (Engine.NUMPY, Engine.BYTES):
             return steps.numpy(node)
         if engine is Engine.KERNEL:
             return steps.own_kernel(node, wanted=[value in handed_on for value in node.outputs])
@@ -115,7 +116,7 @@ class Planner:
         for value in used:
             if value.const_value is not None and self._is_constant(value):
                 array = values.contents(value.const_value)
-                self._constants[str(value.name)] = as_text(array) if array.dtype == values.STRING else array
+                self._constants[str(value.name)] = escaped(array) if array.dtype == values.STRING else array
 
 
 def _names(tensors: Iterable[ir.Value]) -> list[str]:

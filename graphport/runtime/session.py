@@ -17,6 +17,7 @@ from graphport.ir.graph import require_graph
 from graphport.passes import pipelines
 from graphport.passes.lower import backprop_ops
 from graphport.passes.prepare import prepare, without_declared_shapes
+from graphport.runtime.binary import feeds_for, takes_shortcut
 from graphport.runtime.engines import Engine, engine_for, own_kernel
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.kernels import Shape
@@ -114,9 +115,9 @@ class _Loader:
         """Changes the graph."""
         program = None if like_backward else self._open_untouched(graph)
         if program is not None:
-            return Feeds(graph), _OneRunner(program)
+            return feeds_for(graph), _OneRunner(program)
         prepare(graph)
-        feeds = Feeds(graph, fills_defaults=True)  # the rewrites may cut the graph up, and its defaults off
+        feeds = feeds_for(graph, fills_defaults=True)  # the rewrites may cut the graph up, and its defaults off
         if self.provider == backend.CPU and (like_backward or backprop_ops(graph)):
             return feeds, _RunnerBySize(graph, self)
         return feeds, _OneRunner(self.rewrite_and_open(graph, native=False))
@@ -139,10 +140,10 @@ class _Loader:
         """Changes the graph, which must be prepared."""
         main = graph.model.graph
 
-        def stays_for_its_kernel(node: ir.Node) -> bool:
-            return native and node.graph is main and own_kernel(node) is not None
+        def stays_unlowered(node: ir.Node) -> bool:
+            return takes_shortcut(node) or (native and node.graph is main and own_kernel(node) is not None)
 
-        pipelines.for_session(graph, stays_for_its_kernel, on_kernels=native)
+        pipelines.for_session(graph, stays_unlowered, on_kernels=native)
         main = graph.model.graph
         if not native and all(engine_for(node, graph.opset, native) is Engine.ONNXRUNTIME for node in main):
             return self.open(graph)

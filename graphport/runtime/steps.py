@@ -17,7 +17,7 @@ from graphport.ir.proto import to_proto
 from graphport.ir.rewrite import attributes_of
 from graphport.maths.checks import failed_check
 from graphport.runtime import direct, fusion
-from graphport.runtime.feeds import as_text
+from graphport.runtime.binary import escaped, unescaped
 from graphport.runtime.kernels import KERNELS, Kernel
 from graphport.runtime.kernels.strided import contiguous
 
@@ -37,8 +37,7 @@ def segment(program: backend.Program, inputs: Sequence[str]) -> Run:
 
 
 def numpy(node: ir.Node) -> Run:
-    function = direct.find(node)
-    assert function is not None
+    function = direct.find(node) or direct.for_strings(node)
     attributes = attributes_of(node)
     dtype = Tensor(node.outputs[0]).dtype
 
@@ -93,14 +92,14 @@ def own_kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
 def own_function(node: ir.Node) -> Run:
     """The function sees strings as bytes, as TensorFlow does."""
     declared = OWN_OPS[node.op_type]
-    compute = declared.compute
+    compute = declared.on_arrays
     assert compute is not None
     attributes = declared.attributes(node)
 
     def run(arrays: Arrays) -> Arrays:
-        given = [values.as_bytes(array) if array.dtype == values.STRING else array for array in arrays]
+        given = [unescaped(array) if array.dtype == values.STRING else array for array in arrays]
         results = map(np.asarray, _listed(compute(*_with_gaps(node, given), **attributes)))
-        return [as_text(result) if result.dtype.kind in "OSU" else result for result in results]
+        return [escaped(result) if result.dtype.kind in "OSU" else result for result in results]
 
     return _guarded(node, run)
 

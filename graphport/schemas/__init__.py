@@ -1,7 +1,21 @@
 """Declarations: graphport's own ops, and the schemas of file formats. Importing this registers the own ops."""
 
-from graphport.maths import blocks, checks, complex, integers, lstm, quantization, special
-from graphport.maths.text import numerals
-from graphport.schemas import layers, nd4j
+from graphport.maths import blocks, checks, complex, image_files, integers, lstm, quantization, special
+from graphport.maths.text import binary, numerals
+from graphport.schemas import examples, layers, nd4j
 
-__all__ = ["blocks", "checks", "complex", "integers", "layers", "lstm", "nd4j", "numerals", "quantization", "special"]
+__all__ = [
+    "binary",
+    "blocks",
+    "checks",
+    "complex",
+    "examples",
+    "image_files",
+    "integers",
+    "layers",
+    "lstm",
+    "nd4j",
+    "numerals",
+    "quantization",
+    "special",
+]

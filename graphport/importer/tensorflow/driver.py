@@ -25,6 +25,7 @@ from graphport.importer.tensorflow.program import (
     recorded_shapes,
     tensor_name,
 )
+from graphport.importer.tensorflow.records import FeatureInputs
 from graphport.importer.tensorflow.registry import find_rule
 from graphport.importer.tensorflow.source import Source
 from graphport.importer.tensorflow.values import Deferred, Reference, Resource, Store
@@ -47,6 +48,7 @@ class Findings:
 
     changed_variables: list[str] = field(default_factory=list)
     has_ragged_lists: bool = False
+    reads_records: bool = False  # whether records that are parsed have other uses, and so must stay an input
 
 
 class Importer(Driver):
@@ -58,6 +60,7 @@ class Importer(Driver):
         self.findings = findings
         self.planner = Planner()
         self.store = Store()
+        self.feature_inputs = FeatureInputs(builder)
         # True, as computed by every check so far. Being state, it is carried out of branches and loops.
         self._verdict = Resource(self.store, "the checks")
         self._verdict.set(constant(True))

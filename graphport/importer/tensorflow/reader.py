@@ -15,11 +15,10 @@ from graphport.importer.tensorflow.frames import make_function
 from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref, recorded_shapes, tensor_name
 from graphport.importer.tensorflow.ranks import MOST_INPUTS, Misfit, Trial, only_rank
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
-from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
+from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, give_default, resolved
 from graphport.importer.tensorflow.variables import Variable
-from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, values
+from graphport.ir import Graph, GraphBuilder, Tensor, constant, values
 from graphport.ir.names import resolve
-from graphport.ir.tensor import builder_of
 from graphport.passes.extract import fix_shape
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.messages import Message
@@ -163,10 +162,13 @@ class Reader:
         if unused := set(self.shapes) - {*self.inputs.values(), *map(parse_ref, found)}:
             raise InvalidInput(f"--shape names {', '.join(sorted(map(tensor_name, unused)))}, which is not an input")
 
+        graph = importer.builder.build(dict(self._distinct_from_inputs(importer.builder.graph, outputs)))
+        if not importer.feature_inputs.finish():
+            importer.findings.reads_records = True
+            raise Restart
         if changed := importer.findings.changed_variables:
             listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
             log.warning("The model changes variables (%s): feed each run's NAME_out to the next as NAME_in", listed)
-        graph = importer.builder.build(dict(self._distinct_from_inputs(outputs)))
         self._order_inputs(graph, found)
         return graph
 
@@ -193,7 +195,7 @@ class Reader:
         if ref in self.shapes:
             fix_shape(tensor.value, self.shapes[ref])
         if name in self.signature.defaults:
-            _give_default(tensor, decode_tensor(self.signature.defaults[name], self.source.file))
+            give_default(tensor, decode_tensor(self.signature.defaults[name], self.source.file))
             tensor.value.metadata_props[values.IN_SIGNATURE] = "true"
         if recorded_shapes(proto).get(ref[1]) not in (None, shape):
             importer.trusts_recorded_shapes = False  # the placeholder was edited after they were recorded
@@ -224,11 +226,12 @@ class Reader:
             importer.fail(error.at("output", name))
             return constant(0)
 
-    def _distinct_from_inputs(self, outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _distinct_from_inputs(self, graph: Graph, outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """A signature may use one key for an input and an output, but a graph has one name for each tensor."""
+        inputs = {value.name for value in graph.model.graph.inputs}
         for key, tensor in outputs.items():
             name = key
-            while name != tensor.name and (name in self.inputs or (name != key and name in outputs)):
+            while name != tensor.name and (name in inputs or (name != key and name in outputs)):
                 name += "_out"
             if name != key:
                 log.warning("The output %s is called %s, since an input has its name", key, name)
@@ -255,7 +258,7 @@ class Reader:
             saved = variable.get().known
             fed = importer.builder.input(f"{name}_in", variable.dtype, variable.shape)
             if saved is not None:
-                _give_default(fed, saved)
+                give_default(fed, saved)
             variable.set(fed)
         return {f"{name}_out": variables[name] for name in importer.findings.changed_variables}
 
@@ -265,12 +268,6 @@ class Reader:
         if variables := [resource.name for resource in lasting if isinstance(resource, Variable)]:
             known += variables
             raise Restart
-
-
-def _give_default(fed: Tensor, array: Array) -> None:
-    fed.value.const_value = values.stored(array)
-    fed.value.metadata_props["trainable"] = "false"
-    builder_of([fed]).model.graph.register_initializer(fed.value)
 
 
 def _as_output(value: Value) -> Tensor:

@@ -8,10 +8,10 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, op, where
 from graphport.maths.axes import index, ranked
-from graphport.maths.checks import checked, in_range
+from graphport.maths.checks import checked, in_range, is_never_negative
 from graphport.maths.rows import Rows, positions
 from graphport.maths.sparse import Sparse
-from graphport.maths.text import editing, numerals, regex, strings, tokens, unicode
+from graphport.maths.text import binary, editing, numerals, regex, strings, tokens, unicode
 from graphport.maths.text.spelling import Bytes, characters
 
 _WIDEST = 1 << 10  # characters that a number may be padded to
@@ -69,6 +69,9 @@ def string_length(x: Tensor, *, unit: str) -> Tensor:
 
 @tf_rule("Substr")
 def substring(x: Tensor, start: Tensor, size: Tensor, *, unit: str) -> Tensor:
+    is_prefix = start.known_shape == size.known_shape == () and start.const == 0 and is_never_negative(size)
+    if unit == "BYTE" and is_prefix:  # as tf.image.decode_image once told formats apart
+        return binary.first_bytes(x, size)
     x = x.expand(start.dims())
     start = index(start).expand(x.dims()).reshape(-1)
     size = index(size).expand(x.dims()).reshape(-1)
