@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -149,7 +151,7 @@ def test_returning_memory_to_the_pool_runs_no_python():
 def test_long_kernels_are_cut_into_short_rounds(count):
     nanoseconds = 60e9
     with threads.limit(count):
-        rounds = threads.rounds(100_000, nanoseconds, most=8, multiple=16)
+        rounds = list(threads.rounds(100_000, nanoseconds, most=8, multiple=16))
     parts = [bounds for parts in rounds for bounds in parts]
     assert [start for start, _ in parts] == [0] + [stop for _, stop in parts[:-1]] and parts[-1][1] == 100_000
     assert max(map(len, rounds)) == count
@@ -173,6 +175,25 @@ def test_rounds_change_no_result(count, rng, monkeypatch):
     monkeypatch.setattr(threads, "ROUND", 5_000)
     for actual, expected in zip(results(), at_once):
         np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_workers_drop_their_rounds_once_the_caller_is_interrupted():
+    has_begun, done = threading.Event(), []
+
+    def one_round(start, stop):
+        has_begun.set()
+        time.sleep(0.01)
+        done.append(start)
+
+    def task(start, stop):
+        if start == 0:  # the caller's own part
+            has_begun.wait()
+            raise KeyboardInterrupt
+        threads.split(one_round, 1000, 1000 * threads.ROUND)
+
+    with threads.limit(2), pytest.raises(KeyboardInterrupt):
+        threads.split(task, 2, threads.ROUND)
+    assert 0 < len(done) < 1000
 
 
 def test_an_interrupted_kernel_gives_its_helpers_back():

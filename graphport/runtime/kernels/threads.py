@@ -8,9 +8,10 @@ A long job is done in rounds, between which Python can handle a signal.
 import math
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import TypeVar
@@ -27,7 +28,14 @@ ROUND = 200_000_000  # nanoseconds
 MAILBOX_WORDS = 512
 DISMISSED = 0  # the word of a mailbox that tells its worker to stop waiting there
 
+
+@dataclass
+class _Job:
+    is_abandoned: bool = False  # by the thread that shared it out, which alone hears of a signal
+
+
 _limit = ContextVar[int | None]("threads", default=None)
+_job = ContextVar[_Job | None]("job", default=None)  # that a worker is doing a part of
 
 
 @contextmanager
@@ -45,17 +53,22 @@ def count() -> int:
     return _limit.get() or cores.usable()
 
 
-def rounds(size: int, nanoseconds: float, most: int, multiple: int) -> list[list[Bounds]]:
+def rounds(size: int, nanoseconds: float, most: int, multiple: int) -> Iterator[list[Bounds]]:
     """Even parts of `range(size)`. A round has at least one, and no more than `most` or the threads allowed."""
     units = -(-size // multiple)
     at_once = min(most, units)
     at_once = min(at_once, count()) if at_once > 1 else 1
     parts = min(at_once * math.ceil(nanoseconds / at_once / ROUND), units)
     if parts <= 1:
-        return [[(0, size)]]
+        yield [(0, size)]
+        return
     cuts = [min(units * part // parts * multiple, size) for part in range(parts + 1)]
     bounds = list(pairwise(cuts))
-    return [bounds[first : first + at_once] for first in range(0, parts, at_once)]
+    job = _job.get()
+    for first in range(0, parts, at_once):
+        if job is not None and job.is_abandoned:
+            raise CancelledError
+        yield bounds[first : first + at_once]
 
 
 def split(task: Callable[[int, int], Result], size: int, nanoseconds: float, *, multiple: int = 1) -> list[Result]:
@@ -79,16 +92,23 @@ def _in_parallel(task: Callable[[int, int], Result], parts: list[Bounds]) -> lis
         with limit(1):
             return task(*bounds)
 
+    job = _Job()
+
+    def on_worker(bounds: Bounds) -> Result:
+        _job.set(job)
+        return alone(bounds)
+
     workers = pool()
     futures: list[Future[Result]] = []
     try:
-        futures += (workers.executor.submit(alone, bounds) for bounds in others)
+        futures += (workers.executor.submit(on_worker, bounds) for bounds in others)
         workers.dismiss_helpers()
         results = [alone(first)]
         for bounds, future in zip(others, futures):
             # The caller takes over any part that no worker has begun, so a busy executor cannot hold it up.
             results.append(alone(bounds) if future.cancel() else future.result())
     except BaseException:
+        job.is_abandoned = True
         wait([future for future in futures if not future.cancel()])  # they write to arrays that the caller may reuse
         raise
     return results
