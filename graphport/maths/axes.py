@@ -37,6 +37,15 @@ def index(value: Size) -> Tensor:
     return constant(value, np.int64)
 
 
+def before_narrowing(indices: Tensor) -> Tensor:
+    """Indices as they were before a cast from int64, if there was one: within a loop, the iteration number itself."""
+    node = indices.value.producer()
+    source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
+    if source is None or Tensor(source).dtype != np.int64:
+        return indices
+    return Tensor(source, indices.builder)
+
+
 def single(x: Tensor) -> Tensor:
     """In single precision."""
     return x.astype(np.float32)

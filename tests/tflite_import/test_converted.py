@@ -52,3 +52,12 @@ def test_a_converted_model_computes_what_litert_does(name, rng, tmp_path):
             for key, wanted in expected.items():
                 assert_same(found, {key: wanted}, tolerance(mode, wanted, theirs.outputs[key]))
         kept = next_state(results)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"), [("gru-float", ["GRU", "RNN"]), ("lstm_of_any_length-lists", ["LSTM", "GRU"])]
+)
+def test_a_loop_over_a_cell_becomes_onnx_s_layer(name, layers, tmp_path):
+    gp.save(load(converted.convert(name)), tmp_path / "model.onnx")
+    ops = [node.op_type for node in gp.load(tmp_path / "model.onnx").nodes()]
+    assert [op for op in ops if op in ("Loop", "GRU", "LSTM", "RNN")] == layers

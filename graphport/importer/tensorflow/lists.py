@@ -11,7 +11,7 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.values import Composite, Deferred, Value
 from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector, zeros
-from graphport.maths.axes import dimension
+from graphport.maths.axes import before_narrowing, dimension
 from graphport.schemas.tensorflow.tensors import Shape
 
 _WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
@@ -99,11 +99,11 @@ class TensorList(Composite):
             if place.const is None or index.const is None:
                 break
         whole = self.settled()
-        item = op.Gather(whole.tensor(), _wide(index), axis=0)
+        item = op.Gather(whole.tensor(), before_narrowing(index), axis=0)
         if whole.sizes is None:
             return item
         axes = sorted(whole.ragged)
-        return op.Slice(item, [0] * len(axes), whole.sizes[_wide(index)][axes], axes)
+        return op.Slice(item, [0] * len(axes), whole.sizes[before_narrowing(index)][axes], axes)
 
     def tensor(self) -> Tensor:
         """All elements, for an op that needs them to have one shape."""
@@ -132,7 +132,7 @@ class TensorList(Composite):
         if self.writes and self.stacked is not None:
             whole = whole.resized(self.length)
         for index, item in self.writes:
-            whole = whole._scattered(_wide(index).astype(np.int64).reshape(1), item.unsqueeze(0))
+            whole = whole._scattered(before_narrowing(index).astype(np.int64).reshape(1), item.unsqueeze(0))
         return replace(whole, writes=())
 
     def scatter(self, indices: Tensor, items: Tensor, grow: bool = False) -> TensorList:
@@ -253,7 +253,7 @@ def is_whole_range(indices: Tensor, length: Tensor | None) -> bool:
         return False
     if indices.const is not None:
         return np.array_equal(indices.const, np.arange(indices.const.size))
-    source = _wide(indices).value.producer()
+    source = before_narrowing(indices).value.producer()
     if source is None or source.op_type != "Range":
         return False
     start, _, step = (Tensor(value).const for value in source.inputs if value is not None)
@@ -262,11 +262,3 @@ def is_whole_range(indices: Tensor, length: Tensor | None) -> bool:
 
 def _same(dim: dims.Dim, size: Tensor) -> bool:
     return dim == dimension(size)
-
-
-def _wide(index: Tensor) -> Tensor:
-    """An index before it was narrowed to TensorFlow's int32: within a loop, the iteration number itself."""
-    source = index.value.producer()
-    if source is not None and source.op_type == "Cast" and (wide := source.inputs[0]) is not None:
-        return Tensor(wide, index.builder) if Tensor(wide).dtype == np.int64 else index
-    return index

@@ -18,7 +18,7 @@ from graphport.importer.driver import pass_on_failure
 from graphport.importer.program import Node, Program
 from graphport.ir import Array, Tensor, concat, loop, op, vector, zeros
 from graphport.maths.axes import scalar
-from graphport.maths.checks import checked
+from graphport.maths.checks import assume_never_negative, checked
 
 
 class _RowWrite(NamedTuple):
@@ -113,6 +113,7 @@ class _Loop:
         return last
 
     def _step(self, iteration: Tensor, *state: Tensor) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
+        assume_never_negative(iteration)
         current = list(self.initial)
         for k, value in zip(self.carried, state):
             current[k] = value
@@ -199,6 +200,9 @@ class _Loop:
             rows = rows.assume([self.trips.items.item(), *rows.shape[1:]])
         if write.is_counted and rows.shape[0] == array.shape[0]:
             return rows
+        has_run = isinstance(rows.shape[0], int) and rows.shape[0] > 0
+        if not write.is_counted and has_run and array.shape[0] == 1:
+            return rows[-1:]
         array = with_elements_like(array, rows.dims(1))
         if not write.is_counted:
             return concat([concat([array[:1], rows])[-1:], array[1:]])

@@ -10,7 +10,7 @@ from graphport.importer.tflite.driver import RULES, Operation, TFLiteDriver
 from graphport.importer.tflite.loops import with_elements_like
 from graphport.ir import Tensor, concat, constant, zeros
 from graphport.maths import indexing
-from graphport.maths.axes import entries, scalar
+from graphport.maths.axes import before_narrowing, entries, scalar
 from graphport.maths.checks import non_negative
 
 
@@ -51,7 +51,7 @@ def length(array: Tensor) -> Tensor:
 
 @RULES.on("FlexTensorListGetItem", "FlexTensorListGather", ignores=["node_def"])
 def get_items(array: Tensor, places: Tensor, element_shape: Tensor) -> Tensor:
-    return array[non_negative(places, "its index")]
+    return array[non_negative(before_narrowing(places), "its index")]
 
 
 @RULES.on("FlexTensorListSetItem", ignores=["node_def"])

@@ -8,7 +8,7 @@ from graphport.importer.tflite.driver import RULES, MaybeQuantized, Operation
 from graphport.importer.tflite.rules.layers import as_hybrid
 from graphport.ir import Tensor, full, op, where, zero, zeros
 from graphport.maths import diagonals, indexing, segments, sorting
-from graphport.maths.axes import align_front, from_front, index, ranked, scalar
+from graphport.maths.axes import align_front, before_narrowing, from_front, index, ranked, scalar
 from graphport.maths.checks import non_negative
 from graphport.maths.integers import Quantized
 
@@ -24,6 +24,8 @@ RULES.add({"MATRIX_SET_DIAG": diagonals.with_diagonal, "WHERE": indexing.argwher
 
 @RULES.on("GATHER")
 def gather(x: Tensor, indices: Tensor, *, axis: int, batch_dims: int) -> Tensor:
+    if indices.known_shape == ():  # a loop's counter, perhaps
+        indices = before_narrowing(indices)
     return indexing.gather(x, _indices(indices), from_front(axis, x), batch_dims)
 
 
