@@ -215,3 +215,17 @@ def test_an_empty_batch_never_has_the_wrong_shape(rng, tmp_path):
     proto = model("g (float[n, 3, 8, 8] x) => (float[n, 5, 6, 6] y) { y = Conv(x, w) }", w=np.ones((5, 3, 3, 3), "f"))
     with contextlib.suppress(tf.errors.InvalidArgumentError):
         assert serve(loaded(proto, tmp_path), {"x": np.zeros((0, 3, 8, 8), "f")})["y"].shape == (0, 5, 6, 6)
+
+
+def test_padded_channels_beside_a_convolution(rng, tmp_path):
+    """As BlazeFace has them. They could crash oneDNN."""
+    proto = model(
+        """g (float[1, 4, 8, 8] x) => (float[1, 6, 8, 8] y, float[1, 6, 8, 8] z)
+            <int64[8] pads = {0, 0, 0, 0, 0, 2, 0, 0}, int64[8] others = {0, 2, 0, 0, 0, 0, 0, 0}> {
+            a = Conv(x, u)  p = Pad(a, pads)  c = Conv(a, v, b)  s = Add(p, c)  y = Relu(s)
+            q = Pad(a, others)  z = Conv(q, w, b) }""",
+        **{name: rng.normal(size=(*shape, 1, 1)).astype("f") for name, shape in zip("uvw", [(4, 4), (6, 4), (6, 6)])},
+        b=rng.normal(size=6).astype("f"),
+    )
+    feeds = {"x": rng.normal(size=(1, 4, 8, 8)).astype("f")}
+    assert_same(serve(loaded(proto, tmp_path), feeds), expected(proto, feeds))

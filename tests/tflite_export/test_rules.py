@@ -29,6 +29,7 @@ OWN_ROWS = [
     row("Div", ints(2**63 - 1, -(2**63), 3**39, -(2**62) - 5, 7), ints(1, 1, -(3**5) - 1, 2**31 + 1, 2**40)),
     row("Pow", np.int32([2, -3, 5]), np.int32([30, 3, 0])),
     *each("BitwiseAnd BitwiseOr BitwiseXor", np.int32([-(2**31), 2**31 - 1, -7, 12]), np.int32([-1, 2**31 - 1, 5, 10])),
+    *each("BitwiseAnd BitwiseOr", ints([-(2**63), 2**63 - 1], [3**39, -5]), ints(2**40 + 7, -(3**30))),
     row("BitShift", np.uint32([1, 2**32 - 1, 5]), np.uint32([31, 4, 0]), direction="LEFT"),
     row("BitShift", np.uint32([2**31, 2**32 - 1]), np.uint32([31, 4]), direction="RIGHT"),
     *each("Max Less", np.uint64([1, 2**63 + 1]), np.uint64([2**64 - 1, 5]), reference=True),

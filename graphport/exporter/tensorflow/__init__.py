@@ -10,6 +10,7 @@ from graphport.errors import raise_all
 from graphport.exporter.driver import Target, translate_ops
 from graphport.exporter.inputs import unlist_weights
 from graphport.exporter.request import Request, Writer
+from graphport.exporter.scalars import inline_scalars
 from graphport.exporter.tensorflow import graphdef, ops, savedmodel, weights
 from graphport.exporter.tensorflow.empty_batches import ensure_output_shapes
 from graphport.exporter.tensorflow.model import unfit_ports
@@ -42,7 +43,7 @@ def translate(graph: Graph, request: Request) -> Writer:
     unlist_weights(graph)
     pipelines.for_translation(graph)
     weights.mark_trainable(graph)
-    weights.inline_scalars(graph)
+    inline_scalars(graph, keep=weights.is_trainable)
     if any(node.op_type in ("Erf", "erfc") for node in graph.nodes()):
         rewrite(graph, Formulas())  # GELU must be spelled in the one way that TensorFlow's own tools know
     unfit = list(unfit_ports(graph))

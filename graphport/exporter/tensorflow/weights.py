@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphport.autodiff.weights import parameters
-from graphport.ir import Graph, GraphBuilder, values
+from graphport.ir import Graph, values
 from graphport.ir.rules import op_set
 
 _LARGEST_CONSTANT = 1 << 20  # bytes; larger ones would count against protobuf's limit
@@ -39,17 +39,6 @@ def mark_trainable(graph: Graph) -> None:
 
 def is_trainable(value: ir.Value) -> bool:
     return value.metadata_props.get("trainable") == "true"
-
-
-def inline_scalars(graph: Graph) -> None:
-    """Files keep every ε as an initializer. Those that are not trainable become constants."""
-    main = graph.model.graph
-    builder = GraphBuilder(graph)
-    builder.seek(next(iter(main), None))
-    for value in list(main.initializers.values()):
-        is_port = value.is_graph_input() or value.is_graph_output()
-        if value.const_value is not None and not (value.shape or is_trainable(value) or is_port):
-            value.replace_all_uses_with(builder.place(values.holding(value.const_value)))
 
 
 def stored(graph: Graph) -> list[ir.Value]:

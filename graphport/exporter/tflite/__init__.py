@@ -12,6 +12,7 @@ from graphport.errors import raise_all
 from graphport.exporter.driver import Target, translate_ops
 from graphport.exporter.inputs import unlist_weights
 from graphport.exporter.request import Request, Writer
+from graphport.exporter.scalars import inline_scalars
 from graphport.exporter.tflite import file, kernels, ops, quantized_forms
 from graphport.exporter.tflite.halves import compute_in_float32
 from graphport.exporter.tflite.registry import EARLY_RULES, LATE_RULES
@@ -22,14 +23,13 @@ from graphport.passes import pipelines
 from graphport.passes.complex import split_complex
 from graphport.passes.freeze import Folding
 from graphport.passes.layout import cancel_transposes
-from graphport.passes.shaping import fixed_reshapes
 
 load_rules(f"{__name__}.rules")
 
 
 def _arrange(graph: Graph) -> None:
     cancel_transposes(graph, ["atan2"])
-    pipelines.simplify(graph, Folding(), quantized_forms.stored_weights, fixed_reshapes)
+    pipelines.simplify(graph, Folding(), quantized_forms.stored_weights)
 
 
 TARGET = Target(ops.DOMAIN, "TFLite", EARLY_RULES, LATE_RULES, _arrange, kernels.within_limits, kernels.refuse_strings)
@@ -44,6 +44,7 @@ def translate(graph: Graph, request: Request) -> Writer:
     unfit = list(file.unfit_ports(graph))
     split_complex(graph)
     compute_in_float32(graph)
+    inline_scalars(graph)
     pipelines.optimize_for_inference(graph, _has_operator, for_onnxruntime=False)
     rewrite(graph, quantized_forms.operators)
     raise_all([*unfit, *translate_ops(graph, TARGET, backprop)])

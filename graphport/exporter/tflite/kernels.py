@@ -37,9 +37,8 @@ _TABLE = {
 _KERNELS = {op_type: dtypes for names, dtypes in _TABLE.items() for op_type in names.split()}
 
 _MOVING = op_set("Concat Expand Gather Pad Slice Split Tile Transpose Where")
-_WRAPPING = op_set(
-    "Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CumSum Equal MatMul Mul Neg ReduceProd ReduceSum Sub"
-)
+_BITWISE = op_set("BitwiseAnd BitwiseOr BitwiseXor")
+_WRAPPING = _BITWISE | op_set("Add BitwiseNot CumSum Equal MatMul Mul Neg ReduceProd ReduceSum Sub")
 _ORDERING = op_set("Clip Greater GreaterOrEqual Less LessOrEqual Max Min ReduceMax ReduceMin")
 # These give no integer that lies beyond their inputs' range.
 _CONTAINED = _MOVING | _ORDERING | op_set("Equal Range Reshape Squeeze Unsqueeze")
@@ -114,6 +113,8 @@ def _widened(node: ir.Node) -> list[Tensor] | None:
     needs_only_bits = node.op_type in _MOVING or (dtype == np.uint64 and node.op_type in _WRAPPING)
     if dtype.itemsize == 8 and needs_only_bits and np.dtype(np.int64) in available:
         return _in_other_type(node, positions, lambda x: same_bits(x, np.int64), lambda y: same_bits(y, dtype))
+    if dtype.itemsize == 8 and node.op_type in _BITWISE:
+        return _in_other_type(node, positions, _as_halves, lambda y: _from_halves(y, dtype))
     if dtype == np.uint64 and node.op_type in _ORDERING:
         return _in_other_type(node, positions, _as_ordered_int64, _from_ordered_int64)
     wider = stand_in(dtype, available, ignores_sign=node.op_type in _WRAPPING)
@@ -123,6 +124,19 @@ def _widened(node: ir.Node) -> list[Tensor] | None:
         advice = " --float32 would convert it, with less precision." if dtype == np.float64 else ""
         raise Unsupported(f"LiteRT has no {node.op_type} for {values.dtype_name(dtype)}.{advice}")
     return _in_other_type(node, positions, lambda x: x.astype(wider), lambda y: y.astype(dtype))
+
+
+def _as_halves(x: Tensor) -> Tensor:
+    """64 bits as two int32 along a further axis."""
+    if x.known is not None:
+        return constant(np.ascontiguousarray(x.known[..., None]).view(np.int32))
+    halves: Tensor = lite.BITCAST(x, dtype=np.int32)
+    return halves.assume([*x.shape, 2])
+
+
+def _from_halves(halves: Tensor, dtype: DType) -> Tensor:
+    whole: Tensor = lite.BITCAST(halves, dtype=dtype)
+    return whole.assume(halves.shape[:-1])
 
 
 def _as_ordered_int64(x: Tensor) -> Tensor:

@@ -114,7 +114,13 @@ def evenly_spaced(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 @rule("Pad")
 def pad(
-    x: Tensor, pads: Tensor, value: Tensor | None = None, axes: None = None, *, mode: str = "constant"
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: None = None,
+    *,
+    mode: str = "constant",
 ) -> Tensor | None:
     pairs = pad_pairs(pads)
     if mode != "constant":
@@ -122,6 +128,13 @@ def pad(
         return tf.MirrorPad(x, pairs, mode=mirroring) if mirroring and x.rank <= _HIGHEST_BROADCAST else None
     if len(x.known_shape or ()) > _HIGHEST_PAD:
         return None
-    if is_zero_fill(value) and x.dtype.kind != "O":
+    if is_zero_fill(value) and x.dtype.kind != "O" and not _misleads_onednn(outputs[0], pairs.const):
         return tf.Pad(x, pairs)
     return tf.PadV2(x, pairs, zero(x.dtype) if value is None else value.reshape())
+
+
+def _misleads_onednn(padded: Tensor, pairs: Array | None) -> bool:
+    """oneDNN takes any Pad ahead of a convolution for its spatial padding, even one that feeds a sum fused into it."""
+    readers = {reader.op_type for reader, _ in padded.value.uses()}
+    is_spatial = pairs is not None and not pairs[[0, -1]].any()
+    return "Add" in readers or ("Conv2D" in readers and not is_spatial)
