@@ -11,8 +11,6 @@ from graphport.ir import Tensor, along_channels, arange, channels_first, channel
 from graphport.maths.axes import Size
 from graphport.maths.windows import Sliding, Window, extents, has_zero, pad_spatial, patches, sizes
 
-from graphport.maths.windows import folded, same_pads, transposed_window_of, window_of  # noqa: F401  # isort: skip
-
 _WIDE = 16  # channels, from which on gathering pixels is cheap
 _MOST_TAPS = 64
 

@@ -282,7 +282,7 @@ def _fingerprint(prefix: Tensor, label: Tensor) -> Tensor:
 def _trace_back(sources: Tensor, added: Tensor, paths: int, merge_repeated: bool) -> Tensor:
     """The label that each of the best prefixes gained at each step, or -1, as [paths, batch, steps]."""
     steps = sources.dim(0)
-    shape = [sources.dim(1), paths]
+    shape = vector(sources.dim(1), paths)
 
     def step(done: Tensor, places: Tensor, next_label: Tensor) -> Step:
         t = steps - 1 - done

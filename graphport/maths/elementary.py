@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -64,7 +64,9 @@ def cosh(x: Tensor) -> Tensor:
 
 def asinh(x: Tensor) -> Tensor:
     size = abs(x)
-    return op.Sign(x) * where(size > 1e8, op.Log(size) + math.log(2), log1p(size + x * x / (1 + op.Sqrt(1 + x * x))))
+    far = op.Log(size) + math.log(2)
+    near = log1p(size + x * x / (1 + op.Sqrt(1 + x * x)))
+    return op.Sign(x) * where(size > 1e8, far, near)
 
 
 def acosh(x: Tensor) -> Tensor:
@@ -84,11 +86,18 @@ def erf(x: Tensor) -> Tensor:
 
 @functools.cache
 def _erf_polynomial() -> list[float]:
-    def smooth(t: Any) -> Any:
-        sizes = 3 * (t + 1) / (2 - t)
-        return np.array([-(math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))) / x / (x + 2) for x in sizes])
+    def smooth(point: float) -> float:
+        x = 3 * (point + 1) / (2 - point)
+        log_erfc = math.log1p(-math.erf(x)) if x < 1 else math.log(math.erfc(x))
+        return -log_erfc / x / (x + 2)
 
-    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 20)).tolist()
+    return fitted_polynomial(smooth, degree=20)
+
+
+def fitted_polynomial(function: Callable[[float], float], degree: int) -> list[float]:
+    """The coefficients of one that is close to a smooth function from -1 to 1."""
+    chebyshev = np.polynomial.chebyshev
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(function), degree)).tolist()
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:

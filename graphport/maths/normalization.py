@@ -72,7 +72,7 @@ class BatchNormalized(NamedTuple):
     y: Tensor
     mean: Tensor
     variance: Tensor
-    count: Tensor  # of the values in each channel
+    samples: Tensor  # how many values each channel has
 
 
 def beside_channels(x: Tensor, axis: int = 1) -> list[int]:

@@ -16,9 +16,11 @@ def require_one_dtype(**tensors: Tensor) -> None:
         raise InvalidInput(f"the inputs must share a dtype, but {found}")
 
 
-def require_floats(**tensors: Tensor) -> None:
-    require_one_dtype(**tensors)
-    for name, tensor in tensors.items():
+def require_floats(**tensors: Tensor | None) -> None:
+    """None is an optional input that is left out."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    require_one_dtype(**given)
+    for name, tensor in given.items():
         if not values.is_float(tensor.dtype):
             raise InvalidInput(f"{name} must hold floats, not {values.dtype_name(tensor.dtype)}")
 

@@ -1,18 +1,43 @@
-"""ONNX's RNN, GRU and LSTM as loops of plain ops. Each function has its op's signature and results."""
+"""The IR's RNN, GRU and LSTM as loops of plain ops. Each function has its op's signature and results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
 
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, full, loop, op, stack, where
+from graphport.maths.cells import Activation, split_gates
 from graphport.maths.lstm import lstm_cells
 
-Activation = Callable[[Tensor], Tensor]
-Cell = Callable[..., list[Tensor]]  # (the input's share of the gates, *state) -> state
-# (direction, activations) -> the bias to add to the input's share, and the cell or the weights for `lstm_cells`
-CellMaker = Callable[[int, list[Activation]], tuple[Tensor | None, Cell | Tensor]]
+
+class Options(TypedDict, total=False):
+    """The ops' attributes. The last two are only the GRU's and only the LSTM's."""
+
+    activations: Sequence[str]
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+    clip: float
+    direction: str
+    hidden_size: int
+    layout: int
+    linear_before_reset: int
+    input_forget: int
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer."""
+
+    bias: Tensor | None  # to add to what the input gives the gates
+    step: Callable[..., list[Tensor]] | None = None  # from those sums and the state, to the new state
+    recurrent: Tensor | None = None  # in place of `step`: the weights for `lstm_cells`
+
+
+_CellMaker = Callable[[int, Sequence[Activation]], _Cell]  # takes the direction's number and its activations
+
+_LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 # Each activation, with the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -37,15 +62,18 @@ def rnn(
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     h: Tensor | None = None,
-    *,
-    clip: float | None = None,
-    **attributes: Any,
+    **options: Unpack[Options],
 ) -> list[Tensor]:
-    def make(d: int, activations: list[Activation]) -> tuple[Tensor | None, Cell]:
-        recurrent = r[d].transpose()
-        return _both_biases(b, d), lambda given, h: [activations[0](_clipped(given + h @ recurrent, clip))]
+    def make_cell(direction: int, activations: Sequence[Activation]) -> _Cell:
+        [activation] = activations
+        recurrent = r[direction].transpose()
 
-    return _unroll(make, x, w, r, lengths, [h], ["Tanh"], **attributes)
+        def step(from_input: Tensor, h: Tensor) -> list[Tensor]:
+            return [activation(_clipped(from_input + h @ recurrent, options))]
+
+        return _Cell(_summed_biases(b, direction), step)
+
+    return _layer(make_cell, x, w, r, lengths, [h], ["Tanh"], options)
 
 
 def gru(
@@ -55,34 +83,36 @@ def gru(
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     h: Tensor | None = None,
-    *,
-    clip: float | None = None,
-    linear_before_reset: int = 0,
-    **attributes: Any,
+    **options: Unpack[Options],
 ) -> list[Tensor]:
-    def make(d: int, activations: list[Activation]) -> tuple[Tensor | None, Cell]:
-        gate, squash = activations
-        size = r.dim(2)
-        for_gates = r[d][: 2 * size].transpose()
-        for_candidate = r[d][2 * size :].transpose()
-        bias, inner_bias = (None, None) if b is None else _split(b[d], 2)
+    resets_late = options.get("linear_before_reset")
+    units = r.dim(2)
 
-        def cell(given: Tensor, h: Tensor) -> list[Tensor]:
-            gates, candidate = op.Split(given, stack([2 * size, size]), axis=-1, outputs=2)
-            update, reset = _split(gate(_clipped(gates + h @ for_gates, clip)), 2)
-            if linear_before_reset:
-                candidate += reset * (h @ for_candidate if b is None else h @ for_candidate + candidate_bias)
+    def make_cell(direction: int, activations: Sequence[Activation]) -> _Cell:
+        gate, squash = activations
+        for_gates = r[direction][: 2 * units].transpose()
+        for_candidate = r[direction][2 * units :].transpose()
+        candidate_bias = None
+        if b is not None and resets_late:  # then the reset gate scales the candidate's recurrent bias too
+            input_bias, recurrent_bias = _halves(b[direction])
+            candidate_bias = recurrent_bias[2 * units :]
+            bias = input_bias + op.Pad(recurrent_bias[: 2 * units], stack([0 * units, units]))
+        else:
+            bias = _summed_biases(b, direction)
+
+        def step(from_input: Tensor, h: Tensor) -> list[Tensor]:
+            gates, candidate = op.Split(from_input, stack([2 * units, units]), axis=-1, outputs=2)
+            update, reset = _halves(gate(_clipped(gates + h @ for_gates, options)))
+            if resets_late:
+                candidate += reset * _biased(h @ for_candidate, candidate_bias)
             else:
                 candidate += (reset * h) @ for_candidate
-            candidate = squash(_clipped(candidate, clip))
+            candidate = squash(_clipped(candidate, options))
             return [candidate + update * (h - candidate)]
 
-        if bias is None or inner_bias is None or not linear_before_reset:
-            return _both_biases(b, d), cell
-        candidate_bias = inner_bias[2 * size :]  # the reset gate scales it too
-        return bias + op.Pad(inner_bias[: 2 * size], stack([0 * size, size])), cell
+        return _Cell(bias, step)
 
-    return _unroll(make, x, w, r, lengths, [h], ["Sigmoid", "Tanh"], **attributes)
+    return _layer(make_cell, x, w, r, lengths, [h], ["Sigmoid", "Tanh"], options)
 
 
 def lstm(
@@ -93,116 +123,155 @@ def lstm(
     lengths: Tensor | None = None,
     h: Tensor | None = None,
     c: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    *,
-    clip: float | None = None,
-    input_forget: int = 0,
-    **attributes: Any,
+    p: Tensor | None = None,
+    **options: Unpack[Options],
 ) -> list[Tensor]:
-    def make(d: int, activations: list[Activation]) -> tuple[Tensor | None, Cell]:
-        open_, squash_input, squash_state = activations
-        recurrent = r[d].transpose()
-        peep_in, peep_out, peep_forget = [None] * 3 if peepholes is None else _split(peepholes[d], 3)
+    def make_cell(direction: int, activations: Sequence[Activation]) -> _Cell:
+        activate_gate, squash_candidate, squash_state = activations
+        recurrent = r[direction].transpose()
+        peepholes = {} if p is None else split_gates(p[direction], "iof", axis=-1)
 
-        def gate(total: Tensor, peephole: Tensor | None, c: Tensor) -> Tensor:
-            return open_(_clipped(total if peephole is None else total + peephole * c, clip))
+        def step(from_input: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+            sums = split_gates(from_input + h @ recurrent, "iofc", axis=-1)
 
-        def cell(given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-            entering, leaving, forgetting, candidate = _split(given + h @ recurrent, 4)
-            entering = gate(entering, peep_in, c)
-            kept = 1 - entering if input_forget else gate(forgetting, peep_forget, c)
-            c = kept * c + entering * squash_input(_clipped(candidate, clip))
-            return [gate(leaving, peep_out, c) * squash_state(c), c]
+            def gate(letter: str, c: Tensor) -> Tensor:
+                total = sums[letter] + peepholes[letter] * c if peepholes else sums[letter]
+                return activate_gate(_clipped(total, options))
 
-        return _both_biases(b, d), cell
+            input_gate = gate("i", c)
+            forget_gate = 1 - input_gate if options.get("input_forget") else gate("f", c)
+            c = forget_gate * c + input_gate * squash_candidate(_clipped(sums["c"], options))
+            return [gate("o", c) * squash_state(c), c]
 
-    return _unroll(make, x, w, r, lengths, [h, c], ["Sigmoid", "Tanh", "Tanh"], **attributes)
+        return _Cell(_summed_biases(b, direction), step)
+
+    return _layer(make_cell, x, w, r, lengths, [h, c], _LSTM_ACTIVATIONS, options)
 
 
-def fused_lstm(*inputs: Any, **attributes: Any) -> list[Tensor]:
+def fused_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    p: Tensor | None = None,
+    **options: Unpack[Options],
+) -> list[Tensor]:
     """`lstm`, with `lstm_cells` in place of the loop if the cell is the usual one."""
-    x, w, r = inputs[:3]
-    b, lengths, h, c, peepholes = [*inputs[3:], *[None] * 5][:5]
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    is_usual = list(attributes.get("activations", usual)) in (usual, usual * 2)
-    if not is_usual or peepholes is not None or "clip" in attributes or attributes.get("input_forget"):
-        return lstm(*inputs, **attributes)
-    return _unroll(lambda d, _: (_both_biases(b, d), r[d]), x, w, r, lengths, [h, c], usual, **attributes)
+    activations = list(options.get("activations", _LSTM_ACTIVATIONS))
+    has_usual_activations = activations in (_LSTM_ACTIVATIONS, _LSTM_ACTIVATIONS * 2)
+    if not has_usual_activations or p is not None or "clip" in options or options.get("input_forget"):
+        return lstm(x, w, r, b, lengths, h, c, p, **options)
+
+    def make_cell(direction: int, _: Sequence[Activation]) -> _Cell:
+        return _Cell(_summed_biases(b, direction), recurrent=r[direction])
+
+    return _layer(make_cell, x, w, r, lengths, [h, c], _LSTM_ACTIVATIONS, options)
 
 
-def _unroll(
-    make: CellMaker,
+def _layer(
+    make_cell: _CellMaker,
     x: Tensor,
     w: Tensor,
     r: Tensor,
     lengths: Tensor | None,
     initial: Sequence[Tensor | None],
-    usual: list[str],
-    *,
-    direction: str = "forward",
-    layout: int = 0,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    **_: object,
+    usual_activations: list[str],
+    options: Options,
 ) -> list[Tensor]:
-    if layout:
+    is_batch_first = options.get("layout")
+    if is_batch_first:
         x = x.swapaxes(0, 1)
         initial = [None if state is None else state.swapaxes(0, 1) for state in initial]
-    parameters = iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(name, parameters) for name in activations or usual * 2]
-    shape = (x.shape[1], r.shape[2])
+    activations = _activations(options.get("activations") or usual_activations * 2, options)
+    count = len(usual_activations)
+    named = options.get("direction", "forward")
+    runs_backward = [False, True] if named == "bidirectional" else [named == "reverse"]
+
     runs = []
-    for d, backwards in enumerate([False, True] if direction == "bidirectional" else [direction == "reverse"]):
-        bias, cell = make(d, functions[d * len(usual) :][: len(usual)])
-        given = x @ w[d].transpose()  # for all steps in one product
-        state = [full([x.dim(1), r.dim(2)], 0, x.dtype) if s is None else s[d] for s in initial]
-        state = [op.Reshape(s, stack([x.dim(1), r.dim(2)]), allowzero=1) if s.shape != shape else s for s in state]
-        runs.append(_one_way(cell, given if bias is None else given + bias, state, lengths, backwards))
-    y, *last = (stack(parts, axis=int(index == 0)) for index, parts in enumerate(zip(*runs)))
-    return [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in last)] if layout else [y, *last]
+    for direction, is_backward in enumerate(runs_backward):
+        cell = make_cell(direction, activations[direction * count :][:count])
+        from_inputs = x @ w[direction].transpose()  # for all steps in one product
+        state = [_first_state(each, direction, x, r) for each in initial]
+        runs.append(_one_way(cell, _biased(from_inputs, cell.bias), state, lengths, is_backward))
+    outputs, *last_states = zip(*runs)
+    y = stack(outputs, 1)
+    last = [stack(by_direction) for by_direction in last_states]
+    if is_batch_first:
+        return [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in last)]
+    return [y, *last]
+
+
+def _first_state(given: Tensor | None, direction: int, x: Tensor, r: Tensor) -> Tensor:
+    """With the batch of x, by name too."""
+    state = full([x.dim(1), r.dim(2)], 0, x.dtype) if given is None else given[direction]
+    if state.shape == (x.shape[1], r.shape[2]):
+        return state
+    return op.Reshape(state, stack([x.dim(1), r.dim(2)]), allowzero=1)
 
 
 def _one_way(
-    cell: Cell | Tensor, given: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool
+    cell: _Cell, from_inputs: Tensor, state: list[Tensor], lengths: Tensor | None, is_backward: bool
 ) -> list[Tensor]:
     """All outputs, then the last state. Past a sequence's length, its state stands still and its outputs are zero."""
-    steps = given.dim(0)
-    valid = None if lengths is None else (arange(steps)[:, None] < lengths.astype("int64")).unsqueeze(2)
+    steps = from_inputs.dim(0)
+    is_live = None if lengths is None else (arange(steps)[:, None] < lengths.astype("int64")).unsqueeze(2)
 
-    def step(i: Tensor, *old: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-        t = steps - 1 - i if backwards else i
-        new = cell(given[t], *old)  # type: ignore[operator]
-        new = new if valid is None else [where(valid[t].assume([old[0].shape[0], 1]), a, b) for a, b in zip(new, old)]
+    def in_running_order(series: Tensor) -> Tensor:
+        return series[::-1] if is_backward else series
+
+    def body(i: Tensor, *old: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        assert cell.step is not None
+        t = steps - 1 - i if is_backward else i
+        new = cell.step(from_inputs[t], *old)
+        if is_live is not None:
+            moves = is_live[t].assume([old[0].shape[0], 1])
+            new = [where(moves, after, before) for after, before in zip(new, old)]
         return None, new, new[:1]
 
-    if isinstance(cell, Tensor):
-        series = [each[::-1] if backwards else each for each in (given, valid) if each is not None]
-        y, *last = lstm_cells(series[0], cell, *state, *series[1:])[:3]
+    if cell.recurrent is None:
+        *last, y = loop(body, state, trips=steps)
     else:
-        *last, y = loop(step, state, trips=steps)
-    y = y[::-1] if backwards else y
-    if valid is None:
+        masks = [] if is_live is None else [in_running_order(is_live)]
+        y, *last = lstm_cells(in_running_order(from_inputs), cell.recurrent, *state, *masks)[:3]
+    y = in_running_order(y)
+    if is_live is None:
         return [y, *last]
-    return [where(valid, y, 0), *(where(valid[0], each, 0) for each in last)]
+    return [where(is_live, y, 0), *(where(is_live[0], each, 0) for each in last)]
 
 
-def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
-    """Only the activations that take an alpha, or a beta, use up the next one."""
-    if name.lower() not in _ACTIVATIONS:
-        raise InvalidModel(f"{name!r} is not one of ONNX's recurrent activations")
-    function, defaults = _ACTIVATIONS[name.lower()]
-    arguments = [next(given, default) for given, default in zip(parameters, defaults)]
-    return lambda x: function(x, *arguments)
+def _activations(names: Sequence[str], options: Options) -> list[Activation]:
+    """Only those that take an alpha, or a beta, use up the next one."""
+    alphas = iter(options.get("activation_alpha", ()))
+    betas = iter(options.get("activation_beta", ()))
+
+    def activation(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise InvalidModel(f"{name!r} is not one of ONNX's recurrent activations")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = [next(given, default) for given, default in zip((alphas, betas), defaults)]
+        return lambda x: function(x, *parameters)
+
+    return list(map(activation, names))
 
 
-def _both_biases(b: Tensor | None, d: int) -> Tensor | None:
-    return None if b is None else op.Add(*_split(b[d], 2))
+def _summed_biases(b: Tensor | None, direction: int) -> Tensor | None:
+    if b is None:
+        return None
+    input_bias, recurrent_bias = _halves(b[direction])
+    return input_bias + recurrent_bias
 
 
-def _clipped(x: Tensor, clip: float | None) -> Tensor:
-    return x if clip is None else op.Clip(x, -clip, clip)
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
 
 
-def _split(x: Tensor, count: int) -> Any:
-    return op.Split(x, axis=-1, num_outputs=count, outputs=count)
+def _clipped(x: Tensor, options: Options) -> Tensor:
+    limit = options.get("clip")
+    return x if limit is None else op.Clip(x, -limit, limit)
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    return op.Split(x, axis=-1, num_outputs=2, outputs=2)

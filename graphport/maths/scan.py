@@ -1,4 +1,4 @@
-"""ONNX's Scan as a Loop."""
+"""The IR's Scan as a Loop."""
 
 from __future__ import annotations
 
@@ -15,28 +15,34 @@ def scan(
     *inputs: Tensor,
     body: ir.Graph,
     num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
     row: Callable[[Tensor, Tensor], Tensor] = operator.getitem,
-    **layout: Sequence[int],
 ) -> list[Tensor]:
     """It has the op's signature. `row(x, i)` takes what an iteration sees of a scanned tensor."""
-
-    def arranged(kind: str, tensors: Sequence[Tensor]) -> zip[tuple[Tensor, int, int]]:
-        usual = [0] * len(tensors)
-        return zip(tensors, layout.get(f"scan_{kind}_axes") or usual, layout.get(f"scan_{kind}_directions") or usual)
-
-    count = len(inputs) - num_scan_inputs
-    scanned = [_flipped(_moved(x, axis, 0), back) for x, axis, back in arranged("input", inputs[count:])]
+    states = len(inputs) - num_scan_inputs
+    scanned = list(inputs[states:])
+    for i, axis in enumerate(scan_input_axes):
+        scanned[i] = _moved(scanned[i], axis, 0)
+    scanned = _directed(scanned, scan_input_directions)
 
     def step(i: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         results = replay(body, [*state, *(row(x, i) for x in scanned)])
-        return None, results[:count], results[count:]
+        return None, results[:states], results[states:]
 
-    last = loop(step, inputs[:count], trips=scanned[0].dim(0))
-    return [*last[:count], *(_moved(_flipped(y, back), 0, axis) for y, axis, back in arranged("output", last[count:]))]
+    results = loop(step, inputs[:states], trips=scanned[0].dim(0))
+    stacked = _directed(results[states:], scan_output_directions)
+    for i, axis in enumerate(scan_output_axes):
+        stacked[i] = _moved(stacked[i], 0, axis)
+    return [*results[:states], *stacked]
 
 
-def _flipped(x: Tensor, flip: int) -> Tensor:
-    return x[::-1] if flip else x
+def _directed(tensors: list[Tensor], directions: Sequence[int]) -> list[Tensor]:
+    if not directions:
+        return tensors
+    return [x[::-1] if is_backward else x for x, is_backward in zip(tensors, directions)]
 
 
 def _moved(x: Tensor, source: int, destination: int) -> Tensor:

@@ -6,11 +6,10 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, zeros_like
+from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, widened, zeros_like
 from graphport.maths import elementary
 from graphport.maths.polynomials import polynomial
 
@@ -21,10 +20,10 @@ _TINY = 1e-300  # stands in for a zero denominator in a continued fraction
 
 def in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
-    def widened(*inputs: Tensor, **options: object) -> Tensor:
+    def in_float64(*inputs: Tensor, **options: object) -> Tensor:
         return function(*(x.astype(np.float64) for x in inputs), **options).astype(inputs[0].dtype)
 
-    return widened
+    return in_float64
 
 
 @own_op(tensorflow="Atan2")
@@ -39,10 +38,11 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 @own_op(tensorflow="Erfc")
 def erfc(x: Tensor) -> Tensor:
     """1 - erf(x), with its precision in the tail."""
-    z = x if x.dtype == np.float64 else x.astype(np.float32)
+    z = widened(x)
     size = abs(z)
     t = 2 / (2 + op.Min(size, 26))
-    tail = 2 / (2 + size) * op.Exp(polynomial(t * (28 / 13) - 15 / 13, _erfc_polynomial(z.dtype.itemsize)) - z * z)
+    exponent = polynomial(t * (28 / 13) - 15 / 13, _erfc_polynomial(z.dtype.itemsize)) - z * z
+    tail = 2 / (2 + size) * op.Exp(exponent)
     return where(z < 0, 2 - tail, tail).astype(x.dtype)
 
 
@@ -50,12 +50,12 @@ def erfc(x: Tensor) -> Tensor:
 def _erfc_polynomial(itemsize: int) -> list[float]:
     """p such that erfc(x) = t·exp(p - x²), where t = 2 / (2 + x) is mapped onto [-1, 1] for x up to 26."""
 
-    def smooth(u: Any) -> Any:
-        ts = (13 * u + 15) / 28
-        return np.array([math.log(math.erfc(x) * math.exp(x * x) / t) for x, t in zip(2 / ts - 2, ts)])
+    def smooth(point: float) -> float:
+        t = (13 * point + 15) / 28
+        x = 2 / t - 2
+        return math.log(math.erfc(x) * math.exp(x * x) / t)
 
-    fit: Any = np.polynomial.chebyshev.chebinterpolate(smooth, 22 if itemsize == 8 else 10)
-    return np.polynomial.chebyshev.cheb2poly(fit).tolist()
+    return elementary.fitted_polynomial(smooth, degree=22 if itemsize == 8 else 10)
 
 
 def normal_cdf(x: Tensor) -> Tensor:
@@ -86,7 +86,9 @@ def erfinv(x: Tensor) -> Tensor:
 
 @functools.cache
 def _bernoulli(n: int) -> Fraction:
-    return Fraction(1) if n == 0 else -sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)) / Fraction(n + 1)
+    if n == 0:
+        return Fraction(1)
+    return -sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)) / Fraction(n + 1)
 
 
 def _even_bernoulli(divisor: Callable[[int], int], count: int = 7) -> list[float]:
@@ -102,23 +104,28 @@ def lgamma(x: Tensor) -> Tensor:
     """log |Γ(x)|: Stirling's series, after a reflection if x is negative and a shift if it is small."""
     y = where(x < 0, 1 - x, x)
     z = where(y < _FAR, y + _FAR, y)
-    shifted = where(y < _FAR, op.Log(functools.reduce(lambda total, k: total * (y + k), range(1, _FAR), y)), 0)
-    direct = (z - 0.5) * op.Log(z) - z + math.log(2 * math.pi) / 2 + _stirling_rest(z) - shifted
+    rising_factorial = math.prod((y + k for k in range(1, _FAR)), start=y)  # Γ(y + _FAR) / Γ(y)
+    shift = where(y < _FAR, op.Log(rising_factorial), 0)
+    direct = (z - 0.5) * op.Log(z) - z + math.log(2 * math.pi) / 2 + _stirling_rest(z) - shift
     reflected = math.log(math.pi) - op.Log(op.Sin(math.pi * abs(x - op.Round(x)))) - direct
     # Exact zeros, which keep their slopes for the sake of gradients.
     zeros = where(x.eq(1), (1 - x) * np.euler_gamma, (x - 2) * (1 - np.euler_gamma))
-    return where(op.IsInf(x), np.inf, where(x.eq(1) | x.eq(2), zeros, where(x < 0, reflected, direct)))
+    result = where(x < 0, reflected, direct)
+    result = where(x.eq(1) | x.eq(2), zeros, result)
+    return where(op.IsInf(x), np.inf, result)
 
 
 @in_double
 def digamma(x: Tensor) -> Tensor:
+    """The derivative of `lgamma`, by the same steps."""
     y = where(x < 0, 1 - x, x)
     z = y + _FAR
-    squared = 1 / ((y + _FAR) * (y + _FAR))
-    direct = op.Log(z) - 0.5 / z - squared * polynomial(squared, _even_bernoulli(lambda n: n))
+    inverse_square = 1 / (z * z)
+    direct = op.Log(z) - 0.5 / z - inverse_square * polynomial(inverse_square, _even_bernoulli(lambda n: n))
     direct = direct - sum((1 / (y + k) for k in range(1, _FAR)), 1 / y)
     reflected = direct - math.pi / op.Tan(math.pi * (x - op.Round(x)))
-    return where(x > 0, direct, where(x.eq(0), -np.inf, where(_is_whole(x), np.nan, reflected)))
+    at_negative = where(_is_whole(x), np.nan, reflected)
+    return where(x > 0, direct, where(x.eq(0), -np.inf, at_negative))
 
 
 @in_double
@@ -135,9 +142,11 @@ def zeta(x: Tensor, q: Tensor) -> Tensor:
     for n, coefficient in enumerate(_even_bernoulli(math.factorial, 10), 1):
         series = series + coefficient * rising
         rising = rising * (x + (2 * n - 1)) * (x + 2 * n) / (w * w)
-    result = total + where((w**-x).eq(0), 0, w**-x * series)
+    next_term = w**-x
+    result = total + where(next_term.eq(0), 0, next_term * series)
     at_pole = where(_is_whole(x / 2), np.inf, x * np.nan)
-    result = where(q > 0, result, where(_is_whole(q), at_pole, where(_is_whole(x), result, np.nan)))
+    between_poles = where(_is_whole(x), result, np.nan)  # a negative number has only whole powers
+    result = where(q > 0, result, where(_is_whole(q), at_pole, between_poles))
     return where(x.eq(1), np.inf, where(x < 1, np.nan, result))
 
 
@@ -166,8 +175,9 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     fraction = _continued_fraction(high + 1 - a, lambda n: (n * (a - n), high + 1 - a + 2 * n))
     part = op.Exp(a * op.Log(x) - x - lgamma(a)) * where(is_low, series, 1 / fraction)
     part = where(op.IsInf(x + a), 0, part)
-    result = where(is_low, 1 - part, part) if upper else where(is_low, part, 1 - part)
-    return result if upper else where(x.eq(0), 0, result)
+    if upper:
+        return where(is_low, 1 - part, part)
+    return where(x.eq(0), 0, where(is_low, part, 1 - part))
 
 
 @in_double
@@ -179,15 +189,19 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     # All of the weight lies at one end
     is_step = a.eq(0) | b.eq(0)
     limit = a.eq(0).astype(a.dtype)
-    mirrored = x > (a + 1) / (a + b + 2)
-    a, b, x = where(mirrored, b, a), where(mirrored, a, b), where(is_valid, where(mirrored, 1 - x, x), 0)
+    is_mirrored = x > (a + 1) / (a + b + 2)
+    p = where(is_mirrored, b, a)
+    q = where(is_mirrored, a, b)
+    z = where(is_valid, where(is_mirrored, 1 - x, x), 0)
 
     def terms(n: Tensor) -> tuple[Tensor, Tensor]:
         m = op.Floor(n / 2)
-        return x * where(n.eq(2 * m), m * (b - m), -(a + m) * (a + b + m)) / ((a + n - 1) * (a + n)), n / n
+        factor = where(n.eq(2 * m), m * (q - m), -(p + m) * (p + q + m))
+        return z * factor / ((p + n - 1) * (p + n)), ones_like(n)
 
-    part = front / a / _continued_fraction(ones_like(x), terms)
-    return where(is_valid, where(is_step, limit, where(mirrored, 1 - part, part)), np.nan)
+    part = front / p / _continued_fraction(ones_like(z), terms)
+    result = where(is_step, limit, where(is_mirrored, 1 - part, part))
+    return where(is_valid, result, np.nan)
 
 
 def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
@@ -203,9 +217,8 @@ def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, T
         live = live & (abs(c * d - 1) > 5e-16)
         return any_of(live), [value, c, d, live], []
 
-    return loop(step, [first, first, zeros_like(first), first.eq(first)], trips=_MOST_TERMS)[0].assume(
-        first.known_shape
-    )
+    value, *_ = loop(step, [first, first, zeros_like(first), first.eq(first)], trips=_MOST_TERMS)
+    return value.assume(first.known_shape)
 
 
 # Bessel functions
@@ -215,11 +228,15 @@ def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, T
 def bessel_i(x: Tensor, *, order: int, scaled: bool) -> Tensor:
     """The modified function of the first kind, of order 0 or 1; if `scaled`, times exp(-|x|)."""
     size = abs(x)
-    powers = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
-    near = polynomial(x * x / 4, powers) * (size / 2 if order else 1) * op.Exp(-size)
-    asymptotic = np.cumprod([1, *(((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 24))]).tolist()
-    y = where(size < 18, near, polynomial(1 / size, asymptotic) / op.Sqrt(2 * math.pi * size))
-    y = y * op.Sign(x) if order else y
+    power_series = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
+    near = polynomial(x * x / 4, power_series) * op.Exp(-size)
+    ratios = [((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 24)]
+    asymptotic_series = np.cumprod([1, *ratios]).tolist()
+    far = polynomial(1 / size, asymptotic_series) / op.Sqrt(2 * math.pi * size)
+    if order == 1:
+        near = near * x / 2
+        far = far * op.Sign(x)
+    y = where(size < 18, near, far)
     return y if scaled else y * op.Exp(size)
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from graphport.ir import Tensor, any_of, arange, constant, full, loop, op
+from graphport.ir.tensor import Sizes
 
 
-def total(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+def total(x: Tensor, axes: Sizes | None, keepdims: bool) -> Tensor:
     wide = x.astype(np.int64)
     if x.dtype.itemsize < 8:
         return wide.sum(axes, keepdims).astype(x.dtype)
@@ -18,7 +17,7 @@ def total(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
     return (high.sum(axes, keepdims) * 2**31 + low.sum(axes, keepdims)).astype(x.dtype)
 
 
-def product(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+def product(x: Tensor, axes: Sizes | None, keepdims: bool) -> Tensor:
     """Scattering, unlike reducing, multiplies integers as they are."""
     wide = x.astype(np.int64)
     kept = wide.prod(axes, keepdims=True).dims()

@@ -7,20 +7,10 @@ from typing import Any
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, channels_first, channels_last, op
 from graphport.ir.rewrite import attributes_of, inputs_of
-from graphport.maths.convolution import (
-    Window,
-    channel_sums,
-    convolve,
-    input_gradient,
-    pad_spatial,
-    patches,
-    sizes,
-    transposed_window_of,
-    weight_gradient,
-    window_of,
-)
+from graphport.maths.convolution import channel_sums, convolve, input_gradient, weight_gradient
+from graphport.maths.windows import Window, pad_spatial, patches, sizes, transposed_window_of, window_of
+from graphport.schemas.arguments import LAYOUTS
 from graphport.schemas.layers import CONVOLUTION_BP
-from graphport.schemas.nd4j import LAYOUTS
 
 
 def before_channels_first(x: Tensor) -> Tensor | None:

@@ -9,7 +9,7 @@ import numpy as np
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.indexing import scatter_add, scatter_back
 from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where, zeros_like
-from graphport.maths.convolution import Size
+from graphport.maths.axes import Size
 
 
 @gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")

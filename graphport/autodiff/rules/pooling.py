@@ -10,10 +10,10 @@ from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.reductions import split_zeros
 from graphport.ir import Tensor, op
 from graphport.maths import pooling
-from graphport.maths.convolution import Window, pad_spatial, sizes, window_of
 from graphport.maths.pooling import pooling_window
+from graphport.maths.windows import Window, pad_spatial, sizes, window_of
+from graphport.schemas.arguments import LAYOUTS
 from graphport.schemas.layers import AVERAGE_POOL_BP, MAX_POOL_BP
-from graphport.schemas.nd4j import LAYOUTS
 
 
 @gradient("MaxPool")

@@ -13,8 +13,8 @@ import numpy as np
 from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rules import RuleTable
 from graphport.maths import convolution, elementary, linalg, normalization
-from graphport.maths.convolution import Window, patches, sizes, window_of
 from graphport.maths.pooling import lowest, pooling_window
+from graphport.maths.windows import Window, extents, pad_spatial, patches, sizes, transposed_window_of, window_of
 
 RULES = RuleTable(
     Acos=elementary.acos,
@@ -91,15 +91,15 @@ def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes:
     """Spread the input out with zeros, then convolve with the reversed kernel."""
     kernel = sizes(w, 2)
     rank = x.rank - 2
-    window = convolution.transposed_window_of(x, kernel, **attributes)
+    window = transposed_window_of(x, kernel, **attributes)
     for axis, stride in enumerate(window.strides, 2):
         if stride > 1:
             spread = op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1])
             x = spread.reshape(x.dims(0, axis), x.dim(axis) * stride, x.dims(axis + 1))
-    spans = convolution.extents(kernel, window.dilations)
+    spans = extents(kernel, window.dilations)
     begins = [span - 1 - pad for span, pad in zip(spans, window.pads)]
     ends = [span - stride - pad for span, stride, pad in zip(spans, window.strides, window.pads[rank:])]
-    x = convolution.pad_spatial(x, begins + ends)
+    x = pad_spatial(x, begins + ends)
     return op.Conv(x, convolution.reversed_kernel(w, window.group), b, dilations=window.dilations, group=window.group)
 
 
@@ -116,7 +116,7 @@ def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: 
     total = _window_sums(x, kernel_shape, window)
     stated = window_of(x, kernel_shape, **attributes).pads
     if count_include_pad:  # the stated padding counts, but not what `ceil_mode` adds
-        counted = convolution.pad_spatial(counted, stated, 1)
+        counted = pad_spatial(counted, stated, 1)
         window = replace(window, pads=[pad - part for pad, part in zip(window.pads, stated)])
     return total / _window_sums(counted, kernel_shape, window)
 

@@ -16,7 +16,7 @@ from graphport.runtime.kernels import conv, pooling
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.sliding import Movement
 from graphport.runtime.kernels.strided import contiguous, reshaped
-from graphport.schemas.nd4j import Padding, explicit_pads
+from graphport.schemas.arguments import Padding, explicit_pads
 
 _CHANNELS_FIRST = "NCHW"  # ONNX's layout, whatever the rank
 

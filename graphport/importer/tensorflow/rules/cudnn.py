@@ -137,7 +137,8 @@ def _layer(
     mode: _Mode, x: Tensor, directions: Sequence[LayerWeights], states: Sequence[Tensor], lengths: Tensor | None
 ) -> Sequence[Tensor]:
     if directions[0].projection is not None:
-        return cells.projected_lstm(x, directions, *states, lengths)
+        h, c = states
+        return cells.projected_lstm(x, directions, h, c, lengths)
     activations = list(mode.activations) * len(directions) or None
     resets_late = 1 if mode.op_type == "GRU" else None
     return cells.recurrent_layer(

@@ -50,7 +50,7 @@ def batch_norm(
         return old * (1 - exponential_avg_factor) + new * exponential_avg_factor
 
     batch = normalization.normalize_batch(x.astype(scale.dtype), scale, offset, epsilon, axis)
-    unbiased = batch.variance * (batch.count / op.Max(batch.count - 1, 1))
+    unbiased = batch.variance * (batch.samples / op.Max(batch.samples - 1, 1))
     y = batch.y.astype(x.dtype)
     return y, running(mean, batch.mean), running(variance, unbiased), batch.mean, batch.variance, unused
 

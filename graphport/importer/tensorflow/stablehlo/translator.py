@@ -119,10 +119,10 @@ class Translator:
         x = ranked(x, len(kind.shape))
         if x.dtype != kind.dtype or not dims.may_equal(x.shape, kind.shape):
             raise InvalidModel(f"its module takes {kind.dtype}{dims.show(kind.shape)}, but gets {x}")
-        unproven = [axis for axis, size in enumerate(kind.shape) if size is not None and x.shape[axis] != size]
+        unproven = {axis: size for axis, size in enumerate(kind.shape) if size is not None and x.shape[axis] != size}
         if not unproven:
             return x
-        is_fit = x.dims()[unproven].eq(vector([kind.shape[axis] for axis in unproven]))
+        is_fit = x.dims()[list(unproven)].eq(vector(*unproven.values()))
         x = checked(x, is_fit, f"an input must have the shape {dims.show(kind.shape)}")
         return op.Identity(x).assume(kind.shape)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphport.ir import Tensor, channels_first, channels_last, values, vector
+from graphport.ir.rewrite import inputs_of
 from graphport.ir.rules import op_set
 from graphport.maths.resize import Alignment, exact_bilinear
 from graphport.passes.legalize.repairs.flow import MOVING, reaches
@@ -26,7 +27,7 @@ def _is_plain_bilinear(node: ir.Node) -> bool:
         and "axes" not in settings
     )
     y = node.outputs[0]
-    old = values.shape_of(node.inputs[0])
+    old = inputs_of(node)[0].known_shape
     new = values.shape_of(y)
     if not is_plain or y.dtype != ir.DataType.FLOAT or not old or not new or len(old) != 4 or old[:2] != new[:2]:
         return False
@@ -66,5 +67,6 @@ def _bilinear(
     if scales is not None and scales.known is not None and scales.known.size:
         size = x.dims(2) * vector(scales.known[2:])
     else:
-        size = vector(sizes)[2:]
+        assert sizes is not None
+        size = sizes[2:]
     return channels_first(exact_bilinear(channels_last(x), size, Alignment(coordinate_transformation_mode)))

@@ -136,5 +136,5 @@ def _shape(given: Tensor | None, types: Types) -> Tensor:
     """The result's shape. Its type may know sizes that the operand computes."""
     declared = types[0].shape
     if given is None:
-        return vector(declared)
+        return constant(declared, np.int64)
     return vector([computed if size is None else size for size, computed in zip(declared, entries(given), strict=True)])
