@@ -100,7 +100,8 @@ class Layer:
             pads = list(zip(attributes["pads"], attributes["pads"][len(kernel) :]))
         padded = np.pad(x, [(0, 0), (0, 0), *pads]) if np.any(pads) else x
         windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
-        return np.moveaxis(windows[..., *(slice(None, None, dilation) for dilation in dilations)], 1, x.ndim - 1)
+        taps = [slice(None)] * x.ndim + [slice(None, None, dilation) for dilation in dilations]
+        return np.moveaxis(windows[tuple(taps)], 1, x.ndim - 1)
 
 
 def find_layers(graph: Graph) -> list[Layer]:

@@ -44,7 +44,7 @@ def round_stored(graph: Graph, taken: Collection[ir.Value]) -> dict[str, StoredW
 
 def large_weights(graph: Graph) -> list[ir.Value]:
     candidates = filter(is_compressible, graph.model.graph.initializers.values())
-    return [value for value in candidates if _is_matrix(value) and np.size(values.known(value)) >= _FEWEST]
+    return [value for value in candidates if _is_matrix(value) and np.asarray(values.known(value)).size >= _FEWEST]
 
 
 def _is_matrix(value: ir.Value) -> bool:

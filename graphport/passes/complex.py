@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.errors import Unsupported
-from graphport.ir import Graph, Tensor, cond, constant, full, loop, op, values, weight, where
+from graphport.ir import Array, Graph, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
-from graphport.ir.rules import op_set
+from graphport.ir.rules import RuleFunction, RuleTable, op_set
 from graphport.maths import linalg
 from graphport.maths.checks import check
 from graphport.maths.complex import (
@@ -42,7 +41,7 @@ _LINEAR = op_set(
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _BILINEAR = ("Mul", "MatMul", "Einsum")
 
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
+_FORMULAS: dict[str, RuleFunction] = {
     "Equal": lambda a, b: real(a).eq(real(b)) & imag(a).eq(imag(b)),
     "Reciprocal": lambda z: 1 / z,
     "Sign": lambda z: where(z.eq(0), 0, _scaled(z, 1 / modulus(z))),
@@ -65,6 +64,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Atan": lambda z: -1j * op.Atanh(1j * z),
     "Det": linalg.determinant,
 }
+_RULES = RuleTable(**_FORMULAS)
 
 
 def split_complex(graph: Graph) -> None:
@@ -97,8 +97,10 @@ def _rule(node: ir.Node) -> Results | None:
         return None
     inputs = inputs_of(node)
     if own(node) in (real_part, imaginary_part):
-        known = _known_parts(inputs[0])
-        return known and known[own(node) is imaginary_part]
+        parts = _known_parts(inputs[0])
+        if parts is None:
+            return None
+        return parts[0] if own(node) is real_part else parts[1]
     if own(node) is check:
         z, ok = inputs
         return complex_of(*repeat(node, [real(z), ok]), *repeat(node, [imag(z), ok]))
@@ -112,8 +114,7 @@ def _rule(node: ir.Node) -> Results | None:
         return repeat(node, _with(real, inputs))
     if node.op_type in ("ReduceProd", "CumProd"):
         return _many_factors(node, *inputs)
-    formula = _FORMULAS.get(node.op_type) or _RULES.get(node.op_type)
-    return formula and call(formula, node)
+    return call(_RULES[node.op_type], node) if node.op_type in _RULES else None
 
 
 def _known_parts(z: Tensor) -> list[Tensor] | None:
@@ -126,10 +127,12 @@ def _known_parts(z: Tensor) -> list[Tensor] | None:
     if z.known is None:
         return None
     parts = {"real": z.known.real.copy(), "imag": z.known.imag.copy()}
-    return [weight(f"{z.name}/{k}", part) if values.is_weight(z.value) else constant(part) for k, part in parts.items()]
+    if values.is_weight(z.value):
+        return [weight(f"{z.name}/{name}", part) for name, part in parts.items()]
+    return [constant(part) for part in parts.values()]
 
 
-def _with(part: Callable[[Tensor], Tensor], inputs: Sequence[Any]) -> list[Any]:
+def _with(part: Callable[[Tensor], Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [part(x) if x is not None and _is_complex(x.value) else x for x in inputs]
 
 
@@ -158,6 +161,7 @@ def _odd(function: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
     return _scaled(function(_scaled(z, sign)), sign)
 
 
+@_RULES.on("Div")
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     scale = op.Max(abs(real(b)), abs(imag(b)))  # so that the squares neither overflow nor vanish
     re = real(b) / scale
@@ -167,6 +171,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return complex_of(real(top) / bottom, imag(top) / bottom)
 
 
+@_RULES.on("Cast")
 def _cast(x: Tensor, *, to: int) -> Tensor:
     dtype = ir.DataType(to).numpy()
     if dtype.kind == "c":
@@ -174,12 +179,17 @@ def _cast(x: Tensor, *, to: int) -> Tensor:
     return ~x.eq(0) if dtype == np.bool_ else real(x).astype(dtype)
 
 
-def _fill(shape: Tensor, *, value: Any) -> Tensor:
-    return complex_of(*(full(shape, part.item(), part.dtype) for part in (value.real, value.imag)))
+@_RULES.on("ConstantOfShape")
+def _fill(shape: Tensor, *, value: Array) -> Tensor:
+    dtype = value.real.dtype
+    return complex_of(full(shape, value.real.item(), dtype), full(shape, value.imag.item(), dtype))
 
 
 def _apart(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [part for x in tensors for part in ([real(x), imag(x)] if _is_complex(x.value) else [x])]
+    parts = []
+    for x in tensors:
+        parts += [real(x), imag(x)] if _is_complex(x.value) else [x]
+    return parts
 
 
 def _together(parts: Sequence[Tensor], like: Sequence[ir.Value]) -> list[Tensor]:
@@ -187,23 +197,16 @@ def _together(parts: Sequence[Tensor], like: Sequence[ir.Value]) -> list[Tensor]
     return [complex_of(next(rest), next(rest)) if _is_complex(value) else next(rest) for value in like]
 
 
+@_RULES.on("If")
 def _if(condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Tensor]:
     parts = cond(condition, lambda: _apart(replay(then_branch, [])), lambda: _apart(replay(else_branch, [])))
     return _together(parts, then_branch.outputs)
 
 
+@_RULES.on("Loop")
 def _loop(trips: Tensor | None, condition: Tensor | None, *state: Tensor, body: ir.Graph) -> list[Tensor]:
     def step(i: Tensor, *parts: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         go_on, *results = replay(body, [i, constant(True), *_together(parts, body.inputs[2:])])
         return go_on, _apart(results[: len(state)]), _apart(results[len(state) :])
 
     return _together(loop(step, _apart(state), trips=trips, condition=condition), body.outputs[1:])
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    "Div": _divide,
-    "Cast": _cast,
-    "ConstantOfShape": _fill,
-    "If": _if,
-    "Loop": _loop,
-}

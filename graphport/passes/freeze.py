@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,23 +10,26 @@ import onnx_ir as ir
 from graphport.ir import Array, Graph, Tensor, attributes, constant, dims, fold, values, weight
 from graphport.ir.own import DOMAIN
 from graphport.ir.proto import LARGE
+from graphport.ir.rules import RuleFunction
 
 _HEIR = "heir"  # in a computed weight's `meta`: the name that it takes if the weight that it came from is gone
 _MOST_COPIES = 12  # of one large weight: each stays in memory until the sweep ends
 
 
-def _pad(x: Array, pads: Array, value: Any = None, axes: Any = None, mode: str = "constant") -> Array | None:
+def _pad(
+    x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, mode: str = "constant"
+) -> Array | None:
     if mode != "constant" or axes is not None:
         return None
     return np.pad(x, pads.reshape(2, -1).T, constant_values=0 if value is None else value)
 
 
 # onnxruntime folds the rarer ops itself, when it loads a model.
-_MOVES: dict[str, Callable[..., Any]] = fold.MOVES | {
+_MOVES: dict[str, RuleFunction] = fold.MOVES | {
     "Flatten": lambda x, axis=1: x.reshape(np.prod(x.shape[:axis], dtype=int), -1),
     "Transpose": lambda x, perm=None: x.transpose(perm),  # a view: the writer copies one weight at a time
 }
-_COMPUTES: dict[str, Callable[..., Any]] = fold.COMPUTES | {
+_COMPUTES: dict[str, RuleFunction] = fold.COMPUTES | {
     "Cos": np.cos,
     "Exp": np.exp,
     "Log": np.log,
@@ -38,38 +40,35 @@ _COMPUTES: dict[str, Callable[..., Any]] = fold.COMPUTES | {
     "Sin": np.sin,
     "Tanh": np.tanh,
 }
-_OWN_COMPUTES: dict[str, Callable[[Array], Array]] = {"floor_through": np.floor}
+_BY_DOMAIN: dict[str, dict[str, RuleFunction]] = {"": _COMPUTES | _MOVES, DOMAIN: {"floor_through": np.floor}}
 
 
 class Folding:
     """A rule that computes the nodes that read only weights and constants, unless the model would grow by it."""
 
     def __init__(self) -> None:
-        self._spent: dict[ir.Value, int] = {}
+        self._spent: dict[ir.Value, int] = {}  # bytes of each input that have paid for results
         self._copies: dict[ir.Value, int] = {}  # how many large arrays lie behind each result
 
     def __call__(self, node: ir.Node) -> list[Tensor] | None:
-        function = _OWN_COMPUTES.get(node.op_type) if node.domain == DOMAIN else None
-        if not node.domain:
-            function = _MOVES.get(node.op_type) or _COMPUTES.get(node.op_type)
+        function = _BY_DOMAIN.get(node.domain, {}).get(node.op_type)
+        if function is None:
+            return None
         given = [value for value in node.inputs if value is not None]
-        if function is None or any(value.const_value is None or value.is_graph_input() for value in given):
-            return None
-        if any(value.is_graph_output() for value in node.outputs) and node.op_type == "Identity":
-            return None
-        dtypes = [Tensor(value).dtype for value in (*given, *node.outputs)]
-        if not all(map(values.is_plain, dtypes)) and node.op_type not in _MOVES:
+        if not _is_foldable(node, given):
             return None
         copies = max((self._copies.get(value, 0) for value in given), default=0)
         if copies >= _MOST_COPIES or not self._affords(node, given):
             return None
+
         arrays = [None if value is None else values.known(value) for value in node.inputs]
         results = fold.apply(function, arrays, attributes.decode(node.attributes))
         if results is None:
             return None
-        results = results if isinstance(results, list) else [results]
-        with np.errstate(all="ignore"):
-            tensors = [derived(np.asarray(array, dtype), given) for array, dtype in zip(results, dtypes[len(given) :])]
+        tensors = []
+        for array, output in zip(results if isinstance(results, list) else [results], node.outputs):
+            with np.errstate(all="ignore"):
+                tensors.append(derived(np.asarray(array, Tensor(output).dtype), given))
         self._copies |= {x.value: copies + 1 for x in tensors if _bytes(x.value) > LARGE}
         return tensors
 
@@ -83,17 +82,26 @@ class Folding:
             owed += size * Tensor(output).dtype.itemsize
         if owed <= LARGE:
             return True
-        funds = {
-            value: _bytes(value) - self._spent.get(value, 0)
-            for value in given
-            if not value.is_graph_output() and all(user.op_type == node.op_type for user, _ in value.uses())
-        }
+
+        funds = {}
+        for value in given:
+            if not value.is_graph_output() and all(user.op_type == node.op_type for user, _ in value.uses()):
+                funds[value] = _bytes(value) - self._spent.get(value, 0)
         if sum(funds.values()) + LARGE < owed:
             return False
         for value, fund in funds.items():
-            self._spent[value] = self._spent.get(value, 0) + min(fund, owed)
-            owed -= min(fund, owed)
+            paid = min(fund, owed)
+            self._spent[value] = self._spent.get(value, 0) + paid
+            owed -= paid
         return True
+
+
+def _is_foldable(node: ir.Node, given: Sequence[ir.Value]) -> bool:
+    if any(value.const_value is None or value.is_graph_input() for value in given):
+        return False
+    if node.op_type == "Identity" and node.outputs[0].is_graph_output():
+        return False
+    return node.op_type in _MOVES or all(values.is_plain(Tensor(value).dtype) for value in (*given, *node.outputs))
 
 
 def derived(array: Array, sources: Sequence[ir.Value]) -> Tensor:
@@ -118,7 +126,8 @@ def inherit_names(graph: Graph) -> None:
     """Give each computed weight the name of the one that it succeeds, if that is gone."""
     main = graph.model.graph
     for value in list(main.initializers.values()):
-        if (name := value.meta.pop(_HEIR, None)) and name not in main.initializers:
+        name = value.meta.pop(_HEIR, None)
+        if name and name not in main.initializers:
             value.name = name
 
 
@@ -129,17 +138,18 @@ def freeze(graph: Graph) -> None:
     stored: dict[Hashable, ir.Value] = {}
     for body in values.graphs_in(main):
         nodes = [node for node in body if node.op_type == "Constant" and not node.outputs[0].is_graph_output()]
-        for old in (node.outputs[0] for node in nodes):
+        for node in nodes:
+            old = node.outputs[0]
             tensor = old.const_value
             assert tensor is not None
             # Shape inference sees only a graph's own initializers, and the writer streams only the main graph's.
             home = main if tensor.nbytes >= LARGE else body
             key = old if tensor.dtype.is_string() else (home, tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
             if key not in stored:
-                stored[key] = new = values.holding(tensor, old.name)
+                stored[key] = values.holding(tensor, old.name)
                 if tensor.dtype.is_floating_point():
-                    new.metadata_props["trainable"] = "false"
-                home.register_initializer(new)
+                    stored[key].metadata_props["trainable"] = "false"
+                home.register_initializer(stored[key])
             old.replace_all_uses_with(stored[key])
         body.remove(nodes)
 
@@ -155,4 +165,4 @@ def hoist_weights(graph: Graph) -> None:
 
 
 def _bytes(value: ir.Value) -> int:
-    return value.const_value.nbytes  # type: ignore[union-attr]
+    return 0 if value.const_value is None else value.const_value.nbytes

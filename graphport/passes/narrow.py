@@ -59,7 +59,8 @@ def _is_wide(value: ir.Value | None) -> bool:
 def _narrowed_type(wide: ir.TypeProtocol) -> ir.TypeProtocol:
     if isinstance(wide, ir.SequenceType | ir.OptionalType):
         return type(wide)(_narrowed_type(wide.elem_type))
-    return ir.TensorType(_NARROWER[ir.DataType(wide.dtype)])
+    assert wide.dtype is not None
+    return ir.TensorType(_NARROWER[wide.dtype])
 
 
 def _narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

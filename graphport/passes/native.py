@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,29 +11,44 @@ from graphport.ir import Graph, Tensor, concat, op, values
 from graphport.ir.rewrite import Results, Rule, call
 from graphport.maths import linalg, recurrent
 from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
-from graphport.passes.patterns import Rules, either_way, first_of, is_private, made_by, scalar, settings
+from graphport.passes.patterns import (
+    Patterns,
+    either_way,
+    first_of,
+    is_private,
+    made_by,
+    numbers,
+    op_of,
+    parts_of,
+    producer,
+    scalar,
+    settings,
+    source_of,
+)
 from graphport.schemas.layers import dot_product_attention, scatter_add
 
-_clearing = Rules()
-_before = Rules()
-_after = Rules()
+_plain = Patterns()
+_cheap_gradient = Patterns()
+_fusible = Patterns()
 
 
 def plain_forms(graph: Graph) -> Rule:
     """A rule that clears away what would hide a layer from `cheap_gradient_forms`."""
-    return _on_float32(graph, _clearing)
+    return _on_float32(graph, _plain)
 
 
 def cheap_gradient_forms(graph: Graph) -> Rule:
-    return first_of(_on_float32(graph, _before), _keeping_gates)
+    return first_of(_on_float32(graph, _cheap_gradient), _keeping_gates)
 
 
 def fusible_forms(graph: Graph) -> Rule:
     """A rule that spells out the layers that are elementwise at heart, so that they fuse with their neighbors."""
-    return _on_float32(graph, _after)
+    return _on_float32(graph, _fusible)
 
 
 def _on_float32(graph: Graph, rule: Rule) -> Rule:
+    """`rule`, for the nodes of the main graph that give one float32 tensor."""
+
     def limited(node: ir.Node) -> Results | None:
         has_one_result = not any(map(values.is_used, node.outputs[1:]))
         is_suited = node.graph is graph.model.graph and node.outputs[0].dtype == ir.DataType.FLOAT and has_one_result
@@ -42,50 +57,96 @@ def _on_float32(graph: Graph, rule: Rule) -> Rule:
     return limited
 
 
+# Plain forms
+
+
+@_plain.on("Reshape")
+def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
+    """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
+    flat = _before_softmax(rows)
+    x = source_of(flat, "Flatten")
+    if x is None or flat is None or x.shape != y.shape or x.shape[-1:] != flat.shape[-1:]:
+        return None
+    return op.Softmax(x)
+
+
+@_plain.on("Dropout")
+@_fusible.on("Dropout")
+def _dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
+    return x if training is None or training.const == np.False_ else None
+
+
+def _before_softmax(x: Tensor) -> Tensor | None:
+    """The input of the Softmax over the last axis that gives x to one reader, if there is one."""
+    source = source_of(x, "Softmax")
+    if source is None or not is_private(x) or settings(x).get("axis", -1) not in (-1, x.rank - 1):
+        return None
+    return source
+
+
+# Forms whose gradients cost less
+
+
 def _keeping_gates(node: ir.Node) -> Results | None:
     """onnxruntime's LSTM forgets its gates, so the gradient would have to compute them again."""
     return call(recurrent.fused_lstm, node) if (node.domain, node.op_type) == ("", "LSTM") else None
 
 
-@_before.on("MaxPool")
-def _pool_first(y: Tensor, x: Tensor, **attributes: Any) -> Tensor | None:
+@_cheap_gradient.on("MaxPool")
+def _pool_first(y: Tensor, x: Tensor) -> Tensor | None:
     """Relu and a maximum commute, and after the pool there are fewer elements."""
-    source = made_by(x, "Relu") if is_private(x) else []
-    return op.Relu(op.MaxPool(*source, **attributes)) if source else None
+    source = source_of(x, "Relu")
+    return op.Relu(op.MaxPool(source, **settings(y))) if source is not None and is_private(x) else None
 
 
-@_clearing.on("Reshape")
-def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
-    """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
-    for flat in _before_softmax(rows):
-        for x in made_by(flat, "Flatten"):
-            if x.shape == y.shape and x.shape[-1:] == flat.shape[-1:]:
-                return op.Softmax(x)
-    return None
-
-
-@_before.on("MatMul")
+@_cheap_gradient.on("MatMul")
 def _attention(y: Tensor, weights: Tensor, v: Tensor) -> Tensor | None:
-    if not (source := _before_softmax(weights)):
+    logits = _before_softmax(weights)
+    if logits is None or not is_private(logits):
         return None
-    for scores, bias in [(source[0], None), *either_way(source[0], "Add")]:
+    for scores, *bias in [(logits,), *either_way(logits, "Add")]:
         product, scale = _unscaled(scores)
-        if (operands := made_by(product, "MatMul")) and is_private(source[0]) and is_private(product):
-            (q, q_scale), (k, k_scale) = map(_unscaled, operands)
-            stacks = {x.shape[:-2] for x in (q, k, v, weights)}
-            if len(stacks) == 1 and min(q.rank, k.rank, v.rank) > 1 and product.shape == weights.shape:
-                inputs = q, k.swapaxes(-1, -2), v, *([] if bias is None else [bias])
-                return dot_product_attention(*inputs, scale=scale * q_scale * k_scale).assume(y.shape)
+        if op_of(product) != "MatMul" or not is_private(product) or product.shape != weights.shape:
+            continue
+        left, right = made_by(product, "MatMul")
+        q, q_scale = _unscaled(left)
+        k, k_scale = _unscaled(right)
+        stacks = {x.shape[:-2] for x in (q, k, v, weights)}
+        if len(stacks) == 1 and min(q.rank, k.rank, v.rank) > 1:
+            fused = dot_product_attention(q, k.swapaxes(-1, -2), v, *bias, scale=scale * q_scale * k_scale)
+            return fused.assume(y.shape)
     return None
 
 
-@_after.on("Gemm")
-def _gemm(y: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
-    return linalg.gemm(*inputs, **attributes)
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """A tensor and a constant of which x is the product."""
+    untransposed = source_of(x, "Transpose")
+    if untransposed is not None:
+        source, number = _unscaled(untransposed)
+        return (x if source == untransposed else op.Transpose(source, **settings(x))), number
+    factors = [(a, scalar(b)) for a, b in either_way(x, "Mul")]
+    dividend, divisor = parts_of(x, 2, "Div")
+    divisor = scalar(divisor)
+    if divisor:
+        factors.append((dividend, 1 / divisor))
+    for source, factor in factors:
+        if factor and source.shape == x.shape:
+            return source, float(factor)
+    return x, 1.0
 
 
-@_after.on("BatchNormalization")
-def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, training_mode: int = 0) -> Any:
+# Forms that fuse
+
+
+@_fusible.on("Gemm")
+def _gemm(y: Tensor, *_: Tensor | None) -> Tensor:
+    return call(linalg.gemm, producer(y))
+
+
+@_fusible.on("BatchNormalization")
+def _batch_norm(
+    y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, training_mode: int = 0
+) -> Tensor | None:
     if x.rank < 2 or any(parameter.dtype != np.float32 for parameter in parameters):
         return None
     scale, bias, mean, variance = parameters
@@ -95,85 +156,72 @@ def _batch_norm(y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5
     return scaled_by_channel(x, slope, bias - mean * slope)
 
 
-@_after.on("InstanceNormalization")
+@_fusible.on("InstanceNormalization")
 def _instance_norm(y: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     return instance_norm(x, scale, bias, epsilon=epsilon)
 
 
-@_after.on("GlobalAveragePool")
+@_fusible.on("GlobalAveragePool")
 def _global_average(y: Tensor, x: Tensor) -> Tensor:
     return x.mean(range(2, x.rank), keepdims=True)
 
 
-@_clearing.on("Dropout")
-@_after.on("Dropout")
-def _dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
-    return x if training is None or training.const == np.False_ else None
-
-
-@_after.on("ScatterND")
+@_fusible.on("ScatterND")
 def _add_rows(y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor | None:
     return scatter_add(x, indices.squeeze(-1), updates) if reduction == "add" and indices.shape[-1] == 1 else None
 
 
-@_after.on("ReduceSum")
+@_fusible.on("ReduceSum")
 def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
-    inner = made_by(x, "ReduceSum") if is_private(x) and not keepdims else []
-    if len(inner) < 2 or settings(x).get("keepdims", 1) or axes is None:
+    source, earlier_axes = parts_of(x, 2, "ReduceSum")
+    if source is None or keepdims or settings(x).get("keepdims", 1) or not is_private(x):
         return None
-    source, first = inner
-    second = axes.const
-    if first.const is None or second is None or not (first.const.size and second.size):
+    first = numbers(earlier_axes)
+    second = numbers(axes)
+    if first is None or second is None or not (first.size and second.size):
         return None
-    gone = [axis % source.rank for axis in first.const.tolist()]
+    gone = [axis % source.rank for axis in first.tolist()]
     left = [axis for axis in range(source.rank) if axis not in gone]
     return source.sum(sorted(gone + [left[axis] for axis in second.tolist()]))
 
 
-@_after.on("Add")
+class _Padding(NamedTuple):
+    """Zeros along one axis."""
+
+    source: Tensor
+    axis: int
+    before: int
+    after: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Padding | None:
+        operands = made_by(x, "Pad")
+        if len(operands) != 2 or len(producer(x).inputs) != 2 or not is_private(x):
+            return None
+        source, given = operands
+        if given.const is None or settings(x).get("mode", "constant") != "constant":
+            return None
+        pads = given.const.reshape(2, -1)
+        axes = np.flatnonzero(pads.any(0)).tolist()
+        if len(axes) != 1 or pads.min() < 0 or not isinstance(x.shape[axes[0]], int):
+            return None
+        return cls(source, axes[0], *pads[:, axes[0]].tolist())
+
+    def parts(self) -> list[Tensor]:
+        joined = made_by(self.source, "Concat")
+        return joined if joined and settings(self.source)["axis"] == self.axis else [self.source]
+
+
+@_fusible.on("Add")
 def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
     """The gradients of neighboring slices are each padded with zeros and then added. They may simply be joined."""
     for a, b in either_way(y, "Add"):
-        first = _padded(a)
-        second = _padded(b)
-        if first and second and a.shape == b.shape and first[1] == second[1]:
-            left, axis, before, _ = first
-            right, _, start, after = second
-            if before + left.shape[axis] == start:
-                pads = np.zeros((2, y.rank), np.int64)
-                pads[:, axis] = before, after
-                return op.Pad(concat([*_parts(left, axis), *_parts(right, axis)], axis), pads.ravel())
+        left = _Padding.of(a)
+        right = _Padding.of(b)
+        if left is None or right is None or a.shape != b.shape or left.axis != right.axis:
+            continue
+        if left.source.shape[left.axis] == right.before - left.before:
+            pads = np.zeros((2, y.rank), np.int64)
+            pads[:, left.axis] = left.before, right.after
+            return op.Pad(concat(left.parts() + right.parts(), left.axis), pads.ravel())
     return None
-
-
-def _before_softmax(x: Tensor) -> list[Tensor]:
-    """The input of the Softmax over the last axis that gives x to one reader, if there is one."""
-    source = made_by(x, "Softmax") if is_private(x) else []
-    return source if source and settings(x).get("axis", -1) in (-1, x.rank - 1) else []
-
-
-def _unscaled(x: Tensor) -> tuple[Tensor, float]:
-    """A tensor and a constant of which x is the product."""
-    for turned in made_by(x, "Transpose"):
-        source, number = _unscaled(turned)
-        return x if source == turned else op.Transpose(source, **settings(x)), number
-    factors = [(a, scalar(b)) for a, b in either_way(x, "Mul")]
-    if (operands := made_by(x, "Div")) and (divisor := scalar(operands[1])):
-        factors.append((operands[0], 1 / divisor))
-    return next(((a, float(number)) for a, number in factors if number and a.shape == x.shape), (x, 1.0))
-
-
-def _padded(x: Tensor) -> tuple[Any, ...] | None:
-    """What was padded to make x, on which single axis, and with how many zeros before and after."""
-    inputs = made_by(x, "Pad") if is_private(x) else []
-    if len(inputs) != 2 or inputs[1].const is None or settings(x).get("mode", "constant") != "constant":
-        return None
-    pads = inputs[1].const.reshape(2, -1)
-    axes = np.flatnonzero(pads.any(0)).tolist()
-    is_plain = len(axes) == 1 and pads.min() >= 0 and isinstance(x.shape[axes[0]], int)
-    return (inputs[0], axes[0], *pads[:, axes[0]].tolist()) if is_plain else None
-
-
-def _parts(x: Tensor, axis: int) -> list[Tensor]:
-    parts = made_by(x, "Concat")
-    return parts if parts and settings(x)["axis"] == axis else [x]

@@ -1,86 +1,69 @@
-"""What the optimizing rules share: looking at how a tensor was made, and tables of rules by op."""
+"""What the optimizing rules share: looking at how a tensor was made, and tables of patterns by op."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor
+from graphport.ir import Array, Tensor, rules
 from graphport.ir.own import DOMAIN
 from graphport.ir.rewrite import Results, Rule, attributes_of, call, inputs_of
 from graphport.ir.tensor import builder_of
 
-Function = Callable[..., Any]
 NodeTest = Callable[[ir.Node], bool]
+_Function = TypeVar("_Function", bound=rules.RuleFunction)
+
+_FAR_START = -(2**31 - 1)  # a slice that goes backward to here goes all the way
 
 
-class Rules:
-    """A rule made of functions that take a node's first result, then its inputs and attributes. The first hit wins."""
+class Patterns:
+    """A rule that tries several for each op, in turn. Each takes a node's first result, then its inputs and attributes.
+
+    Only nodes whose tensors all have known ranks are tried.
+    """
 
     def __init__(self) -> None:
-        self._functions: dict[str, list[Function]] = defaultdict(list)
+        self._rules: dict[str, list[rules.Rule]] = defaultdict(list)
 
-    def on(self, *op_types: str) -> Callable[[Function], Function]:
-        def register(function: Function) -> Function:
+    def on(self, *op_types: str) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
             for op_type in op_types:
-                self._functions[op_type].append(function)
+                self._rules[op_type].append(rules.Rule(function))
             return function
 
         return register
 
     def __call__(self, node: ir.Node) -> Results | None:
-        functions = self._functions.get(node.op_type)
-        if not functions or node.domain not in ("", DOMAIN):
+        candidates = self._rules.get(node.op_type)
+        if not candidates or node.domain not in ("", DOMAIN):
             return None
         for value in (*node.inputs, node.outputs[0]):
             if value is not None and (value.shape is None or type(value.type) is not ir.TensorType):
                 return None
-        for function in functions:
-            if (results := call(function, node, Tensor(node.outputs[0]))) is not None:
+        for candidate in candidates:
+            results: Results | None = call(candidate, node, Tensor(node.outputs[0]))
+            if results is not None:
                 return results
         return None
 
 
-def first_of(*rules: Rule) -> Rule:
+def first_of(*alternatives: Rule) -> Rule:
     def first(node: ir.Node) -> Results | None:
-        for rule in rules:
-            if (results := rule(node)) is not None:
+        for rule in alternatives:
+            results = rule(node)
+            if results is not None:
                 return results
         return None
 
     return first
 
 
-def op_of(x: Tensor) -> str | None:
-    """The op that gives `x`, if that is a standard or own op on tensors of known rank."""
-    node = x.value.producer()
-    if node is None or node.domain not in ("", DOMAIN):
-        return None
-    return node.op_type if all(value is None or value.shape is not None for value in node.inputs) else None
-
-
-def made_by(x: Tensor, *op_types: str) -> list[Any]:
-    """The inputs from which one of these ops makes `x`; empty if another op does."""
-    node = x.value.producer()
-    if node is None or node.op_type not in op_types or op_of(x) is None:
-        return []
-    return inputs_of(node)
-
-
-def parts_of(x: Tensor, count: int, *op_types: str) -> list[Any]:
-    """As `made_by`, but exactly `count` of them, with None for those that are not there."""
-    return [*made_by(x, *op_types), *[None] * count][:count]
-
-
-def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, Tensor]]:
-    """The operands of a commutative op, in both orders."""
-    operands = made_by(x, op_type)
-    return [(operands[0], operands[1]), (operands[1], operands[0])] if len(operands) == 2 else []
+# How a tensor was made
 
 
 def producer(x: Tensor) -> ir.Node:
@@ -89,25 +72,86 @@ def producer(x: Tensor) -> ir.Node:
     return node
 
 
+def op_of(x: Tensor) -> str | None:
+    """The op that gives `x`, if that is a standard or own op on tensors of known rank."""
+    node = x.value.producer()
+    if node is None or node.domain not in ("", DOMAIN):
+        return None
+    has_ranks = all(value is None or value.shape is not None for value in node.inputs)
+    return node.op_type if has_ranks else None
+
+
+def made_by(x: Tensor | None, *op_types: str) -> list[Tensor]:
+    """The inputs from which one of these ops makes `x`, up to the first that is left out; empty if another op does."""
+    operands = []
+    for operand in _inputs_behind(x, op_types):
+        if operand is None:
+            break
+        operands.append(operand)
+    return operands
+
+
+def parts_of(x: Tensor | None, count: int, *op_types: str) -> list[Any]:
+    """The first `count` inputs from which one of these ops makes `x`, with None for those that are not there."""
+    return [*_inputs_behind(x, op_types), *[None] * count][:count]
+
+
+def source_of(x: Tensor | None, *op_types: str) -> Tensor | None:
+    """The first input from which one of these ops makes `x`."""
+    return next(iter(_inputs_behind(x, op_types)), None)
+
+
+def before(x: Tensor, *op_types: str) -> Tensor:
+    """`x`, or its source if one of these ops makes it."""
+    source = source_of(x, *op_types)
+    return x if source is None else source
+
+
+def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, Tensor]]:
+    """The operands of a commutative op, in both orders."""
+    operands = made_by(x, op_type)
+    if len(operands) != 2:
+        return []
+    a, b = operands
+    return [(a, b), (b, a)]
+
+
 def settings(x: Tensor) -> dict[str, Any]:
     """The attributes of the node that gives `x`."""
     return attributes_of(producer(x))
 
 
+def _inputs_behind(x: Tensor | None, op_types: tuple[str, ...]) -> list[Tensor | None]:
+    node = None if x is None else x.value.producer()
+    if x is None or node is None or node.op_type not in op_types or op_of(x) is None:
+        return []
+    return inputs_of(node)
+
+
+# What a tensor holds
+
+
+def numbers(x: Tensor | None) -> Array | None:
+    """The contents of a constant that may have been left out."""
+    return None if x is None else x.const
+
+
 def scalar(x: Tensor | None) -> float | None:
     """The number that a constant of one element holds."""
-    tensor = None if x is None else x.value.const_value
-    array = x.const if x is not None and tensor is not None and tensor.size == 1 else None
+    if x is None or x.value.const_value is None or x.value.const_value.size != 1:
+        return None
+    array = x.const
     return array.item() if array is not None and array.dtype.kind in "iuf" else None
 
 
 def filling(x: Tensor) -> float | None:
-    """The number in every cell of a tensor that is no weight, if one is."""
-    (x,) = made_by(x, "Unsqueeze")[:1] or [x]
+    """The number in every element of a tensor that is no weight, if one is."""
+    x = before(x, "Unsqueeze")
     array = np.asarray(settings(x).get("value", 0)) if op_of(x) == "ConstantOfShape" else x.const
     if array is None or not array.size or array.dtype.kind not in "biuf":
         return None
-    return array.flat[0].item() if (array == array.flat[0]).all() else None
+    first = array.flat[0]
+    return first.item() if (array == first).all() else None
 
 
 def is_about(number: float | None, expected: float) -> bool:
@@ -118,8 +162,12 @@ def is_about(number: float | None, expected: float) -> bool:
 def reversed_axis(y: Tensor) -> int | None:
     """The axis along which `y` is another tensor in reverse, if it is."""
     start, end, axis, step = map(scalar, parts_of(y, 5, "Slice")[1:])
-    is_whole = start == step == -1 and end is not None and end <= -(2**31 - 1)
-    return int(axis) % y.rank if is_whole and axis is not None else None
+    if axis is None or end is None or not (start == step == -1 and end <= _FAR_START):
+        return None
+    return int(axis) % y.rank
+
+
+# What a rule may do with a tensor
 
 
 def is_private(x: Tensor) -> bool:

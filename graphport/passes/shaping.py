@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphport.ir import Dim, Tensor, op, values, vector
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, settings
+from graphport.passes.patterns import Patterns, is_private, made_by, op_of, settings
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MEASURING = ("Shape", "Cast", "Concat", "Gather", "Reshape", "Unsqueeze")
 
-merged_reshapes = Rules()
-fixed_reshapes = Rules()  # after the layout pass, which cannot move a target that refers to axes by position
+merged_reshapes = Patterns()
+fixed_reshapes = Patterns()  # after the layout pass, which cannot move a target that refers to axes by position
+
+
+class _Place(NamedTuple):
+    """Where a size can be read."""
+
+    value: ir.Value
+    axis: int
 
 
 class Sizes:
@@ -24,8 +31,8 @@ class Sizes:
     """
 
     def __init__(self) -> None:
-        self._sources: dict[ir.Graph, dict[Dim, tuple[ir.Value, int]]] = {}
-        self._built: dict[Hashable, Tensor] = {}
+        self._places: dict[ir.Graph, dict[Dim, _Place]] = {}
+        self._built: dict[Hashable, Tensor] = {}  # by graph, sizes and rank
 
     def __call__(self, node: ir.Node) -> Tensor | None:
         if node.domain or node.op_type not in _MEASURING or node.outputs[0].dtype != ir.DataType.INT64:
@@ -34,97 +41,113 @@ class Sizes:
         if items is None or node.graph is None:
             return None
         sizes = tuple(items.flat)
-        sources = self._sources_in(node.graph)
-        if node.op_type == "Shape":
-            _offer(sources, node.inputs[0])
-        if not all(isinstance(size, int) or size in sources for size in sizes):
+        places = self._places_in(node.graph)
+        measured = node.inputs[0] if node.op_type == "Shape" else None
+        _note_places(measured, places)
+        unknown = [size for size in sizes if not isinstance(size, int)]
+        if not all(size in places for size in unknown):
             return None
+
         key = (node.graph, sizes, items.ndim)
-        if key not in self._built:
-            if node.op_type == "Shape" and all(sources[s][0] is node.inputs[0] for s in sizes if isinstance(s, str)):
-                self._built[key] = Tensor(node.outputs[0])
-            else:
-                whole = self._vector(node.graph, sizes)
-                self._built[key] = whole if items.ndim else whole[0]
+        if key in self._built:
+            return self._built[key]
+        if measured is not None and all(places[size].value is measured for size in unknown):
+            self._built[key] = Tensor(node.outputs[0])
+        else:
+            whole = self._vector(node.graph, sizes)
+            self._built[key] = whole if items.ndim else whole[0]
         return self._built[key]
 
-    def _sources_in(self, graph: ir.Graph) -> dict[Dim, tuple[ir.Value, int]]:
-        if graph not in self._sources:
-            self._sources[graph] = {}
+    def _places_in(self, graph: ir.Graph) -> dict[Dim, _Place]:
+        if graph not in self._places:
+            self._places[graph] = {}
             for value in graph.inputs:
-                _offer(self._sources[graph], value)
-        return self._sources[graph]
+                _note_places(value, self._places[graph])
+        return self._places[graph]
 
     def _vector(self, graph: ir.Graph, sizes: Sequence[Dim]) -> Tensor:
-        first = next(self._sources[graph][size][0] for size in sizes if isinstance(size, str))
+        first = next(self._places[graph][size].value for size in sizes if isinstance(size, str))
         if values.shape_of(first) == tuple(sizes):
             return Tensor(first).dims()
-        parts: list[Any] = []
-        for size in sizes:
-            if isinstance(size, str) and (graph, (size,), 1) not in self._built:
-                source, axis = self._sources[graph][size]
-                self._built[graph, (size,), 1] = Tensor(source).dims(axis, axis + 1)
-            parts.append(size if isinstance(size, int) else self._built[graph, (size,), 1])
-        return vector(parts)
+        return vector([size if isinstance(size, int) else self._single(graph, size) for size in sizes])
+
+    def _single(self, graph: ir.Graph, size: str) -> Tensor:
+        key = (graph, (size,), 1)
+        if key not in self._built:
+            value, axis = self._places[graph][size]
+            self._built[key] = Tensor(value).dims(axis, axis + 1)
+        return self._built[key]
 
 
-def _offer(sources: dict[Dim, tuple[ir.Value, int]], value: ir.Value | None) -> None:
+def _note_places(value: ir.Value | None, places: dict[Dim, _Place]) -> None:
     if value is not None and isinstance(value.type, ir.TensorType):
         for axis, dim in enumerate(values.shape_of(value) or ()):
-            sources.setdefault(dim, (value, axis))
+            places.setdefault(dim, _Place(value, axis))
 
 
 def fixed_target(x: Tensor, wanted: Sequence[Dim | None]) -> list[int] | None:
     """A constant with which a Reshape without `allowzero` gives `x` these sizes."""
     source = x.known_shape or ()
-    sizes = [size if isinstance(size, int) and size > 0 else None for size in wanted]
-    copied = [size or (0 if source[i : i + 1] == (wanted[i],) else None) for i, size in enumerate(sizes)]
-    if None not in copied:
-        return copied  # type: ignore[return-value]
-    # -1 beside a copied size would be undefined once that size is 0.
-    return [size or -1 for size in sizes] if sizes.count(None) == 1 else None
+    open_axes = [axis for axis, size in enumerate(wanted) if not (isinstance(size, int) and size > 0)]
+    if all(source[axis : axis + 1] == (wanted[axis],) for axis in open_axes):
+        stand_in = 0  # copies the input's size
+    elif len(open_axes) == 1:
+        stand_in = -1  # beside a copied size, it would be undefined once that size is 0
+    else:
+        return None
+    return [size if isinstance(size, int) and size > 0 else stand_in for size in wanted]
 
 
 def _unshaped(x: Tensor) -> Tensor:
     """The first tensor that holds the same elements in the same order."""
-    while operands := made_by(x, *_RESHAPING) or (made_by(x, "Transpose") if _only_relabels(x) else []):
-        x = operands[0]
+    while op_of(x) in _RESHAPING or _only_relabels(x):
+        x = made_by(x, *_RESHAPING, "Transpose")[0]
     return x
 
 
 def _only_relabels(x: Tensor) -> bool:
+    """Whether `x` is a transpose that moves only axes of size 1."""
     perm = settings(x).get("perm") if op_of(x) == "Transpose" else None
-    moved = [axis for axis, dim in zip(perm or (), x.known_shape or ()) if dim != 1]
-    return perm is not None and moved == sorted(moved)
+    if perm is None:
+        return False
+    moved = [axis for axis, dim in zip(perm, x.known_shape or ()) if dim != 1]
+    return moved == sorted(moved)
 
 
 def _is_settled(y: Tensor) -> bool:
     """Whether the shape of `y` follows from the graph. Otherwise a Reshape's target is data that it must check."""
-    items = made_by(y, "Reshape")[1].items if op_of(y) == "Reshape" else ()
-    return items is not None and None not in items
+    if op_of(y) != "Reshape":
+        return True
+    target = made_by(y, "Reshape")[1].items
+    return target is not None and None not in target
 
 
 @merged_reshapes.on(*_RESHAPING)
-def _round_trip(y: Tensor, x: Tensor, *_: Any) -> Tensor | None:
-    return next((source for source in (_unshaped(x), x) if source.known_shape == y.shape and _is_settled(y)), None)
+def _round_trip(y: Tensor, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    for source in (_unshaped(x), x):
+        if source.known_shape == y.shape and _is_settled(y):
+            return source
+    return None
 
 
 @merged_reshapes.on("Reshape")
 def _stacked_product(y: Tensor, x: Tensor, shape: Tensor) -> Tensor | None:
     """TensorFlow multiplies a stack of matrices as one tall matrix; MatMul takes the stack."""
-    operands = made_by(x, "MatMul") if x.rank == 2 and is_private(x) and _is_settled(y) else []
-    if not operands or operands[1].rank != 2:
+    if op_of(x) != "MatMul" or x.rank != 2 or not is_private(x) or not _is_settled(y):
         return None
-    stacked = _unshaped(operands[0])
-    w = operands[1]
-    return stacked @ w if (stacked.known_shape, y.shape[-1:]) == ((*y.shape[:-1], w.shape[0]), w.shape[1:]) else None
+    tall, w = made_by(x, "MatMul")
+    if w.rank != 2:
+        return None
+    stacked = _unshaped(tall)
+    fits = stacked.known_shape == (*y.shape[:-1], w.shape[0]) and y.shape[-1:] == w.shape[1:]
+    return stacked @ w if fits else None
 
 
 @merged_reshapes.on("Reshape")
 def _reshape_once(y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
     source = _unshaped(x)
-    is_absolute = allowzero or (shape.const is not None and shape.const.all())
-    return op.Reshape(source, shape, allowzero=allowzero or None) if source != x and is_absolute else None
+    copies_no_size = allowzero or (shape.const is not None and shape.const.all())
+    return op.Reshape(source, shape, allowzero=allowzero or None) if source != x and copies_no_size else None
 
 
 @fixed_reshapes.on(*_RESHAPING, "Transpose")

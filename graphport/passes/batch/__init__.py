@@ -38,7 +38,7 @@ def free_batch(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -
 
 def _wanted(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -> Batch | None:
     ports = {port.name: port for port in graph.inputs}
-    axes = {}
+    axes: dict[str, int] = {}
     sizes = set()
     name = "batch"
     for typed, asked in shapes.items():

@@ -12,8 +12,6 @@ from graphport.ir import Dim, Graph, Shape, Tensor, dims, op, values, vector
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat, rewrite
 from graphport.ir.shapes import BROADCASTING
 
-_END = np.iinfo(np.int64).max
-
 Operands = list[Tensor | None]
 
 
@@ -162,10 +160,8 @@ class _Mender:
         sizes: list[int | Tensor] = given.const.tolist()
         axes = _axes_of(node, inputs, len(sizes))
         if axis in axes:
-            spared = {"Expand": 1, "Resize": x.dim(axis), "Slice": _END}[node.op_type]
-            if node.op_type == "Slice" and given.dtype == np.int32:
-                spared = np.iinfo(np.int32).max
-            sizes[axes.index(axis)] = spared
+            unlimited = 1 if node.op_type == "Expand" else int(np.iinfo(given.dtype).max)
+            sizes[axes.index(axis)] = x.dim(axis) if node.op_type == "Resize" else unlimited
         return [*inputs[:position], vector(sizes).astype(given.dtype), *inputs[position + 1 :]]
 
 

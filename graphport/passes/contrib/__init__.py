@@ -7,12 +7,13 @@ import onnx_ir as ir
 from graphport.ir import Graph, values
 from graphport.ir.analysis import analyze
 from graphport.ir.rewrite import Results, as_list, call, inputs_of, repeat, rewrite
+from graphport.ir.rules import RuleTable
 from graphport.passes.contrib import attention, layers, quantized
 from graphport.passes.prepare import prepare
 
 _DOMAIN = "com.microsoft"
 
-EXPANSIONS = layers.EXPANSIONS | attention.EXPANSIONS | quantized.EXPANSIONS
+EXPANSIONS = RuleTable(**layers.EXPANSIONS, **attention.EXPANSIONS, **quantized.EXPANSIONS)
 
 
 def expand_contrib(graph: Graph) -> None:
@@ -28,7 +29,8 @@ def expand_contrib(graph: Graph) -> None:
 
     def rule(node: ir.Node) -> Results | None:
         nonlocal is_stale
-        if _is_fused(node) and (results := _expanded(node)) is not None:
+        results = _expanded(node) if _is_fused(node) else None
+        if results is not None:
             is_stale = True
             return results
         # ONNX could infer nothing after a fused op, and the next one needs to know its inputs.

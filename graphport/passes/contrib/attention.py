@@ -5,13 +5,14 @@ Between the projections, tensors are laid out as [batch, head, position, feature
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where
+from graphport.ir.rules import RuleFunction
 from graphport.passes.contrib.layers import plus
 
 
@@ -60,8 +61,13 @@ def multi_head_attention(
         return None
     if bias is not None:  # keys and values that come split into heads have had theirs
         width = q.dim(2)
-        q, k, v = q + bias[:width], *((k + bias[width : 2 * width], v + bias[2 * width :]) if k.rank == 3 else (k, v))
-    q, k, v = (_heads(x, num_heads) for x in (q, k, v))
+        q = q + bias[:width]
+        if k.rank == 3:
+            k = k + bias[width : 2 * width]
+            v = v + bias[2 * width :]
+    q = _heads(q, num_heads)
+    k = _heads(k, num_heads)
+    v = _heads(v, num_heads)
     if past_k is not None and past_v is not None:
         k = concat([past_k, k], 2)
         v = concat([past_v, v], 2)
@@ -93,10 +99,12 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     local_window_size: int = -1,
-    **attributes: Any,
+    smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
+    causal: int = 1,
 ) -> list[Tensor] | None:
-    unusual = [attributes.get(name, 0) > 0 for name in ("smooth_softmax", "sliding_window_cache")]
-    if any(x is not None for x in (position_ids, *others)) or any(unusual) or not attributes.get("causal", 1):
+    is_unusual = smooth_softmax > 0 or sliding_window_cache > 0 or not causal
+    if is_unusual or any(x is not None for x in (position_ids, *others)):
         return None
     if k is None or v is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
@@ -111,19 +119,23 @@ def group_query_attention(
     start = (lengths - count) * (count < total).astype(np.int64)
     positions = start + arange(count)
     if do_rotary and cos is not None and sin is not None:
-        q, k = (_rotated(x, cos[positions], sin[positions], rotary_interleaved) for x in (q, k))
+        q = _rotated(q, cos[positions], sin[positions], rotary_interleaved)
+        k = _rotated(k, cos[positions], sin[positions], rotary_interleaved)
     room = total if past_k is None else op.Max(total, past_k.dim(2))
     k = _cached(past_k, k, start, room)
     v = _cached(past_v, v, start, room)
-    # Each group of query heads shares one key head.
-    keys, values = (x[:, np.arange(num_heads) // (num_heads // kv_num_heads)] for x in (k, v))
+    shared_heads = np.arange(num_heads) // (num_heads // kv_num_heads)  # each group of query heads has one
+    keys = k[:, shared_heads]
+    values = v[:, shared_heads]
     scores = _scores(q, keys, scale)
-    scores = op.Tanh(scores / softcap) * softcap if softcap else scores
+    if softcap:
+        scores = op.Tanh(scores / softcap) * softcap
     if attention_bias is not None:
         scores += op.Pad(attention_bias, vector(0, room - attention_bias.dim(3)), None, [3])
     distance = positions.unsqueeze(1, 3) - arange(room)
     visible = (distance >= 0) & (arange(room) < lengths.unsqueeze(1, 2))
-    visible = visible & (distance < local_window_size) if local_window_size > 0 else visible
+    if local_window_size > 0:
+        visible = visible & (distance < local_window_size)
     return [_joined(op.Softmax(_hidden_unless(visible, scores)) @ values), k, v]
 
 
@@ -140,7 +152,8 @@ def rotary_embedding(
     if is_packed_batching:
         return None
     heads = _heads(x, num_heads or x.dim(2) / (2 * cos.dim(1)))
-    positions = positions if positions.rank == 2 else positions.reshape(1, 1) + arange(heads.dim(2))
+    if positions.rank != 2:  # only the first is given
+        positions = positions.reshape(1, 1) + arange(heads.dim(2))
     y = _rotated(heads, cos[positions], sin[positions], interleaved)
     return y if x.rank == 4 else _joined(y)
 
@@ -175,12 +188,17 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     half = cos.dim(2)
     cos = cos.unsqueeze(1)
     sin = sin.unsqueeze(1)
-    a, b = (
-        (x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]) if interleaved else (x[..., :half], x[..., half : 2 * half])
-    )
+    if interleaved:
+        a = x[..., : 2 * half : 2]
+        b = x[..., 1 : 2 * half : 2]
+    else:
+        a = x[..., :half]
+        b = x[..., half : 2 * half]
     pair = [a * cos - b * sin, a * sin + b * cos]
     turned = stack(pair, -1).reshape(x.dims(0, 3), 2 * half) if interleaved else concat(pair, -1)
-    return (turned if turned.shape[3] == x.shape[3] else concat([turned, x[..., 2 * half :]], -1)).assume(x.shape)
+    if turned.shape[3] != x.shape[3]:
+        turned = concat([turned, x[..., 2 * half :]], -1)
+    return turned.assume(x.shape)
 
 
 def _cached(past: Tensor | None, new: Tensor, start: Tensor, room: Tensor) -> Tensor:
@@ -192,7 +210,7 @@ def _cached(past: Tensor | None, new: Tensor, start: Tensor, room: Tensor) -> Te
     return op.GatherND(rows.swapaxes(1, 2), source.unsqueeze(2), batch_dims=1).swapaxes(1, 2)
 
 
-EXPANSIONS: dict[str, Callable[..., Any]] = {
+EXPANSIONS: dict[str, RuleFunction] = {
     "Attention": attention,
     "GroupQueryAttention": group_query_attention,
     "MultiHeadAttention": multi_head_attention,

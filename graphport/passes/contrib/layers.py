@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op
+from graphport.ir.rules import RuleFunction
 from graphport.maths.normalization import rms_norm
 
 # The attributes that each fused activation takes, in the order of its parameters.
@@ -99,16 +100,16 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    **attributes: Any,
+    **attributes: object,
 ) -> Tensor | None:
     return _activated(plus(op.Conv(x, w, b, **attributes), residual), activation, activation_params)
 
 
-def nhwc_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+def nhwc_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: object) -> Tensor:
     return channels_last(op.Conv(channels_first(x), channels_first(w), b, **attributes))
 
 
-def _activated(y: Tensor, activation: str, parameters: Sequence[float | None]) -> Any:
+def _activated(y: Tensor, activation: str, parameters: Sequence[float | None]) -> Tensor | None:
     if activation == "Clip":
         return op.Clip(y, *parameters[:2])
     if activation in _ACTIVATIONS:
@@ -116,7 +117,7 @@ def _activated(y: Tensor, activation: str, parameters: Sequence[float | None]) -
     return None if activation else y
 
 
-EXPANSIONS: dict[str, Callable[..., Any]] = {
+EXPANSIONS: dict[str, RuleFunction] = {
     "BiasAdd": plus,
     "BiasGelu": lambda x, bias: op.Gelu(x + bias),
     "BiasSplitGelu": bias_split_gelu,

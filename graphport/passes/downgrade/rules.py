@@ -2,60 +2,74 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.ir import Tensor, arange, concat, constant, dims, full, loop, op, stack, vector, where, zeros_like
+from graphport.ir import (
+    Tensor,
+    arange,
+    concat,
+    constant,
+    dims,
+    full,
+    loop,
+    op,
+    stack,
+    vector,
+    where,
+    widened,
+    zeros_like,
+)
+from graphport.ir.rules import RuleTable
 from graphport.ir.shapes import REDUCTIONS
+from graphport.ir.tensor import emit
 from graphport.maths import elementary
 from graphport.maths.normalization import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
 
-Rule = Callable[..., Any]
-
-RULES: dict[str, list[tuple[int, Rule]]] = defaultdict(list)
-
-
-def _before(opset: int, *op_types: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        for op_type in op_types:
-            RULES[op_type].append((opset, function))
-        return function
-
-    return register
+RULES: dict[int, RuleTable] = defaultdict(RuleTable)  # by the opset that made each needless
 
 
 def _needs(opset: int, what: str) -> Unsupported:
     return Unsupported(f"{what} needs --opset {opset} or later")
 
 
-_before(15, "CastLike")(lambda x, like: x.astype(like.dtype))
-_before(18, "BitwiseNot")(lambda x: constant(np.invert(np.zeros((), x.dtype))) - x)
-_before(18, "BitwiseAnd")(lambda a, b: _common_bits(a, b))
-_before(18, "BitwiseOr")(lambda a, b: a + b - _common_bits(a, b))
-_before(18, "BitwiseXor")(lambda a, b: a + b - _common_bits(a, b) * 2)
-_before(29, "Expm1")(elementary.expm1)
-_before(29, "Log1p")(elementary.log1p)
-
-
 def _common_bits(a: Tensor, b: Tensor) -> Tensor:
     places = np.arange(8 * a.dtype.itemsize, dtype=np.uint64)
-    ours, theirs = (op.BitShift(x.astype(np.uint64).unsqueeze(-1), places, direction="RIGHT") % 2 for x in (a, b))
-    terms = (ours * theirs).astype(np.int64) * (np.uint64(1) << places).astype(np.int64)
+
+    def bits(x: Tensor) -> Tensor:
+        return op.BitShift(x.astype(np.uint64).unsqueeze(-1), places, direction="RIGHT") % 2
+
+    terms = (bits(a) * bits(b)).astype(np.int64) * (np.uint64(1) << places).astype(np.int64)
     return op.Gather(op.CumSum(terms, -1), -1, axis=-1).astype(a.dtype)
 
 
-@_before(14, "Reshape")
+RULES[15].add({"CastLike": lambda x, like: x.astype(like.dtype)})
+RULES[18].add(
+    {
+        "BitwiseAnd": _common_bits,
+        "BitwiseNot": lambda x: constant(np.invert(np.zeros((), x.dtype))) - x,
+        "BitwiseOr": lambda a, b: a + b - _common_bits(a, b),
+        "BitwiseXor": lambda a, b: a + b - _common_bits(a, b) * 2,
+        "Pad": LEGALIZING["Pad"],  # its axes
+    }
+)
+RULES[29].add({"Expm1": elementary.expm1, "Log1p": elementary.log1p, "MeanVarianceNormalization": mean_variance_norm})
+
+
+@RULES[14].on("Reshape")
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
     if not allowzero:
         return None
-    if shape.items is not None and (target := fixed_target(x, shape.items.tolist())) is not None:
+    target = None if shape.items is None else fixed_target(x, shape.items.tolist())
+    if target is not None:
         return op.Reshape(x, vector(target))
     # A 0 will copy the input's size along that axis, so make every axis of an empty input 0.
     ones = full(shape.dims(), 1, np.int64)
@@ -63,19 +77,19 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
     return op.Reshape(op.Slice(op.Reshape(x, vector(-1, ones)), ends * 0, ends), shape)
 
 
-@_before(14, "Trilu")
+@RULES[14].on("Trilu")
 def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     diagonals = arange(x.dim(-1)) - arange(x.dim(-2))[:, None]
     first = 0 if k is None else k
     return where(diagonals >= first if upper else diagonals <= first, x, zeros_like(x))
 
 
-@_before(15, "Shape")
+@RULES[15].on("Shape")
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor | None:
     return None if (start, end) == (0, None) else op.Shape(x)[start:end]
 
 
-@_before(16, "RoiAlign")
+@RULES[16].on("RoiAlign")
 def _roi_align(*_: Tensor, coordinate_transformation_mode: str = "half_pixel") -> None:
     if coordinate_transformation_mode == "half_pixel":
         raise _needs(16, "RoiAlign on half pixels")
@@ -84,37 +98,42 @@ def _roi_align(*_: Tensor, coordinate_transformation_mode: str = "half_pixel") -
 _COMBINING = {"add": op.Add, "mul": op.Mul, "max": op.Max, "min": op.Min}
 
 
-def _scatter_before(opset: int, *reductions: str) -> None:
+def _scatter_nd_in_turn(
+    lacking: Sequence[str], x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor | None:
     """Indices may repeat, so the updates go in one at a time."""
+    if reduction not in lacking:
+        return None
+    count = indices.dims(0, -1).prod()
+    places = indices.reshape(count, 1, indices.dim(-1))
+    rows = updates.reshape(count, 1, updates.dims(indices.rank - 1))
 
-    @_before(opset, "ScatterND")
-    def scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor | None:
-        if reduction not in reductions:
-            return None
-        count = indices.dims(0, -1).prod()
-        rows = indices.reshape(count, 1, indices.dim(-1))
-        news = updates.reshape(count, 1, updates.dims(indices.rank - 1))
+    def step(i: Tensor, y: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        place = places[i]
+        combined = _COMBINING[reduction](op.GatherND(y, place), rows[i])
+        return None, [op.ScatterND(y, place, combined)], []
 
-        def step(i: Tensor, y: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-            row = rows[i]
-            return None, [op.ScatterND(y, row, _COMBINING[reduction](op.GatherND(y, row), news[i]))], []
-
-        return loop(step, [x], trips=count)[0]
-
-    @_before(opset, "ScatterElements")
-    def elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Any:
-        if reduction not in reductions:
-            return None
-        grid = [arange(indices.dim(i)).unsqueeze(range(1, x.rank - i)).expand(indices.dims()) for i in range(x.rank)]
-        grid[axis] = indices.astype(np.int64)
-        return scatter(x, stack(grid, -1), updates, reduction=reduction)
+    return loop(step, [x], trips=count)[0]
 
 
-_scatter_before(16, "add", "mul")
-_scatter_before(18, "max", "min")
+def _scatter_elements_in_turn(
+    lacking: Sequence[str], x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor | None:
+    if reduction not in lacking:
+        return None
+    coordinates = []
+    for each in range(x.rank):
+        coordinates.append(arange(indices.dim(each)).unsqueeze(range(1, x.rank - each)).expand(indices.dims()))
+    coordinates[axis] = indices.astype(np.int64)
+    return _scatter_nd_in_turn(lacking, x, stack(coordinates, -1), updates, reduction=reduction)
 
 
-@_before(17, "LayerNormalization")
+for _opset, _reductions in {16: ("add", "mul"), 18: ("max", "min")}.items():
+    RULES[_opset].add({"ScatterND": functools.partial(_scatter_nd_in_turn, _reductions)})
+    RULES[_opset].add({"ScatterElements": functools.partial(_scatter_elements_in_turn, _reductions)})
+
+
+@RULES[17].on("LayerNormalization")
 def _layer_normalization(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Tensor]:
@@ -128,72 +147,77 @@ def _layer_normalization(
     return [y if bias is None else y + bias, mean.astype(np.float32), (1 / deviation).astype(np.float32)]
 
 
-@_before(17, "DFT")
+@RULES[17].on("DFT")
 def _dft(
     x: Tensor, length: Tensor | None = None, axis: Tensor | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
     """As a matrix product."""
-    if (axis is not None and axis.known is None) or (inverse and onesided) or isinstance(x.shape[-1], str):
+    known_axis = np.array(-2) if axis is None else axis.known
+    if known_axis is None or (inverse and onesided) or isinstance(x.shape[-1], str):
         raise _needs(20, "this kind of DFT")
-    along = -2 if axis is None else axis.known.item()  # type: ignore[union-attr]
+    along = known_axis.item()
     signal = x.moveaxis(along, -2)
     n = signal.dim(-2) if length is None else length.astype(np.int64).reshape([])
     signal = signal[..., :n, :]
-    turns = arange(n / 2 + 1 if onesided else n)[:, None] * arange(signal.dim(-2)) % n
+    frequencies = arange(n / 2 + 1 if onesided else n)
+    turns = frequencies[:, None] * arange(signal.dim(-2)) % n
     angles = turns.astype(np.float64) * (2 * math.pi if inverse else -2 * math.pi) / n.astype(np.float64)
-    y, turned = (function(angles).astype(x.dtype) @ signal for function in (op.Cos, op.Sin))
-    if x.shape[-1] == 1:
-        y = concat([y, turned], -1)
-    else:
-        y += turned[..., ::-1] * [-1, 1]
-    return (y / n.astype(x.dtype) if inverse else y).moveaxis(-2, along)
+    by_cosines = op.Cos(angles).astype(x.dtype) @ signal
+    by_sines = op.Sin(angles).astype(x.dtype) @ signal
+    is_real = x.shape[-1] == 1
+    y = concat([by_cosines, by_sines], -1) if is_real else by_cosines + by_sines[..., ::-1] * [-1, 1]
+    if inverse:
+        y = y / n.astype(x.dtype)
+    return y.moveaxis(-2, along)
 
 
-@_before(18, "Pad")
-def _pad_axes(*inputs: Tensor | None, mode: str = "constant") -> Any:
-    return LEGALIZING["Pad"](*inputs, mode=mode)
-
-
-@_before(19, "Pad")
-def _pad_wrap(x: Tensor, pads: Tensor, *rest: Tensor | None, mode: str = "constant") -> Tensor | None:
-    if mode != "wrap" or any(axes is not None for axes in rest[1:]):
-        return _pad_axes(x, pads, *rest, mode=mode) if mode == "wrap" else None
+@RULES[19].on("Pad")
+def _pad_wrap(
+    x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
+) -> Tensor | None:
+    if mode != "wrap":
+        return None
+    if axes is not None:
+        return LEGALIZING["Pad"](x, pads, value, axes, mode=mode)
     for axis in range(x.rank):
         if pads.const is None or pads.const[axis :: x.rank].any():
             begin = pads[axis]
             end = pads[x.rank + axis]
-            # What is cut off does not come round
-            first = op.Max(-begin, 0)
+            first = op.Max(-begin, 0)  # what is cut off does not come round
             last = x.dim(axis) + op.Min(end, 0)
-            x = op.Gather(x, (arange(-begin, x.dim(axis) + end) - first) % (last - first) + first, axis=axis)
+            positions = (arange(-begin, x.dim(axis) + end) - first) % (last - first) + first
+            x = op.Gather(x, positions, axis=axis)
     return x
 
 
-def _reduce_before_18(op_type: str) -> None:
-    @_before(18, op_type)
-    def reduce(x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        if noop_with_empty_axes and (axes is None or axes.known_shape == (0,)):
-            return getattr(op, op_type)(x.unsqueeze(-1), [-1], keepdims=0)
-        if axes is None or axes.known is not None:
-            return None
-        # The axes are data: move them to the end, as one, by gathering each cell from where it lies.
-        chosen = (axes[:, None] % x.rank).eq(arange(x.rank)).astype(np.int64).sum(0) > 0
-        chosen = chosen if noop_with_empty_axes else chosen | axes.size().eq(0)
-        kept = where(chosen, 1, x.dims())
-        gone = where(chosen, x.dims(), 1)
-        grid = op.Max(x.dims(), 1)  # reducing nothing still gives results
-        cells = op.Reshape(arange(grid.prod()), grid)
-        starts, offsets = (op.Slice(cells, [0] * x.rank, ends).reshape(-1) for ends in (kept, gone))
-        y = getattr(op, op_type)(x.reshape(-1)[starts[:, None] + offsets], [1], keepdims=0)
-        return y.reshape(kept if keepdims else op.Compress(kept, ~chosen, axis=0))
+def _reduce_by_attribute(
+    op_type: str, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Tensor | None:
+    if noop_with_empty_axes and (axes is None or axes.known_shape == (0,)):
+        return emit(op_type, x.unsqueeze(-1), [-1], keepdims=0)
+    if axes is None or axes.known is not None:
+        return None
+    # The axes are data: move them to the end, as one, by gathering each element from where it lies.
+    is_reduced = (axes[:, None] % x.rank).eq(arange(x.rank)).astype(np.int64).sum(0) > 0
+    if not noop_with_empty_axes:
+        is_reduced = is_reduced | axes.size().eq(0)
+    kept = where(is_reduced, 1, x.dims())
+    gone = where(is_reduced, x.dims(), 1)
+    grid = op.Max(x.dims(), 1)  # reducing nothing still gives results
+    positions = op.Reshape(arange(grid.prod()), grid)
+    starts = op.Slice(positions, [0] * x.rank, kept).reshape(-1)
+    offsets = op.Slice(positions, [0] * x.rank, gone).reshape(-1)
+    y = emit(op_type, x.reshape(-1)[starts[:, None] + offsets], [1], keepdims=0)
+    return y.reshape(kept if keepdims else op.Compress(kept, ~is_reduced, axis=0))
 
 
-for _op_type in sorted(REDUCTIONS - {"ReduceSum"}):
-    _reduce_before_18(_op_type)
+RULES[18].add({op_type: functools.partial(_reduce_by_attribute, op_type) for op_type in REDUCTIONS - {"ReduceSum"}})
 
 
-@_before(18, "Split")
-def _split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, num_outputs: int | None = None) -> Any:
+@RULES[18].on("Split")
+def _split(
+    x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> Sequence[Tensor] | None:
     size = None if x.known_shape is None else x.shape[axis]
     if num_outputs is None or (isinstance(size, int) and size % num_outputs == 0):
         return None
@@ -202,42 +226,56 @@ def _split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, num_outputs
     return op.Split(x, sizes, axis=axis, outputs=num_outputs)
 
 
-@_before(19, "Resize")
+@RULES[19].on("Resize")
 def _resize_symmetric(*_: Tensor | None, coordinate_transformation_mode: str = "") -> None:
     if coordinate_transformation_mode == "half_pixel_symmetric":
         raise _needs(19, "Resize with half_pixel_symmetric")
 
 
-@_before(18, "Resize")
-def _resize_axes(x: Tensor, *amounts: Tensor | None, axes: Sequence[int] = (), **given: Any) -> Tensor | None:
-    if given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+@RULES[18].on("Resize")
+def _resize_axes(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    axes: Sequence[int] = (),
+    **attributes: object,
+) -> Tensor | None:
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise _needs(18, "Resize that keeps the aspect ratio")
     if not axes:
         return None
-    roi, scales, sizes = (None if v is None or v.known_shape == (0,) else v for v in (*amounts, None, None)[:3])
     places = [axis % x.rank for axis in axes]
 
-    def whole(part: Tensor, others: Tensor) -> Tensor:
-        return concat([part, others])[[places.index(i) if i in places else len(places) + i for i in range(x.rank)]]
+    def for_all_axes(listed: Tensor, others: Tensor) -> Tensor:
+        order = [places.index(axis) if axis in places else len(places) + axis for axis in range(x.rank)]
+        return concat([listed, others])[order]
 
-    if roi is not None:
-        roi = concat([whole(roi.reshape(2, -1)[end], full(x.rank, end, roi.dtype)) for end in (0, 1)])
-    scales = None if scales is None else whole(scales, full(x.rank, 1, np.float32))
-    return op.Resize(x, roi, scales, None if sizes is None else whole(sizes, x.dims()), **given)
-
-
-def _pool_before(opset: int, op_type: str) -> None:
-    @_before(opset, op_type)
-    def pool(x: Tensor, **given: Any) -> Any:
-        is_new = max(given.get("dilations", [1])) > 1 or given.get("ceil_mode")
-        return LEGALIZING[op_type](x, **given) if is_new else None
+    amounts: list[Tensor | None] = [None, None, None]
+    if _is_given(roi):
+        amounts[0] = concat([for_all_axes(roi.reshape(2, -1)[end], full(x.rank, end, roi.dtype)) for end in (0, 1)])
+    if _is_given(scales):
+        amounts[1] = for_all_axes(scales, full(x.rank, 1, np.float32))
+    if _is_given(sizes):
+        amounts[2] = for_all_axes(sizes, x.dims())
+    return op.Resize(x, *amounts, **attributes)
 
 
-_pool_before(18, "LpPool")
-_pool_before(19, "AveragePool")
+def _is_given(x: Tensor | None) -> TypeGuard[Tensor]:
+    return x is not None and x.known_shape != (0,)
 
 
-@_before(20, "Gelu")
+def _dense_pool(op_type: str, x: Tensor, **attributes: Any) -> Tensor | None:
+    is_new = max(attributes.get("dilations", [1])) > 1 or attributes.get("ceil_mode")
+    return LEGALIZING[op_type](x, **attributes) if is_new else None
+
+
+RULES[18].add({"LpPool": functools.partial(_dense_pool, "LpPool")})
+RULES[19].add({"AveragePool": functools.partial(_dense_pool, "AveragePool")})
+
+
+@RULES[20].on("Gelu")
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     """In the forms that onnxruntime fuses again."""
     if approximate == "none":
@@ -245,21 +283,19 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return x * 0.5 * (op.Tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
-@_before(20, "GridSample")
+@RULES[20].on("GridSample")
 def _grid_sample(x: Tensor, grid: Tensor) -> None:
     if x.rank != 4:
         raise _needs(20, f"GridSample on a tensor of the shape {dims.show(x.shape)}")
 
 
-@_before(26, "CumProd")
+@RULES[26].on("CumProd")
 def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     axis = axis.reshape(()).astype(np.int64) % x.rank
     outer = x.dims()[:axis].prod()
     count = x.dims()[axis]
     inner = x.dims()[axis + 1 :].prod()
-    rows = (x.astype(np.float32) if x.dtype.kind not in "iu" and x.dtype.itemsize < 4 else x).reshape(
-        outer, count, inner
-    )
+    rows = widened(x).reshape(outer, count, inner)
 
     def step(i: Tensor, before: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         after = before * rows[:, count - 1 - i if reverse else i]
@@ -269,7 +305,7 @@ def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -
     return (products[::-1] if reverse else products).transpose([1, 0, 2]).reshape(x.dims()).astype(x.dtype)
 
 
-@_before(28, "Mod")
+@RULES[28].on("Mod")
 def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
     if fmod or a.dtype.kind in "iu":
         return None
@@ -278,14 +314,13 @@ def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
     return where(rest.eq(0), signed_zero, where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
-@_before(29, "GatherND")
+@RULES[29].on("GatherND")
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor | None:
     return None if indices.dtype == np.int64 else op.GatherND(x, indices.astype(np.int64), batch_dims=batch_dims)
 
 
-@_before(29, "ScatterND")
-def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, **given: Any) -> Tensor | None:
-    return None if indices.dtype == np.int64 else op.ScatterND(x, indices.astype(np.int64), updates, **given)
-
-
-_before(29, "MeanVarianceNormalization")(mean_variance_norm)
+@RULES[29].on("ScatterND")
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | None = None) -> Tensor | None:
+    return (
+        None if indices.dtype == np.int64 else op.ScatterND(x, indices.astype(np.int64), updates, reduction=reduction)
+    )

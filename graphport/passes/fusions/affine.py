@@ -13,10 +13,22 @@ from graphport.ir.rewrite import repeat
 from graphport.ir.shapes import ELEMENTWISE
 from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, renamed, scalar, settings
+from graphport.passes.patterns import (
+    Patterns,
+    is_private,
+    made_by,
+    op_of,
+    parts_of,
+    producer,
+    renamed,
+    scalar,
+    settings,
+)
 
-rules = Rules()
-squeezes = Rules()  # a sweep earlier
+rules = Patterns()
+squeezes = Patterns()  # a sweep earlier
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass
@@ -25,31 +37,40 @@ class _Affine:
 
     scale: Array
     shift: Array
-    shifts: Sequence[Tensor] = ()  # what the shift was computed from
+    shift_sources: Sequence[Tensor] = ()
 
 
 @rules.on("Add", "Sub", "Mul", "Div")
 def _arithmetic(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    kind = op_of(y)
-    x, operand = (b, a) if a.value.const_value is not None and kind != "Div" else (a, b)
+    op_type = op_of(y)
+    is_reflected = a.value.const_value is not None and op_type != "Div"
+    x, operand = (b, a) if is_reflected else (a, b)
     if not _absorbs(x) or x.shape != y.shape:
         return None
-    numbers = _per_channel(operand, x, -1 if op_of(x) == "MatMul" else 1)
+    numbers = _per_channel(operand, x, axis=-1 if op_of(x) == "MatMul" else 1)
     if numbers is None:
         return None
     ones = np.ones_like(numbers)
-    if kind == "Add":
-        return _fold(x, _Affine(ones, numbers, shifts=[operand]))
-    if kind == "Sub":
-        return _fold(x, _Affine(*((ones, -numbers) if x == a else (-ones, numbers)), shifts=[operand]))
-    return _fold(x, _Affine(numbers if kind == "Mul" else _inverse(numbers), 0 * ones))
+    zeros = np.zeros_like(numbers)
+    if op_type == "Add":
+        return _fold(x, _Affine(ones, numbers, [operand]))
+    if op_type == "Sub" and is_reflected:
+        return _fold(x, _Affine(-ones, numbers, [operand]))
+    if op_type == "Sub":
+        return _fold(x, _Affine(ones, -numbers, [operand]))
+    if op_type == "Mul":
+        return _fold(x, _Affine(numbers, zeros))
+    with np.errstate(all="ignore"):
+        return _fold(x, _Affine(1 / numbers, zeros))
 
 
 @rules.on("Mul")
 def _scaled_dense(y: Tensor, x: Tensor, scale: Tensor) -> Tensor | None:
     """A MatMul of a stack has no bias of its own, so a scale passes through the Add that follows it."""
-    product, bias = made_by(x, "Add") if op_of(x) == "Add" and is_private(x) else (x, None)
-    if bias is None or op_of(product) != "MatMul" or not _absorbs(product) or product.shape != y.shape:
+    if op_of(x) != "Add" or not is_private(x):
+        return None
+    product, bias = made_by(x, "Add")
+    if op_of(product) != "MatMul" or not _absorbs(product) or product.shape != y.shape:
         return None
     factors = _per_channel(scale, product, -1)
     offsets = _per_channel(bias, product, -1)
@@ -63,36 +84,34 @@ def _scaled_dense(y: Tensor, x: Tensor, scale: Tensor) -> Tensor | None:
 
 
 @rules.on("BatchNormalization")
-def _batch_norm(y: Tensor, x: Tensor, *given: Tensor, epsilon: float = 1e-5, training_mode: int = 0) -> Tensor | None:
+def _batch_norm(
+    y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, training_mode: int = 0
+) -> Tensor | None:
     if training_mode or not _absorbs(x) or (op_of(x) == "MatMul" and x.rank != 2):
         return None
-    if any(parameter.known is None for parameter in given):
+    if any(parameter.known is None for parameter in parameters):
         return None
-    scale, bias, mean, variance = (np.asarray(parameter.known, np.float64) for parameter in given)
+    scale, bias, mean, variance = [np.asarray(parameter.known, np.float64) for parameter in parameters]
     with np.errstate(all="ignore"):
         factor = scale / np.sqrt(variance + epsilon)
-        return _fold(x, _Affine(factor, bias - mean * factor, given[1:2]))
+        return _fold(x, _Affine(factor, bias - mean * factor, parameters[1:2]))
 
 
 @rules.on("Add")
 def _lone_batch_norm(y: Tensor, scaled: Tensor, shift: Tensor) -> Tensor | None:
     """With no convolution to fold into, one BatchNormalization keeps images in onnxruntime's blocked layout."""
-    operands = made_by(scaled, "Mul") if y.rank == 4 and y.dtype == np.float32 and is_private(scaled) else []
-    if not operands or operands[0].shape != y.shape or operands[1].shape[-3:] != (y.shape[1], 1, 1):
+    if y.rank != 4 or y.dtype != np.float32 or op_of(scaled) != "Mul" or not is_private(scaled):
         return None
-    x, scale = operands
+    x, scale = made_by(scaled, "Mul")
+    if x.shape != y.shape or scale.shape[-3:] != (y.shape[1], 1, 1):
+        return None
     factors = _per_channel(scale, x, 1)
     offsets = _per_channel(shift, x, 1)
     if factors is None or offsets is None:
         return None
-    return op.BatchNormalization(
-        x,
-        _stored(factors, x, [scale]),
-        _stored(offsets, x, [shift]),
-        np.zeros(factors.shape, x.dtype),
-        np.ones(factors.shape, x.dtype),
-        epsilon=0.0,
-    )
+    parameters = _stored(factors, x, [scale]), _stored(offsets, x, [shift])
+    statistics = np.zeros(factors.shape, x.dtype), np.ones(factors.shape, x.dtype)
+    return op.BatchNormalization(x, *parameters, *statistics, epsilon=0.0)
 
 
 @squeezes.on(*ELEMENTWISE - {"Identity"})
@@ -101,80 +120,88 @@ def _squeezed_later(y: Tensor, x: Tensor, *others: Tensor | None) -> Tensor | No
     image, axes = parts_of(x, 2, "Squeeze")
     if image is None or image.rank != 4 or scalar(axes) != 2 or x.shape != y.shape or not is_private(x):
         return None
-    if any(
-        other is not None and other.rank and (other.known is None or other.known.nbytes > LARGE) for other in others
-    ):
+    arrays = [other for other in others if other is not None and other.rank]
+    if any(other.known is None or other.known.nbytes > LARGE for other in arrays):
         return None
-    widened = [
-        derived(np.expand_dims(other.known, -2), [other.value]) if other is not None and other.rank > 1 else other  # type: ignore[arg-type]
-        for other in others
-    ]
-    return repeat(producer(y), [image, *widened])[0].squeeze(2)
+    return repeat(producer(y), [image, *map(_with_height, others)])[0].squeeze(2)
+
+
+def _with_height(x: Tensor | None) -> Tensor | None:
+    if x is None or x.rank < 2:
+        return x
+    return derived(np.expand_dims(np.asarray(x.known), -2), [x.value])
 
 
 def _absorbs(x: Tensor) -> bool:
-    if op_of(x) not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or x.dtype not in (np.float32, np.float64):
+    """Whether `x` is a product whose weights can be changed."""
+    op_type = op_of(x)
+    if op_type not in _PRODUCTS or x.dtype not in (np.float32, np.float64) or not is_private(x):
         return False
-    _, w, *bias = made_by(x, str(op_of(x)))
-    if not is_private(x) or any(p is not None and p.known is None for p in (w, *bias)):
+    _, w, *biases = made_by(x, *_PRODUCTS)
+    if any(parameter.known is None for parameter in (w, *biases)):
         return False
-    if op_of(x) == "Gemm":
-        return settings(x).get("beta", 1) == 1 and all(p is None or p.rank < 2 for p in bias)
-    return op_of(x) != "MatMul" or w.rank == 2
+    if op_type == "Gemm":
+        return settings(x).get("beta", 1) == 1 and all(bias.rank < 2 for bias in biases)
+    return op_type != "MatMul" or w.rank == 2
 
 
 def _per_channel(operand: Tensor, x: Tensor, axis: int) -> Array | None:
+    """One number for each channel of `x`, if the operand varies along no other axis."""
     array = operand.known
-    if array is None or array.ndim > x.rank or not isinstance(channels := x.shape[axis], int):
+    if array is None or array.ndim > x.rank:
         return None
-    size = ((1,) * (x.rank - array.ndim) + array.shape)[axis]
-    return (
-        np.broadcast_to(array.astype(np.float64).ravel(), channels)
-        if size == array.size and size in (1, channels)
-        else None
-    )
-
-
-def _inverse(numbers: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return 1 / numbers
+    channels = x.shape[axis]
+    aligned = (1,) * (x.rank - array.ndim) + array.shape
+    if not isinstance(channels, int) or aligned[axis] != array.size or array.size not in (1, channels):
+        return None
+    return np.broadcast_to(array.astype(np.float64).ravel(), channels)
 
 
 def _fold(x: Tensor, affine: _Affine) -> Tensor | None:
     """Change the node that gives `x`, in place."""
-    kind = str(op_of(x))
+    node = producer(x)
+    source, w, bias = parts_of(x, 3, node.op_type)
     scales = (affine.scale != 1).any()
     shifts = affine.shift.any()
-    source, w, bias = parts_of(x, 3, kind)
-    is_shared = len(w.value.uses()) > 1 and w.known.nbytes > LARGE
-    if (scales and is_shared) or (kind == "MatMul" and shifts and source.rank != 2):
+    if scales and len(w.value.uses()) > 1 and w.known.nbytes > LARGE:  # it would be stored twice
         return None
+    if shifts and node.op_type == "MatMul" and source.rank != 2:  # only Gemm has a bias
+        return None
+
     with np.errstate(all="ignore"):
-        weights = _scaled(w.known, affine.scale.astype(x.dtype), kind, settings(x)) if scales else w.known
-        offsets = (affine.shift + (0 if bias is None else bias.known * affine.scale)).astype(x.dtype)
-    if not np.isfinite(offsets).all() or (scales and not np.isfinite(weights).all()):
+        weights = _scaled(w.known, affine.scale.astype(x.dtype), x) if scales else None
+        old_offsets = 0 if bias is None else bias.known * affine.scale
+        offsets = (affine.shift + old_offsets).astype(x.dtype)
+    if not np.isfinite(offsets).all() or (weights is not None and not np.isfinite(weights).all()):
         return None
-    node = producer(x)
-    if scales:
+
+    if weights is not None:
         node.replace_input_with(1, _stored(weights, x, [w]).value)
     if shifts or bias is not None:
-        node.op_type = "Gemm" if kind == "MatMul" else kind
+        if node.op_type == "MatMul":
+            node.op_type = "Gemm"
         node.resize_inputs(3)
-        node.replace_input_with(2, _stored(offsets, x, affine.shifts if bias is None else [bias]).value)
+        node.replace_input_with(2, _stored(offsets, x, affine.shift_sources if bias is None else [bias]).value)
     return renamed(x)
 
 
-def _scaled(w: Array, scale: Array, kind: str, given: dict[str, int]) -> Array:
-    if kind == "ConvTranspose":  # [in, out / group, *kernel]
-        groups = given.get("group", 1)
-        return w * scale.reshape(groups, -1).repeat(len(w) // groups, 0).reshape(*w.shape[:2], *[1] * (w.ndim - 2))
-    return w * (scale.reshape(-1, *[1] * (w.ndim - 1)) if kind == "Conv" or given.get("transB") else scale)
+def _scaled(w: Array, scale: Array, product: Tensor) -> Array:
+    """The weights that make each of the product's channels `scale` times as large."""
+    attributes = settings(product)
+    if op_of(product) == "ConvTranspose":  # [in, out / group, *kernel]
+        groups = attributes.get("group", 1)
+        by_input = scale.reshape(groups, -1).repeat(len(w) // groups, 0)
+        return w * by_input.reshape(*w.shape[:2], *[1] * (w.ndim - 2))
+    if op_of(product) == "Conv" or attributes.get("transB"):
+        return w * scale.reshape(-1, *[1] * (w.ndim - 1))
+    return w * scale
 
 
 def _stored(array: Array, like: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """Always as an initializer, since a Constant would stand after the node that now reads it."""
-    result = derived(array.astype(like.dtype, copy=False), [source.value for source in sources])
+    array = array.astype(like.dtype, copy=False)
+    result = derived(array, [source.value for source in sources])
     if not result.value.is_initializer():
-        result = weight("folded", result.known)
+        result = weight("folded", array)
         result.value.metadata_props["trainable"] = "false"
     return result

@@ -3,127 +3,164 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from graphport.ir import Tensor, dims, op
-from graphport.ir.rewrite import repeat
+from graphport.ir import Array, Tensor, dims, op
+from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.shapes import ELEMENTWISE
-from graphport.passes.patterns import Rules, is_private, made_by, op_of, parts_of, producer, scalar, settings
+from graphport.passes.patterns import (
+    Patterns,
+    is_private,
+    made_by,
+    numbers,
+    op_of,
+    parts_of,
+    producer,
+    scalar,
+    settings,
+    source_of,
+)
 
-dilations = Rules()  # while the Transposes around each convolution are still there
-rules = Rules()  # once they are gone
+dilations = Patterns()  # while the Transposes around each convolution are still there
+rules = Patterns()  # once they are gone
 
 _FARTHEST = 8  # nodes to look back for a convolution
+_BATCH = -1
+
+Roles = list[int | None]  # what each axis holds: the batch, one of the blocked axes by its number, or neither
 
 
 @dilations.on("batch_to_space")
 def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
-    """An unpadded convolution of every n-th cell is a dilated one."""
+    """An unpadded convolution of every n-th position is a dilated one."""
     steps: list[Tensor] = []
-    while len(steps) < _FARTHEST and (operands := made_by(x, "Transpose", "Squeeze", "Unsqueeze", "Conv")):
-        steps.append(x)
-        x = operands[0]
+    while len(steps) < _FARTHEST and op_of(x) in ("Transpose", "Squeeze", "Unsqueeze", "Conv"):
+        steps.insert(0, x)
+        x = inputs_of(producer(x))[0]
     convolutions = [step for step in steps if op_of(step) == "Conv"]
-    if op_of(x) != "space_to_batch" or settings(x)["blocks"] != blocks or len(convolutions) != 1:
+    result = source_of(x, "space_to_batch")
+    if result is None or settings(x)["blocks"] != blocks or len(convolutions) != 1:
         return None
-    given = settings(convolutions[0])
-    is_plain = {*given.get("strides", ()), *given.get("dilations", ())} <= {1} and not any(given.get("pads", ()))
-    if not is_plain or given.get("auto_pad", "NOTSET") != "NOTSET":
+    (conv,) = convolutions
+    if not _is_plain(conv):
         return None
-    first: Any = ["batch", *range(len(blocks)), *[None] * (x.rank - len(blocks) - 1)]  # what each axis holds
-    axes = first
-    for step in reversed(steps):
-        if step == convolutions[0]:
-            spatial = axes[2:]
-        if (axes := _followed(axes, step)) is None:
+
+    roles: list[Roles] = [[_BATCH, *range(len(blocks)), *[None] * (x.rank - len(blocks) - 1)]]
+    for step in steps:
+        following = _followed(roles[-1], step)
+        if following is None:
             return None
-    if axes != first:
+        roles.append(following)
+    if roles[-1] != roles[0]:
         return None
-    result = made_by(x, "space_to_batch")[0]
-    given["dilations"] = [1 if axis is None else blocks[axis] for axis in spatial]
-    for step in reversed(steps):
-        operands = [result, *made_by(step, str(op_of(step)))[1:]]
-        result = op.Conv(*operands, **given) if step == convolutions[0] else repeat(producer(step), operands)[0]
+
+    spatial = roles[steps.index(conv)][2:]
+    attributes = settings(conv) | {"dilations": [1 if role is None else blocks[role] for role in spatial]}
+    for step in steps:
+        operands = [result, *inputs_of(producer(step))[1:]]
+        result = op.Conv(*operands, **attributes) if step == conv else repeat(producer(step), operands)[0]
     return result
 
 
-def _followed(axes: list[Any], y: Tensor) -> list[Any] | None:
+def _is_plain(conv: Tensor) -> bool:
+    """No strides, dilations or padding."""
+    attributes = settings(conv)
+    is_dense = {*attributes.get("strides", ()), *attributes.get("dilations", ())} <= {1}
+    return is_dense and not any(attributes.get("pads", ())) and _pads_explicitly(conv)
+
+
+def _pads_explicitly(y: Tensor) -> bool:
+    return producer(y).attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
+
+
+def _followed(roles: Roles, y: Tensor) -> Roles | None:
     """What each axis of `y` holds, given that of its first operand."""
-    kind = op_of(y)
-    if kind == "Conv":
-        return axes if axes[:2] == ["batch", None] else None
-    if kind == "Transpose":
-        return [axes[axis] for axis in settings(y).get("perm", range(y.rank)[::-1])]
-    listed = parts_of(y, 2, str(kind))[1]
-    if listed is None or listed.const is None:
+    op_type = producer(y).op_type
+    if op_type == "Conv":
+        return roles if roles[:2] == [_BATCH, None] else None
+    if op_type == "Transpose":
+        return [roles[axis] for axis in settings(y).get("perm", range(y.rank)[::-1])]
+    listed = numbers(parts_of(y, 2, op_type)[1])
+    if listed is None:
         return None
-    chosen = listed.const % max(y.rank, len(axes))
-    rest = iter(axes)
-    if kind == "Unsqueeze":
-        return [None if axis in chosen else next(rest) for axis in range(y.rank)]
-    return [held for axis, held in enumerate(axes) if axis not in chosen]
+    axes = listed % max(y.rank, len(roles))
+    if op_type == "Squeeze":
+        return [role for axis, role in enumerate(roles) if axis not in axes]
+    remaining = iter(roles)
+    return [None if axis in axes else next(remaining) for axis in range(y.rank)]
+
+
+def _spatial_zeros(x: Tensor) -> Array | None:
+    """If `x` is an image that a Pad has framed with zeros: how many, as a convolution's `pads`."""
+    source, given, value, axes = parts_of(x, 4, "Pad")
+    pads = numbers(given)
+    if pads is None or axes is not None or 0 in source.shape:
+        return None
+    if settings(x).get("mode", "constant") != "constant" or (value is not None and scalar(value) != 0):
+        return None
+    by_axis = pads.reshape(2, -1)
+    return None if by_axis[:, :2].any() or (by_axis < 0).any() else by_axis[:, 2:].ravel()
 
 
 @rules.on("Conv", "MaxPool")
-def _padded(y: Tensor, x: Tensor, *others: Tensor | None, **given: Any) -> Tensor | None:
-    source, pads, value, axes = parts_of(x, 4, "Pad")
-    if source is None or pads.const is None or axes is not None or (value is not None and scalar(value) != 0):
+def _padded(y: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor | None:
+    zeros = _spatial_zeros(x)
+    attributes = {} if zeros is None else settings(y)
+    if zeros is None or not _pads_explicitly(y) or attributes.get("ceil_mode"):
         return None
-    amounts = pads.const.reshape(2, -1)
-    if settings(x).get("mode", "constant") != "constant" or amounts[:, :2].any() or (amounts < 0).any():
-        return None
-    if given.get("auto_pad", "NOTSET") != "NOTSET" or given.get("ceil_mode") or 0 in source.shape:
-        return None
-    given["pads"] = amounts[:, 2:].ravel() + given.get("pads", 0)
+    source = made_by(x, "Pad")[0]
+    attributes["pads"] = zeros + attributes.get("pads", 0)
     if op_of(y) == "Conv":
-        return op.Conv(source, *others, **given)
-    # A pool ignores its own padding, which is as good as zeros if each window holds a cell that is not negative.
-    reaches = (given["pads"] < given["kernel_shape"] * 2).all() and max(given.get("dilations", [1])) == 1
-    is_safe = op_of(source) == "Relu" and reaches and len(producer(y).outputs) == 1
-    return op.MaxPool(source, **given) if is_safe else None
+        return op.Conv(source, *parameters, **attributes)
+    # A pool ignores its own padding, which is as good as zeros if each window holds a number that is not negative.
+    is_dense = max(attributes.get("dilations", [1])) == 1
+    reaches_the_image = is_dense and (attributes["pads"] < attributes["kernel_shape"] * 2).all()
+    if op_of(source) == "Relu" and reaches_the_image and len(producer(y).outputs) == 1:
+        return op.MaxPool(source, **attributes)
+    return None
 
 
 @rules.on("Slice")
-def _cropped(y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, *rest: Tensor | None) -> Tensor | None:
-    """Cutting cells off a convolution's result is padding its input less."""
-    operands = made_by(x, "Conv")
-    axes, steps = (*rest, None, None)[:2]
-    if not operands or not is_private(x) or axes is None or axes.const is None or starts.const is None:
+def _cropped(
+    y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor | None:
+    """Cutting the rim off a convolution's result is padding its input less."""
+    if op_of(x) != "Conv" or not is_private(x) or not _pads_explicitly(x):
         return None
-    given = settings(x)
+    cut_axes = numbers(axes)
+    if cut_axes is None or (cut_axes % x.rank < 2).any() or starts.const is None or (starts.const < 0).any():
+        return None
+    if steps is not None and (steps.const is None or (steps.const != 1).any()):
+        return None
+    attributes = settings(x)
+    if "pads" not in attributes or not dims.is_static(x.shape[1:] + y.shape[1:]) or 0 in y.shape:
+        return None
     cuts = np.zeros((2, x.rank), np.int64)
-    if not dims.is_static(x.shape[1:] + y.shape[1:]) or 0 in y.shape or "pads" not in given:
-        return None
-    if (steps is not None and (steps.const is None or (steps.const != 1).any())) or (starts.const < 0).any():
-        return None
-    if (axes.const % x.rank < 2).any() or given.get("auto_pad", "NOTSET") != "NOTSET":
-        return None
-    cuts[0, axes.const] = starts.const
+    cuts[0, cut_axes] = starts.const
     cuts[1, 2:] = np.subtract(x.shape[2:], y.shape[2:]) - cuts[0, 2:]
-    given["pads"] = given["pads"] - (cuts[:, 2:] * given.get("strides", 1)).ravel()
-    return op.Conv(*operands, **given) if (given["pads"] >= 0).all() else None
+    attributes["pads"] = attributes["pads"] - (cuts[:, 2:] * attributes.get("strides", 1)).ravel()
+    return op.Conv(*made_by(x, "Conv"), **attributes) if (attributes["pads"] >= 0).all() else None
 
 
 @rules.on("ReduceMean")
 def _global_pool(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
     """onnxruntime keeps a pool in the blocked layout of its convolutions."""
-    spatial = list(range(2, x.rank))
-    if x.rank != 4 or x.dtype != np.float32 or axes is None or axes.const is None:
+    averaged = numbers(axes)
+    if x.rank != 4 or x.dtype != np.float32 or averaged is None:
         return None
-    if sorted(axes.const % x.rank) != spatial or not _is_never_empty(x):
+    if sorted(averaged % x.rank) != [2, 3] or not _is_never_empty(x):
         return None
     pooled = op.GlobalAveragePool(x)
-    return pooled if keepdims else pooled.squeeze(spatial)
+    return pooled if keepdims else pooled.squeeze([2, 3])
 
 
 def _is_never_empty(x: Tensor) -> bool:
     """Along its channels and spatial axes; a convolution's result is not."""
     if dims.is_static(x.shape[1:]):
         return 0 not in x.shape[1:]
-    y = x
+    source = x
     for _ in range(_FARTHEST):
-        same = [operand for operand in made_by(y, *ELEMENTWISE, "BatchNormalization") if operand is not None]
-        y = next((operand for operand in same if operand.shape == x.shape), y)
-    return op_of(y) == "Conv"
+        operands = made_by(source, *ELEMENTWISE, "BatchNormalization")
+        source = next((operand for operand in operands if operand.shape == x.shape), source)
+    return op_of(source) == "Conv"

@@ -2,234 +2,178 @@
 
 It favors no layout. Ops that cannot move (a Conv, an exporter's channels-last op, the graph's inputs and outputs) fix
 theirs, and the rest go wherever the fewest elements are transposed: a backward sweep finds what each tensor's readers
-wish for, and a forward sweep weighs that against the layouts in which each node's inputs are to be had.
+wish for, and the forward sweep here weighs that against the layouts in which each node's inputs are to be had.
 """
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphport.ir import Graph, Shape, Tensor, attributes, dims, op, values
+from graphport.ir import Graph, Tensor, attributes, dims, op
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, rewrite
 from graphport.ir.tensor import builder_of
-from graphport.passes.layout.moves import Layout, Move, lift, move_of, project
+from graphport.passes.layout.moves import Move, move_of
+from graphport.passes.layout.orders import (
+    RELABELING,
+    Layout,
+    effort,
+    inverse,
+    is_plain,
+    lift,
+    permuted,
+    plain,
+    project,
+    typical_size,
+)
+from graphport.passes.layout.wishes import Wishes, is_transpose, operand, perm_of, reads_only_the_shape, shape_of
 
 __all__ = ["cancel_transposes"]
 
-_TYPICAL_SIZE = 32  # of a dimension that is not known
-_RELABELLING = 1  # the cost of moving only axes of size 1
-
 
 def cancel_transposes(graph: Graph, elementwise: Collection[str] = ()) -> None:
-    """For a prepared graph. `elementwise` names further ops, of any domain, that broadcast and work cell by cell.
+    """For a prepared graph. `elementwise` names further ops, of any domain, that broadcast and work elementwise.
 
     A tensor called `x` that is now stored as `x.transpose(0, 3, 1, 2)` is called `x@0,3,1,2`.
     """
-    if any(map(_is_transpose, graph.nodes())):
-        sweeps = _Sweeps(elementwise)
-        for body in values.graphs_in(graph.model.graph):
-            sweeps.gather_wishes(body)
-        rewrite(graph, sweeps.place)
+    if any(map(is_transpose, graph.nodes())):
+        rewrite(graph, _Placer(Wishes(graph.model.graph, elementwise), elementwise))
 
 
-class _Sweeps:
-    def __init__(self, elementwise: Collection[str]) -> None:
-        self.elementwise = elementwise
-        self.wishes: dict[ir.Value, dict[Layout, int]] = defaultdict(dict)  # what it costs to disappoint each
-        self.copies: dict[tuple[ir.Graph | None, ir.Value, Layout], Tensor] = {}
-        self.paid: set[tuple[ir.Value, Layout]] = set()  # the copies that something already reads
+class _View(NamedTuple):
+    """`root.transpose(perm)`."""
 
-    def gather_wishes(self, graph: ir.Graph) -> None:
-        for value in graph.outputs:
-            self._insist(value)
-        for node in reversed(graph):
-            if _is_transpose(node):
-                source = _operand(node, 0)
-                perm = _perm(node)
-                for layout, regret in self.wishes[node.outputs[0]].items():
-                    self._wish(source, _permuted(perm, layout), regret)
-            elif move := move_of(node, self.elementwise):
-                for layout, regret in self._wishes_for(node, move):
-                    for index, groups in move.operands.items():
-                        value = _operand(node, index)
-                        order = project(groups, layout)
-                        if order is not None and len(_shape(value)) == len(order):
-                            self._wish(value, order, regret)
-            elif not _reads_only_the_shape(node):
-                for value in values.reads(node):
-                    self._insist(value)
+    root: ir.Value
+    perm: Layout
 
-    def place(self, node: ir.Node) -> Results | None:
-        if _is_transpose(node):
-            root, order = _origin(node.outputs[0], node.graph)
-            if root is node.inputs[0] and order != _plain(len(order)):
-                return self.copies.setdefault((node.graph, root, order), Tensor(node.outputs[0]))
-            return self._copy(node, root, order)
-        if _reads_only_the_shape(node):
-            return _measured_at_origin(node)
-        move = move_of(node, self.elementwise)
+    @classmethod
+    def of(cls, value: ir.Value, graph: ir.Graph | None) -> _View:
+        """It stops at the graph's edge, so that no work moves into a loop."""
+        perm = plain(len(value.shape or ()))
+        node = value.producer()
+        while node is not None and node.graph is graph and is_transpose(node):
+            value = operand(node, 0)
+            perm = permuted(perm_of(node), perm)
+            node = value.producer()
+        return cls(value, perm)
+
+    def transposed(self, layout: Layout) -> _View:
+        return _View(self.root, permuted(self.perm, layout))
+
+
+class _Placer:
+    """A rule that puts each node in its cheapest layout."""
+
+    def __init__(self, wishes: Wishes, elementwise: Collection[str]) -> None:
+        self._wishes = wishes
+        self._elementwise = elementwise
+        self._copies: dict[tuple[ir.Graph | None, _View], Tensor] = {}
+        self._paid: set[_View] = set()  # those that something already reads
+
+    def __call__(self, node: ir.Node) -> Results | None:
+        if is_transpose(node):
+            view = _View.of(node.outputs[0], node.graph)
+            if view.root is node.inputs[0] and not is_plain(view.perm):
+                return self._copies.setdefault((node.graph, view), Tensor(node.outputs[0]))
+            return self._copy(node, view)
+        if reads_only_the_shape(node):
+            return _measured_at_root(node)
+        move = move_of(node, self._elementwise)
         if move is not None:
             layout = min(self._candidates(node, move), key=lambda layout: self._cost(node, move, layout))
-            if layout != _plain(move.rank):
+            if not is_plain(layout):
                 return self._moved(node, move, layout)
-        self.paid.update(_origin(value, node.graph) for value in node.inputs if value is not None)
+        self._paid.update(_View.of(value, node.graph) for value in node.inputs if value is not None)
         return None
 
-    def _insist(self, value: ir.Value) -> None:
-        self._wish(value, _plain(len(_shape(value))), math.inf)
-
-    def _wish(self, value: ir.Value, layout: Layout, regret: float) -> None:
-        """One Transpose serves all who wish for the same layout, so no disappointment costs more than that."""
-        if len(layout) > 1:
-            wishes = self.wishes[value]
-            wishes[layout] = int(min(wishes.get(layout, 0) + regret, _size(_shape(value))))
-
-    def _wishes_for(self, node: ir.Node, move: Move) -> Iterator[tuple[Layout, int]]:
-        for output in node.outputs:
-            for order, regret in self.wishes[output].items():
-                yield lift(move.results, order, move.rank), regret
-
     def _candidates(self, node: ir.Node, move: Move) -> list[Layout]:
-        layouts = [layout for layout, _ in self._wishes_for(node, move)]
+        """The plain layout, those that are wished for, and those in which the inputs are stored."""
+        layouts = [layout for layout, _ in self._wishes.for_frame(node, move)]
         for index, groups in move.operands.items():
-            stored = _inverse(_origin(_operand(node, index), node.graph)[1])
+            stored = inverse(_View.of(operand(node, index), node.graph).perm)
             if len(stored) == len(groups):
                 layouts.append(lift(groups, stored, move.rank))
-        plain = _plain(move.rank)
-        tensors = {move.results, *move.operands.values()}
-        others = [layout for layout in dict.fromkeys(layouts) if layout != plain and move.allows(layout)]
-        return [plain, *(layout for layout in others if all(project(g, layout) is not None for g in tensors))]
+        others = [layout for layout in dict.fromkeys(layouts) if not is_plain(layout) and move.works_in(layout)]
+        return [plain(move.rank), *others]
 
     def _cost(self, node: ir.Node, move: Move, layout: Layout) -> tuple[int, int]:
         """Elements transposed, in all and ahead of the node: on a tie an activation stays with its convolution."""
         before = 0
         for index, groups in move.operands.items():
-            value = _operand(node, index)
-            order = project(groups, layout) or ()
-            root, perm = _origin(value, node.graph)
-            if root.const_value is not None:
-                continue
-            if len(perm) < len(order):
-                before += _effort((1,) * (len(order) - len(perm)) + _shape(value), _plain(len(order)), order)
-            elif (root, _permuted(perm, order)) not in self.paid:
-                before += _effort(_shape(value), _inverse(perm), order)
+            before += self._cost_to_fetch(node, operand(node, index), project(groups, layout) or ())
+        after = 0
         order = project(move.results, layout) or ()
-        after = sum(
-            min(regret, _effort(_shape(output), order, wish))
-            for output in node.outputs
-            for wish, regret in self.wishes[output].items()
-        )
+        for output in node.outputs:
+            for wish, regret in self._wishes.of(output).items():
+                after += min(regret, effort(shape_of(output), order, wish))
         if move.innermost not in (None, layout[-1]):
-            after += _size(_shape(node.outputs[0]))
+            after += typical_size(shape_of(node.outputs[0]))
         return before + after, before
+
+    def _cost_to_fetch(self, node: ir.Node, value: ir.Value, layout: Layout) -> int:
+        view = _View.of(value, node.graph)
+        if view.root.const_value is not None:
+            return 0
+        missing = len(layout) - len(view.perm)
+        if missing > 0:
+            return effort((1,) * missing + shape_of(value), plain(len(layout)), layout)
+        if view.transposed(layout) in self._paid:
+            return 0
+        return effort(shape_of(value), inverse(view.perm), layout)
 
     def _moved(self, node: ir.Node, move: Move, layout: Layout) -> list[Tensor]:
         inputs = dict(enumerate(inputs_of(node)))
-        given = dict(node.attributes)
         for index, groups in move.operands.items():
             inputs[index] = self._fetch(node, inputs[index], project(groups, layout) or ())
-        for key, change in move.changes(layout).items():
-            if isinstance(key, str):
-                given[key] = attributes.encode(key, change)
-            else:
-                inputs[key] = change
+        changes = move.changes(layout)
+        inputs |= changes.inputs
+        encoded = dict(node.attributes)
+        encoded |= {name: attributes.encode(name, value) for name, value in changes.attributes.items()}
+
         order = project(move.results, layout) or ()
+        results = []
+        for old in node.outputs:
+            results.append(ir.Value(type=old.type, shape=ir.Shape([shape_of(old)[axis] for axis in order])))
         builder = builder_of(())
-        results = [ir.Value(type=old.type, shape=ir.Shape([_shape(old)[i] for i in order])) for old in node.outputs]
         operands = [None if x is None else x.value for x in inputs.values()]
-        builder.add(node.domain, node.op_type, operands, given, results)
-        if order != _plain(len(order)):
+        builder.add(node.domain, node.op_type, operands, encoded, results)
+        if not is_plain(order):
             for old, new in zip(node.outputs, results):
                 new.name = builder.value_names.new(f"{old.name}@{','.join(map(str, order))}")
-        return [self._copy(node, result, _inverse(order)) for result in results]
+        return [self._copy(node, _View(result, inverse(order))) for result in results]
 
     def _fetch(self, node: ir.Node, x: Tensor, layout: Layout) -> Tensor:
-        root, perm = _origin(x.value, node.graph)
-        if len(perm) == len(layout):
-            self.paid.add((root, _permuted(perm, layout)))
-            return self._copy(node, root, _permuted(perm, layout))
+        """`x` in a layout, which may have more axes for it to broadcast along."""
+        view = _View.of(x.value, node.graph)
+        if len(view.perm) == len(layout):
+            self._paid.add(view.transposed(layout))
+            return self._copy(node, view.transposed(layout))
         missing = len(layout) - x.rank
         shape = (1,) * missing + x.shape
-        if not dims.is_static(shape) or _effort(shape, _plain(len(shape)), layout) > _RELABELLING:
+        if not dims.is_static(shape) or effort(shape, plain(len(shape)), layout) > RELABELING:
             return x.unsqueeze(range(missing)).transpose(layout)
-        sizes = [shape[axis] for axis in layout]
+        sizes = [int(shape[axis]) for axis in layout]
         while len(sizes) > x.rank and sizes[0] == 1:
             del sizes[0]
         return x.reshape(sizes)
 
-    def _copy(self, node: ir.Node, root: ir.Value, perm: Layout) -> Tensor:
-        if perm == _plain(len(perm)):
-            return Tensor(root)
-        key = (node.graph, root, perm)
-        if key not in self.copies:
-            self.copies[key] = op.Transpose(Tensor(root), perm=perm)
-        return self.copies[key]
+    def _copy(self, node: ir.Node, view: _View) -> Tensor:
+        if is_plain(view.perm):
+            return Tensor(view.root)
+        key = (node.graph, view)
+        if key not in self._copies:
+            self._copies[key] = op.Transpose(Tensor(view.root), perm=view.perm)
+        return self._copies[key]
 
 
-def _is_transpose(node: ir.Node) -> bool:
-    return node.op_type == "Transpose" and not node.domain and _operand(node, 0).shape is not None
-
-
-def _reads_only_the_shape(node: ir.Node) -> bool:
-    return node.op_type in ("Shape", "Size") and not node.domain
-
-
-def _measured_at_origin(node: ir.Node) -> Tensor | None:
-    root, perm = _origin(_operand(node, 0), node.graph)
+def _measured_at_root(node: ir.Node) -> Tensor | None:
+    """A Shape or a Size need not wait for a Transpose."""
+    root, perm = _View.of(operand(node, 0), node.graph)
     if root is node.inputs[0]:
         return None
-    given = attributes_of(node)
-    return (
-        Tensor(root).size()
-        if node.op_type == "Size"
-        else Tensor(root).dims()[list(perm[given.get("start") : given.get("end")])]
-    )
-
-
-def _origin(value: ir.Value, graph: ir.Graph | None) -> tuple[ir.Value, Layout]:
-    """What `value` is a transpose of, and by what. It stops at the graph's edge, so that no work moves into a loop."""
-    perm = _plain(len(value.shape or ()))
-    while (node := value.producer()) is not None and node.graph is graph and _is_transpose(node):
-        value = _operand(node, 0)
-        perm = _permuted(_perm(node), perm)
-    return value, perm
-
-
-def _effort(shape: Shape, source: Layout, target: Layout) -> int:
-    if source == target:
-        return 0
-    same_memory = [axis for axis in source if shape[axis] != 1] == [axis for axis in target if shape[axis] != 1]
-    return _RELABELLING if same_memory else _size(shape)
-
-
-def _size(shape: Shape) -> int:
-    return math.prod(dim if isinstance(dim, int) else _TYPICAL_SIZE for dim in shape)
-
-
-def _shape(value: ir.Value) -> Shape:
-    return values.shape_of(value) or ()
-
-
-def _operand(node: ir.Node, index: int) -> ir.Value:
-    return node.inputs[index]  # type: ignore[return-value]
-
-
-def _perm(node: ir.Node) -> Layout:
-    return tuple(node.attributes.get_ints("perm") or _plain(len(_shape(node.outputs[0])))[::-1])
-
-
-def _plain(rank: int) -> Layout:
-    return tuple(range(rank))
-
-
-def _permuted(perm: Layout, layout: Layout) -> Layout:
-    """The one permutation that does `perm` and then `layout`."""
-    return tuple(perm[axis] for axis in layout)
-
-
-def _inverse(perm: Layout) -> Layout:
-    return tuple(map(perm.index, range(len(perm))))
+    if node.op_type == "Size":
+        return Tensor(root).size()
+    bounds = attributes_of(node)
+    return Tensor(root).dims()[list(perm[bounds.get("start") : bounds.get("end")])]

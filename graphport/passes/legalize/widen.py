@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Tensor, constant, values
 from graphport.ir.rewrite import attributes_of, inputs_of, repeat
 from graphport.ir.rules import op_set
-from graphport.ir.signatures import signature
+from graphport.ir.signatures import Signature, signature
 from graphport.passes.legalize.support import accepts, types_of
 
 # Ops that only move or test elements, that also order them, and whose integer results wrap around.
@@ -31,45 +29,53 @@ _FLOATS = [np.dtype(name) for name in ("float32", "float64")]
 
 def widen(node: ir.Node, opset: int) -> list[Tensor] | None:
     found = signature(node.op_type, opset)
-    types = types_of(node, opset)
     if found is None or next(values.subgraphs(node), None):
         return None
-    for variable, kind in sorted(types):
-        for wider in _exact_stand_ins(node, kind.numpy()):
-            if accepts(node.op_type, opset, (types - {(variable, kind)}) | {(variable, values.data_type(wider))}):
-                inputs = inputs_of(node)
-                chosen = [
-                    x is not None and i < found.schema.max_input and found.input_variable(i) == variable
-                    for i, x in enumerate(inputs)
-                ]
-                if not any(chosen):
-                    break
-                # Shifting by 2⁶³ puts uint64 in int64's order.
-                shift = kind == ir.DataType.UINT64 and node.op_type in _ORDERING
-                results = repeat(node, [_shifted(x.astype(wider), shift) if c else x for x, c in zip(inputs, chosen)])
-                return [
-                    _shifted(y, shift).astype(kind.numpy()) if found.output_variable(i) == variable else y
-                    for i, y in enumerate(results)
-                ]
+    types = types_of(node, opset)
+    for variable, narrow in sorted(types):
+        positions = _positions_of(variable, node, found)
+        others = types - {(variable, narrow)}
+        for wider in _exact_stand_ins(node, narrow.numpy()) if positions else ():
+            if accepts(node.op_type, opset, others | {(variable, values.data_type(wider))}):
+                return _in_type(node, found, variable, narrow.numpy(), wider)
     return None
 
 
-def _exact_stand_ins(node: ir.Node, dtype: np.dtype[Any]) -> list[np.dtype[Any]]:
+def _positions_of(variable: str, node: ir.Node, found: Signature) -> list[int]:
+    """The inputs whose type is this one of the schema's variables."""
+    given = enumerate(node.inputs[: found.schema.max_input])
+    return [position for position, value in given if value is not None and found.input_variable(position) == variable]
+
+
+def _in_type(node: ir.Node, found: Signature, variable: str, narrow: np.dtype, wider: np.dtype) -> list[Tensor]:
+    def reordered(x: Tensor) -> Tensor:
+        """Shifting by 2⁶³ puts uint64 in int64's order, and back."""
+        return x ^ constant(np.iinfo(np.int64).min) if narrow == np.uint64 and node.op_type in _ORDERING else x
+
+    inputs = inputs_of(node)
+    for position in _positions_of(variable, node, found):
+        inputs[position] = reordered(inputs[position].astype(wider))
+    results = repeat(node, inputs)
+    for position, y in enumerate(results):
+        if found.output_variable(position) == variable:
+            results[position] = reordered(y).astype(narrow)
+    return results
+
+
+def _exact_stand_ins(node: ir.Node, dtype: np.dtype) -> list[np.dtype]:
     op_type = node.op_type
+    floats = [wider for wider in _FLOATS if wider.itemsize > dtype.itemsize]
     if values.is_float(dtype):
-        return [wider for wider in _FLOATS if wider.itemsize > dtype.itemsize and op_type != "BitCast"]
+        return [] if op_type == "BitCast" else floats
     if dtype.kind in "cO":
         return []
-    accumulates = attributes_of(node).get("reduction") in ("add", "mul") or op_type == "Col2Im"
-    integers = [wider for wider in _INTEGERS if wider != dtype and np.can_cast(dtype, wider)]
+    reduction = attributes_of(node).get("reduction")
     if dtype == np.uint64 and op_type in _MOVING | _ORDERING | _WRAPPING:
-        return [np.dtype("int64")] if attributes_of(node).get("reduction") not in ("max", "min") else []
+        return [] if reduction in ("max", "min") else [np.dtype(np.int64)]
+    integers = [wider for wider in _INTEGERS if wider != dtype and np.can_cast(dtype, wider)]
+    accumulates = reduction in ("add", "mul") or op_type == "Col2Im"
     if op_type in _WRAPPING | _DIVIDING or accumulates:
         return integers
     if op_type in _MOVING | _ORDERING | _BY_VALUE:
-        return integers + [wider for wider in _FLOATS if wider.itemsize > dtype.itemsize]
+        return integers + floats
     return []
-
-
-def _shifted(x: Tensor, shift: bool) -> Tensor:
-    return x ^ constant(np.iinfo(np.int64).min) if shift else x

@@ -56,7 +56,8 @@ def _is_small(value: ir.Value | None, in_product: bool, depth: int = _DEEPEST) -
 
 
 def _reduce(node: ir.Node) -> Tensor:
-    x, axes = [*inputs_of(node), None][:2]
+    x, *others = inputs_of(node)
+    axes = others[0] if others else None
     attributes = attributes_of(node)
     keepdims = bool(attributes.get("keepdims", 1))
     if node.op_type == "ReduceL1":

@@ -23,8 +23,9 @@ class _Operands:
 
     @classmethod
     def of(cls, node: ir.Node) -> _Operands:
-        given = [*inputs_of(node), *[None] * 5]
-        return cls(given[0], given[1:4], given[4], given[5:7], given[7])
+        x, *others = inputs_of(node)
+        w, r, bias, lengths, hidden, memory, peepholes = [*others, *[None] * 5][:7]
+        return cls(x, [w, r, bias], lengths, [hidden, memory], peepholes)
 
     @property
     def may_be_empty(self) -> bool:
