@@ -25,16 +25,11 @@ from graphport.passes.patterns import (
     settings,
     source_of,
 )
+from graphport.passes.simplify import idle_dropout
 from graphport.schemas.layers import dot_product_attention, scatter_add
 
-_plain = Patterns()
 _cheap_gradient = Patterns()
 _fusible = Patterns()
-
-
-def plain_forms(graph: Graph) -> Rule:
-    """A rule that clears away what would hide a layer from `cheap_gradient_forms`."""
-    return _on_float32(graph, _plain)
 
 
 def cheap_gradient_forms(graph: Graph) -> Rule:
@@ -55,25 +50,6 @@ def _on_float32(graph: Graph, rule: Rule) -> Rule:
         return rule(node) if is_suited else None
 
     return limited
-
-
-# Plain forms
-
-
-@_plain.on("Reshape")
-def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
-    """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
-    flat = _before_softmax(rows)
-    x = source_of(flat, "Flatten")
-    if x is None or flat is None or x.shape != y.shape or x.shape[-1:] != flat.shape[-1:]:
-        return None
-    return op.Softmax(x)
-
-
-@_plain.on("Dropout")
-@_fusible.on("Dropout")
-def _dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
-    return x if training is None or training.const == np.False_ else None
 
 
 def _before_softmax(x: Tensor) -> Tensor | None:
@@ -136,6 +112,9 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
 
 
 # Forms that fuse
+
+
+_fusible.on("Dropout")(idle_dropout)
 
 
 @_fusible.on("Gemm")

@@ -5,6 +5,8 @@ The names that start with `for_` say what the graph is being made ready for.
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from graphport.errors import GraphportError, naming_file
 from graphport.ir import Graph
 from graphport.ir.graph import require_graph
@@ -27,7 +29,7 @@ from graphport.passes.opset import prefer_default_opset, suit_runtime
 from graphport.passes.patterns import NodeTest, first_of
 from graphport.passes.prepare import prepare
 from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
-from graphport.passes.simplify import redundant, sharing
+from graphport.passes.simplify import chosen_branch, redundant, sharing
 from graphport.passes.zipmap import unzip_maps
 
 _ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
@@ -40,7 +42,7 @@ def optimized(graph: Graph) -> Graph:
     with naming_file(graph.source):
         prepare(copy)
         read_stops(copy)
-        optimize_for_inference(copy, keep_all)  # each format has its own use for the own ops
+        optimize_for_inference(copy, keep_all, for_onnxruntime=False)  # it may yet be written in any format
     return copy.free_when_dropped()
 
 
@@ -85,8 +87,14 @@ def for_onnx_file(graph: Graph, opset: int | None) -> None:
 
 def for_compression(graph: Graph) -> None:
     """Any graph, so that each layer is one standard op with its batch norm folded in."""
-    for_translation(graph)
-    optimize_for_inference(graph, lambda node: is_backprop(node) or is_stop(node) or own(node) is check)
+
+    def keep(node: ir.Node) -> bool:
+        return is_backprop(node) or is_stop(node) or own(node) is check
+
+    expand_contrib(graph)
+    read_stops(graph)
+    hoist_weights(graph)
+    optimize_for_inference(graph, keep, for_onnxruntime=False)
     graph.verbatim = False
 
 
@@ -110,7 +118,6 @@ def for_differentiation(graph: Graph, *, trust_names: bool = False) -> None:
 
 def for_training(graph: Graph) -> None:
     """An optimized graph that is about to be differentiated: forms whose gradients cost less."""
-    rewrite(graph, native.plain_forms(graph))
     rewrite(graph, native.cheap_gradient_forms(graph))
 
 
@@ -138,7 +145,7 @@ def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none, *, for_onnx
 
 def simplify(graph: Graph, *more: Rule) -> None:
     """Drop repeated and needless nodes, and apply `more` in the same sweep."""
-    rewrite(graph, sharing(first_of(redundant, *more, Sizes(), merged_reshapes)))
+    rewrite(graph, sharing(first_of(redundant, chosen_branch, *more, Sizes(), merged_reshapes)))
 
 
 def recognize(graph: Graph) -> None:

@@ -7,19 +7,22 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, constant, dims, op, values
-from graphport.ir.rewrite import Results, Rule, outputs_of, repeat
+from graphport.ir import Array, Tensor, constant, dims, op, values
+from graphport.ir.rewrite import Results, Rule, inputs_of, outputs_of, repeat, replay
+from graphport.ir.tensor import emit
 from graphport.passes.patterns import (
     Patterns,
     either_way,
     filling,
     is_private,
+    numbers,
     op_of,
     parts_of,
     producer,
     renamed,
     reversed_axis,
     scalar,
+    settings,
     source_of,
 )
 
@@ -76,6 +79,14 @@ def _inferred_constants(node: ir.Node) -> list[Tensor] | None:
     if node.op_type == "Constant" or any(output.const_value is None for output in node.outputs):
         return None
     return [constant(np.asarray(values.known(output))) for output in node.outputs]
+
+
+def chosen_branch(node: ir.Node) -> Results | None:
+    """A rule that puts the branch in place of an If whose condition is known."""
+    condition = inputs_of(node)[0].const if (node.domain, node.op_type) == ("", "If") else None
+    if condition is None:
+        return None
+    return replay(node.attributes["then_branch" if condition.all() else "else_branch"].as_graph(), [])
 
 
 def _has_known_sizes(shape: Tensor) -> bool:
@@ -181,3 +192,40 @@ def _of_one(y: Tensor, *parts: Tensor) -> Tensor | None:
 def _clipped_relu(y: Tensor, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor | None:
     source = source_of(x, "Relu")
     return op.Clip(source, low, high) if source is not None and scalar(low) == 0 and is_private(x) else None
+
+
+@redundant.on("Dropout")
+def idle_dropout(y: Tensor, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor | None:
+    is_mask_read = any(map(values.is_used, producer(y).outputs[1:]))
+    return None if is_mask_read or values.is_random(producer(y)) else x
+
+
+@redundant.on("Reshape")
+def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
+    """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
+    flat = source_of(rows, "Softmax", "LogSoftmax")
+    x = source_of(flat, "Flatten")
+    if flat is None or x is None or settings(rows).get("axis", -1) not in (-1, 1) or not is_private(rows):
+        return None
+    if x.shape != y.shape or x.shape[-1:] != flat.shape[-1:]:
+        return None
+    return emit(producer(rows).op_type, x)
+
+
+@redundant.on("Slice")
+def _one_slice(y: Tensor, x: Tensor, *_: Tensor | None) -> Tensor | None:
+    """Two slices along different axes."""
+    outer = _bounds(y)
+    inner = _bounds(x) if is_private(x) else None
+    if outer is None or inner is None or set(outer[2]) & set(inner[2]):
+        return None
+    return op.Slice(source_of(x, "Slice"), *np.concatenate([inner, outer], 1))
+
+
+def _bounds(y: Tensor) -> Array | None:
+    """The starts, ends, axes and steps of the Slice that gives `y`, as rows."""
+    _, *given = parts_of(y, 5, "Slice")
+    starts, ends, axes, steps = map(numbers, given)
+    if starts is None or ends is None or axes is None or (steps is None and given[3] is not None):
+        return None
+    return np.array([starts, ends, axes % y.rank, np.ones_like(starts) if steps is None else steps], np.int64)

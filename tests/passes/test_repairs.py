@@ -196,3 +196,10 @@ def test_float_weights_between_quantized_tensors_are_not_rounded(rng, tmp_path):
     proto = model_of(body, feeds, w=floats(100, 0.2).reshape(1, 2, 1, 1), one=np.float32(1), zero=np.uint8(0))
     for got in results(proto, feeds, tmp_path):
         assert got.item() == 50
+
+
+def test_dropout_in_training_drops(tmp_path):
+    feeds = {"x": np.ones(200, "f")}
+    proto = model_of("d = Dropout(x, half, training) y = Abs(d)", feeds, half=np.float32(0.5), training=True)
+    for got in results(proto, feeds, tmp_path):
+        assert set(got) == {0, 2}

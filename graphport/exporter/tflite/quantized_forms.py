@@ -12,10 +12,10 @@ from graphport.exporter.tflite.ops import lite
 from graphport.ir import Array, Tensor, dims, op
 from graphport.ir.rewrite import outputs_of
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import Rules, either_way, made_by, parts_of, producer, settings
+from graphport.passes.patterns import Patterns, either_way, made_by, parts_of, producer, settings
 
-operators = Rules()
-stored_weights = Rules()  # for after the layout pass
+operators = Patterns()
+stored_weights = Patterns()  # for after the layout pass
 
 
 def levels_from(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1) -> int8.Levels | None:

@@ -14,7 +14,7 @@ from graphport.ir import Tensor, arange, full, op, rank_of, values, where
 from graphport.ir.rules import RuleTable
 from graphport.maths import convolution, elementary, linalg, normalization
 from graphport.maths.pooling import lowest, pooling_window
-from graphport.maths.windows import Window, extents, pad_spatial, patches, sizes, transposed_window_of, window_of
+from graphport.maths.windows import Window, pad_spatial, patches, sizes, window_of
 
 RULES = RuleTable(
     Acos=elementary.acos,
@@ -44,14 +44,17 @@ RULES = RuleTable(
 def pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor | None:
-    if axes is None and x.dtype == values.STRING:  # pad the positions instead; the last is the filler's
-        positions = op.Pad(arange(x.size()).reshape(x.dims()), pads, -1, mode=mode)
-        return op.Concat(x.reshape(x.size()), full(1, b"" if value is None else value, x.dtype), axis=0)[positions]
-    if axes is None:
+    if axes is not None:
+        rank = rank_of(x)
+        is_chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
+        for_all_axes = (pads.reshape(2, -1, 1) * is_chosen).sum(1).reshape(-1)
+        return op.Pad(x, for_all_axes, value, mode=mode)
+    if x.dtype != values.STRING:
         return None
-    rank = rank_of(x)
-    chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
-    return op.Pad(x, (pads.reshape(2, -1, 1) * chosen).sum(1).reshape(-1), value, mode=mode)
+    positions = op.Pad(arange(x.size()).reshape(x.dims()), pads, -1, mode=mode)  # the last is the filler's
+    strings = x.reshape(x.size())
+    filler = full(1, b"" if value is None else value, x.dtype)
+    return op.Concat(strings, filler, axis=0)[positions]
 
 
 @RULES.on("SpaceToDepth")
@@ -71,10 +74,10 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     h = x.dim(2)
     w = x.dim(3)
     if mode == "DCR":
-        cells = x.reshape(n, blocksize, blocksize, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+        blocks = x.reshape(n, blocksize, blocksize, c, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
-        cells = x.reshape(n, c, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return cells.reshape(n, c, h * blocksize, w * blocksize)
+        blocks = x.reshape(n, c, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c, h * blocksize, w * blocksize)
 
 
 @RULES.on("Conv")
@@ -88,25 +91,15 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> T
 
 @RULES.on("ConvTranspose")
 def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
-    """Spread the input out with zeros, then convolve with the reversed kernel."""
-    kernel = sizes(w, 2)
-    rank = x.rank - 2
-    window = transposed_window_of(x, kernel, **attributes)
-    for axis, stride in enumerate(window.strides, 2):
-        if stride > 1:
-            spread = op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1])
-            x = spread.reshape(x.dims(0, axis), x.dim(axis) * stride, x.dims(axis + 1))
-    spans = extents(kernel, window.dilations)
-    begins = [span - 1 - pad for span, pad in zip(spans, window.pads)]
-    ends = [span - stride - pad for span, stride, pad in zip(spans, window.strides, window.pads[rank:])]
-    x = pad_spatial(x, begins + ends)
-    return op.Conv(x, convolution.reversed_kernel(w, window.group), b, dilations=window.dilations, group=window.group)
+    from graphport.passes.decompose.windows import conv_transpose_by_conv  # that package is slow to load
+
+    return conv_transpose_by_conv(x, w, b, **attributes)
 
 
 @RULES.on("MaxPool")
 def _max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Tensor:
-    cells = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest(x.dtype))
-    return cells.max(range(3, cells.rank, 2))
+    windows = patches(x, kernel_shape, pooling_window(x, kernel_shape, **attributes), lowest(x.dtype))
+    return windows.max(range(3, windows.rank, 2))
 
 
 @RULES.on("AveragePool")
@@ -127,5 +120,5 @@ def _lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **attributes
 
 
 def _window_sums(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
-    cells = patches(x, kernel, window)
-    return cells.sum(range(3, cells.rank, 2))
+    windows = patches(x, kernel, window)
+    return windows.sum(range(3, windows.rank, 2))

@@ -172,5 +172,16 @@ def _product_with_vector(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(0) @ b).squeeze(-2)
 
 
+def _may_drop_without_a_mask(node: ir.Node) -> bool:
+    return values.is_random(node) and not any(map(values.is_used, node.outputs[1:]))
+
+
+@repairs("Dropout", when=_may_drop_without_a_mask)
+def _dropout(x: Tensor, ratio: Tensor | None, training: Tensor, *, seed: int | None = None) -> Tensor:
+    """Its optimizer removes a Dropout whose mask nothing reads, even in training."""
+    y, is_kept = op.Dropout(x, ratio, training, seed=seed, outputs=2)
+    return where(is_kept, y, 0)
+
+
 # It writes the new statistics over the old, even where those are the caller's arrays.
 repairs("BatchNormalization", when=lambda node: bool(node.attributes.get_int("training_mode")))(training_batch_norm)
