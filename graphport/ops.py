@@ -32,8 +32,8 @@ def _eager(symbolic: Op) -> Op:
         if Tensor in map(type, inputs):
             return _add_node(symbolic, inputs, attributes)
         arrays = [None if x is None else np.asarray(x) for x in inputs]
-        types = tuple(None if x is None else (x.dtype, x.shape) for x in arrays)
-        frozen = tuple((name, _hashable(value)) for name, value in attributes.items())
+        types = tuple([None if x is None else (x.dtype, x.shape) for x in arrays])
+        frozen = tuple(zip(attributes, map(_hashable, attributes.values())))
         return _specialized(symbolic, types, frozen)(*arrays)
 
     return call
@@ -82,6 +82,8 @@ def _through_session(graph: Graph, has_one_output: bool) -> Op:
 
 
 def _hashable(value: object) -> Hashable:
+    if type(value) in (int, float, str, bool):
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -129,6 +129,8 @@ def _descend(
     weights_axis = part(axes, WEIGHTS_AXIS)
     dw_axis = part(axes, DW_AXIS)
     deeper = part(axes, NEXT_LEVEL)
+    inputs = len(tables.inputs)
+    outputs = len(tables.outputs)
     no_bias = part(scratch, 0, 0)
     convolve = len(tensors.w) > 0
     correlate = len(tensors.dw) > 0
@@ -147,14 +149,30 @@ def _descend(
             w = _at(scratch, weights_axis, point, convolve)
             result = _at(scratch, result_axis, point, True)  # takes the partner's place, once that has been used
             dw = _at(scratch, dw_axis, point, correlate)
-            here = Tensors(image, w, result, result, dw)
             if len(deeper):
                 # Bare constants would give the call a signature of its own.
                 no = np.bool_(False)
                 plainly = _Finish(no_bias, no, no, chunk > 0)  # type: ignore[arg-type]
+                here = Tensors(image, w, result, result, dw)
                 _descend(here, plainly, np.intp(0), count * deeper[TILES], deeper, tables, scratch)
-            else:
-                _multiply_channels(here, count, image_axis[PITCH], tables, chunk > 0)
+                continue
+            # At the bottom each tensor is a matrix, and the images have a row for each tile.
+            image_rows = part(tables.image_rows, 0, count)
+            result_rows = part(tables.result_rows, 0, count)
+            if correlate:
+                multiply(
+                    result, tables.outputs, result_rows,
+                    image, image_axis[PITCH], 1,
+                    dw, tables.dw_rows, inputs,
+                    no_bias, chunk > 0, False,
+                )  # fmt: skip
+            if convolve:
+                multiply(
+                    image, image_rows, tables.inputs,
+                    w, panel_pitch(w, outputs), inputs,
+                    result, result_rows, outputs,
+                    no_bias, False, False,
+                )  # fmt: skip
         if convolve:
             poison += contract_output(
                 tensors.result, scratch, result_axis, start, count, finish.bias, finish.add_to_result, finish.relu
@@ -162,30 +180,6 @@ def _descend(
     if correlate:
         poison += contract_flipped_filter(tensors.dw, scratch, dw_axis, 0, 1, no_bias, finish.add_to_dw, False)
     return poison
-
-
-@compiled
-def _multiply_channels(tensors: Tensors, tiles: int, image_pitch: int, tables: Tables, add_to_dw: bool) -> None:
-    """At the bottom, each tensor is a matrix: the images have a row for each tile."""
-    image_rows = part(tables.image_rows, 0, tiles)
-    result_rows = part(tables.result_rows, 0, tiles)
-    inputs = len(tables.inputs)
-    outputs = len(tables.outputs)
-    no_bias = part(tensors.w, 0, 0)
-    if len(tensors.dw):
-        multiply(
-            tensors.partner, tables.outputs, result_rows,
-            tensors.image, image_pitch, 1,
-            tensors.dw, tables.dw_rows, inputs,
-            no_bias, add_to_dw, False,
-        )  # fmt: skip
-    if len(tensors.w):
-        multiply(
-            tensors.image, image_rows, tables.inputs,
-            tensors.w, panel_pitch(tensors.w, outputs), inputs,
-            tensors.result, result_rows, outputs,
-            no_bias, False, False,
-        )  # fmt: skip
 
 
 @primitive(like_first)
