@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -26,6 +27,8 @@ Run = Callable[[Arrays], Arrays]
 
 _Item = TypeVar("_Item")
 _FUSED_LOOP = Kernel("fused.Loop")
+
+_shape_checks = weakref.WeakValueDictionary[Hashable, Callable[..., None]]()
 
 
 def segment(program: backend.Program, inputs: Sequence[str]) -> Run:
@@ -71,22 +74,31 @@ def own_kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
     attributes = declared.attributes(node)
     if kernel.selective:
         attributes["wanted"] = wanted
-    inputs = [value for value in node.inputs if value is not None]
-
-    @functools.lru_cache(maxsize=1024)
-    def check(*shapes: tuple[int, ...]) -> None:
-        """Kernels do not check bounds, so sizes that were unknown until now go through the op's own checks."""
-        sized = [
-            ir.Value(type=value.type, shape=ir.Shape(shape), const_value=value.const_value)
-            for value, shape in zip(inputs, shapes)
-        ]
-        declared.infer(_with_gaps(node, sized), node.attributes)
+    check = _shape_check(node)
 
     def run(arrays: Arrays) -> Arrays:
         check(*[array.shape for array in arrays])
         return _listed(kernel.run(*_with_gaps(node, arrays), **attributes))
 
     return _guarded(node, run)
+
+
+def _shape_check(node: ir.Node) -> Callable[..., None]:
+    """Kernels do not check bounds, so sizes that were unknown until now go through the op's own checks.
+
+    That takes milliseconds, so the layers of a model that are alike share one check.
+    """
+    declared = OWN_OPS[node.op_type]
+    dtypes = tuple(None if value is None else value.dtype for value in node.inputs)
+    attributes = dict(node.attributes)
+
+    @functools.lru_cache(maxsize=1024)
+    def check(*shapes: tuple[int, ...]) -> None:
+        remaining = map(ir.Shape, shapes)
+        sized = [None if each is None else ir.Value(type=ir.TensorType(each), shape=next(remaining)) for each in dtypes]
+        declared.infer(sized, attributes)
+
+    return _shape_checks.setdefault((node.op_type, dtypes, repr(declared.attributes(node))), check)
 
 
 def own_function(node: ir.Node) -> Run:
