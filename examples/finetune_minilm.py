@@ -1,6 +1,6 @@
 """Turns the sentence encoder MiniLM into a classifier of support requests, with no training framework.
 
-pip install huggingface-hub 'tokenizers>=1'
+pip install huggingface-hub
 python examples/finetune_minilm.py classifier.onnx
 """
 
@@ -24,26 +24,18 @@ UNSEEN = ["You took too much money from my card", "When will the package get her
 def encode(texts: list[str]) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     ids = np.array([encoding.ids for encoding in tokenizer.encode_batch(texts)])
-    ids = ids[:, ids.any(0)]  # it pads all texts to 128 tokens
     return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def with_head(encoder: gp.Graph, classes: int) -> gp.Graph:
-    """Adds a dense layer on the first token's state."""
-    with gp.extend(encoder) as builder:
-        first = builder.tensor("last_hidden_state")[:, 0]
-        w = builder.weight("head.weight", np.random.default_rng(0).normal(0, 0.02, (384, classes)).astype("float32"))
-        return builder.build({"logits": first @ w + builder.weight("head.bias", np.zeros(classes, "float32"))})
-
-
 def main(path: str) -> None:
-    texts, labels = zip(*((text, label) for label, group in enumerate(EXAMPLES.values()) for text in group))
-    model = with_head(gp.load(hf_hub_download(REPOSITORY, "onnx/model.onnx")), len(EXAMPLES))
-    trainer = gp.Trainer(model, loss="cross_entropy", optimizer="adamw", lr=1e-4)
-    gp.fit(trainer, {**encode(list(texts)), "label": labels}, "label", epochs=10, batch_size=12, report=print)
+    texts = [text for group in EXAMPLES.values() for text in group]
+    labels = [label for label, group in EXAMPLES.items() for _ in group]
+    encoder = gp.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    trainer = gp.Trainer(gp.new_head(encoder, len(EXAMPLES)), loss="cross_entropy")
+    gp.fit(trainer, {**encode(texts), "label": labels}, "label", epochs=10, report=print)
     gp.save(trainer.graph, path)
     for text, logits in zip(UNSEEN, gp.Session(gp.load(path)).run(encode(UNSEEN))["logits"]):
-        print(f"{list(EXAMPLES)[logits.argmax()]}: {text}")
+        print(f"{trainer.labels[logits.argmax()]}: {text}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import graphport as gp
+from graphport import startup
 from graphport.cli.data import prepares_data
 from graphport.cli.options import PATH, POSITIVE, destinations, reads_model, seed_option, threads_option, to_option
 from graphport.cli.printing import announce, say
@@ -16,6 +17,13 @@ from graphport.cli.printing import announce, say
 _NON_NEGATIVE = click.FloatRange(min=0)
 _ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
 _FOR_FIT = ("epochs", "batch_size", "schedule", "warmup", "patience", "history", "checkpoint")
+
+
+def _optimizer(ctx: click.Context, parameter: click.Parameter, given: str) -> str:
+    startup.import_onnx_ir()
+    from graphport.training.optimizers import OPTIMIZERS
+
+    return click.Choice(OPTIMIZERS).convert(given, parameter, ctx)
 
 
 def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | None) -> list[float] | str | None:
@@ -61,7 +69,9 @@ def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | N
 @click.option("--class-weight", metavar="balanced|W,W,...", callback=_class_weight, help="How much each class counts.")
 @click.option("--label-smoothing", type=_NON_NEGATIVE, default=0.0, help="Spread this share of a label over all.")
 @click.option("--ignore-label", type=int, default=-100, show_default=True, help="The label that counts for nothing.")
-@click.option("--optimizer", type=click.Choice(["sgd", "adam", "adamw"]), default="adamw", show_default=True)
+@click.option(
+    "--optimizer", metavar="NAME", default="adamw", show_default=True, callback=_optimizer, help="Or adam, sgd."
+)
 @click.option("--lr", type=_NON_NEGATIVE, help="The learning rate.  [default: one that suits what is trained]")
 @click.option("--momentum", type=_NON_NEGATIVE, help="For sgd.  [default: 0]")
 @click.option("--weight-decay", type=_NON_NEGATIVE, help="[default: 0.01 for adamw, otherwise 0]")

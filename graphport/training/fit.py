@@ -118,6 +118,7 @@ class Run:
             trainer.class_weight = targets.balanced_weights(self._samples, loss)
         self._recipe = {} if path is None else self._describe()
         self._find_padding()
+        self._held_out_batches = self._validation_batches()
         self._progress = Progress() if saved is None else self._resume(saved)
         self._saved_at = time.monotonic()
 
@@ -177,6 +178,12 @@ class Run:
         self._samples = padding.without_padding(self._samples, self._trainer, batching)
         if self._held_out is not None:
             self._held_out = padding.without_padding(self._held_out, self._trainer, batching)
+
+    def _validation_batches(self) -> list[Array]:
+        if self._held_out is None:
+            return []
+        batches = self._settings.batching.deal(self._held_out.by_length(self._held_out.rows))
+        return [part for rows in batches for part in self._held_out.parts(rows)]
 
     def _resume(self, saved: Checkpoint) -> Progress:
         state = resuming.resumed_state(saved, self._trainer, self._recipe, self._samples)
@@ -273,11 +280,9 @@ class Run:
         return epoch
 
     def _validate(self, take: Take) -> Tally:
-        assert self._held_out is not None
         self._trainer.tally = Tally()
-        for rows in self._settings.batching.deal(self._held_out.by_length(self._held_out.rows)):
-            for part in self._held_out.parts(rows):
-                self._trainer.evaluate(*take(part))
+        for rows in progress.track(self._held_out_batches, "Validating"):
+            self._trainer.evaluate(*take(rows))
         return self._trainer.tally
 
     def _is_time_to_save(self) -> bool:

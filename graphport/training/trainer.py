@@ -107,7 +107,11 @@ class Trainer:
         self.task = Task(
             loss=loss,
             output=output,
-            options=LossOptions(class_axis, checks.non_negative("label_smoothing", label_smoothing, 1), ignore_label),
+            options=LossOptions(
+                class_axis,
+                checks.non_negative("label_smoothing", label_smoothing, below=1),
+                checks.whole("ignore_label", ignore_label, -(1 << 31)),
+            ),
             trainable=None if trainable is None else listed(trainable),
             lora=None if lora is None else checks.whole("lora", lora, 1),
             lora_alpha=None if lora_alpha is None else checks.positive("lora_alpha", lora_alpha),
@@ -148,14 +152,17 @@ class Trainer:
         loss = self.objective.loss
         if given is not None and not isinstance(loss, Classification):
             raise InvalidInput(f"class_weight is for the cross-entropies, not for {self.loss}")
-        if isinstance(given, str) and given != BALANCED:
-            raise InvalidInput(f"class_weight is {BALANCED!r} or a number for each class, not {given!r}")
-        numbers = [1.0]
-        if isinstance(loss, Classification) and given is not None and not isinstance(given, str):
-            given = numbers = [checks.non_negative("Each class weight", number) for number in given]
-            if isinstance(loss.classes, int) and len(numbers) != loss.classes:
-                raise InvalidInput(f"There are {len(numbers)} class weights for {loss.classes} classes")
-        self._class_weight = given
+        if given is None or (isinstance(given, str) and given == BALANCED):
+            self._class_weight: ClassWeight = given
+            self._by_class = np.ones(1, np.float32)
+            return
+        if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+            raise InvalidInput(f"class_weight is {BALANCED!r} or a list with a number for each class, not {given!r}")
+        numbers = [checks.non_negative("Each class weight", number) for number in given]
+        classes = loss.classes if isinstance(loss, Classification) else None
+        if isinstance(classes, int) and len(numbers) != classes:
+            raise InvalidInput(f"There are {len(numbers)} class weights for {classes} classes")
+        self._class_weight = numbers
         self._by_class = np.array(numbers, np.float32)
 
     @property
@@ -342,9 +349,8 @@ class Trainer:
                 self.state = updates.updated(state, self.optimizer, lr, self.clip_norm, update)
             except updates.NotFinite as error:
                 self._restart(self.state)
-                raise Diverged(
-                    f"The update of {error.args[0]!r} is not finite, though the loss is. {_ADVICE}"
-                ) from None
+                (name,) = error.args
+                raise Diverged(f"The update of {name!r} is not finite, though the loss is. {_ADVICE}") from None
             except MemoryError:
                 self._restart(self.state)
                 raise

@@ -178,7 +178,7 @@ def test_the_last_layers_compute_only_the_token_that_is_read(rng, position):
     assert gelu.outputs[0].shape[1] == 1
 
 
-@pytest.mark.parametrize("budget", [2000, 1 << 20])
+@pytest.mark.parametrize("budget", [2000, pytest.param(1 << 20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("trainable", ["head/*", "layer.1.*"])
 def test_frozen_layers_are_computed_once_and_give_the_same_run(engine, monkeypatch, trainable, budget):
     computed, compute = [], prefix.Cache._compute
@@ -204,7 +204,7 @@ def test_frozen_layers_that_mix_the_samples_are_not_kept(rng):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2, "trainable": "layer.1.*"}])
-@pytest.mark.parametrize("stop_after", [5, 17])
+@pytest.mark.parametrize("stop_after", [pytest.param(5, marks=pytest.mark.slow), 17])
 def test_a_run_with_every_option_resumes_to_the_same_weights(tmp_path, engine, monkeypatch, options, stop_after):
     monkeypatch.setattr(objective, "SPARSE_FROM", 1)
     options = options | {"clip_norm": 0.5, "accumulate": 2, "label_smoothing": 0.1, "class_weight": "balanced"}

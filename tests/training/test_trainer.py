@@ -123,6 +123,12 @@ def test_weights_in_a_subgraph_and_inputs_with_defaults(engine):
         ({"trainable": []}, "nothing to train"),
         ({"output": "z"}, "no float output called 'z'"),
         ({"loss": "cross_entropy", "class_axis": 2}, "no class axis 2"),
+        ({"class_weight": [1, 2]}, "class_weight is for the cross-entropies"),
+        ({"loss": "cross_entropy", "class_weight": [1, 2]}, "2 class weights for 3 classes"),
+        ({"loss": "cross_entropy", "class_weight": {0: 1, 1: 5, 2: 1}}, "a list with a number for each class"),
+        ({"label_smoothing": 0.1}, "for the cross-entropies, not for mse"),
+        ({"lora": 2, "trainable": "*.b"}, "none of those is trainable"),
+        ({"clip_norm": 0}, "above 0"),
         ({"threads": 0}, "threads must be at least 1"),
     ],
 )
