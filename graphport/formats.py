@@ -60,6 +60,7 @@ _ROWS = (
         files=("metadata.json",),
         entry="metadata.json",
         magic=(0, b"\x89HDF"),
+        wraps=("graphdef",),  # a TensorFlowOpLayer is a TensorFlow node
     ),
 )
 FORMATS = {row.name: row for row in _ROWS}

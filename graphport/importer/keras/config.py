@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.importer.keras.values import Json, Reference, Version, decode, expect, flatten, leaves, map_leaves
+from graphport.importer.keras.values import (
+    Config,
+    Json,
+    Nest,
+    Reference,
+    Version,
+    decode,
+    expect,
+    flatten,
+    leaves,
+    map_leaves,
+)
 from graphport.importer.keras.wiring import Call, Wiring, find_references, read_call
 from graphport.importer.program import Stored
 
@@ -41,7 +51,7 @@ class Layer:
 
     kind: str  # the class; `ops.Add` for an op; with its module, where that shows the class to be the user's own
     name: str
-    config: dict[str, Any]
+    config: Config
     trainable: bool = True
     parts: dict[str, Layer] = field(default_factory=dict)  # the layers inside, by their paths in a .keras file
     wiring: Wiring | None = None  # of a model
@@ -70,8 +80,9 @@ class Layer:
                 pending.extend(reversed(layer.parts.values()))
 
 
-def read_model(config: Json, version: Version) -> Layer:
-    model = _Reader(version).layer(decode(config))
+def read_model(config: Json, version: Version, *, shares_by_name: bool = False) -> Layer:
+    """With `shares_by_name`, layers with equal names and options are one layer, though the file does not say so."""
+    model = _Reader(version, shares_by_name).layer(decode(config))
     if model.wiring is None:
         raise Unsupported(
             f"The model is of the class {model.class_name}, whose `call` is Python code that the file does not hold. "
@@ -80,10 +91,17 @@ def read_model(config: Json, version: Version) -> Layer:
     return model
 
 
+def skips_repeats(version: Version) -> bool:
+    """Whether a .keras file leaves out of its numbering a layer that it has saved with an earlier model."""
+    return (2, 14) <= version < (3, 0)
+
+
 class _Reader:
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: Version, shares_by_name: bool) -> None:
         self.version = version
-        self.shared: dict[int, tuple[Json, Layer]] = {}
+        self.shares_by_name = shares_by_name
+        self.shared: dict[int | str, tuple[Json, Layer]] = {}
+        self.placed: set[Layer] = set()  # those that some model already holds
 
     def layer(self, entry: Json) -> Layer:
         entry = expect(entry, dict, "A layer")
@@ -92,8 +110,8 @@ class _Reader:
         if isinstance(config, list):  # a Sequential, up to Keras 2.2.2
             config = {"layers": config}
         config = dict(expect(config, dict, f"The config of a {class_name}"))
-        identity = entry.get("shared_object_id")
-        if isinstance(identity, int) and identity in self.shared:
+        identity = config.get("name") if self.shares_by_name else entry.get("shared_object_id")
+        if isinstance(identity, int | str) and identity in self.shared:
             first_config, first = self.shared[identity]
             if repr(first_config) == repr(entry["config"]):  # so a small file cannot describe a huge tree
                 return first
@@ -104,11 +122,11 @@ class _Reader:
             self._read_model(layer, entry)
         else:
             layer.parts = self._take_parts(layer)
-        if isinstance(identity, int):
+        if isinstance(identity, int | str):
             self.shared[identity] = entry["config"], layer
         return layer
 
-    def _kind(self, entry: dict[str, Any], config: dict[str, Any]) -> str:
+    def _kind(self, entry: Config, config: Config) -> str:
         class_name: str = entry["class_name"]
         if "module" not in entry:
             is_op = self.version >= (3, 0) and "trainable" not in config and class_name not in _BARE_LAYERS
@@ -127,7 +145,7 @@ class _Reader:
             return {"cell": self._split_off_cell(layer)}
         match layer.kind:
             case "RNN":
-                return {"cell": self.layer(config.pop("cell", None))}
+                return {"cell": self._take_cell(layer)}
             case "StackedRNNCells":
                 cells = expect(config.pop("cells", None), list, f"The cells of {layer.name!r}")
                 return _by_class("cells", [self.layer(cell) for cell in cells])
@@ -139,7 +157,7 @@ class _Reader:
                 return _projections(layer)
         return self._take_activations(config)
 
-    def _take_activations(self, config: dict[str, Any]) -> dict[str, Layer]:
+    def _take_activations(self, config: Config) -> dict[str, Layer]:
         """A layer may serve as an activation, as in `Dense(8, activation=LeakyReLU())`."""
         parts = {}
         for key in ("activation", "recurrent_activation"):
@@ -147,6 +165,13 @@ class _Reader:
             if isinstance(given, dict) and isinstance(given.get("config"), dict):
                 parts[key] = self.layer(config.pop(key))
         return parts
+
+    def _take_cell(self, layer: Layer) -> Layer:
+        entry = layer.config.pop("cell", None)
+        cell = self.layer(entry)
+        for key in set(entry["config"]) - {"dtype", "batch_input_shape"}:  # TensorFlow.js repeats the cell's options
+            layer.config.pop(key, None)
+        return cell
 
     def _split_off_cell(self, layer: Layer) -> Layer:
         kind = _CELLS[layer.kind]
@@ -157,10 +182,12 @@ class _Reader:
 
     def _directions(self, layer: Layer) -> dict[str, Layer]:
         given = expect(layer.config.pop("layer", None), dict, f"The layer in {layer.name!r}")
-        given = {**given, "shared_object_id": None}
         other = layer.config.pop("backward_layer", None)
-        forward = self.layer(given)
-        backward = self.layer(other or given)
+        if other is None and given.get("class_name") == "Bidirectional":  # each level would double the tree
+            raise InvalidModel(f"{layer.name!r} holds another Bidirectional")
+        # With readers of their own, the directions share no weights, whatever their entries say.
+        forward = _Reader(self.version, shares_by_name=False).layer(given)
+        backward = _Reader(self.version, shares_by_name=False).layer(other or given)
         if other is None:
             backward.config["go_backwards"] = not forward.config.get("go_backwards")
         for prefix, direction in (("forward_", forward), ("backward_", backward)):
@@ -176,9 +203,15 @@ class _Reader:
 
     # Models
 
-    def _read_model(self, model: Layer, entry: dict[str, Any]) -> None:
+    def _read_model(self, model: Layer, entry: Config) -> None:
         entries = expect(model.config.pop("layers", None), list, f"The layers of {model.name!r}")
-        layers = [self.layer(each) for each in entries]
+        layers = []
+        repeats = set()
+        for layer in map(self.layer, entries):
+            layers.append(layer)
+            if layer in self.placed:
+                repeats.add(layer)
+            self.placed.add(layer)
         if "input_layers" in model.config:
             model.wiring = self._functional_wiring(model, layers, entries)
         else:
@@ -186,7 +219,7 @@ class _Reader:
             model.wiring = _sequential_wiring(layers)
         if len({layer.name for layer in layers}) < len(layers):
             raise InvalidModel(f"Two layers of {model.name!r} have the same name")
-        model.parts = _by_class("layers", layers)
+        model.parts = _by_class("layers", layers, uncounted=repeats if skips_repeats(self.version) else set())
 
     def _functional_wiring(self, model: Layer, layers: list[Layer], entries: list[Json]) -> Wiring:
         names = {layer.name for layer in layers}
@@ -220,14 +253,14 @@ class _Reader:
             call.kwargs = _renumbered(call.kwargs, nested)
 
 
-def _renumbered(nest: Any, layers: set[str]) -> Any:
+def _renumbered(nest: Nest, layers: set[str]) -> Nest:
     def renumber(reference: Reference) -> Reference:
         return reference._replace(call=reference.call - 1) if reference.layer in layers else reference
 
     return map_leaves(renumber, Reference, nest)
 
 
-def _with_input_layer(layers: list[Layer], model: Layer, entry: dict[str, Any]) -> list[Layer]:
+def _with_input_layer(layers: list[Layer], model: Layer, entry: Config) -> list[Layer]:
     """A Sequential may leave its input to its first layer, or to the first batch that it saw."""
     if not layers:
         raise InvalidModel(f"The model {model.name!r} has no layers")
@@ -246,7 +279,7 @@ def _with_input_layer(layers: list[Layer], model: Layer, entry: dict[str, Any]) 
 def _sequential_wiring(layers: list[Layer]) -> Wiring:
     first = Reference(layers[0].name, 0, 0)
     calls: dict[str, list[Call]] = {first.layer: []}
-    last: Any = first
+    last: Nest = first
     for layer in layers[1:]:
         calls[layer.name] = [Call(layer.name, [last], {})]
         last = Reference(layer.name, 0, 0)
@@ -257,7 +290,7 @@ def _sequential_wiring(layers: list[Layer]) -> Wiring:
     return Wiring(calls, first, last)
 
 
-def _as_outputs_of(name: str, outputs: Any) -> Any:
+def _as_outputs_of(name: str, outputs: Nest) -> Nest:
     """A nested model's outputs as the model around it sees them, in the same nest."""
     inner = flatten(outputs)
     if len(inner) == 1 and not isinstance(outputs, dict):
@@ -278,12 +311,13 @@ def _projections(attention: Layer) -> dict[str, Layer]:
     return parts
 
 
-def _by_class(container: str, layers: list[Layer]) -> dict[str, Layer]:
+def _by_class(container: str, layers: list[Layer], uncounted: Container[Layer] = ()) -> dict[str, Layer]:
     """A .keras file calls the layers in a list after their classes, whatever their names: dense, dense_1..."""
     counts: Counter[str] = Counter()
     parts = {}
     for layer in layers:
-        key = snake_case(layer.kind if layer.kind.startswith("ops.") else layer.class_name)
+        is_saved_here = not layer.kind.startswith("ops.") and layer not in uncounted
+        key = snake_case(layer.class_name) if is_saved_here else "elsewhere"
         suffix = f"_{counts[key]}" if counts[key] else ""
         counts[key] += 1
         parts[f"{container}/{key}{suffix}"] = layer

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from graphport.errors import InvalidInput
 from graphport.importer.keras.config import Layer
 from graphport.importer.keras.registry import RULES, kind_of
+from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
 
 
@@ -25,7 +25,7 @@ class Weights(list[Tensor]):
 class CustomFunction:
     """`function(x, config, weights)`. It gets the further arguments of a call as keywords."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Nest]
 
     def takes(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.function).parameters
@@ -37,7 +37,7 @@ class CustomFunction:
 
 
 class CustomLayers:
-    def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, functions: Mapping[str, Callable[..., Nest]]) -> None:
         if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
             raise InvalidInput("custom_layers must map names to functions")
         self._functions = functions

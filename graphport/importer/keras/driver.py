@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from graphport.importer.keras.files import SavedModel
 from graphport.importer.keras.nodes import LayerNode, Use
 from graphport.importer.keras.policies import Policy
 from graphport.importer.keras.registry import RULES, Activation, kind_of
-from graphport.importer.keras.values import flatten, map_leaves
+from graphport.importer.keras.values import Config, Json, Nest, flatten, map_leaves
 from graphport.importer.program import Node
 from graphport.ir import GraphBuilder, Tensor
 from graphport.ir.rules import Rule
@@ -60,19 +60,8 @@ class KerasDriver(DataflowDriver):
     def rule_for(self, node: Node) -> Rule:
         assert isinstance(node, LayerNode)
         # Ahead of the inputs, so that one report also names what lies behind a layer that has failed.
-        self._require_known(node.layer, node.name)
+        BoundLayer(self, node.layer, node.name, node.training).check(node.kwargs)
         return _CALL
-
-    def _require_known(self, layer: Layer, node: str) -> None:
-        if self.custom.find(layer) is not None:
-            return
-        if kind_of(layer) not in RULES:
-            is_own = layer.kind.startswith("ops.") or kind_of(layer) != layer.kind
-            raise self.unknown(kind_of(layer) if is_own else layer.class_name, node)
-        for part in layer.parts.values():
-            self._require_known(part, node)
-        if layer.error is not None:
-            raise layer.error
 
 
 @dataclass
@@ -99,7 +88,8 @@ class _State:
 def _call(*inputs: Value, node: LayerNode, driver: KerasDriver) -> list[Value]:
     tensors = dict(zip(node.inputs, inputs))
     args, kwargs = map_leaves(lambda use: tensors[use.name], Use, [node.args, node.kwargs])
-    return flatten(_listed(BoundLayer(driver, node.layer, node.name, node.training)(*args, **kwargs)))
+    layer = BoundLayer(driver, node.layer, node.name, node.training, len(node.outputs))
+    return flatten(_listed(layer(*args, **kwargs)))
 
 
 _CALL = Rule(_call)
@@ -113,8 +103,32 @@ class BoundLayer:
     layer: Layer
     name: str  # of this call
     training: bool | None
+    output_count: int = 1  # as far as they are in use
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def check(self, kwargs: Mapping[str, Nest]) -> None:
+        """Refuse what can be told without the call's tensors."""
+        layer = self.layer
+        kind = kind_of(layer)
+        if self.driver.custom.find(layer) is None:
+            if kind not in RULES:
+                raise self.driver.unknown(kind if layer.is_function else layer.class_name, self.name)
+            self._check_options(RULES[kind], self._options() | dict(kwargs))
+            for part in flatten(self._parts()):
+                part.check({})
+        if layer.error is not None:
+            raise layer.error
+
+    def _check_options(self, rule: Rule, options: Config) -> None:
+        unread = {key: value for key, value in options.items() if key not in rule.signature.parameters}
+        try:
+            rule.refuse_unread(unread, dict.fromkeys(unread, False))
+        except Unsupported as error:
+            if self.layer.is_function:
+                raise
+            raise Unsupported(f"{error}. If this is a class of your own, give it in custom_layers") from None
+        self._activations(options)
+
+    def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
         policy = Policy.of(self.layer)
         args, kwargs = map_leaves(policy.cast, Tensor, [list(args), kwargs])
         weights = {role: self.driver.tensor(stored) for role, stored in self.layer.weights.items()}
@@ -127,14 +141,11 @@ class BoundLayer:
         if "Normalization" not in self.layer.kind:  # those keep their weights in full precision
             weights = map_leaves(policy.cast, Tensor, weights)
         options = self._options() | kwargs
-        unread = {key: value for key, value in options.items() if key not in parameters}
-        rule.refuse_unread(unread, dict.fromkeys(unread, False))
-        options |= {key: self._activation(options[key]) for key in _ACTIVATION_KEYS if key in options}
-        offered = options | weights | self._parts() | self._context(policy)
+        offered = options | self._activations(options) | weights | self._parts() | self._context(policy)
         keywords = {key: value for key, value in offered.items() if key in parameters}
         return rule(*args, **keywords)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> Config:
         """The configuration, less what has been read already. An op's dtype is an argument like any other."""
         if self.layer.kind in FUNCTION_LAYERS:
             return {}
@@ -142,8 +153,8 @@ class BoundLayer:
             return self.layer.config
         return {key: value for key, value in self.layer.config.items() if key != "dtype"}
 
-    def _parts(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {}
+    def _parts(self) -> dict[str, Nest]:
+        parts: dict[str, Nest] = {}
         for path, part in self.layer.parts.items():
             bound = BoundLayer(self.driver, part, f"{self.name}/{part.name}", self.training)
             container, _, key = path.rpartition("/")
@@ -153,7 +164,7 @@ class BoundLayer:
                 parts[key] = bound
         return parts
 
-    def _context(self, policy: Policy) -> dict[str, Any]:
+    def _context(self, policy: Policy) -> dict[str, Nest]:
         saved = self.driver.saved
         return {
             "version": saved.version,
@@ -161,10 +172,15 @@ class BoundLayer:
             "policy": policy,
             "training": self.training,
             "kind": kind_of(self.layer),
+            "builder": self.driver.builder,
+            "output_count": self.output_count,
             "state": self.driver.state_of(self.layer, self.name),
         }
 
-    def _activation(self, given: Any) -> Activation:
+    def _activations(self, options: Config) -> dict[str, Activation]:
+        return {key: self._activation(options[key]) for key in _ACTIVATION_KEYS if key in options}
+
+    def _activation(self, given: Json) -> Activation:
         is_own = isinstance(given, dict) and given.get("module") in ("builtins", "__main__")
         name = given.get("config") if isinstance(given, dict) else given
         if name is not None and not isinstance(name, str):
@@ -179,10 +195,8 @@ class BoundLayer:
         return builtin
 
     def _call_custom(
-        self, custom: CustomFunction, args: list[Any], kwargs: dict[str, Any], weights: dict[str, Tensor]
-    ) -> Any:
-        if self.layer.error is not None:
-            raise self.layer.error
+        self, custom: CustomFunction, args: list[Nest], kwargs: dict[str, Nest], weights: dict[str, Tensor]
+    ) -> Nest:
         x = args[0] if len(args) == 1 else args
         keywords = {key: value for key, value in kwargs.items() if value is not None or custom.takes(key)}
         try:
@@ -194,5 +208,5 @@ class BoundLayer:
         return result
 
 
-def _listed(result: Any) -> Any:
+def _listed(result: Nest) -> Nest:
     return list(result) if isinstance(result, tuple) else result

@@ -13,7 +13,7 @@ from typing import Protocol
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.archive import Archive
 from graphport.importer.folder import Folder, contents_of
-from graphport.importer.keras.config import Layer, read_model
+from graphport.importer.keras.config import Layer, read_model, skips_repeats
 from graphport.importer.keras.hdf5 import Hdf5File
 from graphport.importer.keras.values import Json, Version, expect, parse_json
 from graphport.importer.keras.weights import IsCustom, Saved, assign_by_place, assign_in_order, root
@@ -22,7 +22,6 @@ from graphport.ir import Array
 _WEIGHTS = "model.weights.h5"
 _SHARD_INDEX = "model.weights.json"
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
-_MOST_GROUPS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,11 @@ def _read_container(container: Container, is_custom: IsCustom) -> SavedModel:
     written_by = _json_object(container, "metadata.json").get("keras_version")
     version = Version.parse(written_by)
     model = read_model(config, version)
-    assign_by_place(model, _read_variables(container), is_custom)
+    variables = _read_variables(container)
+    assign_by_place(model, variables, is_custom)
+    if skips_repeats(version) and any(layer.error for layer in model.walk()):  # only missing weights show the sharing
+        model = read_model(config, version, shares_by_name=True)
+        assign_by_place(model, variables, is_custom)
     _read_vocabularies(container, model, is_custom)
     return SavedModel(model, version, f"Keras {written_by}")
 
@@ -125,15 +128,12 @@ def _weight_files(container: Container) -> list[str]:
 def _groups_of_variables(file: Hdf5File) -> Iterator[str]:
     """Those of the layers. An optimizer's state, which is twice their size, is never read."""
     pending = [name for name in file.members("") if name not in ("optimizer", "metrics", "vars")]
-    for _ in range(_MOST_GROUPS):  # groups may hold one another, in a cycle or an exponential tree
-        if not pending:
-            return
+    while pending:
         group = pending.pop()
         members = file.members(group)
         if "vars" in members:
             yield group
         pending += [f"{group}/{name}" for name in members if name not in ("optimizer", "vars")]
-    raise InvalidModel(f"The weights lie in more than {_MOST_GROUPS:,} groups")
 
 
 def _standard_path(path: str) -> str:

@@ -34,6 +34,7 @@ class Hdf5File:
         with self._naming_damage():
             self._file = h5py.File(_Stream(contents), "r")
         self._groups: dict[str, h5py.Group | None] = {"": self._file}
+        self._paths: dict[int, str] = {}  # of the groups, by their addresses
 
     def close(self) -> None:
         with self._naming_damage():
@@ -102,9 +103,14 @@ class Hdf5File:
         group = self._group(folder)
         if group is None or not name or not group.id.links.exists(name.encode()):
             return None
-        if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+        link = group.id.links.get_info(name.encode())
+        if link.type != h5py.h5l.TYPE_HARD:
             raise InvalidModel(f"{path} in {self._name} is a link, which could lead out of the file")
-        return group[name]
+        member = group[name]
+        # Otherwise a few groups could form a cycle, or a tree with more paths than could ever be walked.
+        if isinstance(member, h5py.Group) and self._paths.setdefault(link.u, path) != path:
+            raise InvalidModel(f"{self._name} links to a group twice, as {self._paths[link.u]} and {path}")
+        return member
 
     def _require_contained(self, dataset: h5py.Dataset, path: str) -> None:
         properties = dataset.id.get_create_plist()
@@ -140,8 +146,8 @@ class _Stream(io.RawIOBase):
         return len(piece)
 
 
-def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = dataset.dtype
+def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype:
+    dtype: np.dtype = dataset.dtype
     if dtype.kind == "V" and dtype.itemsize == 2 and dtype.names is None:  # HDF5 has no bfloat16
         return np.dtype(ml_dtypes.bfloat16)
     if dtype.kind not in "biuf" or dtype.itemsize > 8 or dataset.shape is None:
@@ -149,5 +155,5 @@ def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype[Any]:
     return dtype
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode()

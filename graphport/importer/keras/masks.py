@@ -7,12 +7,11 @@ themselves, but still carry them this way too, and use those where a call names 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from graphport.errors import Unsupported
 from graphport.importer.keras.config import Layer
 from graphport.importer.keras.nodes import LayerNode, Use
-from graphport.importer.keras.values import Version, leaves
+from graphport.importer.keras.values import Nest, Version, leaves
 from graphport.ir.rules import op_set
 
 RECURRENT = op_set("RNN SimpleRNN GRU LSTM ConvLSTM1D ConvLSTM2D ConvLSTM3D Bidirectional")
@@ -42,7 +41,7 @@ class Masks:
     def attach(self, tensor: Use, mask: Use | None) -> None:
         self._masks[tensor] = mask
 
-    def arguments(self, layer: Layer, args: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(self, layer: Layer, args: list[Nest], kwargs: Mapping[str, Nest]) -> dict[str, Nest]:
         """A call's keywords, with the masks that Keras would add to them."""
         given = {key: value for key, value in kwargs.items() if not key.endswith("mask") or _is_set(value)}
         tensors = leaves(Use, args[:1])
@@ -92,13 +91,16 @@ class Masks:
         if layer.kind in ("Embedding", "ReversibleEmbedding"):
             makes_mask = layer.config.get("mask_zero") and not node.kwargs.get("reverse")
             return self._compute(node, "mask.Embedding", node.args[:1]) if makes_mask else None
+        if len(tensors) > 1 and (3, 0) <= self._version < (3, 4):  # those see no masks inside a list
+            return None
         if layer.kind in _MERGING:
             return self._merged(node, tensors)
         if layer.kind in _MULTI_HEAD:
             return self._attention_result(node)
         if not tensors or not self._passes_on(layer):
             return None
-        given = leaves(Use, node.kwargs.get("mask")) if layer.kind in RECURRENT else []
+        passes_given = layer.kind in RECURRENT and not (3, 0) <= self._version < (3, 11)
+        given = leaves(Use, node.kwargs.get("mask")) if passes_given else []
         return given[0] if given else self.of(tensors[0])
 
     def _passes_on(self, layer: Layer) -> bool:
@@ -114,7 +116,7 @@ class Masks:
         """Whether recurrent layers and TimeDistributed pass masks on."""
         return self._version < (3, 16)
 
-    def _compute(self, node: LayerNode, kind: str, args: list[Any]) -> Use:
+    def _compute(self, node: LayerNode, kind: str, args: list[Nest]) -> Use:
         return self._add(LayerNode(f"{node.name}/mask", Layer(kind, "", {}), args)).results[0]
 
     # Merging
@@ -136,7 +138,7 @@ class Masks:
 
     # Attention
 
-    def _attention_arguments(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _attention_arguments(self, layer: Layer, args: list[Nest], kwargs: dict[str, Nest]) -> dict[str, Nest]:
         if self._version < (2, 10):
             return kwargs
         operands = _attention_operands(args, kwargs)
@@ -156,10 +158,10 @@ class Masks:
 
     def _takes_masks_off(self, layer: Layer) -> bool:
         """Whether the layer strips its inputs of their masks, so that later users of these tensors see none."""
-        return layer.kind == "MultiHeadAttention" and self._version >= (3, 7)
+        return layer.kind == "MultiHeadAttention" and self._version >= (3, 8)
 
 
-def _attention_operands(args: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _attention_operands(args: list[Nest], kwargs: Mapping[str, Nest]) -> dict[str, Nest]:
     roles = ("query", "value", "key")
     return dict(zip(roles, args)) | {role: kwargs[role] for role in roles if role in kwargs}
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from graphport.importer.keras.config import Layer
-from graphport.importer.keras.values import leaves
+from graphport.importer.keras.values import Nest, leaves
 from graphport.importer.program import Node
 
 
@@ -24,8 +23,8 @@ class LayerNode(Node):
         self,
         name: str,
         layer: Layer,
-        args: list[Any],
-        kwargs: dict[str, Any] | None = None,
+        args: list[Nest],
+        kwargs: dict[str, Nest] | None = None,
         *,
         outputs: int = 1,
         training: bool | None = None,

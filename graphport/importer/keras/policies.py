@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ class Policy:
         return cls(name, quantization or None)
 
     @property
-    def dtype(self) -> np.dtype[Any] | None:
+    def dtype(self) -> np.dtype | None:
         if self.name is None or self.name == "_infer":
             return None
         return dtype_named(self.name.removeprefix("mixed_"))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor, constant, stack, values
 
-Operand = Any  # a Tensor, an array, a Python number or a list of them
+Operand: TypeAlias = Nest  # a Tensor, an array, a Python number or a list of them
 
 
 def promoted(*operands: Operand) -> list[Tensor]:
     """The operands as tensors of one type. A Python number counts only by its kind."""
     tensors = [as_tensor(each) for each in operands if not _is_weak(each)]
-    dtype: np.dtype[Any] = functools.reduce(_join, (x.dtype for x in tensors), np.dtype(bool))
+    dtype: np.dtype = functools.reduce(_join, (x.dtype for x in tensors), np.dtype(bool))
     for number in filter(_is_weak, operands):
         kind = np.asarray(number).dtype.kind
         if kind == "f" and dtype.kind in "biu":
@@ -47,7 +48,7 @@ def _is_weak(operand: Operand) -> bool:
     return isinstance(operand, bool | int | float)
 
 
-def _join(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
+def _join(a: np.dtype, b: np.dtype) -> np.dtype:
     if a == b or b.kind == "b":
         return a
     if a.kind == "b":

@@ -2,20 +2,21 @@
 
 A rule gets a call's arguments as Keras's own `call` would, with Tensors for tensors. It names as keywords what else it
 needs: entries of the layer's configuration; its weights, by their roles; its parts, as functions; and `kind`,
-`version`, `backend`, `policy`, `training` or `state`. An activation arrives as a function.
+`version`, `backend`, `policy`, `training`, `state`, `builder` or `output_count`. An activation arrives as a function.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from graphport.importer.keras.config import Layer
+from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
 from graphport.ir.rules import RuleTable
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
-Part: TypeAlias = Callable[..., Any]  # a layer inside another, to be called as in Keras
+Part: TypeAlias = Callable[..., Nest]  # a layer inside another, to be called as in Keras
 
 
 class State(Protocol):

@@ -6,7 +6,6 @@ import graphlib
 import heapq
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.masks import Masks
 from graphport.importer.keras.nodes import LayerNode, Use
 from graphport.importer.keras.policies import Policy
-from graphport.importer.keras.values import Reference, Version, flatten, leaves, map_leaves
+from graphport.importer.keras.values import Nest, Reference, Version, flatten, leaves, map_leaves
 from graphport.importer.keras.wiring import Call, Wiring
 from graphport.importer.program import Program
 from graphport.ir import Port
@@ -58,10 +57,10 @@ def _is_size(size: object) -> bool:
     return type(size) is int and 0 <= size < 1 << 31
 
 
-def _output_names(outputs: Any) -> dict[str, Reference]:
+def _output_names(outputs: Nest) -> dict[str, Reference]:
     """A dict's keys, or else the layers' names. As in Keras 2, a name that repeats is numbered."""
 
-    def proposals(nest: Any, key: str | None) -> Iterator[tuple[str, Reference]]:
+    def proposals(nest: Nest, key: str | None) -> Iterator[tuple[str, Reference]]:
         if isinstance(nest, Reference):
             yield key or nest.layer, nest
         elif isinstance(nest, dict):
@@ -119,7 +118,7 @@ class _Unfolder:
         return node
 
     def _call(
-        self, layer: Layer, name: str, args: list[Any], kwargs: dict[str, Any], outputs: int, training: bool | None
+        self, layer: Layer, name: str, args: list[Nest], kwargs: dict[str, Nest], outputs: int, training: bool | None
     ) -> list[Use]:
         fixed = kwargs.pop("training", None)
         if isinstance(fixed, bool) and not (3, 0) <= self._version < (3, 16):  # those overrule it in `fit`, `predict`
@@ -137,7 +136,9 @@ class _Unfolder:
         self._masks.follow(node)
         return node.results
 
-    def _call_custom(self, layer: Layer, name: str, args: list[Any], kwargs: dict[str, Any], outputs: int) -> list[Use]:
+    def _call_custom(
+        self, layer: Layer, name: str, args: list[Nest], kwargs: dict[str, Nest], outputs: int
+    ) -> list[Use]:
         function = self._custom.find(layer)
         mask = kwargs.pop("mask", None) or map_leaves(self._masks.of, Use, args[0] if args else None)
         if function is not None and function.takes("mask"):
@@ -147,7 +148,7 @@ class _Unfolder:
         return node.results
 
     def _call_model(
-        self, model: Layer, name: str, args: list[Any], kwargs: dict[str, Any], training: bool | None
+        self, model: Layer, name: str, args: list[Nest], kwargs: dict[str, Nest], training: bool | None
     ) -> list[Use]:
         assert model.wiring is not None
         layers = {layer.name: layer for layer in model.parts.values()}
@@ -172,7 +173,7 @@ class _Unfolder:
         return node.results
 
     def _call_on_each_step(
-        self, layer: Layer, name: str, args: list[Any], kwargs: dict[str, Any], outputs: int, training: bool | None
+        self, layer: Layer, name: str, args: list[Nest], kwargs: dict[str, Nest], outputs: int, training: bool | None
     ) -> list[Use]:
         """TimeDistributed: the steps join the batch for the inner layer's call."""
         sequences = leaves(Use, args[:1])
@@ -181,7 +182,7 @@ class _Unfolder:
         first = sequences[0]
         mask = self._masks.of(first) or next(iter(leaves(Use, kwargs.get("mask"))), None)
 
-        def helper(kind: str, role: str, *operands: Any) -> Use:
+        def helper(kind: str, role: str, *operands: Nest) -> Use:
             return self._add(LayerNode(f"{name}/{role}", Layer(kind, "", {}), list(operands))).results[0]
 
         steps = {each: helper("steps.Merge", f"steps{index}", each) for index, each in enumerate(sequences)}
@@ -202,7 +203,7 @@ class _Unfolder:
         return node.results
 
 
-def _first_parameter(kwargs: dict[str, Any]) -> str:
+def _first_parameter(kwargs: dict[str, Nest]) -> str:
     """Keras 3 records a call as it was typed, perhaps with keywords alone."""
     usual = ("inputs", "sequences", "query", "x", "data")
     return next((name for name in usual if name in kwargs), next(iter(kwargs)))

@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 
-Json = Any
+Json: TypeAlias = Any  # whatever the file holds
+Config: TypeAlias = dict[str, Json]
+Nest: TypeAlias = Any  # a call's arguments or results: lists, dicts and slices around tensors and constants
 _Kind = TypeVar("_Kind")
 
 MOST_NESTING = 100
 
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, type] = {
     "bfloat16": ml_dtypes.bfloat16,
     "string": object,
     "float": np.float32,
@@ -67,7 +69,7 @@ def expect(value: Json, kind: type[_Kind], what: str) -> _Kind:
     return value
 
 
-def dtype_named(name: Json) -> np.dtype[Any]:
+def dtype_named(name: Json) -> np.dtype:
     if isinstance(name, str) and name in _DTYPES:
         return np.dtype(_DTYPES[name])
     if isinstance(name, str) and _NUMPY_DTYPES.fullmatch(name):
@@ -75,7 +77,7 @@ def dtype_named(name: Json) -> np.dtype[Any]:
     raise Unsupported(f"the dtype {name!r:.60} is unknown")
 
 
-def decode(value: Json, depth: int = 0) -> Any:
+def decode(value: Json, depth: int = 0) -> Json:
     """Unwrap tuples (to lists), arrays, slices and tensors. Layers and other objects stay dicts."""
     if depth > MOST_NESTING:
         raise InvalidModel(f"The configuration is nested more than {MOST_NESTING} deep")
@@ -90,7 +92,7 @@ def decode(value: Json, depth: int = 0) -> Any:
         raise InvalidModel(f"The configuration holds a malformed {fields['class_name']}") from None
 
 
-def _unwrap(fields: dict[str, Any]) -> Any:
+def _unwrap(fields: Config) -> Json:
     config = fields.get("config")
     match fields.get("class_name"):
         case "__tuple__" | "TensorShape" if "items" in fields:
@@ -110,12 +112,12 @@ def _unwrap(fields: dict[str, Any]) -> Any:
     return fields
 
 
-def is_reference(value: Any) -> bool:
+def is_reference(value: Json) -> bool:
     """Whether this is `[layer, call, output]`."""
     return isinstance(value, list) and [type(item) for item in value] == [str, int, int]
 
 
-def map_leaves(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
+def map_leaves(function: Callable[[_Kind], object], kind: type[_Kind], value: Nest) -> Nest:
     """The same nest of lists, dicts and slices, with `function` applied to whatever is of the type `kind`."""
     if isinstance(value, kind):
         return function(value)
@@ -128,14 +130,14 @@ def map_leaves(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
     return value
 
 
-def leaves(kind: type[_Kind], value: Any) -> list[_Kind]:
+def leaves(kind: type[_Kind], value: Nest) -> list[_Kind]:
     """Whatever a nest holds of the type `kind`, in the nest's own order."""
     found: list[_Kind] = []
     map_leaves(found.append, kind, value)
     return found
 
 
-def flatten(value: Any) -> list[Any]:
+def flatten(value: Nest) -> list[Nest]:
     """The leaves of a nest in the order that Keras counts them, which sorts dicts by key."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 from graphport.errors import InvalidModel
-from graphport.importer.keras.values import Json, Reference, expect, is_reference
+from graphport.importer.keras.values import Json, Nest, Reference, expect, is_reference
 
 _CONSTANT = "_CONSTANT_VALUE"
 
@@ -17,15 +16,15 @@ class Call:
     """One use of a layer. The arguments are nests of constants and `Reference`s."""
 
     layer: str
-    args: list[Any]
-    kwargs: dict[str, Any]
+    args: list[Nest]
+    kwargs: dict[str, Nest]
 
 
 @dataclass
 class Wiring:
     calls: dict[str, list[Call]]  # by layer
-    inputs: Any  # nests of references
-    outputs: Any
+    inputs: Nest  # nests of references
+    outputs: Nest
 
 
 def read_call(layer: str, node: Json, layers: Container[str], *, is_function: bool) -> Call:
@@ -39,9 +38,9 @@ def read_call(layer: str, node: Json, layers: Container[str], *, is_function: bo
 
 def _read_keras2_call(layer: str, node: Json, layers: Container[str], is_function: bool) -> Call:
     """The first argument is a nest of `[layer, call, output, keywords]`, each of which repeats all the keywords."""
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, Nest] = {}
 
-    def first_argument(entry: Json) -> Any:
+    def first_argument(entry: Json) -> Nest:
         if isinstance(entry, dict):
             return {key: first_argument(item) for key, item in entry.items()}
         entry = expect(entry, list, f"An input of {layer!r}")
@@ -61,7 +60,7 @@ def _read_keras2_call(layer: str, node: Json, layers: Container[str], is_functio
     return Call(layer, [first], find_references(keywords, layers))
 
 
-def find_references(value: Json, layers: Container[str]) -> Any:
+def find_references(value: Json, layers: Container[str]) -> Nest:
     """Turn each `[layer, call, output]` in a nest into a `Reference`."""
     if is_reference(value) and value[0] in layers:
         return Reference(*value)

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.importer.folder import Folder
-from graphport.importer.keras.values import expect, parse_json
+from graphport.importer.keras.values import Config, expect, parse_json
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
 from graphport.importer.tfjs import graph_model, layers_model
@@ -35,7 +34,7 @@ def summarize(path: Path, format: str, selection: Selection) -> Summary:
     return dataclasses.replace(summary, producer=str(model.get("convertedBy") or model.get("generatedBy") or ""))
 
 
-def _open(path: Path) -> tuple[Path, dict[str, Any], dict[str, Array]]:
+def _open(path: Path) -> tuple[Path, Config, dict[str, Array]]:
     index = path / "model.json" if path.is_dir() else path
     folder = Folder(index)
     model = parse_json(folder.read(index.name), index.name)
@@ -50,6 +49,6 @@ def _open(path: Path) -> tuple[Path, dict[str, Any], dict[str, Array]]:
     return index, model, read_weights(model.get("weightsManifest") or [], folder)
 
 
-def _is_graph_model(model: dict[str, Any]) -> bool:
+def _is_graph_model(model: Config) -> bool:
     """Old files do not say which they are."""
     return "node" in model["modelTopology"]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import base64
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import json_format
 
 from graphport.errors import InvalidModel
-from graphport.importer.keras.values import MOST_NESTING, Json, expect
+from graphport.importer.keras.values import MOST_NESTING, Config, Json, expect
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
 from graphport.importer.tensorflow.endpoints import final_tensors
@@ -25,17 +24,18 @@ from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.tensors import encode_tensor, stored_dtype
 
 _INITIALIZER = "initializer/"  # goes before the names of the nodes that fill the tables
+_FILLING_OPS = ("InitializeTable", "LookupTableImport")
 
 
-def read(index: Path, model: dict[str, Any], weights: Mapping[str, Array], selection: Selection) -> Graph:
+def read(index: Path, model: Config, weights: Mapping[str, Array], selection: Selection) -> Graph:
     return Reader(_as_source(index, model, weights), selection).read()
 
 
-def summarize(index: Path, model: dict[str, Any], weights: Mapping[str, Array], selection: Selection) -> Summary:
+def summarize(index: Path, model: Config, weights: Mapping[str, Array], selection: Selection) -> Summary:
     return summarize_source(_as_source(index, model, weights), selection)
 
 
-def _as_source(index: Path, model: dict[str, Any], weights: Mapping[str, Array]) -> Source:
+def _as_source(index: Path, model: Config, weights: Mapping[str, Array]) -> Source:
     graph = _read_graph(model["modelTopology"], weights)
     metadata = model.get("userDefinedMetadata")
     signature = model.get("signature") or (metadata.get("signature") if isinstance(metadata, dict) else None)
@@ -55,10 +55,12 @@ def _as_source(index: Path, model: dict[str, Any], weights: Mapping[str, Array])
             serving.outputs[f"{name}:{output}".removesuffix(":0")].name = f"{name}:{output}"
     if "modelInitializer" in model:
         _add_initializer(graph, _read_graph(model["modelInitializer"], weights), signature, model)
-    return Source(graph, b"", index, meta)
+        fillers = [node.name for node in graph.node if node.op.startswith(_FILLING_OPS)]
+        meta.collection_def["table_initializer"].node_list.value.extend(fillers)
+    return Source(graph, b"", index, meta, prefix=index)  # with no prefix, it would guess which nodes fill tables
 
 
-def _ports(signature: Json, side: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _ports(signature: Json, side: str) -> Iterator[tuple[str, Config]]:
     ports = expect(signature, dict, "A signature").get(side) or {}
     for key, port in expect(ports, dict, f"The signature's {side}").items():
         yield key, expect(port, dict, f"The signature's {key!r}")
@@ -86,7 +88,7 @@ def _fill_constant(node: Message, weights: Mapping[str, Array]) -> None:
     tensor.CopyFrom(encode_tensor(array.astype(dtype, copy=False)))
 
 
-def _add_initializer(graph: Message, initializer: Message, signature: Json, model: dict[str, Any]) -> None:
+def _add_initializer(graph: Message, initializer: Message, signature: Json, model: Config) -> None:
     """A second graph fills the lookup tables. The main one gets them as inputs or, in older files, by name."""
     handles = {
         str(port.get("resourceId")): str(port.get("name"))
@@ -105,10 +107,19 @@ def _add_initializer(graph: Message, initializer: Message, signature: Json, mode
             if placeholder is None or str(port["resourceId"]) not in handles:
                 raise InvalidModel(f"Nothing initializes the resource {key!r}")
             placeholder.op = "Identity"
-            placeholder.input.append(prefix + handles[str(port["resourceId"])])
+            placeholder.input.append(_table_behind(handles[str(port["resourceId"])], initializer, prefix))
             placeholder.attr["T"].type = placeholder.attr["dtype"].type
             for attribute in set(placeholder.attr) - {"T"}:
                 del placeholder.attr[attribute]
+
+
+def _table_behind(handle: str, initializer: Message, prefix: str) -> str:
+    """The node that makes a table. The Identity nodes after it wait for its filling, which is not to run each time."""
+    passing = {node.name: node.input[0] for node in initializer.node if node.op == "Identity" and node.input}
+    name = parse_ref(prefix + handle)[0]
+    while name in passing:
+        name = parse_ref(passing.pop(name))[0]
+    return name
 
 
 def _parse(value: Json, message: Message) -> Message:

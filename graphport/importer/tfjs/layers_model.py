@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from graphport.importer import keras
 from graphport.importer.keras.config import read_model
 from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.files import SavedModel
-from graphport.importer.keras.values import Version
+from graphport.importer.keras.values import Config, Version
 from graphport.importer.keras.weights import Saved, assign_by_owner, root
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
@@ -18,17 +17,17 @@ from graphport.ir import Array, Graph
 _OWN_VERSION = Version(2, 2)  # the Keras that TensorFlow.js's layers follow
 
 
-def read(model: dict[str, Any], weights: Mapping[str, Array], selection: Selection) -> Graph:
+def read(model: Config, weights: Mapping[str, Array], selection: Selection) -> Graph:
     custom = CustomLayers(selection.custom_layers)
     return keras.import_model(_as_saved(model, weights, custom), custom, selection)
 
 
-def summarize(model: dict[str, Any], weights: Mapping[str, Array], selection: Selection) -> Summary:
+def summarize(model: Config, weights: Mapping[str, Array], selection: Selection) -> Summary:
     custom = CustomLayers(selection.custom_layers)
     return keras.summarize_model(_as_saved(model, weights, custom), custom, selection)
 
 
-def _as_saved(model: dict[str, Any], weights: Mapping[str, Array], custom: CustomLayers) -> SavedModel:
+def _as_saved(model: Config, weights: Mapping[str, Array], custom: CustomLayers) -> SavedModel:
     topology = model["modelTopology"]
     written_by = str(topology.get("keras_version", "tfjs"))
     version = _OWN_VERSION if written_by.startswith("tfjs") else Version.parse(written_by)

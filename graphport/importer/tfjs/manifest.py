@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.folder import Folder
-from graphport.importer.keras.values import Json, expect
+from graphport.importer.keras.values import Config, Json, expect
 from graphport.ir import Array
 
 _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8", "uint8": "u1", "uint16": "<u2"}
@@ -59,7 +58,7 @@ class _Stream:
             )
 
 
-def _read_array(entry: dict[str, Any], stream: _Stream) -> Array:
+def _read_array(entry: Config, stream: _Stream) -> Array:
     name = entry["name"]
     shape = expect(entry.get("shape"), list, f"The shape of {name!r}")
     is_valid = len(shape) <= _MOST_AXES and all(type(size) is int and size >= 0 for size in shape)
@@ -80,7 +79,7 @@ def _read_array(entry: dict[str, Any], stream: _Stream) -> Array:
     return values.astype(_DTYPES[dtype]).reshape(shape)
 
 
-def _dequantized(quantization: dict[str, Any], count: int, stream: _Stream, name: str) -> Array:
+def _dequantized(quantization: Config, count: int, stream: _Stream, name: str) -> Array:
     stored_as = str(quantization.get("dtype"))
     if stored_as not in _QUANTIZED_DTYPES:
         raise InvalidModel(f"The weight {name!r} is quantized to the unknown dtype {stored_as!r:.60}")

@@ -17,7 +17,7 @@ from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.shapes import ELEMENTWISE
 from graphport.passes.patterns import either_way, made_by, op_of, parts_of, producer, scalar, settings
 
-_ACTIVATIONS = ("Sigmoid", "Tanh", "Relu")
+_ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid")
 _REPEATABLE = ELEMENTWISE | {"Concat", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _DEEPEST = 8  # nodes between a gate and its weights
 
@@ -148,9 +148,8 @@ def _lstms(body: Body, updates: Updates) -> Iterator[Cell]:
         for (o, squashed), (kept, added) in itertools.product(outputs, either_way(memory, "Add")):
             for f, (i, g) in itertools.product(_cofactors(kept, c), either_way(added, "Mul")):
                 gates = [_gate(body, gate) for gate in (i, o, f, g)]
-                if op_of(i) == op_of(o) == op_of(f) and None not in gates:
-                    activations = [op_of(i), op_of(g), op_of(squashed)]
-                    yield Cell("LSTM", [h, c], [hidden, memory], gates, {"activations": activations})  # type: ignore[arg-type]
+                if _activations(i) == _activations(o) == _activations(f) and None not in gates:
+                    yield Cell("LSTM", [h, c], [hidden, memory], gates, _activations(i, g, squashed))  # type: ignore[arg-type]
 
 
 def _grus(body: Body, updates: Updates) -> Iterator[Cell]:
@@ -162,8 +161,8 @@ def _grus(body: Body, updates: Updates) -> Iterator[Cell]:
                 if scalar(one) != 1 or same != z or not made_by(g, *_ACTIVATIONS) or not (update := _gate(body, z)):
                     continue
                 for r, gate, bias, is_late in _resets(body, made_by(g, *_ACTIVATIONS)[0], h):
-                    if op_of(r) == op_of(z) and (reset := _gate(body, r)):
-                        given = {"activations": [op_of(z), op_of(g)], "linear_before_reset": is_late}
+                    if _activations(r) == _activations(z) and (reset := _gate(body, r)):
+                        given = _activations(z, g) | {"linear_before_reset": is_late}
                         yield Cell("GRU", [h], [hidden], [update, reset, gate], given, bias)
 
 
@@ -186,7 +185,17 @@ def _resets(body: Body, total: Tensor, h: Tensor) -> Iterator[tuple[Tensor, Gate
 def _simple_cells(body: Body, updates: Updates) -> Iterator[Cell]:
     for h, (hidden, _) in updates.items():
         if gate := _gate(body, hidden):
-            yield Cell("RNN", [h], [hidden], [gate], {"activations": [op_of(hidden)]})
+            yield Cell("RNN", [h], [hidden], [gate], _activations(hidden))
+
+
+def _activations(*results: Tensor) -> dict[str, object]:
+    """The attributes that name the activations which gave these."""
+    attributes: dict[str, object] = {"activations": [op_of(y) for y in results]}
+    lines = [settings(y) for y in results if op_of(y) == "HardSigmoid"]
+    if lines:
+        attributes["activation_alpha"] = [line.get("alpha", 0.2) for line in lines]
+        attributes["activation_beta"] = [line.get("beta", 0.5) for line in lines]
+    return attributes
 
 
 def _cofactors(product: Tensor, factor: Tensor) -> list[Tensor]:

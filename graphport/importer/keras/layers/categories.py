@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.policies import Policy
@@ -25,6 +25,7 @@ from graphport.maths.text import hashing, numerals, regex, spelling, tokens, uni
 from graphport.maths.text.strings import encoded, literal
 
 Token = str | int
+Listed = Sequence[Token] | None
 Salt = int | Sequence[int] | None
 
 _OLD_MODES = {"binary": "multi_hot", "tf-idf": "tf_idf"}
@@ -35,7 +36,7 @@ _BOOKKEEPING = ["has_input_vocabulary", "vocabulary_dtype", "encoding", "sparse"
 # Encodings
 
 
-def _encoded(indices: Tensor, mode: str, depth: int, dtype: Any, weights: Tensor | None = None) -> Tensor:
+def _encoded(indices: Tensor, mode: str, depth: int, dtype: DTypeLike, weights: Tensor | None = None) -> Tensor:
     """Indices as they are, each as a vector, or each sample's as one vector. Those from `depth` on are dropped."""
     mode = _OLD_MODES.get(mode, mode)
     if mode == "int":
@@ -53,7 +54,13 @@ def _encoded(indices: Tensor, mode: str, depth: int, dtype: Any, weights: Tensor
 
 
 def _counted(
-    indices: Tensor, rows: Tensor, height: Tensor, mode: str, depth: int, dtype: Any, weights: Tensor | None = None
+    indices: Tensor,
+    rows: Tensor,
+    height: Tensor,
+    mode: str,
+    depth: int,
+    dtype: DTypeLike,
+    weights: Tensor | None = None,
 ) -> Tensor:
     if mode not in ("multi_hot", "count", "tf_idf"):
         raise Unsupported(f"graphport does not implement output_mode={mode!r}")
@@ -94,7 +101,7 @@ def discretization(
             raise InvalidModel("it has no bin boundaries; it was saved before `adapt`")
         bin_boundaries = _quantiles(summary.known, num_bins)
     indices = bucketize(x, list(bin_boundaries))
-    dtype = np.int32 if version >= (3, 0) and output_mode == "int" else policy.dtype or np.int64
+    dtype = np.int32 if version >= (3, 12) and output_mode == "int" else policy.dtype or np.int64
     return _encoded(indices, output_mode, len(bin_boundaries) + 1, dtype)
 
 
@@ -162,7 +169,7 @@ class _Vocabulary:
     @classmethod
     def of(
         cls,
-        listed: Any,
+        listed: Listed,
         size: int | None,
         *,
         is_text: bool,
@@ -221,7 +228,7 @@ class _Vocabulary:
 def look_up(
     x: Tensor,
     *,
-    vocabulary: Any = None,
+    vocabulary: Listed = None,
     vocabulary_size: int | None = None,
     max_tokens: int | None = None,
     pad_to_max_tokens: bool = False,
@@ -230,7 +237,7 @@ def look_up(
     oov_token: Token,
     oov_method: str = "floormod",
     salt: Salt = None,
-    idf_weights: Any = None,
+    idf_weights: Tensor | Sequence[float] | None = None,
     invert: bool = False,
     output_mode: str = "int",
     kind: str,
@@ -262,16 +269,16 @@ def look_up(
 def text_vectorization(
     text: Tensor,
     *,
-    vocabulary: Any = None,
+    vocabulary: Listed = None,
     vocabulary_size: int | None = None,
     max_tokens: int | None = None,
     pad_to_max_tokens: bool = False,
-    standardize: Any,
-    split: Any,
+    standardize: str | None,
+    split: str | None,
     ngrams: int | Sequence[int] | None = None,
     output_mode: str = "int",
     output_sequence_length: int | None = None,
-    idf_weights: Any = None,
+    idf_weights: Tensor | Sequence[float] | None = None,
     version: Version,
 ) -> Tensor:
     mode = _OLD_MODES.get(output_mode, output_mode)
@@ -294,7 +301,7 @@ def text_vectorization(
     return result[0] if is_one_sample else result.assume([text.shape[0], None])
 
 
-def _standardized(text: Tensor, how: Any) -> Tensor:
+def _standardized(text: Tensor, how: str | None) -> Tensor:
     if how not in (None, "lower", "strip_punctuation", "lower_and_strip_punctuation"):
         raise Unsupported("its `standardize` is Python code; give the layer in custom_layers, or start after it")
     if how and how.startswith("lower"):
@@ -304,7 +311,7 @@ def _standardized(text: Tensor, how: Any) -> Tensor:
     return text
 
 
-def _tokens(text: Tensor, split: Any) -> tuple[Tensor, Rows]:
+def _tokens(text: Tensor, split: str | None) -> tuple[Tensor, Rows]:
     if split not in (None, "whitespace", "character"):
         raise Unsupported("its `split` is Python code; give the layer in custom_layers, or start after it")
     if text.rank > 2:
@@ -320,12 +327,14 @@ def _encoding_type(version: Version) -> type:
     return np.int64 if version >= (3, 0) else np.float32
 
 
-def _weighted(counts: Tensor, idf_weights: Any, table: _Vocabulary, vocabulary: Any) -> Tensor:
+def _weighted(
+    counts: Tensor, idf_weights: Tensor | Sequence[float] | None, table: _Vocabulary, vocabulary: Listed
+) -> Tensor:
     """Saved weights have one for each index. Given ones may lack those of unknown tokens, which get the mean."""
     counts = counts.astype(np.float32)
     if isinstance(idf_weights, Tensor):
         return counts * idf_weights
     weights = np.array(idf_weights, np.float32)
-    front = np.full(table.size - len(vocabulary), weights.mean(), np.float32)
+    front = np.full(table.size - len(vocabulary or ()), weights.mean(), np.float32)
     back = np.zeros(int(counts.shape[-1]) - table.size, np.float32)
     return counts * np.concatenate([front, weights, back])

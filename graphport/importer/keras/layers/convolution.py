@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.registry import Activation, rule
+from graphport.importer.keras.values import Json
 from graphport.ir import Tensor, op, stack, where
 from graphport.maths import pooling
 from graphport.maths.axes import Size
@@ -81,7 +81,13 @@ def convolution(
     return activation(layout.leave(y))
 
 
-@rule("DepthwiseConv1D", "DepthwiseConv2D", "SeparableConv1D", "SeparableConv2D", ignores=["filters", "groups"])
+@rule(
+    "DepthwiseConv1D",
+    "DepthwiseConv2D",
+    "SeparableConv1D",
+    "SeparableConv2D",
+    ignores=["filters", "groups", "depth_multiplier"],
+)
 def separable_convolution(
     x: Tensor,
     *,
@@ -89,7 +95,6 @@ def separable_convolution(
     pointwise_kernel: Tensor | None = None,
     bias: Tensor | None = None,
     kernel_size: PerAxis,
-    depth_multiplier: int,
     strides: PerAxis,
     padding: str,
     data_format: str | None = None,
@@ -100,7 +105,7 @@ def separable_convolution(
     refuse_theano(backend)
     layout = layout_of(data_format)
     x = layout.enter(x.astype(depthwise_kernel.dtype))
-    require_shape("the kernel", depthwise_kernel, (*per_axis(kernel_size, x), x.shape[1], depth_multiplier))
+    require_shape("the kernel", depthwise_kernel, (*per_axis(kernel_size, x), x.shape[1], "multiplier"))
     sliding = sliding_of(x, strides, padding, dilation_rate)
     if pointwise_kernel is None:
         y = depthwise_conv(x, depthwise_kernel, sliding, bias)
@@ -132,14 +137,14 @@ def transposed_convolution(
     kernel_size = per_axis(kernel_size, x)
     require_shape("the kernel", kernel, (*kernel_size, filters, x.shape[1]))
     sliding = sliding_of(x, strides, padding, dilation_rate)
-    extras: list[Any] = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
+    extras: list[Json] = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
     axes = zip(sizes(x, 2), extents(kernel_size, sliding.dilations), sliding.strides, extras, strict=True)
     spatial = [_grown_size(*axis, padding=sliding.padding) for axis in axes]
     y = transposed_conv(x, filters_first(kernel), spatial, sliding, bias)
     return activation(layout.leave(y))
 
 
-def _grown_size(size: Size, span: int, stride: int, extra: int | None, *, padding: object) -> Size:
+def _grown_size(size: Size, span: Size, stride: int, extra: int | None, *, padding: object) -> Size:
     if padding is Padding.SAME:
         last = stride if extra is None else span % 2 + extra
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras import activations
 from graphport.importer.keras.policies import Policy
 from graphport.importer.keras.registry import RULES, Activation, Part, rule
-from graphport.importer.keras.values import Version
-from graphport.ir import Tensor, any_of, constant, op, where
+from graphport.importer.keras.values import Config, Nest, Version
+from graphport.ir import Tensor, any_of, constant, op, where, zeros
 from graphport.maths import modes
 from graphport.maths.activations import thresholded
 from graphport.maths.checks import non_negative
@@ -62,12 +61,12 @@ def split_steps(sequence: Tensor, *results: Tensor) -> list[Tensor]:
 
 
 @rule("Identity", "ActivityRegularization", ignores=["l1", "l2"])
-def identity(x: Any) -> Any:
+def identity(x: Nest) -> Nest:
     return x
 
 
 @rule("SpectralNormalization", ignores=["power_iterations"])
-def spectral_normalization(x: Tensor, *, layer: Part) -> Any:
+def spectral_normalization(x: Tensor, *, layer: Part) -> Tensor:
     """Training normalizes the inner layer's kernel in place."""
     return layer(x)
 
@@ -84,7 +83,7 @@ def dense(
     bias: Tensor | None = None,
     kernel_scale: Tensor | None = None,
     activation: Activation,
-    quantization_config: dict[str, Any] | None = None,
+    quantization_config: Config | None = None,
 ) -> Tensor:
     require_shape("the kernel", kernel, (x.shape[-1], units))
     if kernel_scale is None:
@@ -139,7 +138,7 @@ def biased(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def _rounded_to_int8(x: Tensor, axes: Sequence[int], config: dict[str, Any] | None) -> Tensor:
+def _rounded_to_int8(x: Tensor, axes: Sequence[int], config: Config | None) -> Tensor:
     """A quantized layer rounds its input too, on a scale that the largest element sets, unless it is told not to."""
     if config is not None:
         quantizer = config["config"].get("activation_quantizer")
@@ -199,12 +198,12 @@ def embedding_mask(ids: Tensor) -> Tensor:
 
 
 @rule("mask.Masking")
-def masking_mask(x: Tensor, mask_value: Any) -> Tensor:
+def masking_mask(x: Tensor, mask_value: float) -> Tensor:
     return ~all_true(x.eq(constant(mask_value, x.dtype)), [-1])
 
 
 @rule("Masking")
-def masking(x: Tensor, *, mask_value: Any) -> Tensor:
+def masking(x: Tensor, *, mask_value: float) -> Tensor:
     return where(masking_mask(x, mask_value).unsqueeze(-1), x, 0)
 
 
@@ -290,7 +289,8 @@ def drop(x: Tensor, rate: float, shared_axes: Sequence[int], training: bool | No
     if not training or not rate:
         return x
     sizes = [1 if axis in shared_axes else x.dim(axis) for axis in range(x.rank)]
-    return x * op.Dropout(constant(1, x.dtype).expand(sizes), np.float32(rate), np.True_)
+    is_kept = op.RandomUniformLike(zeros(sizes, np.float32)) >= rate
+    return where(is_kept, x / (1 - rate), 0)
 
 
 @rule("GaussianNoise")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphport.errors import Unsupported
 from graphport.importer.keras.layers.convolution import layout_of
@@ -64,7 +64,7 @@ def resized(images: Tensor, size: Tensor, method: str, antialias: bool = False) 
 
 
 @rule("Rescaling")
-def rescaling(x: Tensor, *, scale: Any, offset: Any = 0, policy: Policy) -> Tensor:
+def rescaling(x: Tensor, *, scale: ArrayLike, offset: ArrayLike = 0, policy: Policy) -> Tensor:
     x = x.astype(policy.dtype or np.float32)
     return x * constant(scale, x.dtype) + constant(offset, x.dtype)
 
@@ -116,7 +116,7 @@ def resizing(
     )
     if version < (3, 0):
         return y.astype(policy.dtype or np.float32)
-    if version < (3, 7) or y.dtype == images.dtype:
+    if version < (3, 6) or y.dtype == images.dtype:
         return y
     if images.dtype.kind in "iu":  # later versions give back the type that they got
         limits = np.iinfo(images.dtype)

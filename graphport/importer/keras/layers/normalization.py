@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from graphport.maths.normalization import inverse_rms, l2_normalize, moments, st
 from graphport.maths.operands import require_shape
 
 Axes = int | Sequence[int]
+Statistic = Tensor | float | Sequence[float]
 
 
 def axes_of(x: Tensor, axis: Axes | None) -> list[int]:
@@ -140,14 +140,14 @@ def unit_normalization(x: Tensor, *, axis: Axes | None, version: Version) -> Ten
 
 @rule("Normalization")
 def normalization(
-    x: Tensor, *, mean: Any, variance: Any, axis: Axes | None, invert: bool = False, policy: Policy
+    x: Tensor, *, mean: Statistic, variance: Statistic, axis: Axes | None, invert: bool = False, policy: Policy
 ) -> Tensor:
     """The statistics are weights if `adapt` found them, and otherwise numbers in the configuration."""
     x = x.astype(policy.dtype or np.float32)
     axes = axes_of(x, [] if axis is None else axis)
     kept_sizes = [x.dim(each) for each in axes]
 
-    def spread(statistic: Any) -> Tensor:
+    def spread(statistic: Statistic) -> Tensor:
         tensor = statistic if isinstance(statistic, Tensor) else constant(statistic, np.float32)
         if isinstance(statistic, Tensor) or tensor.rank <= len(axes):
             tensor = tensor.expand(kept_sizes)

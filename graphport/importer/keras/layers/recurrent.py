@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.convolution import PerAxis, layout_of, refuse_theano, sliding_of
 from graphport.importer.keras.layers.core import biased, drop
 from graphport.importer.keras.registry import Activation, Part, State, rule
-from graphport.importer.keras.values import flatten
+from graphport.importer.keras.values import Nest, flatten
 from graphport.ir import Tensor, concat, loop, op, where, zeros
 from graphport.maths.cells import lstm_step, split_gates
 from graphport.maths.convolution import conv, filters_first
@@ -129,7 +128,7 @@ def cudnn_cell(like: Tensor, *, kernel: Tensor, recurrent_kernel: Tensor, bias: 
         return by_gate.transpose(2, 0, 1).reshape(rows, gates * units)
 
     biases = bias.reshape(2, gates * units)
-    shared: dict[str, Any] = {
+    shared: dict[str, Nest] = {
         "kernel": as_keras(kernel),
         "recurrent_kernel": as_keras(recurrent_kernel),
         "units": units,
@@ -217,8 +216,8 @@ def stacked_cells(like: Tensor, *, cells: Sequence[Part]) -> Cell:
 )
 def rnn(
     inputs: Tensor | list[Tensor],
-    initial_state: Any = None,
-    mask: Any = None,
+    initial_state: Nest = None,
+    mask: Nest = None,
     *,
     cell: Part,
     return_sequences: bool = False,
@@ -291,8 +290,8 @@ def _run(
 @rule("Bidirectional")
 def bidirectional(
     inputs: Tensor | list[Tensor],
-    initial_state: Any = None,
-    mask: Any = None,
+    initial_state: Nest = None,
+    mask: Nest = None,
     *,
     forward_layer: Part,
     backward_layer: Part,
@@ -319,5 +318,5 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
 }
 
 
-def _tensors(nest: Any) -> list[Tensor]:
+def _tensors(nest: Nest) -> list[Tensor]:
     return [each for each in flatten(nest) if each is not None]

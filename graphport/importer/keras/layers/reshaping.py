@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.convolution import PerAxis, layout_of, per_axis
@@ -20,10 +21,9 @@ from graphport.maths.windows import Layout
 
 @rule("Reshape")
 def reshape_samples(x: Tensor, *, target_shape: Sequence[int]) -> Tensor:
-    sizes = [-1 if size is None else size for size in target_shape]
-    if -1 in sizes:  # from one sample, so that an empty batch works too
-        known = -int(np.prod(sizes))
-        sizes[sizes.index(-1)] = x.dims(1).prod() / known
+    given = [-1 if size is None else size for size in target_shape]
+    rest = x.dims(1).prod() / abs(math.prod(given))  # from one sample, so that an empty batch works too
+    sizes = [rest if size == -1 else size for size in given]
     return reshape(x, vector(x.dim(0), sizes))
 
 
@@ -45,21 +45,21 @@ def repeat_vector(x: Tensor, *, n: int) -> Tensor:
 
 
 @rule("ZeroPadding1D", "ZeroPadding2D", "ZeroPadding3D")
-def zero_padding(x: Tensor, *, padding: Any, data_format: str | None = None) -> Tensor:
+def zero_padding(x: Tensor, *, padding: ArrayLike, data_format: str | None = None) -> Tensor:
     befores, afters = zip(*_margins(x, padding, data_format))
     return op.Pad(x, [*befores, *afters])
 
 
 @rule("Cropping1D", "Cropping2D", "Cropping3D")
-def cropping(x: Tensor, *, cropping: Any, data_format: str | None = None) -> Tensor:
+def cropping(x: Tensor, *, cropping: ArrayLike, data_format: str | None = None) -> Tensor:
     return x[tuple(slice(before or None, -after or None) for before, after in _margins(x, cropping, data_format))]
 
 
-def _margins(x: Tensor, given: Any, data_format: str | None) -> list[list[int]]:
+def _margins(x: Tensor, given: ArrayLike, data_format: str | None) -> list[list[int]]:
     """The amounts before and after each axis of `x`. One number may stand for both, or for all."""
     amounts = np.array(given)
     if amounts.dtype.kind != "i" or (amounts < 0).any():
-        raise InvalidModel(f"{given} are no amounts to pad or crop by")
+        raise InvalidModel(f"{given!r} are no amounts to pad or crop by")
     if amounts.ndim == 1 and x.rank > 3:
         amounts = amounts[:, None]
     spatial = np.broadcast_to(amounts, (x.rank - 2, 2)).tolist()

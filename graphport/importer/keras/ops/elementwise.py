@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from graphport.importer.keras.promotion import Operand, as_float, as_tensor, pro
 from graphport.importer.keras.registry import RULES, rule
 from graphport.importer.keras.values import dtype_named
 from graphport.ir import Tensor, op, where
+from graphport.ir.rules import RuleFunction
 from graphport.maths import activations as maths
 from graphport.maths import arithmetic, bits, elementary, special
 from graphport.maths import complex as complex_numbers
@@ -25,7 +25,7 @@ Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
 
 
-def enter_rows(rows: dict[str, Callable[..., Any]], adapt: Callable[..., Any] = lambda function: function) -> None:
+def enter_rows(rows: dict[str, RuleFunction], adapt: Callable[..., RuleFunction] = lambda same: same) -> None:
     """A key holds names between spaces: `Abs` for Keras's op, and `math.abs` for TensorFlow's function."""
     for names, function in rows.items():
         kinds = [f"ops.{name}" if name[0].isupper() else f"tf.{name}" for name in names.split()]

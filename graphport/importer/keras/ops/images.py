@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from graphport.importer.keras.layers.normalization import spread_over
 from graphport.importer.keras.ops.elementwise import enter_rows
 from graphport.importer.keras.promotion import Operand, as_float, promoted
 from graphport.importer.keras.registry import rule
+from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor, channels_first, op, vector
 from graphport.maths import blocks, color
 from graphport.maths.axes import from_front
@@ -93,7 +93,7 @@ def batch_norm(
 
 
 @rule("tf.image.resize")
-def tf_resize(images: Tensor, size: Any, method: str = "bilinear", antialias: bool = False) -> Tensor:
+def tf_resize(images: Tensor, size: Nest, method: str = "bilinear", antialias: bool = False) -> Tensor:
     return resized(images, vector(size), method, antialias)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from graphport.importer.keras.layers.normalization import Axes, axes_of
 from graphport.importer.keras.ops.elementwise import cast, enter_rows
 from graphport.importer.keras.promotion import Operand, as_float, as_tensor, promoted
 from graphport.importer.keras.registry import rule
-from graphport.importer.keras.values import dtype_named
+from graphport.importer.keras.values import Nest, dtype_named
 from graphport.ir import Tensor, constant, op
 from graphport.maths import linalg, reductions
 from graphport.maths.axes import from_front
@@ -168,7 +167,7 @@ def matmul(a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool 
 
 
 @rule("ops.Tensordot", "tf.tensordot")
-def tensordot(a: Operand, b: Operand, axes: Any = 2) -> Tensor:
+def tensordot(a: Operand, b: Operand, axes: Nest = 2) -> Tensor:
     a, b = promoted(a, b)
     if isinstance(axes, int):
         axes = [list(range(-axes, 0)), list(range(axes))]
@@ -198,7 +197,7 @@ def keras_einsum(*operands: Operand, subscripts: str) -> Tensor:
 
 
 @rule("tf.einsum", ignores=["optimize"])
-def tf_einsum(equation: str, inputs: Any = None) -> Tensor:
+def tf_einsum(equation: str, inputs: Nest = None) -> Tensor:
     if inputs is None:
         raise InvalidModel("Keras did not save its operands, nor can it load this. Use EinsumDense, Dot or tf.matmul")
     return keras_einsum(*inputs, subscripts=equation)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from graphport.importer.keras.layers.normalization import Axes, axes_of
 from graphport.importer.keras.ops.elementwise import cast, enter_rows
 from graphport.importer.keras.promotion import Operand, as_tensor, promoted
 from graphport.importer.keras.registry import rule
-from graphport.importer.keras.values import dtype_named
+from graphport.importer.keras.values import Nest, dtype_named
 from graphport.ir import Tensor, concat, constant, op, stack, vector
 from graphport.maths import diagonals, indexing, pad, reshaping, slicing
 from graphport.maths.axes import from_front
 from graphport.maths.checks import non_negative
 
 
-def _sizes(shape: Any) -> Tensor:
+def _sizes(shape: Nest) -> Tensor:
     """Keras 3 writes None for a size that was unknown while the model was built."""
     listed = shape if isinstance(shape, list) else [shape]
     return vector([-1 if size is None else size for size in listed])
@@ -43,7 +42,7 @@ def _join(values: Sequence[Operand], axis: int | None = 0) -> Tensor:
     return concat([x.reshape(-1) for x in tensors]) if axis is None else concat(tensors, axis)
 
 
-def _tile(x: Tensor, repeats: Any) -> Tensor:
+def _tile(x: Tensor, repeats: Nest) -> Tensor:
     """What has fewer axes gets ones in front."""
     multiples = vector(repeats)
     missing = x.rank - int(multiples.shape[0])
@@ -51,7 +50,7 @@ def _tile(x: Tensor, repeats: Any) -> Tensor:
     return reshaping.tile(x, vector([1] * missing, multiples))
 
 
-def _roll(x: Tensor, shift: Any, axis: Axes | None = None) -> Tensor:
+def _roll(x: Tensor, shift: Nest, axis: Axes | None = None) -> Tensor:
     if axis is None:
         return _roll(x.reshape(-1), shift, 0).reshape(x.dims())
     shifts, axes = np.broadcast_arrays(np.ravel(shift), np.ravel(axis))
@@ -120,7 +119,7 @@ def tf_range(start: Operand, limit: Operand = None, delta: Operand = 1, dtype: s
 
 
 @rule("ops.Repeat", "tf.repeat")
-def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(x: Operand, repeats: Nest, axis: int | None = None) -> Tensor:
     x, axis = _flat_if_none(as_tensor(x), axis)
     if isinstance(repeats, Tensor):
         if repeats.size().const != 1:
@@ -142,7 +141,7 @@ def split_at(x: Tensor, *, indices_or_sections: int | Sequence[int], axis: int =
 
 
 @rule("tf.split", ignores=["num"])
-def split_into(x: Tensor, num_or_size_splits: int | list[Any], axis: int = 0) -> list[Tensor]:
+def split_into(x: Tensor, num_or_size_splits: int | list[Nest], axis: int = 0) -> list[Tensor]:
     if isinstance(num_or_size_splits, int):
         return split_at(x, indices_or_sections=num_or_size_splits, axis=axis)
     return list(reshaping.split(x, vector(num_or_size_splits), len(num_or_size_splits), from_front(axis, x)))
@@ -162,12 +161,12 @@ def differences(x: Tensor, *, n: int = 1, axis: int = -1) -> Tensor:
 
 
 @rule("ops.Pad")
-def keras_pad(x: Tensor, constant_values: Operand = None, *, pad_width: Any, mode: str = "constant") -> Tensor:
+def keras_pad(x: Tensor, constant_values: Operand = None, *, pad_width: Nest, mode: str = "constant") -> Tensor:
     return tf_pad(x, np.broadcast_to(pad_width, (x.rank, 2)).tolist(), mode, constant_values or 0)
 
 
 @rule("tf.pad")
-def tf_pad(x: Tensor, paddings: Any, mode: Any = "CONSTANT", constant_values: Operand = 0) -> Tensor:
+def tf_pad(x: Tensor, paddings: Nest, mode: Nest = "CONSTANT", constant_values: Operand = 0) -> Tensor:
     amounts = vector(paddings).reshape(x.rank, 2)
     if mode.lower() == "constant":
         return pad.pad_constant(x, amounts, as_tensor(constant_values).astype(x.dtype))
@@ -180,7 +179,7 @@ def tf_pad(x: Tensor, paddings: Any, mode: Any = "CONSTANT", constant_values: Op
 
 
 @rule("ops.GetItem")
-def get_item(x: Tensor, key: Any) -> Tensor:
+def get_item(x: Tensor, key: Nest) -> Tensor:
     entries = key if isinstance(key, list) else [key]
     if not isinstance(key, list) and _is_array(key):
         index = as_tensor(key)
@@ -190,15 +189,15 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     return x[tuple(entries)]
 
 
-def _is_array(entry: Any) -> bool:
+def _is_array(entry: Nest) -> bool:
     return isinstance(entry, list) or (isinstance(entry, Tensor | np.ndarray) and len(entry.shape) > 0)
 
 
 @rule("tf.__operators__.getitem", ignores=["var"])
-def tf_get_item(x: Tensor, slice_spec: Any) -> Tensor:
+def tf_get_item(x: Tensor, slice_spec: Nest) -> Tensor:
     """Keras 2 writes a slice as a dict."""
 
-    def entry(given: Any) -> Any:
+    def entry(given: Nest) -> Nest:
         return slice(given["start"], given["stop"], given["step"]) if isinstance(given, dict) else given
 
     return get_item(x, list(map(entry, slice_spec)) if isinstance(slice_spec, list) else entry(slice_spec))
