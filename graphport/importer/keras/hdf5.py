@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,8 @@ DEEPEST = 100  # groups inside one another
 
 # Any other filter would make the library look for a plugin.
 _FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
-_DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
+_HEAP_HEADER = 16  # bytes, of a heap and of each object in it
+_DAMAGE = (AttributeError, OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
 
 
 class Hdf5File:
@@ -87,7 +89,14 @@ class Hdf5File:
 
     def _attribute(self, path: str, key: str) -> Any:
         group = self._group(path)
-        return None if group is None or key not in group.attrs else group.attrs[key]
+        if group is None or key not in group.attrs:
+            return None
+        attribute = group.attrs.get_id(key)
+        if attribute.shape == (0,):  # NumPy makes floats of an empty list
+            return []
+        if attribute.get_type().get_class() != h5py.h5t.STRING:  # the library crashes on some damaged types
+            raise ValueError(f"the attribute {key} is not text")
+        return group.attrs[key]
 
     def _group(self, path: str) -> h5py.Group | None:
         if path not in self._groups:
@@ -141,9 +150,29 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         piece = self._contents[self._position : self._position + len(target)]
+        if piece[:4] == b"GCOL":
+            _check_heap(self._contents[self._position :])
         memoryview(target).cast("B")[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
+
+
+def _check_heap(heap: memoryview) -> None:
+    """A heap holds the strings of attributes. The library never returns from one whose objects do not add up."""
+    size = int.from_bytes(heap[8:_HEAP_HEADER], "little")
+    if size > len(heap):
+        raise ValueError("a heap of strings reaches past its end")
+    position = _HEAP_HEADER
+    while position + _HEAP_HEADER <= size:
+        index, length = struct.unpack_from("<H6xQ", heap, position)
+        if index == 0:  # the free space, whose length includes its header
+            is_sound = position + length == size
+            position = size
+        else:
+            position += _HEAP_HEADER + length + -length % 8
+            is_sound = position <= size
+        if not is_sound:
+            raise ValueError("a heap of strings is inconsistent")
 
 
 def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype:
