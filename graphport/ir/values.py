@@ -73,6 +73,10 @@ class _SharedShape(ir.Shape):
         super().__init__(plain, frozen=True)
         self.plain = plain
 
+    def copy(self, frozen: bool = False) -> ir.Shape:
+        """Cloning a graph copies every shape. Shapes are only ever replaced, so the clone may share this one."""
+        return self
+
 
 _shared_shape = functools.lru_cache(4096)(_SharedShape)
 

@@ -15,10 +15,21 @@ _UNLOADABLE = {ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 _USUAL = {ir.DataType.FLOAT, ir.DataType.INT64}
 _WIDENED = {ir.DataType.FLOAT16: ir.DataType.FLOAT}
 
+_verdicts: dict[tuple[object, ...], bool] = {}  # every node is asked about several times
+
 
 def runs(node: ir.Node, opset: int) -> bool:
     """Nodes of other domains are left for onnxruntime itself to judge."""
-    return bool(node.domain) or accepts(node.op_type, opset, types_of(node, opset))
+    if node.domain:
+        return True
+    key = (node.op_type, opset, len(node.inputs), *[_element_type(value) for value in (*node.inputs, *node.outputs)])
+    if key not in _verdicts:
+        _verdicts[key] = accepts(node.op_type, opset, types_of(node, opset))
+    return _verdicts[key]
+
+
+def _element_type(value: ir.Value | None) -> ir.DataType | None:
+    return value.dtype if value is not None and type(value.type) is ir.TensorType else None
 
 
 def types_of(node: ir.Node, opset: int) -> Types:
