@@ -67,6 +67,8 @@ def _evaluate_partly(
     attributes: Mapping[str, object],
     output: ir.Value,
 ) -> Folded:
+    if op_type in ("Equal", "Where"):
+        return _evaluate_choice(op_type, inputs, arrays)
     function = MOVES.get(op_type) or _ON_ITEMS.get(op_type)
     if function is None or values.items(output) is None:
         return None
@@ -76,6 +78,17 @@ def _evaluate_partly(
         return None
     results = apply(function, arrays, attributes)
     return results if results is None or isinstance(results, list) else np.asarray(results, object)
+
+
+def _evaluate_choice(op_type: str, inputs: Sequence[ir.Value | None], arrays: list[Array | None]) -> Folded:
+    """PyTorch's `expand` puts 1 for each size that is -1, which no size with a name can be."""
+    a, b = [None if value is None else values.items(value) for value in inputs[-2:]]
+    if a is None or b is None:
+        return None
+    if op_type == "Where":
+        return None if arrays[0] is None else np.where(arrays[0], a, b)
+    is_decided = None not in a and all(isinstance(item, int) and item < 0 for item in b.flat)
+    return np.equal(a, b) if is_decided else None
 
 
 def apply(function: Folder, arrays: Sequence[Array | None], attributes: Mapping[str, object]) -> Folded:

@@ -24,21 +24,40 @@ def _pad(
     return np.pad(x, pads.reshape(2, -1).T, constant_values=0 if value is None else value)
 
 
+def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    return x if low is None and high is None else np.clip(x, low, high)
+
+
+def _trilu(x: Array, k: Array | None = None, upper: int = 1) -> Array:
+    return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
+
+
+def _norm(x: Array, axes: Array | None = None, **attributes: int) -> Array | None:
+    """Weight normalization leaves one for each layer."""
+    if x.dtype.kind != "f":
+        return None
+    squares = fold.COMPUTES["ReduceSum"](np.square(x, dtype=np.float64), axes, **attributes)
+    return np.sqrt(np.asarray(squares))
+
+
 # onnxruntime folds the rarer ops itself, when it loads a model.
 _MOVES: dict[str, RuleFunction] = fold.MOVES | {
     "Flatten": lambda x, axis=1: x.reshape(np.prod(x.shape[:axis], dtype=int), -1),
     "Transpose": lambda x, perm=None: x.transpose(perm),  # a view: the writer copies one weight at a time
 }
 _COMPUTES: dict[str, RuleFunction] = fold.COMPUTES | {
+    "Clip": _clip,
     "Cos": np.cos,
     "Exp": np.exp,
     "Log": np.log,
     "MatMul": np.matmul,
     "Pad": _pad,
     "Pow": lambda x, y: np.power(x, y) if x.dtype.kind == "f" else None,
+    "ReduceL2": _norm,
     "Relu": lambda x: np.maximum(x, 0),
     "Sin": np.sin,
     "Tanh": np.tanh,
+    "Trilu": _trilu,
 }
 _BY_DOMAIN: dict[str, dict[str, RuleFunction]] = {"": _COMPUTES | _MOVES, DOMAIN: {"floor_through": np.floor}}
 

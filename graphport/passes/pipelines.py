@@ -82,7 +82,10 @@ def for_onnx_file(graph: Graph, opset: int | None) -> None:
         if not graph.verbatim:
             prefer_default_opset(graph)
         suit_runtime(graph)
+    is_frozen = all(node.op_type != "Constant" for node in graph.nodes())
     legalize(graph)
+    if is_frozen:
+        freeze(graph)
 
 
 def for_compression(graph: Graph) -> None:

@@ -11,7 +11,7 @@ from graphport.ir import Dim, Tensor, op, values, vector
 from graphport.passes.patterns import Patterns, is_private, made_by, op_of, settings
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_MEASURING = ("Shape", "Cast", "Concat", "Gather", "Reshape", "Unsqueeze")
+_MEASURING = ("Shape", "Cast", "Concat", "Gather", "Reshape", "Unsqueeze", "Where")
 
 merged_reshapes = Patterns()
 fixed_reshapes = Patterns()  # after the layout pass, which cannot move a target that refers to axes by position

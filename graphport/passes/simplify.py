@@ -12,6 +12,7 @@ from graphport.ir.rewrite import Results, Rule, inputs_of, outputs_of, repeat, r
 from graphport.ir.tensor import emit
 from graphport.passes.patterns import (
     Patterns,
+    before,
     either_way,
     filling,
     is_private,
@@ -192,6 +193,16 @@ def _of_one(y: Tensor, *parts: Tensor) -> Tensor | None:
 def _clipped_relu(y: Tensor, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor | None:
     source = source_of(x, "Relu")
     return op.Clip(source, low, high) if source is not None and scalar(low) == 0 and is_private(x) else None
+
+
+@redundant.on("GRU", "LSTM", "RNN")
+def _zero_start(y: Tensor, *operands: Tensor | None) -> Results | None:
+    """A first state of zeros is the default, and need not be built."""
+    inputs = list(operands)
+    for position, start in enumerate(operands[5:7], 5):
+        if start is not None and filling(before(start, "Expand")) == 0:
+            inputs[position] = None
+    return None if inputs == list(operands) else repeat(producer(y), inputs)
 
 
 @redundant.on("Dropout")

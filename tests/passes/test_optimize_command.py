@@ -9,6 +9,7 @@ from tests.models import model, saved, stock
 
 X = {"x": np.linspace(-1, 1, 48, dtype="f").reshape(2, 4, 6)}
 CONSTANTS = {"zero": [0], "one": [1], "two": [2], "three": [3], "first": 0, "rest": [24], "yes": True}
+CONSTANTS |= {"open": [-1], "grid": np.ones((4, 6), "f"), "half": np.float32(0.5)}
 
 CASES = {
     "branch": (
@@ -18,6 +19,10 @@ CASES = {
     "old softmax": ("a = Abs(x) y = Softmax <axis = 2> (a)", 11, ["Abs", "Softmax"]),
     "slices": ("s = Slice(x, one, three, one) y = Slice(s, zero, two, two)", 17, ["Slice"]),
     "slices of one axis": ("s = Slice(x, one, three, one) y = Slice(s, one, two, one)", 17, ["Slice", "Slice"]),
+    "expand": (
+        "s = Shape(x) e = Equal(s, open) w = Where(e, one, s) y = Expand(x, w)", 17, ["Identity"],
+    ),
+    "mask": ("t = Trilu(grid) c = Clip(t, half) y = Add(x, c)", 17, ["Add"]),
     "shape arithmetic": (
         "s = Shape(x) n = Gather(s, first) u = Unsqueeze(n, zero) t = Concat <axis = 0> (u, rest) y = Reshape(x, t)",
         17, ["Reshape"],

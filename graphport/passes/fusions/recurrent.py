@@ -9,7 +9,8 @@ from graphport.ir import Tensor, arange, concat, op, values, where
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import inputs_of
 from graphport.ir.tensor import emit
-from graphport.passes.fusions.cells import Body, Cell, find_cell
+from graphport.passes.fusions.cells import Cell, find_cell
+from graphport.passes.fusions.gates import Body
 from graphport.passes.patterns import filling, made_by, parts_of, reversed_axis
 
 _LARGEST_BODY = 200  # nodes; no cell needs as many
