@@ -22,7 +22,7 @@ from graphport.maths.integers import bias_scale, dequantized, hybrid_matmul, spr
 from graphport.passes.contrib import expand_contrib
 from graphport.passes.freeze import Folding, derived, inherit_names, successor
 from graphport.passes.integers import MOVES
-from graphport.passes.patterns import either_way, first_of, made_by, op_of, parts_of, producer, settings
+from graphport.passes.patterns import either_way, first_of, made_by, op_of, parts_of, producer, producer_attributes
 
 log = logging.getLogger("graphport")
 
@@ -203,7 +203,7 @@ class _Realizer:
             return None
         if grid.scale.known is None or not grid.is_uniform:  # then each row must bring its own parameters
             scale, scale_ids = parts_of(grid.scale, 2, "Gather")
-            is_by_row = settings(rows).get("axis", 0) == 0 and (grid.axis == 0 or grid.block_size)
+            is_by_row = producer_attributes(rows).get("axis", 0) == 0 and (grid.axis == 0 or grid.block_size)
             if scale_ids != ids or not is_by_row:
                 return None
             zero_point = None if grid.zero_point is None else parts_of(grid.zero_point, 1, "Gather")[0]

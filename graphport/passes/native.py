@@ -21,8 +21,8 @@ from graphport.passes.patterns import (
     op_of,
     parts_of,
     producer,
+    producer_attributes,
     scalar,
-    settings,
     source_of,
 )
 from graphport.passes.simplify import idle_dropout
@@ -55,7 +55,7 @@ def _on_float32(graph: Graph, rule: Rule) -> Rule:
 def _before_softmax(x: Tensor) -> Tensor | None:
     """The input of the Softmax over the last axis that gives x to one reader, if there is one."""
     source = source_of(x, "Softmax")
-    if source is None or not is_private(x) or settings(x).get("axis", -1) not in (-1, x.rank - 1):
+    if source is None or not is_private(x) or producer_attributes(x).get("axis", -1) not in (-1, x.rank - 1):
         return None
     return source
 
@@ -72,7 +72,7 @@ def _keeping_gates(node: ir.Node) -> Results | None:
 def _pool_first(y: Tensor, x: Tensor) -> Tensor | None:
     """Relu and a maximum commute, and after the pool there are fewer elements."""
     source = source_of(x, "Relu")
-    return op.Relu(op.MaxPool(source, **settings(y))) if source is not None and is_private(x) else None
+    return op.Relu(op.MaxPool(source, **producer_attributes(y))) if source is not None and is_private(x) else None
 
 
 @_cheap_gradient.on("MatMul")
@@ -99,7 +99,7 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     untransposed = source_of(x, "Transpose")
     if untransposed is not None:
         source, number = _unscaled(untransposed)
-        return (x if source == untransposed else op.Transpose(source, **settings(x))), number
+        return (x if source == untransposed else op.Transpose(source, **producer_attributes(x))), number
     factors = [(a, scalar(b)) for a, b in either_way(x, "Mul")]
     dividend, divisor = parts_of(x, 2, "Div")
     divisor = scalar(divisor)
@@ -153,7 +153,7 @@ def _add_rows(y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reducti
 @_fusible.on("ReduceSum")
 def _one_sum(y: Tensor, x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1) -> Tensor | None:
     source, earlier_axes = parts_of(x, 2, "ReduceSum")
-    if source is None or keepdims or settings(x).get("keepdims", 1) or not is_private(x):
+    if source is None or keepdims or producer_attributes(x).get("keepdims", 1) or not is_private(x):
         return None
     first = numbers(earlier_axes)
     second = numbers(axes)
@@ -178,7 +178,7 @@ class _Padding(NamedTuple):
         if len(operands) != 2 or len(producer(x).inputs) != 2 or not is_private(x):
             return None
         source, given = operands
-        if given.const is None or settings(x).get("mode", "constant") != "constant":
+        if given.const is None or producer_attributes(x).get("mode", "constant") != "constant":
             return None
         pads = given.const.reshape(2, -1)
         axes = np.flatnonzero(pads.any(0)).tolist()
@@ -188,7 +188,7 @@ class _Padding(NamedTuple):
 
     def parts(self) -> list[Tensor]:
         joined = made_by(self.source, "Concat")
-        return joined if joined and settings(self.source)["axis"] == self.axis else [self.source]
+        return joined if joined and producer_attributes(self.source)["axis"] == self.axis else [self.source]
 
 
 @_fusible.on("Add")

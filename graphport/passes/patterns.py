@@ -116,7 +116,7 @@ def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, Tensor]]:
     return [(a, b), (b, a)]
 
 
-def settings(x: Tensor) -> dict[str, Any]:
+def producer_attributes(x: Tensor) -> dict[str, Any]:
     """The attributes of the node that gives `x`."""
     return attributes_of(producer(x))
 
@@ -147,7 +147,7 @@ def scalar(x: Tensor | None) -> float | None:
 def filling(x: Tensor) -> float | None:
     """The number in every element of a tensor that is no weight, if one is."""
     x = before(x, "Unsqueeze")
-    array = np.asarray(settings(x).get("value", 0)) if op_of(x) == "ConstantOfShape" else x.const
+    array = np.asarray(producer_attributes(x).get("value", 0)) if op_of(x) == "ConstantOfShape" else x.const
     if array is None or not array.size or array.dtype.kind not in "biuf":
         return None
     first = array.flat[0]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphport.ir import Dim, Tensor, op, values, vector
-from graphport.passes.patterns import Patterns, is_private, made_by, op_of, settings
+from graphport.passes.patterns import Patterns, is_private, made_by, op_of, producer_attributes
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MEASURING = ("Shape", "Cast", "Concat", "Gather", "Reshape", "Unsqueeze", "Where")
@@ -107,7 +107,7 @@ def _unshaped(x: Tensor) -> Tensor:
 
 def _only_relabels(x: Tensor) -> bool:
     """Whether `x` is a transpose that moves only axes of size 1."""
-    perm = settings(x).get("perm") if op_of(x) == "Transpose" else None
+    perm = producer_attributes(x).get("perm") if op_of(x) == "Transpose" else None
     if perm is None:
         return False
     moved = [axis for axis, dim in zip(perm, x.known_shape or ()) if dim != 1]

@@ -20,10 +20,10 @@ from graphport.passes.patterns import (
     op_of,
     parts_of,
     producer,
+    producer_attributes,
     renamed,
     reversed_axis,
     scalar,
-    settings,
     source_of,
 )
 
@@ -216,7 +216,7 @@ def _softmax_in_place(y: Tensor, rows: Tensor, shape: Tensor) -> Tensor | None:
     """Before opset 13, Softmax flattened its input, and ONNX's converter spells that out."""
     flat = source_of(rows, "Softmax", "LogSoftmax")
     x = source_of(flat, "Flatten")
-    if flat is None or x is None or settings(rows).get("axis", -1) not in (-1, 1) or not is_private(rows):
+    if flat is None or x is None or producer_attributes(rows).get("axis", -1) not in (-1, 1) or not is_private(rows):
         return None
     if x.shape != y.shape or x.shape[-1:] != flat.shape[-1:]:
         return None

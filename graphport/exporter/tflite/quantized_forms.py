@@ -12,7 +12,7 @@ from graphport.exporter.tflite.ops import lite
 from graphport.ir import Array, Tensor, dims, op
 from graphport.ir.rewrite import outputs_of
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import Patterns, either_way, made_by, parts_of, producer, settings
+from graphport.passes.patterns import Patterns, either_way, made_by, parts_of, producer, producer_attributes
 
 operators = Patterns()
 stored_weights = Patterns()  # for after the layout pass
@@ -129,9 +129,9 @@ def _spread(array: Array, q: Tensor, axis: int, block_size: int) -> Array:
 def _rearranged(y: Tensor, w: Tensor, *_: Tensor | None, perm: Sequence[int] | None = None) -> Tensor | None:
     """Quantized weights are rearranged as they are stored."""
     q, scale, zero = parts_of(w, 3, "DequantizeLinear")
-    if q is None or q.known is None or settings(w).get("block_size") or not dims.is_static(y.shape):
+    if q is None or q.known is None or producer_attributes(w).get("block_size") or not dims.is_static(y.shape):
         return None
-    axis = settings(w).get("axis", 1) % max(q.rank, 1)
+    axis = producer_attributes(w).get("axis", 1) % max(q.rank, 1)
     if producer(y).op_type == "Transpose":
         order = list(perm or reversed(range(q.rank)))
         array = q.known.transpose(order)

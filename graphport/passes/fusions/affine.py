@@ -20,9 +20,9 @@ from graphport.passes.patterns import (
     op_of,
     parts_of,
     producer,
+    producer_attributes,
     renamed,
     scalar,
-    settings,
 )
 
 rules = Patterns()
@@ -141,7 +141,7 @@ def _absorbs(x: Tensor) -> bool:
     if any(parameter.known is None for parameter in (w, *biases)):
         return False
     if op_type == "Gemm":
-        return settings(x).get("beta", 1) == 1 and all(bias.rank < 2 for bias in biases)
+        return producer_attributes(x).get("beta", 1) == 1 and all(bias.rank < 2 for bias in biases)
     return op_type != "MatMul" or w.rank == 2
 
 
@@ -187,7 +187,7 @@ def _fold(x: Tensor, affine: _Affine) -> Tensor | None:
 
 def _scaled(w: Array, scale: Array, product: Tensor) -> Array:
     """The weights that make each of the product's channels `scale` times as large."""
-    attributes = settings(product)
+    attributes = producer_attributes(product)
     if op_of(product) == "ConvTranspose":  # [in, out / group, *kernel]
         groups = attributes.get("group", 1)
         by_input = scale.reshape(groups, -1).repeat(len(w) // groups, 0)

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphport.ir import Tensor, concat, constant
 from graphport.passes.fusions.gates import ACTIVATIONS, Body, Gate, columns_of, gate_of, terms_of
-from graphport.passes.patterns import either_way, op_of, parts_of, scalar, settings, source_of
+from graphport.passes.patterns import either_way, op_of, parts_of, producer_attributes, scalar, source_of
 
 Attributes = dict[str, object]
 
@@ -160,7 +160,7 @@ def _resets(body: Body, total: Tensor, h: Tensor) -> Iterator[_Reset]:
 def _activations(*results: Tensor) -> Attributes:
     """The attributes that name the activations which gave these."""
     attributes: Attributes = {"activations": [op_of(y) for y in results]}
-    lines = [settings(y) for y in results if op_of(y) == "HardSigmoid"]
+    lines = [producer_attributes(y) for y in results if op_of(y) == "HardSigmoid"]
     if lines:
         attributes["activation_alpha"] = [line.get("alpha", 0.2) for line in lines]
         attributes["activation_beta"] = [line.get("beta", 0.5) for line in lines]

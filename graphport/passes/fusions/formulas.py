@@ -15,7 +15,16 @@ from graphport.ir import Tensor, op
 from graphport.ir.rewrite import Results
 from graphport.passes.fusions import layer_norm
 from graphport.passes.fusions.polynomials import ARITHMETIC, Polynomial, equals, expanded, term
-from graphport.passes.patterns import Patterns, either_way, first_of, is_about, made_by, op_of, scalar, settings
+from graphport.passes.patterns import (
+    Patterns,
+    either_way,
+    first_of,
+    is_about,
+    made_by,
+    op_of,
+    producer_attributes,
+    scalar,
+)
 
 Formula = Callable[[Tensor], Tensor | None]  # gives the fused op if a tensor is the formula's result
 
@@ -138,7 +147,7 @@ def _hard_swish(y: Tensor, *_: Tensor) -> Tensor | None:
     for x, gate in either_way(y, "Mul"):
         if made_by(gate, "HardSigmoid") != [x]:
             continue
-        attributes = settings(gate)
+        attributes = producer_attributes(gate)
         if is_about(attributes.get("alpha"), 1 / 6) and attributes.get("beta", 0.5) == 0.5:
             return op.HardSwish(x)
     return None

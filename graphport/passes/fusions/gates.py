@@ -10,7 +10,16 @@ import onnx_ir as ir
 from graphport.ir import Tensor, constant
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.shapes import ELEMENTWISE
-from graphport.passes.patterns import before, made_by, numbers, op_of, parts_of, producer, settings, source_of
+from graphport.passes.patterns import (
+    before,
+    made_by,
+    numbers,
+    op_of,
+    parts_of,
+    producer,
+    producer_attributes,
+    source_of,
+)
 
 ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid")
 
@@ -54,7 +63,12 @@ class Body:
     def sequence_of(self, x: Tensor) -> Tensor | None:
         """The outer tensor of which `x` is this iteration's row, if the Loop goes through all of its rows."""
         rows, index = parts_of(x, 2, "Gather")
-        if index != self.step or settings(x).get("axis", 0) or rows.rank != 3 or rows.value.graph is self.graph:
+        if (
+            index != self.step
+            or producer_attributes(x).get("axis", 0)
+            or rows.rank != 3
+            or rows.value.graph is self.graph
+        ):
             return None
         trips = self.trips.items
         return rows if trips is not None and trips.tolist() == rows.shape[0] else None
@@ -116,7 +130,7 @@ def terms_of(body: Body, y: Tensor, columns: range, depth: int = _DEEPEST) -> Ga
 
 def _products(x: Tensor, weights: Tensor, columns: range) -> Gate:
     """Where `x` joins several tensors, each has its own rows of the matrix."""
-    is_joined = op_of(x) == "Concat" and settings(x)["axis"] in (1, -1)
+    is_joined = op_of(x) == "Concat" and producer_attributes(x)["axis"] in (1, -1)
     sources = made_by(x, "Concat") if is_joined else [x]
     widths = [len(columns_of(source)) for source in sources]
     if not all(widths) or sum(widths) != weights.shape[0]:
@@ -129,7 +143,7 @@ def _offset(y: Tensor, whole: Tensor) -> int | None:
     """The column of `whole` at which its part `y` begins."""
     if op_of(y) == "Split":
         widths = [len(columns_of(Tensor(value))) for value in producer(y).outputs[: y.value.index()]]
-        return sum(widths) if settings(y).get("axis") in (1, -1) and all(widths) else None
+        return sum(widths) if producer_attributes(y).get("axis") in (1, -1) and all(widths) else None
     _, *bounds = parts_of(y, 5, "Slice")
     starts, _, axes, steps = map(numbers, bounds)
     is_dense = bounds[3] is None or (steps is not None and (steps == 1).all())

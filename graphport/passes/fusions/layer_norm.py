@@ -20,8 +20,8 @@ from graphport.passes.patterns import (
     op_of,
     parts_of,
     producer,
+    producer_attributes,
     scalar,
-    settings,
     source_of,
 )
 
@@ -108,7 +108,7 @@ def _as_mean(y: Tensor) -> _Mean | None:
     """If `y` averages a tensor's last axes, all of known sizes, and keeps them."""
     x, listed = parts_of(y, 2, "ReduceMean")
     axes = numbers(listed)
-    if axes is None or not axes.size or not settings(y).get("keepdims", 1):
+    if axes is None or not axes.size or not producer_attributes(y).get("keepdims", 1):
         return None
     first = -axes.size
     are_last = sorted(axes % x.rank - x.rank) == list(range(first, 0))
@@ -139,7 +139,7 @@ def _rows_as_channels(y: Tensor, shifted: Tensor, shape: Tensor) -> Tensor | Non
         return None
     if filling(scale) != 1 or bias is not None or filling(zeros) != 0:
         return None
-    attributes = settings(normal)
+    attributes = producer_attributes(normal)
     row_size = dims.static_size(image.shape[attributes.get("axis", -1) :])
     for axis in range(-1, -x.rank - 1, -1):
         if dims.product(x.shape[axis:]) == row_size:
@@ -154,7 +154,7 @@ def _scaled_or_shifted(y: Tensor, *_: Tensor) -> Tensor | None:
         x, scale, bias = parts_of(normal, 3, "LayerNormalization")
         if x is None or bias is not None or not is_private(normal) or y.shape != x.shape:
             continue
-        attributes = settings(normal)
+        attributes = producer_attributes(normal)
         sizes = x.shape[attributes.get("axis", -1) :]
         if not dims.is_static(sizes) or not _spans(parameter, sizes):
             continue

@@ -17,8 +17,8 @@ from graphport.passes.patterns import (
     op_of,
     parts_of,
     producer,
+    producer_attributes,
     scalar,
-    settings,
     source_of,
 )
 
@@ -40,7 +40,7 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
         x = inputs_of(producer(x))[0]
     convolutions = [step for step in steps if op_of(step) == "Conv"]
     result = source_of(x, "space_to_batch")
-    if result is None or settings(x)["blocks"] != blocks or len(convolutions) != 1:
+    if result is None or producer_attributes(x)["blocks"] != blocks or len(convolutions) != 1:
         return None
     (conv,) = convolutions
     if not _is_plain(conv):
@@ -56,7 +56,7 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
         return None
 
     spatial = roles[steps.index(conv)][2:]
-    attributes = settings(conv) | {"dilations": [1 if role is None else blocks[role] for role in spatial]}
+    attributes = producer_attributes(conv) | {"dilations": [1 if role is None else blocks[role] for role in spatial]}
     for step in steps:
         operands = [result, *inputs_of(producer(step))[1:]]
         result = op.Conv(*operands, **attributes) if step == conv else repeat(producer(step), operands)[0]
@@ -65,7 +65,7 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
 
 def _is_plain(conv: Tensor) -> bool:
     """No strides, dilations or padding."""
-    attributes = settings(conv)
+    attributes = producer_attributes(conv)
     is_dense = {*attributes.get("strides", ()), *attributes.get("dilations", ())} <= {1}
     return is_dense and not any(attributes.get("pads", ())) and _pads_explicitly(conv)
 
@@ -80,7 +80,7 @@ def _followed(roles: Roles, y: Tensor) -> Roles | None:
     if op_type == "Conv":
         return roles if roles[:2] == [_BATCH, None] else None
     if op_type == "Transpose":
-        return [roles[axis] for axis in settings(y).get("perm", range(y.rank)[::-1])]
+        return [roles[axis] for axis in producer_attributes(y).get("perm", range(y.rank)[::-1])]
     listed = numbers(parts_of(y, 2, op_type)[1])
     if listed is None:
         return None
@@ -97,7 +97,7 @@ def _spatial_zeros(x: Tensor) -> Array | None:
     pads = numbers(given)
     if pads is None or axes is not None or 0 in source.shape:
         return None
-    if settings(x).get("mode", "constant") != "constant" or (value is not None and scalar(value) != 0):
+    if producer_attributes(x).get("mode", "constant") != "constant" or (value is not None and scalar(value) != 0):
         return None
     by_axis = pads.reshape(2, -1)
     return None if by_axis[:, :2].any() or (by_axis < 0).any() else by_axis[:, 2:].ravel()
@@ -106,7 +106,7 @@ def _spatial_zeros(x: Tensor) -> Array | None:
 @rules.on("Conv", "MaxPool")
 def _padded(y: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor | None:
     zeros = _spatial_zeros(x)
-    attributes = {} if zeros is None else settings(y)
+    attributes = {} if zeros is None else producer_attributes(y)
     if zeros is None or not _pads_explicitly(y) or attributes.get("ceil_mode"):
         return None
     source = made_by(x, "Pad")[0]
@@ -133,7 +133,7 @@ def _cropped(
         return None
     if steps is not None and (steps.const is None or (steps.const != 1).any()):
         return None
-    attributes = settings(x)
+    attributes = producer_attributes(x)
     if "pads" not in attributes or not dims.is_static(x.shape[1:] + y.shape[1:]) or 0 in y.shape:
         return None
     cuts = np.zeros((2, x.rank), np.int64)
