@@ -13,7 +13,7 @@ import numpy as np
 
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, where, zeros_like
 from graphport.maths.axes import Size
-from graphport.maths.complex import adjoint, conj, imag, modulus, real, squared_modulus
+from graphport.maths.complex import adjoint, conj, imag, is_complex, modulus, real, squared_modulus
 
 _SWEEPS = 40  # Jacobi's method converges quadratically, and needs about ten
 _MOST_ROOT_STEPS = 200
@@ -37,6 +37,11 @@ def tridiagonal_product(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -
     from_above = concat([above[..., :-1, :] * b[..., 1:, :], blank_row], -2)
     from_below = concat([blank_row, below[..., 1:, :] * b[..., :-1, :]], -2)
     return (from_above + main * b + from_below).assume(b.shape)
+
+
+def doubled(a: Tensor) -> Tensor:
+    """In double precision, where a factorization adds no error of its own to that of a narrower result."""
+    return a.astype(np.complex128 if is_complex(a) else np.float64)
 
 
 def eye(rows: Size, columns: Size) -> Tensor:

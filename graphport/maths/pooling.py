@@ -51,8 +51,12 @@ def empty_result(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor | N
 
 
 def whole_windows(pooled: Tensor, x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
-    """A pool of `x`, less the window that onnxruntime makes up for an input a little shorter than the kernel."""
-    if not window.is_static:
+    """A pool of `x`, less the window that onnxruntime makes up for an input a little shorter than the kernel.
+
+    The feature maps of an image are left alone: to cut them would take them out of onnxruntime's blocked layout.
+    """
+    is_image_layer = sum(size != 1 for size in x.shape[2:]) > 1 and not may_mark_gaps(x)
+    if is_image_layer or not window.is_static:
         return pooled
     counts = window.output_sizes(sizes(x, 2), kernel)
     crops = []

@@ -18,7 +18,7 @@ from graphport.passes import native
 from graphport.passes.complex import split_complex
 from graphport.passes.contrib import expand_contrib
 from graphport.passes.freeze import Folding, freeze, hoist_weights
-from graphport.passes.fusions import affine, einsum, recurrent, strides, windows
+from graphport.passes.fusions import affine, einsum, recurrent, softmax, strides, windows
 from graphport.passes.fusions.formulas import Formulas
 from graphport.passes.gradient_stops import is_stop, read_stops
 from graphport.passes.integers import suit_integer_kernels
@@ -153,4 +153,4 @@ def simplify(graph: Graph, *more: Rule) -> None:
 
 def recognize(graph: Graph) -> None:
     """In a simplified graph, find the spelled-out forms of GELU, layer norm, LSTM and the like."""
-    rewrite(graph, first_of(Formulas(), einsum.rules, windows.dilations, recurrent.fuse_loop))
+    rewrite(graph, first_of(Formulas(), softmax.rules, einsum.rules, windows.dilations, recurrent.fuse_loop))

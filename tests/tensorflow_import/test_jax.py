@@ -57,6 +57,23 @@ def pool(x, init, combine, padding="SAME", **options):
     return lax.reduce_window(x, init, combine, (1, 3, 2, 1), (1, 2, 2, 1), padding, **options)
 
 
+def linear_algebra(x):
+    a = x[:, :4, :4, 0]
+    definite = a @ a.mT + jnp.eye(4)
+    u, s, vt = jnp.linalg.svd(x[..., 0], full_matrices=False)
+    values, vectors = jnp.linalg.eigh(definite)
+    return [
+        jnp.linalg.solve(a, x[:, :4, 5]),
+        jnp.linalg.inv(definite),
+        *jnp.linalg.slogdet(a),
+        jnp.linalg.cholesky(definite),
+        jnp.linalg.cholesky(-definite),
+        jnp.linalg.svdvals(x[..., 1]),
+        u * s[:, None] ** 2 @ vt,
+        vectors / values[:, None] @ vectors.mT,
+    ]
+
+
 ROWS = np.array([2, -1, 0, 9, 2], np.int32)
 FUNCTIONS = {
     "elementary": (
@@ -150,11 +167,12 @@ FUNCTIONS = {
         X,
     ),
     "spectra": (lambda x: [abs(jnp.fft.rfft(x)), jnp.fft.irfft(jnp.fft.rfft(x) * (1 + 2j)), jnp.fft.fft(x).imag], X),
+    "linear algebra": (linear_algebra, IMAGES),
     "random numbers": (lambda x: x + jax.random.normal(jax.random.key(1), x.shape), X),
     "half precision": (lambda x: (x.astype(jnp.bfloat16) * jnp.arange(6, dtype=jnp.bfloat16)).astype(jnp.float32), X),
     "resize": (lambda x: jax.image.resize(x, (x.shape[0], 5, 12, 4), "bilinear"), IMAGES),
 }
-QUICK = ("hostile", "gathers", "convolutions", "control flow")
+QUICK = ("gathers", "convolutions")
 
 
 @pytest.mark.parametrize("is_polymorphic", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -255,6 +273,30 @@ def test_broadcasts_are_not_carried_out():
     assert "Expand" not in {node.op_type for node in graph.nodes()}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "op_type"), [(jax.nn.softmax, "Softmax"), (jax.nn.log_softmax, "LogSoftmax")])
+def test_softmax_is_one_op(function, op_type, tmp_path):
+    logits = np.concatenate(
+        [X[:, :4], HOSTILE, [[np.nan, 1, 2, 3], [-np.inf] * 4, [-np.inf, 0, 1, 2]]], dtype=np.float32
+    )
+    gp.save(agrees(function, logits), tmp_path / "model.onnx")
+    assert {node.op_type for node in gp.load(tmp_path / "model.onnx").nodes()} - {"Identity"} == {op_type}
+
+
+@pytest.mark.slow
+def test_gradients_follow_the_saved_backward_function(tmp_path):
+    apply, parameters = trained("cnn")
+    module = tf.Module()
+    converted = jax2tf.convert(lambda x: apply(parameters, x))
+    module.serve = tf.function(converted, input_signature=[tf.TensorSpec(IMAGES.shape, name="x")], autograph=False)
+    tf.saved_model.save(module, tmp_path / "jax", signatures=module.serve)
+    backward = gp.grad(gp.load(tmp_path / "jax"), of="output_0", wrt=["x"])
+    found = gp.Session(backward).run({"x": IMAGES})["x_grad"]
+    expected = jax.grad(lambda x: apply(parameters, x).sum())(IMAGES)
+    assert_close([found], [np.asarray(expected)])
+
+
+@pytest.mark.slow
 def test_a_module_for_several_platforms():
     def function(x):
         return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
@@ -262,6 +304,7 @@ def test_a_module_for_several_platforms():
     agrees(function, X, native_serialization_platforms=["cuda", "cpu"])
 
 
+@pytest.mark.slow
 def test_shapes_that_it_was_not_exported_for_fail():
     graph = imported(lambda x: x.reshape(-1, 12), X, shapes=["2*b, _"])
     with pytest.raises(gp.GraphportError):
@@ -271,9 +314,10 @@ def test_shapes_that_it_was_not_exported_for_fail():
         run(graph, {graph.inputs[0].name: X, graph.inputs[1].name: X[:1]}, export=False)
 
 
+@pytest.mark.slow
 def test_every_unknown_operation_is_named():
-    with pytest.raises(gp.Unsupported, match=r"lapack_sgesdd.*lapack_ssyevd"):
-        imported(lambda x: [jnp.linalg.svd(x)[1], jnp.linalg.eigvalsh(x[:, :4])], X)
+    with pytest.raises(gp.Unsupported, match=r"lapack_sgeev.*lapack_sgeqrf"):
+        imported(lambda x: [jnp.linalg.qr(x)[1], abs(jnp.linalg.eigvals(x[:, :4]))], X)
 
 
 def test_without_jax_the_error_says_how_to_get_it(monkeypatch):

@@ -8,7 +8,6 @@ from graphport.ir import Tensor, dims, op, where
 from graphport.maths import linalg
 from graphport.maths.checks import checked
 from graphport.maths.complex import adjoint as adjoint_of
-from graphport.maths.complex import is_complex
 from graphport.maths.diagonals import Band
 
 _SINGULAR = "the matrix is not invertible"
@@ -126,7 +125,7 @@ def _invertible(a: Tensor, adjoint: bool = False) -> linalg.LU:
 def _wide(x: Tensor) -> Tensor:
     if x.rank < 2:
         raise InvalidModel(f"it takes matrices, not {x}")
-    return x.astype(np.complex128 if is_complex(x) else np.float64)
+    return linalg.doubled(x)
 
 
 def _square(a: Tensor, adjoint: bool = False) -> Tensor:

@@ -20,8 +20,11 @@ def gradient_descent(variable: Variable, rate: Tensor, gradient: Tensor) -> Refe
 def momentum(
     variable: Variable, velocity: Variable, rate: Tensor, gradient: Tensor, decay: Tensor, *, use_nesterov: bool
 ) -> Reference:
-    velocity.set(v := velocity.get() * decay + gradient)
-    return _descend(variable, rate * (v * decay + gradient if use_nesterov else v))
+    direction = velocity.get() * decay + gradient
+    velocity.set(direction)
+    if use_nesterov:
+        direction = direction * decay + gradient
+    return _descend(variable, rate * direction)
 
 
 @tf_rule("ApplyAdam", "ResourceApplyAdam")
@@ -39,8 +42,12 @@ def adam(
     *,
     use_nesterov: bool,
 ) -> Reference:
-    first_moment.set(m := first_moment.get() * beta1 + gradient * (1 - beta1))
-    second_moment.set(v := second_moment.get() * beta2 + gradient * gradient * (1 - beta2))
-    direction = m * beta1 + gradient * (1 - beta1) if use_nesterov else m
+    direction = first_moment.get() * beta1 + gradient * (1 - beta1)
+    mean_square = second_moment.get() * beta2 + gradient * gradient * (1 - beta2)
+    first_moment.set(direction)
+    second_moment.set(mean_square)
+    if use_nesterov:
+        direction = direction * beta1 + gradient * (1 - beta1)
     # Epsilon is added before the bias correction, which is folded into the rate.
-    return _descend(variable, rate * op.Sqrt(1 - beta2_power) / (1 - beta1_power) * direction / (op.Sqrt(v) + epsilon))
+    corrected_rate = rate * op.Sqrt(1 - beta2_power) / (1 - beta1_power)
+    return _descend(variable, corrected_rate * direction / (op.Sqrt(mean_square) + epsilon))

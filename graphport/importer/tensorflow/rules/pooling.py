@@ -50,10 +50,9 @@ def pool(
     empty = pooling.empty_result(x, kernel, window)
     if empty is not None:
         return order.leave(empty)
-    if is_max:
-        x = pooling.without_gaps(x)
+    source = pooling.without_gaps(x) if is_max else x
     reduce = pooling.max_pool if is_max else pooling.average_pool
-    y = reduce(x, kernel, window)
+    y = reduce(source, kernel, window)
     return order.leave(pooling.whole_windows(y, x, kernel, window))
 
 

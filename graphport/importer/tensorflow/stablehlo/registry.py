@@ -1,7 +1,7 @@
 """The table of StableHLO's operations. `importer.driver` has the basics of a rule.
 
 - Attributes are decoded as `reader` does it. One that is absent takes the rule's default.
-- Three more keywords are on offer: `types` (the results'), `regions` and `translator`.
+- More keywords are on offer: `types` (the results'), `regions`, a custom call's `options`, and `translator`.
 - A `custom_call` is entered as "@target", and a `composite` may be as "@name"; else its decomposition is used.
 - The operands of an `ELEMENTWISE` rule may lack the axes along which they are only repeated.
 """

@@ -91,7 +91,8 @@ class Translator:
             raise Unsupported(f"its module has a {name} where only elementwise operations are supported")
         rule = ELEMENTWISE.get(name) or RULES[name]
         regions = [Region(self, block, values) for block in operation.regions]
-        keywords = {**operation.attributes, "types": types, "regions": regions, "translator": self}
+        options = operation.attributes.get("mhlo.backend_config")
+        keywords = {**operation.attributes, "options": options, "types": types, "regions": regions, "translator": self}
         try:
             rule.refuse_unread(operation.attributes, _DEFAULTS)
             if name in ELEMENTWISE:

@@ -91,6 +91,8 @@ ELEMENTWISE.add(
 
 @ELEMENTWISE.on("maximum")
 def maximum(x: Tensor, y: Tensor) -> Tensor:
+    if x.rank == 0 and Monoid.MAX.is_neutral(x):
+        return y
     is_relu = is_float(x.dtype) and y.const is not None and y.rank == 0 and y.const == 0
     return op.Relu(x) if is_relu else Monoid.MAX.combine(x, y)
 
