@@ -17,6 +17,7 @@ from graphport.exporter.tensorflow import TARGET
 from graphport.exporter.tensorflow.kernels import KERNELS
 from graphport.ir.rules import Rule
 from graphport.schemas.tensorflow.dtypes import encode_dtype
+from tests.export_cases.drawn import FAMILIES, drawn
 from tests.export_cases.one_op import assert_same, each, expected, ints, model_of, row
 from tests.export_cases.rows import ROWS
 from tests.models import model
@@ -229,3 +230,13 @@ def test_padded_channels_beside_a_convolution(rng, tmp_path):
     )
     feeds = {"x": rng.normal(size=(1, 4, 8, 8)).astype("f")}
     assert_same(serve(loaded(proto, tmp_path), feeds), expected(proto, feeds))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_attributes(family, rng, tmp_path):
+    for case in drawn(family, 6):
+        proto, feeds = model_of(case, rng, dynamic=False)
+        check(proto, feeds, tmp_path)
+        for size in proto.graph.input[0].type.tensor_type.shape.dim:
+            size.ClearField("dim_value")
+        check(proto, feeds, tmp_path)

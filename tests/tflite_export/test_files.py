@@ -163,3 +163,16 @@ def test_tensorflow_models(name, shared, tmp_path):
     folder = shared / "cases" / "models" / name
     path = written(folder / json.loads((folder / "case.json").read_text())["model"], tmp_path)
     assert_same(runner(path)(dict(np.load(folder / "inputs.npz"))), dict(np.load(folder / "expected.npz")), 1e-3)
+
+
+def test_arithmetic_on_sizes_does_not_overflow(tmp_path):
+    proto = model("""g (float[n] x) => (int64[1] square, int64[1] scaled) <int64 up = {44100}, int64 down = {160}> {
+        n = Shape(x)  square = Mul(n, n)  more = Mul(n, up)  scaled = Div(more, down) }""")
+    check(proto, {"x": np.zeros(100_000, "f")}, tmp_path)
+
+
+def test_sizes_that_only_make_a_shape_are_multiplied_without_casts(tmp_path):
+    proto = model("""g (float[n, t, 24] x) => (float[m, t, 2] y) <int64[1] heads = {12}, int64[1] each = {2}> {
+        n = Shape<end=1>(x)  t = Shape<start=1, end=2>(x)  rows = Mul(n, heads)
+        target = Concat<axis=0>(rows, t, each)  y = Reshape(x, target) }""")
+    assert "CAST" not in operators(check(proto, {"x": random(2, 5, 24)}, tmp_path))

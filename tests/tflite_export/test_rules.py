@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphport as gp
+from tests.export_cases.drawn import FAMILIES, drawn
 from tests.export_cases.one_op import each, floats, ints, model_of, row
 from tests.export_cases.rows import ARITHMETIC, LAYERS, MOVEMENT, QUANTIZED, RESIZING, whole
 from tests.tflite_export.helper import check, decoded, written
@@ -41,6 +42,7 @@ OWN_ROWS = [
     row("CumProd", (3, 5), np.int64(1), opset=26, reverse=1, exclusive=1, reference=True),
     row("ConvInteger", *(whole(np.uint8, 1, 500, 3, 3, low=250, high=256) for _ in range(2))),
     row("Unique", floats(3, 1, 3, 2), outputs=4),
+    row("Slice", (4, 3), ints(1), ints(0), ints(1)),
     row("Add", TALL, (3, 1, 2, 1, 1, 2)),
     row("Transpose", TALL, perm=[6, 3, 4, 0, 2, 5, 1]),
     row("Transpose", (2,) * 7, perm=[6, 4, 2, 0, 5, 3, 1]),
@@ -64,7 +66,7 @@ def refusal_of(case, dynamic):
     return "computed" if dynamic and (case.op_type == "DFT" or takes_axes) else None
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["stored", "fed"])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["stored", "fed"])
 @pytest.mark.parametrize("case", [*LAYERS, *RESIZING, *ARITHMETIC, *MOVEMENT, *QUANTIZED, *OWN_ROWS], ids=str)
 def test_rule(case, dynamic, rng, tmp_path):
     proto, feeds = model_of(case, rng, dynamic)
@@ -99,3 +101,13 @@ def test_types_that_the_kernels_lack(case, dtype, rng, tmp_path):
     inputs = [rng.integers(1, 9, x).astype(dtype) if isinstance(x, tuple) else x for x in case.inputs]
     proto, feeds = model_of(replace(case, inputs=inputs, opset=28), rng, dynamic=True)
     check(proto, feeds, tmp_path, reference=True, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_attributes(family, rng, tmp_path):
+    for case in drawn(family, 16):
+        proto, feeds = model_of(case, rng, dynamic=False)
+        check(proto, feeds, tmp_path)
+        for size in proto.graph.input[0].type.tensor_type.shape.dim:
+            size.ClearField("dim_value")
+        check(proto, feeds, tmp_path)

@@ -17,7 +17,8 @@ from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat
 from graphport.ir.rules import op_set
 from graphport.ir.signatures import signature
 from graphport.ir.tensor import builder_of
-from graphport.passes.decompose.facts import is_size
+from graphport.maths.checks import is_never_negative
+from graphport.passes.decompose.facts import gives_size
 
 _FLOAT = dtype_set("float32")
 _NUMBERS = dtype_set("float32 int32 int64")
@@ -43,6 +44,9 @@ _ORDERING = op_set("Clip Greater GreaterOrEqual Less LessOrEqual Max Min ReduceM
 # These give no integer that lies beyond their inputs' range.
 _CONTAINED = _MOVING | _ORDERING | op_set("Equal Range Reshape Squeeze Unsqueeze")
 _ARITHMETIC = op_set("Abs Add Div Mod Mul Neg ReduceProd ReduceSum Sub")
+_SHAPE_INPUTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
+_ON_THE_WAY = op_set("Concat Mul Reshape Squeeze Unsqueeze Where")
+_REACH = 6  # nodes
 
 
 def refuse_strings(node: ir.Node) -> None:
@@ -84,9 +88,20 @@ def _narrowed(node: ir.Node) -> list[Tensor] | None:
     data = [inputs_of(node)[index] for index in positions]
     if data[0].dtype != np.int64 or any(_as_narrow(x) is None for x in data):
         return None
-    if not is_contained and not all(map(is_size, data)):
+    is_division = node.op_type in ("Div", "Mod") and is_never_negative(data[1])
+    if not (is_contained or is_division or gives_size(node) or _becomes_a_size(node, _REACH)):
         return None
     return _in_other_type(node, positions, _narrow, lambda y: y.astype(np.int64))
+
+
+def _becomes_a_size(node: ir.Node, depth: int) -> bool:
+    """Whether the result, or a multiple of it, goes into the shape of a tensor. Those fit in 32 bits."""
+    for reader, index in node.outputs[0].uses():
+        if _SHAPE_INPUTS.get(reader.op_type) == index:
+            return True
+        if depth and reader.op_type in _ON_THE_WAY and _becomes_a_size(reader, depth - 1):
+            return True
+    return False
 
 
 def _narrow(x: Tensor) -> Tensor:

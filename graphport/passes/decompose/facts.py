@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,12 +11,12 @@ from graphport.ir import Tensor, values
 from graphport.ir.rules import op_set
 from graphport.maths.checks import assume_never_negative, is_never_negative
 
-_SIZE = "is_size"  # in a value's `meta`
-_LARGEST_FACTOR = 2**12
+_MULTIPLE = "multiple_of_an_axis"  # in a value's `meta`: at most so many times the length of an axis
+_LARGEST_MULTIPLE = 8
 _LARGEST_TERM = 2**24
 
 _MOVING = op_set("Expand Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze")
-_ADDING = op_set("Abs Add Cast Clip Concat Div Max Min Mod Neg Range Sub")
+_NOT_GROWING = op_set("Abs Cast Clip Concat Div Max Min Mod Neg Range")
 
 
 def pass_on_facts(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
@@ -25,26 +27,47 @@ def pass_on_facts(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
         new.meta.setdefault("items", old.meta["items"])
     if is_never_negative(Tensor(old)):
         assume_never_negative(Tensor(new))
-    if old.meta.get(_SIZE) or _gives_sizes(node):
-        new.meta[_SIZE] = True
+    multiple = min(_multiple_in(old), _multiple_from(node))
+    if multiple <= _LARGEST_MULTIPLE:
+        new.meta[_MULTIPLE] = multiple
 
 
 def is_size(x: Tensor) -> bool:
-    """Whether `x` is worked out from the lengths of axes, none multiplied by another, and so fits in 32 bits."""
-    return bool(x.value.meta.get(_SIZE)) or _is_below(x.value, _LARGEST_TERM)
+    """Whether `x` is no more than a few times the length of an axis, and so fits in 32 bits."""
+    return _multiple_in(x.value) <= _LARGEST_MULTIPLE
 
 
-def _gives_sizes(node: ir.Node) -> bool:
+def gives_size(node: ir.Node) -> bool:
+    """The same for a node's result."""
+    return _multiple_from(node) <= _LARGEST_MULTIPLE
+
+
+def _multiple_in(value: ir.Value) -> float:
+    if _magnitude(value) < _LARGEST_TERM:
+        return 1
+    multiple: float = value.meta.get(_MULTIPLE, math.inf)
+    return multiple
+
+
+def _multiple_from(node: ir.Node) -> float:
     operands = [value for value in node.inputs if value is not None]
-    if node.op_type == "Mul" and not any(_is_below(value, _LARGEST_FACTOR) for value in operands):
-        return False
+    if node.op_type == "Shape":
+        return 1
     if node.op_type in _MOVING:
-        return is_size(Tensor(operands[0]))
-    if node.op_type in _ADDING or node.op_type == "Mul":
-        return all(is_size(Tensor(value)) for value in operands)
-    return node.op_type == "Shape"
+        return _multiple_in(operands[0])
+    if node.op_type in _NOT_GROWING:
+        return max(map(_multiple_in, operands))
+    if node.op_type in ("Add", "Sub"):
+        return sum(map(_multiple_in, operands))
+    if node.op_type == "Mul":
+        a, b = operands
+        return min(_multiple_in(a) * _magnitude(b), _multiple_in(b) * _magnitude(a))
+    return math.inf
 
 
-def _is_below(value: ir.Value, limit: int) -> bool:
+def _magnitude(value: ir.Value) -> float:
+    """A bound on constant integers, which is at least 1."""
     array = values.const(value)
-    return array is not None and array.dtype.kind in "iu" and bool((np.abs(array.astype(np.float64)) < limit).all())
+    if array is None or array.dtype.kind not in "iu":
+        return math.inf
+    return float(np.abs(array.astype(np.float64)).max(initial=1))

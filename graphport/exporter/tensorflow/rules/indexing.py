@@ -7,7 +7,14 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import early_rule, rule
 from graphport.ir import Tensor, concat, dims, op, values
-from graphport.passes.decompose.indexing import from_the_front, length_of, ranks_of, unique_results, with_scattered_nans
+from graphport.passes.decompose.indexing import (
+    from_the_front,
+    length_of,
+    ranks_of,
+    unique_results,
+    valid_indices,
+    with_scattered_nans,
+)
 
 _SCATTERS = {
     "none": "TensorScatterUpdate",
@@ -26,9 +33,10 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @rule("ScatterND")
 def scatter_rows(x: Tensor, column: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if reduction == "mul":  # whose op would skip a negative index
+        rows = valid_indices(column.squeeze(1), x.dim(0))
+        return x * tf.UnsortedSegmentProd(updates, rows, x.dim(0)).assume(x.known_shape)
     places = from_the_front(column, x.dim(0))
-    if reduction == "mul":
-        return x * tf.UnsortedSegmentProd(updates, places.squeeze(1), x.dim(0)).assume(x.known_shape)
     if x.known_shape is None or not dims.static_size(x.shape[1:]):  # TensorFlow refuses to write rows that are empty
         count = places.size() * op.Min(x.size(), 1)
         y = emit(_SCATTERS[reduction], x, places[:count], updates[:count])

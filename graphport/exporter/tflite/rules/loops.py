@@ -105,9 +105,10 @@ def _dealt(states: Sequence[Tensor], stacks: Sequence[_Stack]) -> list[list[Tens
 def _stack_for(item: Tensor, trips: Tensor | None, first: Sequence[Tensor], body: ir.Graph) -> _Stack:
     outer = [*first, *(Tensor(value) for node in body for value in values.reads(node) if _is_outside(value, body))]
     sizes = [_size_outside(size, outer) for size in item.shape]
-    if trips is None or any(size is None for size in sizes) or item.dtype not in (np.float32, np.int32, np.bool_):
+    known = [size for size in sizes if size is not None]
+    if trips is None or len(known) < len(sizes) or item.dtype not in (np.float32, np.int32, np.bool_):
         return _Growing(item.shape, item.dtype)
-    return _Preallocated(trips, vector(sizes), item.dtype)
+    return _Preallocated(trips, vector(known), item.dtype)
 
 
 def _is_outside(value: ir.Value, body: ir.Graph) -> bool:

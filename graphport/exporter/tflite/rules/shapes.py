@@ -12,7 +12,7 @@ from graphport.exporter.tflite.registry import rule
 from graphport.ir import Array, Shape, Tensor, arange, concat, constant, dims, op, where
 from graphport.passes.decompose.indexing import from_the_front, length_of, valid_indices, with_scattered_nans
 from graphport.passes.decompose.padding import is_zero_fill, mirror_mode, pad_pairs
-from graphport.passes.decompose.shapes import Slices, reachable_limit
+from graphport.passes.decompose.shapes import Slices, StridedSlice, reachable_limit
 
 _FILLED = (np.bool_, np.int32, np.int64, np.float32)
 _SEGMENT_OPERATORS = {"max": "UNSORTED_SEGMENT_MAX", "min": "UNSORTED_SEGMENT_MIN", "mul": "UNSORTED_SEGMENT_PROD"}
@@ -108,8 +108,17 @@ def strided_slice(
 ) -> Tensor:
     slices = Slices.of(x, starts, ends, axes, steps)
     bounds = slices.for_every_axis(x) if slices.axes.const is None else slices.for_leading_axes(x, x.rank)
-    operands = [_saturated(numbers) for numbers in (bounds.starts, bounds.ends, bounds.steps)]
+    operands = [_saturated(numbers) for numbers in (bounds.starts, _unmistakable_ends(bounds), bounds.steps)]
     return _moved("STRIDED_SLICE", x, *operands, begin_mask=bounds.begin_mask, end_mask=bounds.end_mask)
+
+
+def _unmistakable_ends(bounds: StridedSlice) -> Tensor:
+    """The default delegate takes a constant end of 0 to mean the end of the axis, so one before any axis is given."""
+    if bounds.ends.const is None or bounds.steps.const is None:
+        return bounds.ends
+    is_masked = (bounds.end_mask >> np.arange(bounds.ends.const.size)) & 1 == 1
+    is_empty = (bounds.ends.const == 0) & (bounds.steps.const > 0) & ~is_masked
+    return constant(np.where(is_empty, -_FARTHEST, bounds.ends.const))
 
 
 def _saturated(bounds: Tensor) -> Tensor:
