@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphport.ir import Array, Shape, Tensor, arange, constant, dims, op, own_op
+from graphport.ir import Array, Shape, Tensor, arange, constant, dims, op, own_op, values
 from graphport.maths.quantization import saturate
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -78,7 +78,7 @@ class Quantized:
 
     def in_bytes(self) -> Quantized:
         """With a byte for each of the integers, if they are narrower. Few kernels take those."""
-        if self.stored.dtype.kind != "V":
+        if not values.is_extension(self.stored.dtype):
             return self
         zero_point = self.quantization.zero_point.astype(np.int8)
         return Quantized(self.stored.astype(np.int8), replace(self.quantization, zero_point=zero_point))

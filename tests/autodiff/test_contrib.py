@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import graphport as gp
-from graphport.passes.contrib import EXPANSIONS, expand_contrib
+from graphport.passes.contrib import EXPANSIONS, expand_contrib, quantized
 from tests.autodiff.helper import check_differences
 from tests.models import stock
 
@@ -137,7 +137,8 @@ def test_expansion_matches_pytorch(op_type, inputs, attributes, oracle, rng):
 
 
 def test_every_expansion_has_a_row():
-    assert set(EXPANSIONS) == {row[0] for row in [*ROWS, *GPU_ROWS]}
+    """The quantized ops have no gradients, and their rows are in tests/passes."""
+    assert set(EXPANSIONS) - set(quantized.EXPANSIONS) == {row[0] for row in [*ROWS, *GPU_ROWS]}
 
 
 def test_a_variant_without_an_expansion_is_refused(rng):

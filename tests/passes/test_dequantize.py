@@ -193,3 +193,12 @@ def test_the_command_line_dequantizes(run, tmp_path):
     (tmp_path / "model.tflite").write_bytes(residual_net().bytes())
     run("convert", "model.tflite", "model.onnx", "--dequantize")
     assert_is_float(gp.load(tmp_path / "model.onnx"))
+
+
+@pytest.mark.parametrize(("zero_point", "expected"), [(128, np.tanh([-2, 9])), (0, [0, 1])])
+def test_an_activation_that_was_folded_into_a_range_comes_back(zero_point, expected):
+    with gp.GraphBuilder() as builder:
+        grid = np.float32(1 / (255 if zero_point == 0 else 128)), np.uint8(zero_point)
+        y = op.QuantizeLinear(op.Tanh(builder.input("x", np.float32, [2])), *grid)
+        graph = gp.dequantize(builder.build({"y": op.DequantizeLinear(y, *grid)}))
+    np.testing.assert_allclose(gp.Session(graph).run({"x": np.float32([-2, 9])})["y"], expected, atol=1e-6)
