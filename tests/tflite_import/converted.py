@@ -338,6 +338,20 @@ def greedy_search():
     return _module(tf.function(search), _spec(2, 4))
 
 
+@model("lists")
+def search_until_done():
+    def search(x):
+        found = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+        step = 0
+        while tf.reduce_max(tf.abs(x)) < 20:
+            x *= 2
+            found = found.write(step, x)
+            step += 1
+        return found.stack()
+
+    return _module(tf.function(search), _spec(None, 3))
+
+
 @model("float")
 def growing_loop():
     def grow(x):

@@ -34,10 +34,10 @@ def test_a_node_goes_through_tensorflow_s_rules():
     np.testing.assert_allclose(y, np.vectorize(math.erf)(np.cumprod(X[:, ::-1], 1)[:, ::-1]), atol=1e-6)
 
 
-def list_of_two(net, *items):
-    elements = flex(net, "TensorListReserve", [[-1], 2], ["VARIANT"], element_dtype=FLOAT)
+def list_of_two(net, *items, element_shape=(-1,), **options):
+    elements = flex(net, "TensorListReserve", [element_shape, 2], ["VARIANT"], element_dtype=FLOAT)
     for place, item in items:
-        elements = flex(net, "TensorListSetItem", [elements, place, item], ["VARIANT"], element_dtype=FLOAT)
+        elements = flex(net, "TensorListSetItem", [elements, place, item], ["VARIANT"], **options)
     return elements
 
 
@@ -49,6 +49,34 @@ def test_a_list_takes_the_shape_of_what_is_written_to_it():
     stacked, count, second = results(net.returning(flex(net, "TensorListStack", [elements, [-1]]), length, item))
     np.testing.assert_array_equal(stacked, [[0, 0, 0], *X])
     assert (count, second.tolist()) == (3, X[0].tolist())
+
+
+def test_a_list_of_unknown_rank_may_grow():
+    net = Net()
+    elements = list_of_two(net, (2, X), element_shape=-1, resize_if_index_out_of_bounds={"b": True})
+    joined, lengths = results(net.returning(flex(net, "TensorListConcatV2", [elements, -1, [0]], [F, np.int64])))
+    np.testing.assert_array_equal(joined, np.vstack([0 * X, 0 * X, X]))
+    assert lengths.tolist() == [2, 2, 2]
+
+
+def with_table(initializer):
+    def table(net):
+        return flex(net, "HashTableV2", [], ["RESOURCE"], shared_name={"s": b"vocabulary"})
+
+    net = Net()
+    setup = Net(net)
+    flex(setup, initializer, [table(setup), [b"red", b"blue"], [0.5, 2.0]], [])
+    net.op("CALL_ONCE", [], [], init_subgraph_index=setup.index)
+    return net.returning(flex(net, "LookupTableFindV2", [table(net), np.array([b"blue", b"pink"], object), -1.0]))
+
+
+def test_a_table_is_filled_by_the_initializer():
+    assert results(with_table("LookupTableImportV2"))[0].tolist() == [2, -1]
+
+
+def test_an_unknown_change_to_a_table_is_refused():
+    with pytest.raises(gp.Unsupported, match=r"FlexLookupTableInsertV2.*what it does to the variable or table"):
+        results(with_table("LookupTableInsertV2"))
 
 
 def test_a_list_whose_elements_differ_in_shape_fails():

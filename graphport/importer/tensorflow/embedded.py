@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidModel, Unsupported
@@ -30,13 +29,11 @@ class EmbeddedNode:
     def is_supported(self) -> bool:
         return self._proto.op in rule_names() | IDENTITIES
 
-    @property
-    def element_dtype(self) -> np.dtype:
-        """That of an op on lists."""
+    def attribute(self, name: str) -> object:
         opdef = find_op(self._proto.op)
-        if opdef is None:
-            raise InvalidModel(f"TensorFlow has no op {self._proto.op!r}")
-        return Attributes(self._proto, opdef)["element_dtype"]
+        if opdef is None or name not in opdef.attrs:
+            raise InvalidModel(f"it holds a node of the op {self._proto.op!r}, which has no attribute {name!r}")
+        return Attributes(self._proto, opdef)[name]
 
     def apply(self, builder: GraphBuilder, inputs: Sequence[Tensor], count: int) -> list[Tensor]:
         """Add what computes the node's first `count` outputs, by importing a graph that holds it alone."""

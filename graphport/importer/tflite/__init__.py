@@ -29,6 +29,7 @@ def read(path: Path, format: str, selection: Selection) -> Graph:
 
 
 def summarize(path: Path, format: str, selection: Selection) -> Summary:
+    load_rules(f"{__name__}.rules")
     file = File(path)
     model = file.model
     key = selection.signature

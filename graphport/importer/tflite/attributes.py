@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphport.errors import InvalidModel
-from graphport.importer.tflite.driver import FLEX
+from graphport.importer.tflite.driver import FLEX, RULES
 from graphport.importer.tflite.file import File
 from graphport.schemas import flatbuffer
 from graphport.schemas.tflite import tables
@@ -29,6 +29,12 @@ _MAPS = (
     "Landmarks2TransformMatrix",
     "TransformTensorBilinear",
 )
+_FLEX_TABLES = {
+    "FlexHashTableV2": "HASHTABLE",
+    "FlexInitializeTableV2": "HASHTABLE_IMPORT",
+    "FlexLookupTableFindV2": "HASHTABLE_FIND",
+    "FlexLookupTableImportV2": "HASHTABLE_IMPORT",
+}
 
 
 class Described(NamedTuple):
@@ -51,7 +57,7 @@ def _custom(code: tables.OperatorCode, data: bytes) -> Described:
     if name in CODES or name.startswith("_") or not name:  # it must not pass for a builtin
         return Described(f"CUSTOM {name}", {}, {})
     if name.startswith(FLEX):
-        return Described(name, {"node_def": _node_def(data)}, {})
+        return _flex(name, _node_def(data))
     if name in _STRUCTS:
         return Described(name, _from_struct(_STRUCTS[name], data), {})
     attributes = _from_map(data) if name in _MAPS else {}
@@ -63,6 +69,21 @@ def _node_def(data: bytes) -> bytes:
         case [_, bytes(node_def)]:
             return node_def
     raise InvalidModel("its options do not hold a TensorFlow node")
+
+
+def _flex(name: str, node_def: bytes) -> Described:
+    """Those on tables and lists have rules here, which need some of the node's attributes."""
+    if name not in RULES and name not in _FLEX_TABLES:
+        return Described(name, {"node_def": node_def}, {})
+    from graphport.importer.tensorflow.embedded import EmbeddedNode  # few models need that whole reader
+
+    node = EmbeddedNode(node_def)
+    if name == "FlexHashTableV2":
+        return Described("HASHTABLE", {"table_id": node.attribute("shared_name") or node_def}, {})
+    if name in _FLEX_TABLES:
+        return Described(_FLEX_TABLES[name], {}, {})
+    wanted = RULES[name].keywords
+    return Described(name, {key: node.attribute(key) for key in wanted}, {})
 
 
 def _from_struct(names: tuple[str, ...], data: bytes) -> dict[str, object]:

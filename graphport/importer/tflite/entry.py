@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from graphport.errors import InvalidInput, InvalidModel
 from graphport.importer.program import Program
 from graphport.importer.tflite.driver import Slot
-from graphport.importer.tflite.file import File, declared_shape, numbered
+from graphport.importer.tflite.file import File, numbered
 from graphport.importer.tflite.programs import Body, Translator
 from graphport.ir import Graph, Port
 from graphport.schemas.tflite import tables
@@ -30,7 +30,7 @@ def ports(file: File, signature: tables.Signature) -> tuple[list[Port], list[Por
 
     def port(named: tables.TensorMap) -> Port:
         tensor = numbered(tensors, named.tensor_index, "tensor")
-        return Port(named.name, DTYPES.get(tensor.type), declared_shape(tensor))
+        return Port(named.name, DTYPES.get(tensor.type), file.shape(tensor, is_port=True))
 
     return list(map(port, signature.inputs)), list(map(port, signature.outputs))
 
@@ -50,9 +50,10 @@ def main_program(file: File, key: str | None) -> Program:
 
 
 def announce_state(program: Program, graph: Graph) -> None:
+    outputs = {port.name for port in graph.outputs}
     inputs = {value.name for value in graph.model.graph.inputs}
     variables = [node.attributes["name"] for node in program.nodes if node.op == "_RESOURCE"]
-    changed = [str(name) for name in variables if f"{name}_in" in inputs and f"{name}_out" in program.outputs]
+    changed = [str(name) for name in variables if f"{name}_in" in inputs and f"{name}_out" in outputs]
     if changed:
         listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
         log.warning("The model keeps state (%s): to go on from a run, feed its NAME_out to the next as NAME_in", listed)

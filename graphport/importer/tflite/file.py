@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 _MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 40
-# Sparse tensors may stand for this many bytes in all, and this many more for each byte of the file.
-_DENSE_BYTES = 1 << 26
-_DENSE_BYTES_PER_BYTE = 200
+# Tensors may be sparse, and may share their bytes. In all they may stand for this many, and more for each in the file.
+_DECODED_BYTES = 1 << 26
+_DECODED_BYTES_PER_BYTE = 200
 
 
 class File:
@@ -39,7 +39,8 @@ class File:
         self.model: tables.Model = flatbuffer.decode(tables.MODEL, self.data)
         if self.model.version != tables.VERSION:
             raise Unsupported(f"The file has version {self.model.version} of TFLite's schema, not {tables.VERSION}")
-        self._dense_bytes_left = _DENSE_BYTES + _DENSE_BYTES_PER_BYTE * len(self.data)
+        self._bytes_left = _DECODED_BYTES + _DECODED_BYTES_PER_BYTE * len(self.data)
+        self._records_ranks = any(tensor.has_rank for graph in self.model.subgraphs for tensor in graph.tensors)
         for buffer in self.model.buffers:
             self._contents(buffer)  # so that a truncated file is refused whichever part is asked for
 
@@ -67,6 +68,7 @@ class File:
             raise Unsupported(f"the constant {tensor.name!r} is a {tensor.type.lower()}")
         count = element_count(tensor)
         data = self.buffer(tensor.buffer)
+        self._spend(data.nbytes)
         if tensor.sparsity is not None and tensor.sparsity.dim_metadata:
             self._spend(count * DTYPES[tensor.type].itemsize)
             return densified(_elements(data, tensor), tensor)
@@ -75,6 +77,14 @@ class File:
             raise InvalidModel(f"the tensor {tensor.name!r} needs {count:,} elements, but has {len(elements):,}")
         return elements[:count].reshape(tensor.shape)
 
+    def shape(self, tensor: tables.Tensor, is_port: bool) -> tuple[int | None, ...] | None:
+        """With None for a size that may vary, or for an unknown rank. Old files do not tell that from a scalar's."""
+        sizes = tensor.shape_signature or tensor.shape
+        if not sizes and not tensor.has_rank and (self._records_ranks or not is_port):
+            return None
+        _require_plausible([1 if size == -1 else size for size in sizes], tensor.name)
+        return tuple(None if size == -1 else size for size in sizes)
+
     def quantization(self, tensor: tables.Tensor, subgraph: tables.Subgraph) -> Quantization | None:
         """None for a tensor whose numbers stand for themselves."""
         given = tensor.quantization
@@ -82,6 +92,7 @@ class File:
             return None
         if given.details is not None:
             return self._blockwise(tensor, given.details, subgraph)
+        self._spend(given.scale.nbytes + given.zero_point.nbytes)
         if not given.scale.any():
             return None
         zero_point = given.zero_point if given.zero_point.size else np.zeros(1, np.int64)
@@ -118,23 +129,16 @@ class File:
             )
         return np.frombuffer(self.data, np.uint8, size, offset)
 
-    def _spend(self, dense_bytes: int) -> None:
-        self._dense_bytes_left -= dense_bytes
-        if self._dense_bytes_left < 0:
-            raise InvalidModel(f"the sparse tensors would take over {_DENSE_BYTES_PER_BYTE} times the file's size")
+    def _spend(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise InvalidModel(f"the tensors would take over {_DECODED_BYTES_PER_BYTE} times the file's size")
 
 
 def numbered(items: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(items):
         raise InvalidModel(f"The file is damaged: it refers to {what} {index}, but has only {len(items)}")
     return items[index]
-
-
-def declared_shape(tensor: tables.Tensor) -> tuple[int | None, ...]:
-    """With None for a size that may vary."""
-    sizes = tensor.shape_signature or tensor.shape
-    _require_plausible([size for size in sizes if size != -1], tensor.name)
-    return tuple(None if size == -1 else size for size in sizes)
 
 
 def element_count(tensor: tables.Tensor) -> int:

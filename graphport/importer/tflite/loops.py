@@ -25,6 +25,7 @@ class _RowWrite(NamedTuple):
     row: str  # the tensor that is written
     has_axis: bool  # whether it has the array's first axis, with size 1
     is_counted: bool  # whether its place is the iteration number; otherwise it is 0
+    may_grow: bool = False
 
 
 def import_loop(driver: DataflowDriver, condition: Program, body: Program, initial: Sequence[Tensor]) -> list[Tensor]:
@@ -170,7 +171,8 @@ class _Loop:
 
         target, place, item = body.operands(result, 3, "FlexTensorListSetItem")
         if target == array and body.uses[array] == 1 and (place in counters or body.is_all(place, 0)):
-            return _RowWrite(item, has_axis=False, is_counted=place in counters)
+            may_grow = bool(body.program.producers[result].attributes["resize_if_index_out_of_bounds"])
+            return _RowWrite(item, has_axis=False, is_counted=place in counters, may_grow=may_grow)
 
         # The converter turns a list of fixed shape into a tensor, which it cuts around the place and joins again.
         before, row, after = body.operands(result, 3, "CONCATENATION")
@@ -206,6 +208,8 @@ class _Loop:
         array = with_elements_like(array, rows.dims(1))
         if not write.is_counted:
             return concat([concat([array[:1], rows])[-1:], array[1:]])
+        if write.may_grow:
+            return concat([rows, array[rows.dim(0) :]])
         rows = checked(rows, rows.dim(0) <= array.dim(0), "the loop writes past the end of its array")
         return concat([rows, array[rows.dim(0) :]]).assume([array.shape[0], *rows.shape[1:]])
 
@@ -214,6 +218,8 @@ def with_elements_like(array: Tensor, sizes: Tensor) -> Tensor:
     """A list whose elements have these sizes. Until something is written to it, those that it does not know are 0."""
     if sizes.items is not None and tuple(sizes.items) == array.shape[1:]:
         return array
+    if array.shape[1:] == (0,):  # not even their rank is known
+        return zeros([array.dim(0), sizes], array.dtype)
     present = array.dims(1)
     array = checked(array, present.eq(sizes) | present.eq(0), "a list's elements must all have the same shape")
     amounts = concat([zeros(array.rank + 1, np.int64), op.Max(sizes - present, 0)])

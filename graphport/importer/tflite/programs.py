@@ -17,7 +17,7 @@ from graphport.importer.dataflow import DEEPEST
 from graphport.importer.program import Program, Stored
 from graphport.importer.tflite.attributes import describe
 from graphport.importer.tflite.driver import Operation, Slot
-from graphport.importer.tflite.file import File, declared_shape, element_count, numbered
+from graphport.importer.tflite.file import File, element_count, numbered
 from graphport.ir import Port
 from graphport.ir.values import SMALL, is_float
 from graphport.schemas.tflite import tables
@@ -25,6 +25,7 @@ from graphport.schemas.tflite.dtypes import DTYPES
 
 NODELESS_OPS = frozenset({"VAR_HANDLE", "HASHTABLE", "CALL_ONCE"})
 
+_READS = ("READ_VARIABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE")
 _WRITES = ("ASSIGN_VARIABLE", "HASHTABLE_IMPORT")
 _SHARED_FROM = 1 << 16  # bytes; the converter also stores smaller weights once if they happen to be equal
 _MOST_STATE = 1 << 26  # elements of a recurrent layer's state, which the file only declares
@@ -60,6 +61,7 @@ class Translator:
         self.resources: dict[Hashable, Resource] = {}
         self.stored: dict[Hashable, Stored] = {}
         self.most_steps = _MOST_STEPS + 50 * sum(len(subgraph.operators) for subgraph in file.model.subgraphs)
+        self._resource_names: set[str] = set()
         self._done: dict[Hashable, Body] = {}
         self._open: list[int] = []
 
@@ -80,7 +82,7 @@ class Translator:
 
     def resource(self, key: Hashable, new: Resource) -> Resource:
         if key not in self.resources:
-            new.name = _unique(new.name, {known.name for known in self.resources.values()})
+            new.name = _unique(new.name, self._resource_names)
             self.resources[key] = new
         return self.resources[key]
 
@@ -113,6 +115,7 @@ class Body:
 
         self._names: set[str] = set()
         self._node_names: set[str] = set()
+        self._ports = {*self.subgraph.inputs, *self.subgraph.outputs}
         self._computed = {*self.subgraph.inputs, *(n for operator in self.subgraph.operators for n in operator.outputs)}
         self.slots = [self._slot(number, tensor) for number, tensor in enumerate(self.subgraph.tensors)]
         for operator in self.subgraph.operators:
@@ -161,9 +164,8 @@ class Body:
 
     def _slot(self, number: int, tensor: tables.Tensor) -> Slot:
         name = _unique(tensor.name or f"tensor_{number}", self._names)
-        return Slot(
-            name, DTYPES.get(tensor.type), declared_shape(tensor), self.file.quantization(tensor, self.subgraph)
-        )
+        shape = self.file.shape(tensor, is_port=number in self._ports)
+        return Slot(name, DTYPES.get(tensor.type), shape, self.file.quantization(tensor, self.subgraph))
 
     def _constant(self, slot: Slot, tensor: tables.Tensor) -> Stored:
         key: tuple[Hashable, ...] = (tensor.buffer, tensor.type, tuple(tensor.shape))
@@ -283,6 +285,8 @@ class Body:
         if any("subgraph_ind" in name for name in step.attributes):
             self._connect_subgraphs(step, operator)
             return True
+        if step.op not in _READS and any(number in self.handles for number in operator.inputs):
+            raise Unsupported("graphport does not know what it does to the variable or table that it is given")
         step.inputs = [None if number == tables.ABSENT else self.read(number) for number in operator.inputs]
         for position in _STATE_INPUTS.get(step.op, ()):
             number = numbered(operator.inputs, position, "input")
