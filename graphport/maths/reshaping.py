@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphport.errors import InvalidModel
 from graphport.ir import Dim, Shape, Tensor, arange, concat, constant, dims, full, op, vector, where
 from graphport.ir.values import is_float
 from graphport.maths.axes import Size, entries, from_front, index, length, ranked, scalar
+from graphport.maths.checks import checked
 
 Target = list[Dim | None]  # what is known of the sizes that a reshape asks for
 
@@ -97,6 +100,8 @@ def transpose(x: Tensor, perm: Tensor) -> Tensor:
     if perm.known is not None:
         return x.transpose(perm.known) if x.rank > 1 else x
     # ONNX's permutation is an attribute, so find where each element comes from.
+    uses = (index(perm) % max(x.rank, 1)).eq(arange(x.rank)[:, None]).astype(np.int64).sum(1)
+    x = checked(x, uses.eq(1), "a permutation must name each axis once")
     strides = vector([x.dims(axis + 1).prod() for axis in range(x.rank)])
     sources = constant(0)
     for place in range(x.rank):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -73,14 +74,21 @@ def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks:
             return len(set(range(i)) - without)
         return -len(set(range(i, count)) - without)
 
+    # Leading indices go first: in a loop, x[i, 0] must not copy the whole column x[:, 0] at each step.
+    leading = set(itertools.takewhile(shrunk.__contains__, range(count)))
+    for i in sorted(leading):
+        x = op.Gather(x, begins[i], axis=0)
+    axisless = new | leading
+
     ranges = {}
     for i in sorted(set(range(count)) - gaps - new - shrunk):
         start = None if i in marked(masks.begin) else begins[i]
         stop = None if i in marked(masks.end) else ends[i]
-        ranges[from_front(axis_of(i, new), x)] = slice(start, stop, steps[i])
+        ranges[from_front(axis_of(i, axisless), x)] = slice(start, stop, steps[i])
     x = slice_axes(x, ranges)
-    for i in sorted(shrunk, key=lambda i: -abs(axis_of(i, new))):  # inner axes first, so the others keep their numbers
-        x = op.Gather(x, begins[i], axis=from_front(axis_of(i, new), x))
+    # Inner axes first, so that the others keep their numbers.
+    for i in sorted(shrunk - leading, key=lambda i: -abs(axis_of(i, axisless))):
+        x = op.Gather(x, begins[i], axis=from_front(axis_of(i, axisless), x))
     return x.unsqueeze([from_front(axis_of(i, shrunk), x, len(new)) for i in sorted(new)])
 
 

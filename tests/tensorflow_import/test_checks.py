@@ -46,6 +46,16 @@ def written(index):
     return tf.TensorArray(tf.float32, 3).unstack(V).write(index, 9.0).stack()
 
 
+def filled(count):
+    array = tf.TensorArray(tf.float32, 3).unstack(V)
+    return tf.while_loop(lambda i, _: i < count, lambda i, a: (i + 1, a.write(i, 0.0)), (0, array))[1].stack()
+
+
+def stacked(size):
+    array = tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, tf.ones([size + 1])).write(1, V[:2])
+    return tf.cond(size > 0, lambda: array.write(0, tf.ones([size])), lambda: array).stack()
+
+
 def sparse(indices):
     return tf.SparseTensor(tf.cast(indices, tf.int64), [1.0, 2.0], [2, 3])
 
@@ -112,6 +122,9 @@ CASES = {
     "row splits": (lambda splits: tf.RaggedTensor.from_row_splits(V, splits).to_tensor(), [0, 1, 3], [0, 4, 3]),
     "list read": (listed, 2, -1, 3),
     "list write": (written, 2, -1, 3),
+    "list write in a loop": (filled, 3, 4),
+    "list of different shapes": (stacked, 2, 1, 3),
+    "transpose": (lambda axis: tf.transpose(X, [1, axis]), 0, 1, 2),
     "substr": (lambda start: tf.strings.substr(["abc"], start, 1), -3, 4, -4),
     "float": (tf.strings.to_number, [" -1.5e1 ", ".5", "-Inf", "+7.", "0x1p2"], ["1,5"], ["1 2"], [""], ["1e"], ["2f"]),
     "int32": (lambda x: tf.strings.to_number(x, tf.int32), ["-2147483648", " +7 "], ["2147483648"], ["1.0"], ["0x1"]),
@@ -143,6 +156,20 @@ def test_what_tensorflow_rejects_is_rejected(name):
             traced(value)
         with pytest.raises(gp.InvalidInput):
             session.run({port: value})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_written_savedmodel_rejects_it_too(name, tmp_path):
+    function, good, *bad = CASES[name]
+    gp.save(load(function, array(good), shapes="dynamic"), tmp_path / "model", "savedmodel")
+    model = tf.saved_model.load(str(tmp_path / "model"))
+    signature = model.signatures["serving_default"]
+    (key,) = signature.structured_input_signature[1]
+    signature(**{key: tf.constant(array(good))})
+    for value in bad:
+        with pytest.raises(tf.errors.OpError):
+            signature(**{key: tf.constant(array(value))})
 
 
 def test_an_assertion_speaks_with_its_own_message_and_needs_no_branch():

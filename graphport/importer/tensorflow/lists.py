@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from graphport.errors import Unsupported
 from graphport.importer.tensorflow.values import Composite, Deferred, Value
 from graphport.ir import Tensor, arange, concat, constant, dims, full, op, stack, vector, zeros
 from graphport.maths.axes import before_narrowing, dimension
+from graphport.maths.checks import checked
 from graphport.schemas.tensorflow.tensors import Shape
 
 _WHOLE = np.iinfo(np.int32).max  # the recorded size of an element that was never written: as large as any other
@@ -38,7 +39,7 @@ class ListWasRead(Exception):
 class TensorList(Composite):
     """Writes wait in `writes` until something reads, so most need no scatter. Unwritten elements are zeros."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     length: Tensor  # an int32 scalar
     declared: Shape = None  # what the graph says of every element's shape
     stacked: Tensor | None = None  # None while nothing is written
@@ -105,8 +106,23 @@ class TensorList(Composite):
         axes = sorted(whole.ragged)
         return op.Slice(item, [0] * len(axes), whole.sizes[before_narrowing(index)][axes], axes)
 
+    def gathered(self, indices: Tensor | None = None) -> Tensor:
+        """These elements, or all, stacked. The run fails unless they have one shape."""
+        items = self._written_in_full()
+        if items and indices is None:
+            return stack(items)
+        whole = self.settled()
+        rows = whole.tensor() if indices is None else whole.tensor()[indices]
+        if whole.sizes is None:
+            return rows
+        sizes = whole.sizes if indices is None else whole.sizes[indices]
+        common = concat([sizes, rows.dims(1)[None]]).min(0)  # the rest is padding, for other elements
+        rows = checked(rows, sizes.eq(common) | sizes.eq(_WHOLE), "the elements to stack must have one shape")
+        axes = sorted(whole.ragged)
+        return op.Slice(rows, [0] * len(axes), common[axes], [axis + 1 for axis in axes])
+
     def tensor(self) -> Tensor:
-        """All elements, for an op that needs them to have one shape."""
+        """All elements, padded to one shape."""
         items = self._written_in_full()
         stacked = stack(items) if items else self.settled().stacked
         assert stacked is not None

@@ -358,6 +358,9 @@ class _Loop:
         counted = None if self.tests else self.trips
         if counted is not None and (counted == first.length or (size is not None and size == dimension(counted))):
             return TensorList.of(rows.assume([size, *rows.shape[1:]]), first.length)
+        if not grows:
+            fits = rows.dim(0) <= first.length.astype(np.int64)
+            self.importer.require(fits, "a list's index must be less than its length")
         length = op.Max(first.length, rows.dim(0).astype(np.int32)) if grows else first.length
         if first.is_blank:
             return TensorList.of(padded(rows, {0: length}), length)

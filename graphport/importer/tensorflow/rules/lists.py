@@ -12,7 +12,7 @@ from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.checks import require_equal, require_non_negative
 from graphport.importer.tensorflow.values import Resource, Restart, Store, Value
-from graphport.ir import Tensor, concat, constant, full, op, zeros_like
+from graphport.ir import Tensor, constant, op, zeros_like
 from graphport.maths.checks import non_negative
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
@@ -117,7 +117,7 @@ def stack(elements: TensorList, element_shape: Tensor, *, num_elements: int, imp
     if num_elements >= 0:
         require_equal(importer, elements.size(), num_elements, f"the list must have {num_elements} elements")
     elements = elements.declaring(_declared(element_shape))
-    return _shaped(elements.tensor(), elements, leading=1)
+    return _shaped(elements.gathered(), elements, leading=1)
 
 
 @tf_rule("TensorListGather")
@@ -127,15 +127,9 @@ def gather(elements: TensorList, indices: Tensor, element_shape: Tensor, *, impo
 
 def _gather(elements: TensorList, indices: Tensor, importer: Importer) -> Tensor:
     if is_whole_range(indices, elements.size()):
-        return _shaped(elements.tensor(), elements, leading=1)
+        return _shaped(elements.gathered(), elements, leading=1)
     _require_index(importer, indices)
-    whole = _exact(elements, importer).settled()
-    rows = op.Gather(whole.tensor(), indices, axis=0)
-    if whole.sizes is not None:  # the chosen elements have one shape, but others may be larger
-        axes = sorted(whole.ragged)
-        sizes = concat([whole.sizes[indices], full([1, rows.rank - 1], np.iinfo(np.int64).max, np.int64)]).min(0)
-        rows = op.Slice(rows, [0] * len(axes), sizes[axes], [axis + 1 for axis in axes])
-    return _shaped(rows, elements, leading=1)
+    return _shaped(_exact(elements, importer).gathered(indices), elements, leading=1)
 
 
 @tf_rule("TensorListScatter", "TensorListScatterV2")
