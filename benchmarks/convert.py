@@ -91,6 +91,8 @@ def run_models(model: Path, threads: int, files: list[Path]) -> list[float | Non
         # tf2onnx does not keep the names in a TFLite file's signature.
         inputs = [port.name for port in session.get_inputs()]
         outputs = [port.name for port in session.get_outputs()]
+        if len(inputs) > len(feeds):  # it has left constants as inputs
+            continue
         given = feeds if set(inputs) == set(feeds) else dict(zip(inputs, feeds.values()))
         results = session.run(list(expected) if set(expected) <= set(outputs) else outputs, given)
         pairs = zip(results, expected.values())

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphport import autodiff
 from graphport.exporter import tensorflow as tensorflow_exporter
+from graphport.importer import keras as keras_importer
 from graphport.importer import tensorflow as tensorflow_importer
 from graphport.importer import tflite as tflite_importer
 from graphport.ir.own import OWN_OPS, OwnOp
@@ -17,6 +18,7 @@ def catalog() -> dict[str, Any]:
     return {
         "own": [_entry(declared) for _, declared in sorted(OWN_OPS.items())],
         "tensorflow_import": tensorflow_importer.supported_ops(),
+        "keras_import": keras_importer.supported_ops(),
         "tflite_import": tflite_importer.supported_ops(),
         "tensorflow_export": _standard(tensorflow_exporter.TARGET.supported_ops()),
         "differentiable": _standard(autodiff.differentiable_ops()),

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 OP_LISTS = {
     "tensorflow_import": "TensorFlow ops that are imported",
+    "keras_import": "Keras layers, ops and functions that are imported",
     "tflite_import": "TFLite operators that are imported",
     "tensorflow_export": "ONNX ops that are exported to TensorFlow",
     "differentiable": "ONNX ops that gradients pass through",

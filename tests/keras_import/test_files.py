@@ -93,6 +93,16 @@ def test_the_slope_of_hard_sigmoid(version, slope, tmp_path):
     np.testing.assert_allclose(result_of(path), np.clip(Y * slope + 0.5, 0, 1), 1e-6)
 
 
+def test_gelu_is_the_authors_own_function_in_a_file_from_before_keras_had_one(tmp_path):
+    with pytest.raises(gp.NoOpNameFound, match="gelu"):
+        gp.load(write_h5(tmp_path / "model.h5", sequential(dense(activation="gelu")), version="2.2.4"))
+
+
+def test_keras_2_2_wrapped_the_numbers_of_relu(tmp_path):
+    config = sequential(layer("ReLU", "relu", max_value={"type": "ndarray", "value": 2.0}))
+    np.testing.assert_array_equal(result_of(write_h5(tmp_path / "model.h5", config, {}, "2.2.0")), X.clip(0, 2))
+
+
 def test_an_early_sequential_is_a_list_whose_first_layer_has_the_shape(tmp_path):
     config = {"class_name": "Sequential", "config": [dense(batch_input_shape=[None, 3], dtype="float32")]}
     graph = gp.load(write_h5(tmp_path / "model.h5", config, version="2.0.0"))

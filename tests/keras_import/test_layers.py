@@ -41,7 +41,7 @@ ROWS = [
         L.EinsumDense("abc,cde->abde", (None, 2, 3), bias_axes="de"), L.EinsumDense("...c,cd->...d", 5, "tanh", "d"),
         L.EinsumDense("abc,bcd->abd", (6, 2), bias_axes="b"), L.Identity(), L.ActivityRegularization(0.1),
     ]),
-    *row("spectral normalization", (5,), lambda L: [L.SpectralNormalization(L.Dense(2))]),
+    *row("spectral normalization", (5,), lambda L: [L.SpectralNormalization(L.Dense(2))], KERAS_3),
     *row("activation layers", SEQUENCE, lambda L: [
         L.ReLU(), L.ReLU(6), L.ReLU(0.7, 0.2, 0.3), L.ReLU(negative_slope=0.1), L.ReLU(threshold=0.4), L.LeakyReLU(),
         L.ELU(0.5), L.PReLU(), L.PReLU(shared_axes=[1]), L.Softmax(), L.Softmax(1), L.Softmax([1, 2]),
@@ -138,7 +138,7 @@ ROWS = [
         *(L.Resizing(5, 11, method) for method in ("bilinear", "nearest", "bicubic", "lanczos5")),
         L.RandomFlip(), L.RandomRotation(0.1), L.RandomZoom(0.1), L.RandomTranslation(0.1, 0.1),
         L.RandomContrast(0.1), L.RandomBrightness(0.1),
-    ]),
+    ], ("keras.keras", *KERAS_2)),
     *row("small images", (4, 6, 3), lambda L: [L.CenterCrop(5, 5)]),
     *row("images in Keras 2", (8, 7, 3), lambda L: [
         L.RandomCrop(4, 5), L.RandomHeight(0.1), L.RandomWidth(0.1),
@@ -151,8 +151,7 @@ ROWS = [
         L.RandAugment(), L.RandomColorDegeneration(0.1), L.RandomColorJitter(hue_factor=0.1),
         L.RandomElasticTransform(), L.RandomErasing(), L.RandomGaussianBlur(), L.RandomGrayscale(), L.RandomHue(0.1),
         L.RandomInvert(), L.RandomPerspective(), L.RandomPosterization(3), L.RandomSaturation(0.1), L.Mosaic(),
-        L.RandomSharpness(0.1), L.RandomShear(0.1), L.Solarization(),
-        L.ContrastLimitedAdaptiveHistogramEqualization(tile_grid_size=(2, 2)),
+        L.RandomCrop(4, 4), L.RandomSharpness(0.1), L.RandomShear(0.1), L.Solarization(),
     ], ("keras.keras",)),
     *row("mel spectrogram", (200,), lambda L: [
         L.MelSpectrogram(64, 16, num_mel_bins=8), L.MelSpectrogram(50, 20, 31, "hamming", 8000, 6, power_to_db=False),
@@ -192,5 +191,5 @@ def test_every_built_in_layer_has_a_rule(writer):
     built_in = {each.__name__ for _, each in inspect.getmembers(layers, inspect.isclass)}
     abstract = {"Layer", "Wrapper", "InputSpec", "AbstractRNNCell"}
     holding_code = {"Lambda", "JaxLayer", "FlaxLayer", "TorchModuleWrapper", "TFSMLayer", "DenseFeatures"}
-    for_labels = {"MaxNumBoundingBoxes"}
-    assert built_in - set(supported_ops()) <= abstract | holding_code | for_labels
+    lacking = {"MaxNumBoundingBoxes", "ContrastLimitedAdaptiveHistogramEqualization"}
+    assert built_in - set(supported_ops()) <= abstract | holding_code | lacking

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.keras_import.oracle import KERAS_2, KERAS_3, check, library
+import graphport as gp
+from tests.keras_import.oracle import KERAS_2, KERAS_3, check, library, save
 
 UNARY = """
     absolute negative sign square trunc copy stop_gradient cbrt exp exp2 expm1 floor ceil sin cos tan sinh cosh tanh
@@ -78,7 +79,8 @@ def keras_images(ops, x, y, ids):
         ops.average_pool(images, 2, 1, "same"), ops.image.resize(images, (5, 5)), ops.image.rgb_to_grayscale(images),
         ops.image.rgb_to_hsv(images), ops.image.hsv_to_rgb(images), ops.image.extract_patches(images, 2),
         ops.batch_normalization(images, statistics, statistics, -1), ops.space_to_depth(images, 2),
-        ops.depth_to_space(ops.reshape(x, (-1, 3, 1, 8)), 2),
+        ops.depth_to_space(ops.reshape(x, (-1, 3, 1, 8)), 2), ops.multi_hot(ids, 10), ops.dstack([x, y]),
+        ops.dot_product_attention(images, images * 2, images - 1, is_causal=True),
     ]  # fmt: skip
 
 
@@ -117,7 +119,7 @@ def tf_shapes(tf, x, y, ids):
         tf.reshape(x, [batch, -1]), tf.expand_dims(x, 1), tf.squeeze(x[:, :1], 1), tf.transpose(x, [0, 2, 1]),
         tf.concat([x, y], -1), tf.stack([x, y], 1), *tf.split(x, 2, -1), *tf.split(x, [1, -1], 1),
         *tf.unstack(x, axis=1),
-        tf.tile(x, [1, 2, 1]), tf.repeat(x, 2, 1), tf.roll(x, 1, 2), tf.reverse(x, [1]), x[:, -1], x[..., tf.newaxis],
+        tf.tile(x, [1, 2, 1]), tf.repeat(x, 2, 1), tf.roll(x, 1, 2), tf.reverse(x, [1]), x[:, -1], x[:, tf.newaxis],
         x[:, : batch - 1, ::-1], tf.pad(x, [[0, 0], [1, 2], [0, 1]], "REFLECT"), tf.one_hot(ids, 10),
         tf.gather(x, [2, 0], axis=2), tf.gather(x, ids % 6, axis=2, batch_dims=1), tf.range(batch),
         tf.zeros([batch, 2]),
@@ -155,3 +157,14 @@ def test_keras_ops(make, writer, tmp_path):
 @pytest.mark.parametrize("make", [tf_elementwise, tf_reductions, tf_shapes, tf_images])
 def test_tensorflow_functions(make, writer, tmp_path):
     check_functions(make, pytest.importorskip("tensorflow"), library(writer), writer, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_variational_autoencoder_draws_its_noise(tmp_path):
+    keras = library("tf_keras.h5")
+    tf = pytest.importorskip("tensorflow")
+    mean = keras.Input((5000,), name="mean")
+    draws = [mean + tf.random.normal(tf.shape(mean), stddev=2.0), tf.random.uniform(tf.shape(mean), 1, 3)]
+    graph = gp.load(save(keras.Model(mean, draws), "tf_keras.h5", tmp_path))
+    normal, uniform = gp.Session(graph).run({"mean": np.full((2, 5000), 7, np.float32)}).values()
+    assert [normal.mean(), normal.std(), uniform.min(), uniform.max()] == pytest.approx([7, 2, 1, 3], abs=0.15)

@@ -7,8 +7,10 @@ with explicit masks, and `driver` runs that through the rules in `layers/` and `
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from pathlib import Path
 
+from graphport.errors import InvalidModel, NoOpNameFound, Unsupported
 from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.driver import KerasDriver
 from graphport.importer.keras.files import SavedModel, open_model
@@ -18,6 +20,8 @@ from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary, summarize_program
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
+
+_HELPERS = ("mask.", "steps.")  # the nodes that unfolding adds
 
 load_rules(f"{__name__}.layers")
 load_rules(f"{__name__}.ops")
@@ -38,10 +42,17 @@ def import_model(saved: SavedModel, custom: CustomLayers, selection: Selection) 
 
 
 def summarize_model(saved: SavedModel, custom: CustomLayers, selection: Selection) -> Summary:
-    summary = summarize_program(unfold(saved.model, saved.version, custom))
-    return dataclasses.replace(summary, producer=saved.producer)
+    program = unfold(saved.model, saved.version, custom)
+    summary = summarize_program(program)
+    layers = Counter({kind: count for kind, count in summary.ops.items() if not kind.startswith(_HELPERS)})
+    summary = dataclasses.replace(summary, ops=layers, producer=saved.producer)
+    try:  # only importing tells the types of the outputs
+        graph = KerasDriver(saved, custom).read(program, selection)
+    except (NoOpNameFound, InvalidModel, Unsupported):
+        return summary
+    return dataclasses.replace(summary, inputs=graph.inputs, outputs=graph.outputs)
 
 
 def supported_ops() -> list[str]:
     """The layers, ops and functions that can be imported, sorted."""
-    return sorted(kind for kind in RULES if not kind.startswith(("mask.", "steps.")))
+    return sorted(kind for kind in RULES if not kind.startswith(_HELPERS))

@@ -10,10 +10,17 @@ from graphport.importer.keras.values import Version
 from graphport.ir import Tensor, op
 from graphport.maths import activations as maths
 
+# These have several definitions. In a file from before Keras had its own, the name stands for the author's function.
+_BUILT_IN_SINCE = {"gelu": (2, 4), "hard_swish": (3, 0), "hard_silu": (3, 0), "celu": (3, 0), "glu": (3, 0)}
 
-def activation_named(name: str, version: Version) -> Activation | None:
+
+def activation_named(name: str, version: Version, backend: str | None) -> Activation | None:
     if name == "hard_sigmoid" and version < (3, 0):
         return functools.partial(maths.hard_sigmoid, slope=0.2)
+    if backend == "tfjs":
+        return functools.partial(maths.gelu, approximate=True) if name == "gelu_new" else ACTIVATIONS.get(name)
+    if version < _BUILT_IN_SINCE.get(name, (2, 0)):
+        return None
     return ACTIVATIONS.get(name)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
+from graphport.importer.keras.registry import RULES
 from graphport.importer.keras.values import (
     Config,
     Json,
@@ -41,8 +42,8 @@ _RNN_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", 
 
 _KERAS_MODULE = re.compile(r"(keras|tf_keras|tensorflow)(\.|$)")
 _OPS_MODULE = re.compile(r"keras(\.src)?\.(ops|activations)")
-# In an .h5 file, an op differs from a layer only by lacking `trainable`. So do these layers.
-_BARE_LAYERS = ("InputLayer", "Discretization", "HashedCrossing", *MODELS)
+# Keras 2 knows many functions by their names in `compat.v1`. These compute something else there.
+_CHANGED_IN_V2 = ("compat.v1.where", "compat.v1.image.resize")
 
 
 @dataclass(eq=False)
@@ -62,6 +63,14 @@ class Layer:
     def class_name(self) -> str:
         """Without the module, or the package under which it was registered."""
         return re.split(r"[.>]", self.kind)[-1]
+
+    @property
+    def rule_name(self) -> str:
+        """Its key in the table of rules."""
+        if self.kind not in ("TFOpLambda", "SlicingOpLambda"):
+            return self.kind
+        function = str(self.config.get("function"))
+        return "tf." + (function if function in _CHANGED_IN_V2 else function.removeprefix("compat.v1."))
 
     @property
     def is_function(self) -> bool:
@@ -129,7 +138,8 @@ class _Reader:
     def _kind(self, entry: Config, config: Config) -> str:
         class_name: str = entry["class_name"]
         if "module" not in entry:
-            is_op = self.version >= (3, 0) and "trainable" not in config and class_name not in _BARE_LAYERS
+            # In an .h5 file, the op Add differs from the layer Add only by lacking `trainable`.
+            is_op = self.version >= (3, 0) and "trainable" not in config and f"ops.{class_name}" in RULES
             return f"ops.{class_name}" if is_op else class_name
         module = str(entry["module"] or "__main__")
         if not _KERAS_MODULE.match(module):

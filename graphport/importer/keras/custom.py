@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from graphport.errors import InvalidInput
 from graphport.importer.keras.config import Layer
-from graphport.importer.keras.registry import RULES, kind_of
+from graphport.importer.keras.registry import RULES
 from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
 
@@ -49,8 +49,8 @@ class CustomLayers:
         """By the layer's own name, which tells Lambdas apart, or else by its class."""
         if layer.kind.startswith("ops."):
             return self.named(layer.name, layer.kind)
-        return self.named(layer.name, kind_of(layer), layer.class_name)
+        return self.named(layer.name, layer.rule_name, layer.class_name)
 
     def claims(self, layer: Layer) -> bool:
         """Whether the layer is the user's to give, be it given or not."""
-        return self.find(layer) is not None or kind_of(layer) not in RULES
+        return self.find(layer) is not None or layer.rule_name not in RULES

@@ -17,7 +17,7 @@ from graphport.importer.keras.custom import CustomFunction, CustomLayers, Weight
 from graphport.importer.keras.files import SavedModel
 from graphport.importer.keras.nodes import LayerNode, Use
 from graphport.importer.keras.policies import Policy
-from graphport.importer.keras.registry import RULES, Activation, kind_of
+from graphport.importer.keras.registry import RULES, Activation
 from graphport.importer.keras.values import Config, Json, Nest, flatten, map_leaves
 from graphport.importer.program import Node
 from graphport.ir import GraphBuilder, Tensor
@@ -108,7 +108,7 @@ class BoundLayer:
     def check(self, kwargs: Mapping[str, Nest]) -> None:
         """Refuse what can be told without the call's tensors."""
         layer = self.layer
-        kind = kind_of(layer)
+        kind = layer.rule_name
         if self.driver.custom.find(layer) is None:
             if kind not in RULES:
                 raise self.driver.unknown(kind if layer.is_function else layer.class_name, self.name)
@@ -136,7 +136,7 @@ class BoundLayer:
         if function is not None:
             return self._call_custom(function, args, kwargs, map_leaves(policy.cast, Tensor, weights))
 
-        rule = RULES[kind_of(self.layer)]
+        rule = RULES[self.layer.rule_name]
         parameters = rule.signature.parameters
         if "Normalization" not in self.layer.kind:  # those keep their weights in full precision
             weights = map_leaves(policy.cast, Tensor, weights)
@@ -171,7 +171,7 @@ class BoundLayer:
             "backend": saved.backend,
             "policy": policy,
             "training": self.training,
-            "kind": kind_of(self.layer),
+            "kind": self.layer.rule_name,
             "builder": self.driver.builder,
             "output_count": self.output_count,
             "state": self.driver.state_of(self.layer, self.name),
@@ -189,7 +189,8 @@ class BoundLayer:
         function = self.driver.custom.named(name)
         if function is not None:
             return lambda x: function.function(x, {}, Weights({}))
-        builtin = None if is_own else activation_named(name, self.driver.saved.version)
+        saved = self.driver.saved
+        builtin = None if is_own else activation_named(name, saved.version, saved.backend)
         if builtin is None:
             raise self.driver.unknown(name, self.name)
         return builtin

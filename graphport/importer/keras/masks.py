@@ -54,7 +54,7 @@ class Masks:
             mask = self.of(tensors[0]) if tensors and is_found else None
         elif layer.kind in _SINGLE_HEAD or self._merges_by_mask(layer):
             mask = [self.of(tensor) for tensor in tensors]
-        elif layer.kind in ("GlobalAveragePooling1D", "Softmax") and self._version >= (2, 2):
+        elif layer.kind == "GlobalAveragePooling1D" or (layer.kind == "Softmax" and self._version >= (2, 5)):
             mask = self.of(tensors[0]) if tensors else None
         else:
             return given

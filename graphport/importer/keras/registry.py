@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-from graphport.importer.keras.config import Layer
 from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
 from graphport.ir.rules import RuleTable
@@ -47,18 +46,3 @@ RULES = RuleTable(
     )
 )
 rule = RULES.on
-
-# Keras 2 knows many functions by their names in `compat.v1`. These compute something else there.
-_CHANGED_IN_V2 = ("compat.v1.where", "compat.v1.image.resize")
-
-
-def kind_of(layer: Layer) -> str:
-    """The layer's key in the table."""
-    config = layer.config
-    match layer.kind:
-        case "TFOpLambda" | "SlicingOpLambda":
-            function = str(config.get("function"))
-            return "tf." + (function if function in _CHANGED_IN_V2 else function.removeprefix("compat.v1."))
-        case "InstanceProperty" | "InstanceMethod":
-            return f"tf.Tensor.{config.get('attr_name')}"
-    return layer.kind

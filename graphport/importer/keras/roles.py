@@ -31,7 +31,7 @@ _ROLES_OF_KINDS = {
     "Attention AdditiveAttention": ("scale", "concat_score_weight"),
     "LayerScale": ("gamma",),
     "STFTSpectrogram": ("real_kernel", "imag_kernel"),
-    "RandomFourierFeatures": ("unscaled_kernel", "bias", "kernel_scale"),
+    "RandomFourierFeatures": ("kernel_scale", "unscaled_kernel", "bias"),
 }
 _ROLES = {kind: roles for kinds, roles in _ROLES_OF_KINDS.items() for kind in kinds.split()}
 

@@ -25,6 +25,7 @@ _DTYPES: dict[str, type] = {
     "float": np.float32,
     "int": np.int64,
 }
+_UNREAD = ("initializer", "compile_config")  # an initializer may spell out a whole embedding matrix
 _NUMPY_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
@@ -85,7 +86,9 @@ def decode(value: Json, depth: int = 0) -> Json:
         return [decode(item, depth + 1) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {key: decode(item, depth + 1) for key, item in value.items()}
+    fields = {key: item if key.endswith(_UNREAD) else decode(item, depth + 1) for key, item in value.items()}
+    if fields.keys() == {"type", "value"} and fields["type"] == "ndarray":  # up to Keras 2.2
+        return fields["value"]
     try:
         return _unwrap(fields)
     except (KeyError, TypeError, ValueError, OverflowError):

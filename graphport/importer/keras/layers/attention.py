@@ -192,3 +192,21 @@ def _lag(query: Tensor, key: Tensor, axis: int) -> Tensor:
 def _all_of(masks: Sequence[Tensor | None]) -> Tensor | None:
     present = [mask.astype(bool) for mask in masks if mask is not None]
     return functools.reduce(operator.and_, present) if present else None
+
+
+@rule("ops.DotProductAttention", ignores=["flash_attention"])
+def dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    *,
+    is_causal: bool = False,
+) -> Tensor:
+    """On [batch, positions, heads, depth]."""
+    scores = query.swapaxes(1, 2) @ key.transpose(0, 2, 3, 1)
+    scores = biased(scores * (scale or 1 / math.sqrt(int(query.shape[-1]))), bias)
+    allowed = _all_of([mask, _lag(query, key, axis=1) >= 0 if is_causal else None])
+    return (masked_softmax(scores, allowed, -1, zeroes_masked=False) @ value.swapaxes(1, 2)).swapaxes(1, 2)

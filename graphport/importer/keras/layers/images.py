@@ -30,7 +30,7 @@ _AUGMENTATIONS = op_set("""
     AugMix CutMix Equalization MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration RandomColorJitter
     RandomContrast RandomElasticTransform RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHeight
     RandomHue RandomInvert RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness
-    RandomShear RandomTranslation RandomWidth RandomZoom Solarization ContrastLimitedAdaptiveHistogramEqualization
+    RandomShear RandomTranslation RandomWidth RandomZoom Solarization
 """)
 _OF_BOXES = ["bounding_box_format"]
 
@@ -151,14 +151,17 @@ def random_crop(
     version: Version,
     training: bool | None,
 ) -> Tensor:
+    """In prediction, Keras resizes the image; but 3.6 and 3.7 crop it, and later versions leave it alone."""
     images = only_in_training(images, training=training)
-    if version >= (3, 0):
-        raise Unsupported(
-            "what RandomCrop does in prediction differs among the versions of Keras 3, from a crop to nothing at all. "
-            "Give it in custom_layers, or start after it with --inputs"
-        )
-    dtype = policy.dtype or np.float32
-    return resize_images(images, size=[height, width], crop_to_aspect_ratio=True, data_format=data_format).astype(dtype)
+    if version >= (3, 8):
+        return images
+    images = as_channels_last(images, data_format).astype(policy.dtype or np.float32)
+    size = [height, width]
+    region = _cropped_to_aspect(images, size)
+    if version >= (3, 6):  # which take their crop from that region's corner
+        corner = (images.dims(-3, -1) - region.dims(-3, -1)) / 2
+        region = op.Slice(images, corner, corner + size, [images.rank - 3, images.rank - 2])
+    return from_channels_last(resized(region, vector(size), "bilinear").astype(images.dtype), data_format)
 
 
 @rule(*_AUGMENTATIONS, ignores=["*"])

@@ -13,10 +13,12 @@ from graphport.importer.keras.ops.elementwise import cast, enter_rows
 from graphport.importer.keras.promotion import Operand, as_tensor, promoted
 from graphport.importer.keras.registry import rule
 from graphport.importer.keras.values import Nest, dtype_named
-from graphport.ir import Tensor, concat, constant, op, stack, vector
+from graphport.ir import Tensor, concat, constant, op, stack, vector, zeros
 from graphport.maths import diagonals, indexing, pad, reshaping, slicing
 from graphport.maths.axes import from_front
 from graphport.maths.checks import non_negative
+
+_MOST_DIFFERENCES = 1000
 
 
 def _sizes(shape: Nest) -> Tensor:
@@ -72,6 +74,7 @@ enter_rows(
         "Append": lambda x, y, axis=None: _join([x, y], axis),
         "Hstack": lambda xs: _join(xs, 0 if as_tensor(xs[0]).rank == 1 else 1),
         "Vstack": lambda xs: _join([x[None] if x.rank == 1 else x for x in promoted(*xs)]),
+        "Dstack": lambda xs: _join([x.unsqueeze(-1) if x.rank == 2 else x for x in promoted(*xs)], 2),
         "Stack stack": lambda values, axis=0: stack(promoted(*values), axis),
         "Tile": _tile,
         "tile": lambda x, multiples: _tile(as_tensor(x), multiples),
@@ -102,8 +105,8 @@ enter_rows(
 
 @rule("ops.Moveaxis")
 def move_axes(x: Tensor, *, source: Axes, destination: Axes) -> Tensor:
-    places = np.moveaxis(np.empty([0] * x.rank).reshape([0, *range(1, x.rank)]), source, destination)
-    return x.transpose(places.shape)  # in which each axis has its own number as its size
+    numbered = np.empty(range(x.rank))  # each axis has its own number as its size
+    return x.transpose(np.moveaxis(numbered, source, destination).shape)
 
 
 @rule("ops.Arange")
@@ -155,7 +158,9 @@ def unstack(x: Tensor, num: int | None = None, axis: int = 0) -> list[Tensor]:
 @rule("ops.Diff")
 def differences(x: Tensor, *, n: int = 1, axis: int = -1) -> Tensor:
     axis = from_front(axis, x)
-    for _ in range(min(n, 1000)):
+    if n > _MOST_DIFFERENCES:
+        raise Unsupported(f"n={n} is over the limit of {_MOST_DIFFERENCES}")
+    for _ in range(n):
         x = slicing.slice_axes(x, {axis: slice(1, None)}) - slicing.slice_axes(x, {axis: slice(None, -1)})
     return x
 
@@ -238,6 +243,11 @@ def keras_one_hot(x: Tensor, *, num_classes: int, axis: int = -1, dtype: str | N
     return tf_one_hot(x, num_classes, axis=axis, dtype=dtype)
 
 
+@rule("ops.MultiHot")
+def multi_hot(x: Tensor, *, num_classes: int, axis: int = -1, dtype: str | None = None) -> Tensor:
+    return tf_one_hot(x, num_classes, axis=axis, dtype=dtype).max(1 if x.rank > 1 else 0)
+
+
 @rule("tf.one_hot")
 def tf_one_hot(
     indices: Tensor,
@@ -253,3 +263,19 @@ def tf_one_hot(
     off = as_tensor(0 if off_value is None else off_value).astype(result_type)
     place = -1 if axis in (None, -1) else from_front(axis or 0, indices, added=1)
     return indexing.one_hot(indices, as_tensor(depth), on, off, place)
+
+
+# Random numbers, such as a variational autoencoder draws
+
+
+@rule("tf.random.normal")
+def random_normal(shape: Nest, mean: Operand = 0, stddev: Operand = 1, dtype: str = "float32") -> Tensor:
+    return op.RandomNormalLike(zeros(_sizes(shape), dtype_named(dtype))) * stddev + mean
+
+
+@rule("tf.random.uniform")
+def random_uniform(shape: Nest, minval: Operand = 0, maxval: Operand = None, dtype: str = "float32") -> Tensor:
+    if dtype_named(dtype).kind != "f":
+        raise Unsupported(f"graphport does not implement dtype={dtype!r}")
+    width = (1 if maxval is None else maxval) - minval
+    return op.RandomUniformLike(zeros(_sizes(shape), dtype_named(dtype))) * width + minval
