@@ -163,4 +163,5 @@ def dequantize(x: MaybeQuantized, *, node: Operation) -> Tensor:
 
 @RULES.on("FAKE_QUANT")
 def fake_quant(x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
-    return quantization.fake_quant(x, constant(min, x.dtype), constant(max, x.dtype), num_bits, narrow_range)
+    bounds = (constant(min, x.dtype), constant(max, x.dtype))
+    return quantization.fake_quant(x, *bounds, bits=num_bits, narrow=narrow_range)
