@@ -46,7 +46,7 @@ JOBS = {
     "text": Job("MiniLM, all weights", True, "all", 2, 1e-4),
     "lora": Job("MiniLM, LoRA", True, "lora", 2, 1e-3),
     "head": Job("ResNet-18, a new head alone", False, "head", 10, 1e-2),
-    "images": Job("ResNet-18, all weights", False, "all", 2, 1e-4),
+    "images": Job("ResNet-18, all weights", False, "all", 2, 1e-3),
 }
 
 

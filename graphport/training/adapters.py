@@ -12,12 +12,16 @@ import onnx_ir as ir
 from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor, op
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, outputs_of, repeat, rewrite
+from graphport.ir.rules import op_set
 from graphport.training.selection import FRESH
+
+_LAYERS = op_set("Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
+_REARRANGING = op_set("Cast Concat Flatten Identity Reshape Slice Split Squeeze Transpose Unsqueeze")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """For a product, `down` is [in, rank] and `up` is [rank, out]. For a convolution, they are two in a row."""
+    """`down` is [in, rank] and `up` is [rank, out], or the two are convolutions in a row."""
 
     weight: str
     down: str
@@ -28,46 +32,87 @@ class Adapter:
     def merged(self, weight: Array, trained: Mapping[str, Array]) -> Array:
         down = trained[self.down]
         up = trained[self.up]
-        if weight.ndim > 2:
+        if down.ndim > 2:
             change = np.tensordot(up.reshape(up.shape[:2]), down, 1)
+        elif self.outputs_first:
+            change = (down @ up).T
         else:
-            change = (down @ up).T if self.outputs_first else down @ up
+            change = (down @ up).reshape(weight.shape)
         return weight + self.scale * change
 
 
 def add_adapters(graph: Graph, names: Iterable[str], rank: int, alpha: float, seed: int) -> list[Adapter]:
-    """Adapt those of these weights that only products and convolutions read."""
+    """Adapt those of these weights that only products, convolutions and recurrent layers read.
+
+    A plain layer gets two thin ones beside it, so that the weight's own gradient is never computed. For any other,
+    the thin matrices are multiplied out and added to the weight in each step.
+    """
     rng = np.random.RandomState([*divmod(seed, 1 << 32)])
-    builder = GraphBuilder(graph)
+    scale = alpha / rank
     adapters = []
-    thin = dict[ir.Node, tuple[ir.Value, ir.Value]]()
-    for name in names:
-        weight = Tensor(graph.model.graph.initializers[name])
-        layers = _layers(weight.value, outputs_first=False)
-        if not layers or len(set(layers.values())) > 1:
-            continue
-        outputs_first = any(layers.values())
-        down, up = _first_values(weight, outputs_first, rank, rng)
-        pair = _fresh(builder, f"{name}/lora_down", down), _fresh(builder, f"{name}/lora_up", up)
-        thin.update(dict.fromkeys(layers, pair))
-        adapters.append(Adapter(name, str(pair[0].name), str(pair[1].name), alpha / rank, outputs_first))
+    beside = dict[ir.Node, tuple[ir.Value, ir.Value]]()
+    with GraphBuilder(graph) as builder:
+        builder.seek(graph.model.graph[0])
+        for name in names:
+            weight = Tensor(graph.model.graph.initializers[name])
+            shape = [int(size) for size in weight.shape]
+            layers = _layers(weight.value, outputs_first=False) or {}
+            is_plain = len(set(layers.values())) == 1
+            outputs_first = is_plain and any(layers.values())
+            if not is_plain:
+                shape = _as_matrix(shape)
+                if min(shape) == 1 or not _only_feeds_layers(weight.value):
+                    continue
+            first_down, first_up = _first_values(shape, outputs_first, rank, rng)
+            down = _fresh(builder, f"{name}/lora_down", first_down, weight)
+            up = _fresh(builder, f"{name}/lora_up", first_up, weight)
+            adapters.append(Adapter(name, str(down.name), str(up.name), scale, outputs_first))
+            if is_plain:
+                beside.update(dict.fromkeys(layers, (down.value, up.value)))
+            else:
+                _add_to(weight, down @ up * scale)
     if not adapters:
         raise InvalidInput("LoRA adapts the weights of products and convolutions, and none of those is trainable")
 
     def rule(node: ir.Node) -> Results | None:
-        if node not in thin:
+        if node not in beside:
             return None
         (y,) = repeat(node, inputs_of(node))
-        down, up = thin[node]
-        change = _through(node, Tensor(down), Tensor(up), alpha / rank)
+        down, up = beside[node]
+        change = _through(node, Tensor(down), Tensor(up), scale)
         return y + change.assume(outputs_of(node)[0].known_shape)
 
     rewrite(graph, rule)
     return adapters
 
 
+def _add_to(weight: Tensor, change: Tensor) -> None:
+    uses = weight.value.uses()
+    adapted = weight + change.reshape(weight.shape).astype(weight.dtype)
+    for node, slot in uses:
+        node.replace_input_with(slot, adapted.value)
+
+
+def _as_matrix(shape: list[int]) -> list[int]:
+    """The most even way to fold the axes into two. In the usual layouts, it parts the inputs from the outputs."""
+    folds = [[math.prod(shape[:cut]), math.prod(shape[cut:])] for cut in range(len(shape) + 1)]
+    return min(folds, key=sum)
+
+
+def _only_feeds_layers(value: ir.Value) -> bool:
+    """As their matrix or filter. An embedding table or a bias does not."""
+    for node, slot in value.uses():
+        reorders = node.op_type == "Gather" and inputs_of(node)[1].const is not None
+        if reorders or node.op_type in _REARRANGING:
+            if not all(map(_only_feeds_layers, node.outputs)):
+                return False
+        elif node.op_type not in _LAYERS or slot > (2 if node.op_type in ("GRU", "LSTM", "RNN") else 1):
+            return False
+    return True
+
+
 def _layers(value: ir.Value, outputs_first: bool) -> dict[ir.Node, bool] | None:
-    """The layers that read a weight, each with whether it takes the first axis for its outputs. None if others do."""
+    """The plain layers that read a weight, each with whether its outputs are on axis 0. None if others read it."""
     rank = len(value.shape or ())
     found = dict[ir.Node, bool]()
     for node, slot in value.uses():
@@ -87,9 +132,8 @@ def _layers(value: ir.Value, outputs_first: bool) -> dict[ir.Node, bool] | None:
     return found
 
 
-def _first_values(weight: Tensor, outputs_first: bool, rank: int, rng: np.random.RandomState) -> tuple[Array, Array]:
+def _first_values(shape: list[int], outputs_first: bool, rank: int, rng: np.random.RandomState) -> tuple[Array, Array]:
     """As in PEFT: `down` starts as a fresh layer does, and `up` as zeros, so that the model starts unchanged."""
-    shape = [int(size) for size in weight.shape]
     outputs, *inputs = shape if outputs_first else shape[::-1]
     bound = math.prod(inputs) ** -0.5
     if len(inputs) == 1:
@@ -98,13 +142,12 @@ def _first_values(weight: Tensor, outputs_first: bool, rank: int, rng: np.random
     else:
         down_shape = [rank, *inputs]
         up_shape = [outputs, rank] + [1] * (len(inputs) - 1)
-    dtype = np.float64 if weight.dtype == np.float64 else np.float32
-    return rng.uniform(-bound, bound, down_shape).astype(dtype), np.zeros(up_shape, dtype)
+    return rng.uniform(-bound, bound, down_shape), np.zeros(up_shape)
 
 
-def _fresh(builder: GraphBuilder, name: str, array: Array) -> ir.Value:
-    weight = builder.weight(name, array).value
-    weight.metadata_props[FRESH] = "true"
+def _fresh(builder: GraphBuilder, name: str, numbers: Array, like: Tensor) -> Tensor:
+    weight = builder.weight(name, numbers.astype(np.float64 if like.dtype == np.float64 else np.float32))
+    weight.value.metadata_props[FRESH] = "true"
     return weight
 
 

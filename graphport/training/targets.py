@@ -22,22 +22,27 @@ def numbered(samples: Samples, trainer: Trainer, may_name_classes: bool) -> Samp
     loss = trainer.objective.loss
     if samples.target is None or samples.target.dtype.kind not in "OSU" or not isinstance(loss, Classification):
         return samples
-    texts = np.asarray(samples.target).astype(str)
-    spellings, positions = np.unique(texts, return_inverse=True)
+    spellings, positions = np.unique(np.asarray(samples.target).astype(str), return_inverse=True)
     names = [unicodedata.normalize("NFC", spelling) for spelling in spellings.tolist()]  # macOS splits accents off
-    ignored = {"": loss.options.ignore_label, str(loss.options.ignore_label): loss.options.ignore_label}
+    ignored = dict.fromkeys(["", str(loss.options.ignore_label)], loss.options.ignore_label)
     present = sorted(set(names) - ignored.keys())
-    if not present:
-        raise InvalidInput("None of the samples has a label")
-    if not set(present) <= set(trainer.labels or ()):
-        if _are_class_numbers(present, loss):
-            return replace(samples, target=np.where(texts == "", loss.options.ignore_label, texts).astype(float))
-        if not may_name_classes:
-            unknown = [name for name in present if name not in (trainer.labels or ())]
-            raise InvalidInput(f"The validation data has labels that the training data lacks: {_some(unknown)}")
-        trainer.labels = _class_names(present, loss)
-    numbers = {name: number for number, name in enumerate(trainer.labels or ())} | ignored
+    numbers = _numbering(present, trainer, loss, may_name_classes) | ignored
     return replace(samples, target=np.array([numbers[name] for name in names])[positions])
+
+
+def _numbering(names: list[str], trainer: Trainer, loss: Classification, may_name_classes: bool) -> dict[str, float]:
+    if not names:
+        raise InvalidInput("None of the samples has a label")
+    unknown = [name for name in names if name not in (trainer.labels or ())]
+    if unknown == names and _are_class_numbers(names, loss):
+        if may_name_classes and trainer.labels is None and len(names) == loss.classes and "".join(names).isdecimal():
+            trainer.labels = sorted(names, key=int)
+        return {name: int(name) if name.isdecimal() else float(name) for name in names}
+    if unknown and not may_name_classes:
+        raise InvalidInput(f"The validation data has labels that the training data lacks: {_some(unknown)}")
+    if unknown:
+        trainer.labels = _class_names(names, loss)
+    return {name: number for number, name in enumerate(trainer.labels or ())}
 
 
 def balanced_weights(samples: Samples, loss: Classification) -> list[float]:

@@ -127,6 +127,23 @@ def test_labels_by_name_are_numbered_and_saved(tmp_path):
         gp.fit(again, DATA | {"label": np.array(["a", "b"] * 30)}, "label")
 
 
+@pytest.mark.parametrize(
+    ("texts", "numbers", "labels"),
+    [
+        (["0", "1", "2"], [0, 1, 2], ["0", "1", "2"]),
+        (["2", "", "-100"], [2, -100, -100], None),
+        (["10", "9", "1"], [2, 1, 0], ["1", "9", "10"]),
+        (["cafe\u0301", "caf\xe9", "b", "a"], [2, 2, 1, 0], ["a", "b", "caf\xe9"]),
+    ],
+)
+def test_labels_in_text_are_class_numbers_if_they_can_be(texts, numbers, labels):
+    trainer = gp.Trainer(gp.load(dense()), "cross_entropy")
+    batches = spied(trainer)
+    gp.fit(trainer, {"x": np.arange(len(texts))[:, None] * np.ones(4), "label": texts}, "label")
+    ((x, found),) = batches
+    assert (found[np.argsort(x[:, 0])].tolist(), trainer.labels) == (numbers, labels)
+
+
 @pytest.mark.parametrize(("pooling", "ignores"), [(lambda x: x[:, 0], True), (lambda x: x.mean(1), False)])
 def test_padding_is_cut_off_only_if_the_model_ignores_it(pooling, ignores):
     data = texts()

@@ -206,6 +206,23 @@ def test_lora_is_merged_into_the_saved_model(rng, engine):
     assert trainer.graph.weights.keys() == graph.weights.keys()
 
 
+def test_lora_on_a_weight_that_is_rearranged_first(rng, engine):
+    kernel = rng.standard_normal((2, 2, 2, 3), np.float32)  # as Keras stores it
+    with gp.GraphBuilder() as builder:
+        filters = builder.weight("kernel", kernel).transpose(3, 2, 0, 1)
+        graph = builder.build({"y": op.Conv(builder.input("x", "float32", ["n", 2, 4, 5]), filters).mean([2, 3])})
+    trainer, batches = gp.Trainer(graph, "cross_entropy", lr=0.01, lora=2), labeled(rng, 2, 4, 5)
+    down, up = thin = nn.ParameterList(torch.tensor(each.weight) for each in trainer.state.parameters.values())
+
+    def forward(x):
+        return F.conv2d(x, (torch.tensor(kernel) + (down @ up).view(kernel.shape)).permute(3, 2, 0, 1)).mean((2, 3))
+
+    follows(trainer, batches, their_losses(forward, batches, optimizer=torch.optim.AdamW(thin, 0.01)))
+    np.testing.assert_allclose(
+        trainer.graph.weights["kernel"], kernel + (down @ up).view(2, 2, 2, 3).detach().numpy(), 1e-3
+    )
+
+
 class Bag(nn.Module):
     def __init__(self):
         super().__init__()
