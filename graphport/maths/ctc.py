@@ -248,7 +248,7 @@ def _dropped_early(
 ) -> Tensor:
     """The prefixes that are not extended.
 
-    The usual decoder extends one prefix after another, label by label, and each better extension pushes the worst
+    The sequential decoder extends one prefix after another, label by label, and each better extension pushes the worst
     prefix out. One that is out by the time that its parent comes to it is forgotten, and loses its own turn.
     """
 

@@ -1,5 +1,6 @@
 """XLA's own ops: the module that JAX exports, and the single instructions that its earlier converter wrote."""
 
+import hashlib
 import importlib
 import importlib.util
 from collections.abc import Sequence
@@ -35,16 +36,17 @@ _MONOIDS = {
 }
 
 
-@tf_rule("XlaCallModule", ignores=("Sout", "disabled_checks", "function_list", "use_shardy_partitioner"))
+@tf_rule("XlaCallModule", ignores=("module", "Sout", "disabled_checks", "function_list", "use_shardy_partitioner"))
 def call_module(
-    arguments: Sequence[Tensor], *, module: str, version: int, platforms: Sequence[str], importer: Importer
+    arguments: Sequence[Tensor], *, version: int, platforms: Sequence[str], importer: Importer
 ) -> list[Tensor]:
     if version not in _MODULE_VERSIONS:
         raise Unsupported(f"its version is {version}, not {_MODULE_VERSIONS[0]} to {_MODULE_VERSIONS[-1]}")
     if importlib.util.find_spec("jaxlib") is None:
         raise Unsupported("it holds StableHLO from JAX; to read that, pip install 'graphport[jax]'")
     reader = importlib.import_module("graphport.importer.tensorflow.stablehlo.reader")
-    program = importer.once(("stablehlo", module), lambda: reader.read_module(string_bytes(module)))
+    bytecode = importer.node.proto.attr["module"].s  # it may hold all the weights, so it is not decoded as text
+    program = importer.once(hashlib.sha256(bytecode).digest(), lambda: reader.read_module(bytecode))
     if len(platforms) > 1:  # the module then asks which one it runs on
         platform = platforms.index("CPU") if "CPU" in platforms else 0
         arguments = [constant(platform, np.int32), *arguments]
