@@ -33,7 +33,8 @@ def rfft(x: Tensor, lengths: Sequence[Size]) -> Tensor:
 def irfft(z: Tensor, lengths: Sequence[Size]) -> Tensor:
     """The real signal, with last axes of these lengths, that has this lower half of a spectrum."""
     *outer, last = lengths
-    pairs = _pairs(z[..., *map(slice, [*outer, None])])
+    cuts: list[slice] = [*map(slice, outer), slice(None)]
+    pairs = _pairs(z[..., *cuts])
     for axis in range(z.rank - len(lengths), z.rank - 1):
         pairs = _dft(pairs, axis, inverse=True)
     # The upper half is the conjugate of the lower, backward.

@@ -7,6 +7,7 @@ import pytest
 
 import graphport as gp
 from tests.tensorflow_import.oracle import assert_close, load, load_graph_def, run, tf
+from tests.tensorflow_import.sweep import Dice
 
 jax = pytest.importorskip("jax")
 nn = pytest.importorskip("flax.linen")
@@ -181,6 +182,85 @@ def test_functions(name, is_polymorphic):
     function, x = FUNCTIONS[name]
     options = {"shapes": batched(x), "polymorphic_constraints": ["b >= 2"]} if is_polymorphic else {}
     agrees(function, x, tol=1e-2 if name == "half precision" else None, **options)
+
+
+def some(dice, items, count=None):
+    """A sorted sample."""
+    items = list(items)
+    count = dice.int(0, len(items)) if count is None else count
+    return tuple(sorted(dice.rng.permutation(items)[:count].astype(int).tolist()))
+
+
+def any_gather_and_scatter(dice):
+    x = dice.normal(*dice.ints(2, 4, dice.int(1, 4)))
+    collapsed = some(dice, range(x.ndim))
+    sizes = [1 if axis in collapsed else dice.pick(size, dice.int(1, size)) for axis, size in enumerate(x.shape)]
+    index_map = tuple(dice.rng.permutation(x.ndim)[: dice.int(1, x.ndim)].tolist())
+    indices = dice.rng.integers(-1, 4, (*dice.ints(1, 3, dice.int(0, 2)), len(index_map)), np.int32)
+    spanned = x.ndim - len(collapsed)
+    numbers = some(dice, range(indices.ndim - 1 + spanned), spanned), collapsed, index_map
+
+    def function(x, indices):
+        slices = lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes, mode="promise_in_bounds")
+        return slices, lax.scatter_add(x, indices, slices, lax.ScatterDimensionNumbers(*numbers), mode="drop")
+
+    return function, x, indices
+
+
+def any_dot(dice):
+    batch, shared, rows, columns = ("".join(letters[: dice.int(0, 2)]) for letters in ("ab", "cd", "ef", "gh"))
+    terms = ["".join(dice.rng.permutation(list(batch + shared + free))) for free in (rows, columns)]
+    size = dict(zip("abcdefgh", dice.ints(1, 3, 8)))
+    numbers = [[[term.index(letter) for letter in group] for term in terms] for group in (shared, batch)]
+    return lambda a, b: lax.dot_general(a, b, numbers), *(dice.normal(*map(size.get, term)) for term in terms)
+
+
+def any_convolution(dice):
+    rank = dice.int(1, 3)
+    groups = dice.int(1, 2)
+    pads = [dice.ints(-1, 3, 2) for _ in range(rank)]
+    steps = [dice.pick([1] * rank, dice.ints(1, 3, rank)) for _ in range(2)]
+    dilations = dice.ints(1, 2, rank)
+
+    def function(x, w):
+        return lax.conv_general_dilated(x, w, steps[0], pads, steps[1], dilations, feature_group_count=groups)
+
+    return (
+        function,
+        dice.normal(2, 2 * groups, *dice.ints(7, 8, rank)),
+        dice.normal(3 * groups, 2, *dice.ints(1, 3, rank)),
+    )
+
+
+def any_window(dice):
+    x = dice.normal(*dice.ints(5, 6, dice.int(1, 4)), dtype=dice.pick("float32", "float32", "int32"))
+    lowest = np.iinfo(np.int32).min if x.dtype == np.int32 else -np.inf
+    init, combine = dice.pick((0, lax.add), (lowest, lax.max))
+    kernel, strides, base, dilations = ([dice.pick(1, 1, most) for _ in x.shape] for most in (3, 2, 2, 2))
+    pads = [dice.pick((0, 0), tuple(dice.ints(0, 3, 2))) for _ in x.shape]
+
+    def function(x):
+        features = x @ np.eye(x.shape[-1], dtype=x.dtype)
+        return [
+            lax.reduce_window(y, x.dtype.type(init), combine, kernel, strides, pads, base, dilations)
+            for y in (x, features)
+        ]
+
+    return function, x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("draw", [any_gather_and_scatter, any_dot, any_convolution, any_window])
+def test_any_dimension_numbers(draw, seed):
+    """Four cases share a module, since reading one takes longer than running it."""
+    cases = [draw(Dice(4 * seed + k)) for k in range(4)]
+    ends = np.cumsum([len(case) - 1 for case in cases])
+
+    def together(*arrays):
+        return [function(*arrays[end - len(own) : end]) for (function, *own), end in zip(cases, ends)]
+
+    agrees(together, *(x for _, *arrays in cases for x in arrays))
 
 
 class CNN(nn.Module):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphport as gp
-from tests.tensorflow_import.oracle import assert_close, load, run, tf
+from tests.tensorflow_import.oracle import assert_close, check, load, run, tf
 from tests.tensorflow_import.sweep import Dice, sweep, with_gradients
 
 raw = tf.raw_ops
@@ -106,6 +106,20 @@ def test_fractional_pool_without_a_seed_draws_new_regions():
 
 
 # Models as people write them
+
+
+@pytest.mark.slow
+def test_a_network_with_fractional_pools():
+    dice = Dice(0)
+    filters = [dice.normal(2, 2, 3, 3) for _ in range(3)]
+
+    def network(x):
+        for layer, w in enumerate(filters, 1):
+            x = tf.nn.leaky_relu(tf.nn.conv2d(x, w, 1, "VALID"))
+            x = tf.nn.fractional_max_pool(x, [1, 2**0.5, 2**0.5, 1], True, True, seed=layer)[0]
+        return tf.reduce_mean(x, [1, 2])
+
+    check(network, dice.normal(2, 20, 25, 3))
 
 
 def reader(keras):

@@ -100,7 +100,12 @@ def reduce_window(
     x: Tensor, init: Tensor, kernel: Sequence[Size], window: Window, monoid: Monoid, base_dilations: Sequence[int] = ()
 ) -> Tensor:
     is_plain_padding = all(isinstance(amount, Tensor) or amount >= 0 for amount in window.pads)
-    if max(base_dilations, default=1) > 1 or not is_plain_padding or not monoid.is_neutral(init):
+    is_padded_first = max(base_dilations, default=1) > 1 or not is_plain_padding or not monoid.is_neutral(init)
+    # The IR's MaxPool loses NaNs, and has no -inf for a window of nothing but padding.
+    may_pool = monoid is Monoid.ADD or (
+        monoid is Monoid.MAX and not is_padded_first and not may_mark_gaps(x) and _has_no_blank_window(kernel, window)
+    )
+    if is_padded_first:
         x = pad(x, init, window.begins, window.ends, [step - 1 for step in base_dilations])
         window = replace(window, pads=[0] * len(window.pads))
     axes = _sliding_axes(kernel, window)
@@ -108,7 +113,10 @@ def reduce_window(
         return monoid.started(init, x)
 
     def slide() -> list[Tensor]:
-        return [_slide(x, init, kernel, window, monoid)]
+        pool = _Pool.over(x.rank, kernel, window) if may_pool and values.is_float(x.dtype) else None
+        if pool is None:
+            return [_by_gathering(x, init, kernel, window, monoid)]
+        return [pool.sum(x) if monoid is Monoid.ADD else pool.max(x)]
 
     if monoid is not Monoid.ADD or len(axes) > 1 or x.dtype == np.bool_:
         return monoid.started(init, *slide())
@@ -151,13 +159,15 @@ def max_pool_gradient(x: Tensor, g: Tensor, kernel: Sequence[int], window: Windo
     return pool.leave(pooling.max_pool_gradient(pool.enter(x), pool.enter(g), pool.kernel, pool.window))
 
 
-def _slide(x: Tensor, init: Tensor, kernel: Sequence[Size], window: Window, monoid: Monoid) -> Tensor:
-    pool = _Pool.over(x.rank, kernel, window) if values.is_float(x.dtype) else None
-    if pool is not None and monoid is Monoid.ADD:
-        means = pooling.average_pool(pool.enter(x), pool.kernel, pool.window, count_pads=True)
-        return pool.leave(means) * math.prod(pool.kernel)
-    if pool is not None and monoid is Monoid.MAX and not may_mark_gaps(x):  # the IR's MaxPool loses NaNs
-        return pool.leave(pooling.max_pool(pool.enter(x), pool.kernel, pool.window))
+def _has_no_blank_window(kernel: Sequence[Size], window: Window) -> bool:
+    """Pads that vary are taken to be those that only complete a window, as "same" padding does."""
+    if window.is_padded and max(window.dilations) > 1:
+        return False
+    sides = zip(window.pads, [*kernel, *kernel])
+    return all(amount < size for amount, size in sides if isinstance(amount, int) and isinstance(size, int))
+
+
+def _by_gathering(x: Tensor, init: Tensor, kernel: Sequence[Size], window: Window, monoid: Monoid) -> Tensor:
     x = pad(x, init, window.begins, window.ends)
     for axis in _sliding_axes(kernel, window):
         along = Window([window.strides[axis]], [0, 0], [window.dilations[axis]])
@@ -197,6 +207,13 @@ class _Pool:
         return cls(
             leading + spatial, 2 - len(leading), [fixed[axis] for axis in spatial], Window(strides, pads, dilations)
         )
+
+    def sum(self, x: Tensor) -> Tensor:
+        means = pooling.average_pool(self.enter(x), self.kernel, self.window, count_pads=True)
+        return self.leave(means) * math.prod(self.kernel)
+
+    def max(self, x: Tensor) -> Tensor:
+        return self.leave(pooling.max_pool(self.enter(x), self.kernel, self.window))
 
     def enter(self, x: Tensor) -> Tensor:
         return x.transpose(self.order).unsqueeze(range(self.added))
