@@ -93,8 +93,7 @@ def in_graphport(job: Job, folder: Path, threads: int) -> tuple[float, float]:
     import graphport.training.job
     from graphport.cli import cli
 
-    if job.trained != "head":  # which needs no kernels
-        gp.ops.cubederivative(np.zeros(1 << 18, np.float32))  # loads Numba's runtime
+    gp.ops.cubederivative(np.zeros(1 << 18, np.float32))  # loads Numba's runtime
     before = peak_megabytes()
     if job.is_text:
         source = "model.onnx", "--data", "train.csv", "--validation", "validation.csv", "--tokenizer", "tokenizer.json"

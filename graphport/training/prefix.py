@@ -22,7 +22,7 @@ CACHE_BYTES = 1 << 30
 _COSTLY = op_set("Attention Conv ConvTranspose Einsum GRU Gemm LSTM Loop MatMul RNN Scan lstm_cells")
 _REARRANGING = op_set("Expand Flatten Identity Reshape Squeeze Transpose Unsqueeze")
 _WORTHWHILE_SHARE = 0.2  # of the costly nodes
-_PREFIX_BATCH = 8  # larger ones are no faster, and take more memory
+_PREFIX_BATCH = 16  # larger ones are no faster, and take more memory
 
 
 class Features(dict[str, Array]):
@@ -68,7 +68,8 @@ class Cache:
         self._samples = samples
         self._size = batching.size if batching.is_fixed else _PREFIX_BATCH
         self._is_fixed = batching.is_fixed
-        self._session: Session | None = Session(cut.prefix, cut.rest.threads)
+        # The kernels read the weights where they lie, and onnxruntime would make three copies.
+        self._session: Session | None = Session(cut.prefix, cut.rest.threads, like_backward=True)
         self._inputs = [port.name for port in cut.prefix.inputs]
         self._ragged = set[str]()  # the features that have a row for each token
         if samples.padding is not None:
