@@ -25,10 +25,10 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, bet
         a = a.transpose()
     if flips.get("transB"):
         b = b.transpose()
-    y = _scaled(a @ b, alpha)
+    y = scaled(a @ b, alpha)
     if c is None or beta == 0:
         return y
-    return y + _scaled(c, beta)
+    return y + scaled(c, beta)
 
 
 def tridiagonal_product(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -> Tensor:
@@ -308,8 +308,13 @@ def _take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return op.GatherElements(x, positions.expand(x.dims()), axis=axis).assume(x.shape)
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """Gemm's factors are floats even where its matrices hold integers."""
+    if factor == 1:
+        return x
+    if x.dtype.kind in "iu":
+        return (x.astype(np.float64) * factor).astype(x.dtype)
+    return x * factor
 
 
 def _matrix_axes(a: Tensor) -> list[int]:

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graphport.ir import Tensor, arange, channels_first, channels_last, op, vector
+from graphport.ir import Tensor, arange, channels_first, channels_last, op, rank_of, vector
 from graphport.maths.axes import Size
 
 
@@ -127,6 +127,13 @@ def pad_spatial(x: Tensor, pads: Sequence[Size], value: float | None = None) -> 
         return x
     rank = len(pads) // 2
     return op.Pad(x, vector(0, 0, pads[:rank], 0, 0, pads[rank:]), value)
+
+
+def pads_for_all_axes(x: Tensor, pads: Tensor, axes: Tensor) -> Tensor:
+    """The amounts of a Pad that names its axes, with zeros for the others."""
+    rank = rank_of(x)
+    is_chosen = (vector(axes) % rank).unsqueeze(1).eq(arange(rank))
+    return (pads.reshape(2, -1, 1) * is_chosen.astype(pads.dtype)).sum(1).reshape(-1)
 
 
 def patches(x: Tensor, kernel: Sequence[Size], window: Window, fill: float | None = None) -> Tensor:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from graphport.errors import Unsupported
 from graphport.exporter.dtypes import DType, dtype_set, stand_in
-from graphport.exporter.tflite import ranks
-from graphport.exporter.tflite.ops import carrier, lite, narrow_source
+from graphport.exporter.tflite import ranks, sizes
+from graphport.exporter.tflite.ops import carrier, lite
+from graphport.exporter.tflite.retyping import MOVING, ORDERING, data_inputs, in_other_type
 from graphport.ir import Tensor, constant, values
-from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat
+from graphport.ir.rewrite import Results, inputs_of
 from graphport.ir.rules import op_set
-from graphport.ir.signatures import signature
-from graphport.ir.tensor import builder_of
-from graphport.maths.checks import is_never_negative
-from graphport.passes.decompose.facts import gives_size
 
 _FLOAT = dtype_set("float32")
 _NUMBERS = dtype_set("float32 int32 int64")
@@ -37,16 +32,8 @@ _TABLE = {
 }
 _KERNELS = {op_type: dtypes for names, dtypes in _TABLE.items() for op_type in names.split()}
 
-_MOVING = op_set("Concat Expand Gather Pad Slice Split Tile Transpose Where")
 _BITWISE = op_set("BitwiseAnd BitwiseOr BitwiseXor")
 _WRAPPING = _BITWISE | op_set("Add BitwiseNot CumSum Equal MatMul Mul Neg ReduceProd ReduceSum Sub")
-_ORDERING = op_set("Clip Greater GreaterOrEqual Less LessOrEqual Max Min ReduceMax ReduceMin")
-# These give no integer that lies beyond their inputs' range.
-_CONTAINED = _MOVING | _ORDERING | op_set("Equal Range Reshape Squeeze Unsqueeze")
-_ARITHMETIC = op_set("Abs Add Div Mod Mul Neg ReduceProd ReduceSum Sub")
-_SHAPE_INPUTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
-_ON_THE_WAY = op_set("Concat Mul Reshape Squeeze Unsqueeze Where")
-_REACH = 6  # nodes
 
 
 def refuse_strings(node: ir.Node) -> None:
@@ -58,87 +45,31 @@ def within_limits(node: ir.Node) -> Results | None:
     """The node's results by way of nodes that LiteRT has kernels for. None if it is one of those."""
     if node.domain or any(values.subgraphs(node)):
         return None
-    return _narrowed(node) or _widened(node) or ranks.with_fewer_axes(node)
-
-
-def _data_inputs(node: ir.Node) -> list[int]:
-    """The positions of the inputs that hold data, rather than a condition, indices or sizes."""
-    found = signature(node.op_type, builder_of(()).opset)
-    if found is None or not node.inputs:
-        return []
-    variable = found.input_variable(1 if node.op_type == "Where" else 0)
-    given = [index for index, value in enumerate(node.inputs) if value is not None]
-    return [index for index in given if node.op_type == "Pow" or found.input_variable(index) == variable]
-
-
-def _in_other_type(
-    node: ir.Node, positions: Sequence[int], enter: Callable[[Tensor], Tensor], leave: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    inputs = [enter(x) if index in positions else x for index, x in enumerate(inputs_of(node))]
-    results = repeat(node, inputs)
-    return [y if y.value.dtype == old.dtype else leave(y) for y, old in zip(results, node.outputs)]
-
-
-def _narrowed(node: ir.Node) -> list[Tensor] | None:
-    """Work on sizes in int32. LiteRT knows such results ahead of a run, unless a CAST lies on the way to them."""
-    is_contained = node.op_type in _CONTAINED or attributes_of(node).get("reduction") in ("none", "min", "max")
-    if not is_contained and node.op_type not in _ARITHMETIC:
-        return None
-    positions = _data_inputs(node)
-    data = [inputs_of(node)[index] for index in positions]
-    if data[0].dtype != np.int64 or any(_as_narrow(x) is None for x in data):
-        return None
-    is_division = node.op_type in ("Div", "Mod") and is_never_negative(data[1])
-    if not (is_contained or is_division or gives_size(node) or _becomes_a_size(node, _REACH)):
-        return None
-    return _in_other_type(node, positions, _narrow, lambda y: y.astype(np.int64))
-
-
-def _becomes_a_size(node: ir.Node, depth: int) -> bool:
-    """Whether the result, or a multiple of it, goes into the shape of a tensor. Those fit in 32 bits."""
-    for reader, index in node.outputs[0].uses():
-        if _SHAPE_INPUTS.get(reader.op_type) == index:
-            return True
-        if depth and reader.op_type in _ON_THE_WAY and _becomes_a_size(reader, depth - 1):
-            return True
-    return False
-
-
-def _narrow(x: Tensor) -> Tensor:
-    narrow = _as_narrow(x)
-    assert narrow is not None
-    return narrow
-
-
-def _as_narrow(x: Tensor) -> Tensor | None:
-    if x.const is None:
-        return narrow_source(x)
-    narrow = x.const.astype(np.int32)
-    return constant(narrow) if np.array_equal(narrow, x.const) else None
+    return sizes.narrowed(node) or _widened(node) or ranks.with_fewer_axes(node)
 
 
 def _widened(node: ir.Node) -> list[Tensor] | None:
     available = _KERNELS.get(node.op_type)
     if available is None:
         return None
-    positions = _data_inputs(node)
+    positions = data_inputs(node)
     dtype: DType = inputs_of(node)[positions[0]].dtype
     if carrier(values.data_type(dtype)) in available:
         return None
-    needs_only_bits = node.op_type in _MOVING or (dtype == np.uint64 and node.op_type in _WRAPPING)
+    needs_only_bits = node.op_type in MOVING or (dtype == np.uint64 and node.op_type in _WRAPPING)
     if dtype.itemsize == 8 and needs_only_bits and np.dtype(np.int64) in available:
-        return _in_other_type(node, positions, lambda x: same_bits(x, np.int64), lambda y: same_bits(y, dtype))
+        return in_other_type(node, positions, lambda x: same_bits(x, np.int64), lambda y: same_bits(y, dtype))
     if dtype.itemsize == 8 and node.op_type in _BITWISE:
-        return _in_other_type(node, positions, _as_halves, lambda y: _from_halves(y, dtype))
-    if dtype == np.uint64 and node.op_type in _ORDERING:
-        return _in_other_type(node, positions, _as_ordered_int64, _from_ordered_int64)
+        return in_other_type(node, positions, _as_halves, lambda y: _from_halves(y, dtype))
+    if dtype == np.uint64 and node.op_type in ORDERING:
+        return in_other_type(node, positions, _as_ordered_int64, _from_ordered_int64)
     wider = stand_in(dtype, available, ignores_sign=node.op_type in _WRAPPING)
     if node.op_type == "BitShift" and dtype.itemsize <= 4:
         return None  # its rule knows the widths
     if wider is None:
         advice = " --float32 would convert it, with less precision." if dtype == np.float64 else ""
         raise Unsupported(f"LiteRT has no {node.op_type} for {values.dtype_name(dtype)}.{advice}")
-    return _in_other_type(node, positions, lambda x: x.astype(wider), lambda y: y.astype(dtype))
+    return in_other_type(node, positions, lambda x: x.astype(wider), lambda y: y.astype(dtype))
 
 
 def _as_halves(x: Tensor) -> Tensor:

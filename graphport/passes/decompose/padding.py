@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from graphport.ir import Array, Tensor, arange, op, rank_of, values, vector, zero
+from graphport.ir import Array, Tensor, arange, op, values, zero
 from graphport.maths.checks import is_never_negative
-from graphport.maths.windows import folded
+from graphport.maths.windows import folded, pads_for_all_axes
 from graphport.passes.decompose.registry import decomposition, plain_form
 
 
@@ -18,9 +16,7 @@ def pad_every_axis_outward(
     if x.known_shape == () or (pads.const is not None and not pads.const.any()):
         return x
     if axes is not None:
-        rank = rank_of(x)
-        is_chosen = (vector(axes) % rank).unsqueeze(1).eq(arange(rank))
-        pads = (pads.reshape(2, -1, 1) * is_chosen.astype(np.int64)).sum(1).reshape(-1)
+        pads = pads_for_all_axes(x, pads, axes)
     elif is_never_negative(pads):
         return None
     outward = op.Max(pads, 0)

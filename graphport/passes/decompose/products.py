@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from graphport.ir import Tensor, arange, op, values, vector
+from graphport.ir import Tensor, arange, op, vector
 from graphport.ir.shapes import subscripts_of
 from graphport.maths import linalg
 from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 
 _DOTS = "…"  # an ellipsis as one character
 
-DECOMPOSITIONS.add({"Det": linalg.determinant})
+DECOMPOSITIONS.add({"Det": linalg.determinant, "Gemm": linalg.gemm})
 
 
 @plain_form("MatMul")
@@ -27,34 +25,6 @@ def product_of_matrices(a: Tensor, b: Tensor) -> Tensor | None:
     if b.rank == 1:
         return (a @ b.unsqueeze(1)).squeeze(-1)
     return None
-
-
-@decomposition("Gemm")
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1,
-    beta: float = 1,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    if transA:
-        a = a.transpose()
-    if transB:
-        b = b.transpose()
-    y = scaled(a @ b, alpha)
-    return y if c is None or beta == 0 else y + scaled(c, beta)
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """Gemm's factors are floats even where its matrices hold integers."""
-    if factor == 1:
-        return x
-    if values.is_float(x.dtype):
-        return x * factor
-    return (x.astype(np.float64) * factor).astype(x.dtype)
 
 
 class _Operand(NamedTuple):

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from graphport.ir import Tensor, arange, full, op, rank_of, values, where
+from graphport.ir import Tensor, arange, full, op, values, where
 from graphport.ir.rules import RuleTable
 from graphport.maths import convolution, elementary, linalg, normalization
 from graphport.maths.pooling import lowest, pooling_window
-from graphport.maths.windows import Window, pad_spatial, patches, sizes, window_of
+from graphport.maths.windows import Window, pad_spatial, pads_for_all_axes, patches, sizes, window_of
 
 RULES = RuleTable(
     Acos=elementary.acos,
@@ -45,10 +43,7 @@ def pad(
     x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor | None:
     if axes is not None:
-        rank = rank_of(x)
-        is_chosen = (axes.astype(np.int64) % rank)[:, None].eq(arange(rank)).astype(np.int64)
-        for_all_axes = (pads.reshape(2, -1, 1) * is_chosen).sum(1).reshape(-1)
-        return op.Pad(x, for_all_axes, value, mode=mode)
+        return op.Pad(x, pads_for_all_axes(x, pads, axes), value, mode=mode)
     if x.dtype != values.STRING:
         return None
     positions = op.Pad(arange(x.size()).reshape(x.dims()), pads, -1, mode=mode)  # the last is the filler's

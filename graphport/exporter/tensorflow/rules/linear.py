@@ -7,7 +7,7 @@ import numpy as np
 from graphport.exporter.tensorflow.ops import tf
 from graphport.exporter.tensorflow.registry import rule
 from graphport.ir import Tensor, full, op, rank_of, stack
-from graphport.passes.decompose.products import scaled
+from graphport.maths.linalg import scaled
 
 
 @rule("MatMul")
