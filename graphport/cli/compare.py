@@ -48,6 +48,7 @@ def compare(
     OTHER is a model of any format, or a .npz file of expected outputs. Inputs that are not given are random.
     """
     from graphport import arrays
+    from graphport.datasets import inputs
     from graphport.diagnostics import text
     from graphport.diagnostics.compare import counterpart, is_data
     from graphport.diagnostics.reference import TensorFlow
@@ -61,6 +62,6 @@ def compare(
     graph = gp.load(model, **part)
     runner = TensorFlow(model, part["format"], part["signature"], part["tag"]) if reference else None
     second = graph if other is None else counterpart(other, part)
-    comparison = gp.compare(graph, second, arrays.loaded(arrays.gather(data, graph)), reference=runner, **options)
+    comparison = gp.compare(graph, second, arrays.loaded(inputs.gather(data, graph)), reference=runner, **options)
     say(text.as_json(comparison) if as_json else text.comparison(comparison))
     sys.exit(0 if comparison.ok else 1)

@@ -24,7 +24,7 @@ def record_ports(graph: Graph) -> list[Port]:
 
 
 def read_encoded(spec: str, graph: Graph) -> dict[str, Array] | None:
-    """The bytes that `PATH` or `NAME=PATH` stands for. None if it names other data."""
+    """The features or the bytes that `PATH` or `NAME=PATH` stands for. None if it names other data."""
     name, equals, text = spec.partition("=")
     path = atomic.as_path(text if equals else spec)
     is_records = path.suffix.lower() in _RECORD_SUFFIXES
@@ -41,6 +41,10 @@ def read_encoded(spec: str, graph: Graph) -> dict[str, Array] | None:
     if port is None:
         return None
     contents = np.array(_contents(path, is_records), object)
+    records = record_inputs(graph).get(port.name)
+    if records is not None:
+        with naming_file(path):
+            return records.features_for(graph, contents)
     return {port.name: contents.reshape(()) if port.shape == () and contents.size == 1 else contents}
 
 

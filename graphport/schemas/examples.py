@@ -19,6 +19,7 @@ Item = int | float | bytes
 
 _METADATA = "graphport.records"
 _MOST_TRIMMED = 1 << 20  # zeros at the end of a record
+_MOST_VALUES = 1 << 28  # of one feature in one record
 _LISTS = {"float32": "float_list", "int64": "int64_list", "string": "bytes_list"}
 
 
@@ -29,6 +30,11 @@ class Feature:
     shape: tuple[int, ...] | None = None  # None for a variable length. A first size of -1 is padded to the longest.
     default: tuple[Item, ...] | None = None  # for a record that lacks it; or the one value to pad with
     is_sequence: bool = False  # whether it is one of a SequenceExample's feature lists
+
+    def __post_init__(self) -> None:
+        size = math.prod(max(size, 1) for size in self.shape or ())
+        if self.kind not in _LISTS or size > _MOST_VALUES:
+            raise InvalidModel(f"the feature {self.key!r} cannot be {self.kind}{list(self.shape or ())}")
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,6 +90,11 @@ class RecordInput:
     @property
     def port(self) -> Port:
         return Port(self.name, np.dtype(object), () if self.is_scalar else (None,))
+
+    def features_for(self, graph: Graph, records: Array) -> dict[str, Array]:
+        """Only those that the graph still takes: it may have been cut since."""
+        inputs = {value.name for value in graph.model.graph.inputs}
+        return {name: array for name, array in self.parse(records).items() if name in inputs}
 
     def parse(self, records: Array) -> dict[str, Array]:
         """The features' arrays, by the names of the inputs that take them."""

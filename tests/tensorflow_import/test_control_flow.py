@@ -233,19 +233,19 @@ def test_a_branch_that_cannot_run_needs_no_rules():
 
 def test_unknown_ops_are_found_inside_loops_and_behind_each_other():
     def function(x):
-        y = tf.raw_ops.DecodeJpeg(contents=x)
+        y = tf.raw_ops.ParseTensor(serialized=x, out_type=tf.float32)
         return count(3, lambda i, z: [z + tf.timestamp()], tf.cast(y, tf.float64))
 
     with pytest.raises(gp.NoOpNameFound) as raised:
         load(function, b"")
-    assert (raised.value.format, list(raised.value.ops)) == ("tensorflow", ["DecodeJpeg", "Timestamp"])
+    assert (raised.value.format, list(raised.value.ops)) == ("tensorflow", ["ParseTensor", "Timestamp"])
 
 
 def test_unknown_ops_are_found_in_both_branches():
     def function(p, x):
-        return tf.cond(p, lambda: tf.raw_ops.DecodeJpeg(contents=x), lambda: tf.raw_ops.DecodePng(contents=x))
+        return tf.cond(p, lambda: tf.io.decode_compressed(x), lambda: tf.io.read_file(x))
 
-    with pytest.raises(gp.NoOpNameFound, match=r"DecodeJpeg .*, DecodePng"):
+    with pytest.raises(gp.NoOpNameFound, match=r"DecodeCompressed .*, ReadFile"):
         load(function, True, b"")
 
 

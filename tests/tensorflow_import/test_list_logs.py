@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow_import.oracle import check, tf
+import graphport as gp
+from tests.tensorflow_import.oracle import check, load, tf
+from tests.tensorflow_import.serving import in_tensorflow
 
 X = np.random.default_rng(0).standard_normal((7, 2)).astype(np.float32)
 
@@ -91,6 +93,23 @@ def test_a_list_is_carried_only_if_it_is_read_anywhere(function):
 @pytest.mark.parametrize("rows", [0, 1])
 def test_short_loops(function, rows):
     check(function, X[:rows], shapes=["static", [[None, 2]], "dynamic"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [backwards, twice, filtered, fibonacci, downwards, in_place])
+def test_a_log_can_be_differentiated_and_written_for_tensorflow(function, tmp_path):
+    graph = load(lambda x: tf.reduce_sum(tf.sin(function(x))), X, shapes=[[None, 2]])
+    session = gp.Session(graph)
+
+    def value(x):
+        return next(iter(session.run({"x0:0": x}).values()))
+
+    direction = np.random.default_rng(1).standard_normal(X.shape).astype(np.float32)
+    slope = (value(X + 1e-3 * direction) - value(X - 1e-3 * direction)) / 2e-3
+    *_, gradient = gp.Session(gp.grad(graph, wrt=["x0:0"])).run({"x0:0": X}).values()
+    assert (gradient * direction).sum() == pytest.approx(slope, abs=0.01)
+    (written,) = in_tensorflow(gp.adapt(graph, rename_inputs=["x"]), {"x": X}, tmp_path).values()
+    assert written == pytest.approx(value(X), abs=1e-5)
 
 
 def test_a_gradient_pops_the_lists_of_its_forward_loop_without_carrying_them():

@@ -46,7 +46,8 @@ def truth(x: Tensor) -> Tensor:
 
 
 def as_tensor(value: Value) -> Tensor:
-    if not isinstance(value := resolved(value), Tensor):
+    value = resolved(value)
+    if not isinstance(value, Tensor):
         raise Unsupported(f"a {type(value).__name__} cannot steer a branch or a loop")
     return value
 
@@ -103,7 +104,8 @@ def _choose(importer: Importer, condition: Tensor, then: Branch, otherwise: Bran
                 graph.outputs.extend([builder.claim(part.value) for part in parts_of(differing[key])])
     for graph in graphs:
         prune(graph)
-    if count := len(graphs[0].outputs):
+    count = len(graphs[0].outputs)
+    if count:
         parts = iter(op.If(condition, then_branch=graphs[0], else_branch=graphs[1], outputs=count))
         merged |= {key: with_parts(value, parts) for key, value in differing.items()}
     return apply_writes(merged)

@@ -40,8 +40,8 @@ class Planner:
         """The variables that a loop must keep up, so as to stop in time and give those that are wanted."""
         condition, body = loop.callees
         live = frozenset(k for k in wanted if k < len(body.params)) | self.params(condition, [0])
-        while not live >= (needed := self.params(body, live)):
-            live |= needed
+        while not live >= self.params(body, live):
+            live |= self.params(body, live)
         return live
 
     def _plan(self, function: Function, wanted: frozenset[Ref], effects: bool) -> Plan:

@@ -78,7 +78,8 @@ class _Loop:
         self.overwritten: dict[Hashable, tuple[Tensor, Hashable]] = {}  # the index; the variable that equals the item
 
     def build(self) -> dict[int, Value]:
-        if (ran := self._ran().const) is not None and not ran:
+        ran = self._ran().const
+        if ran is not None and not ran:
             return self.initial
         errors = dict(self.importer.errors)
         while True:
@@ -247,8 +248,10 @@ class _Loop:
             if not self._note_write(key, before, after):
                 self.revised[key] = after[key]
         for key, first in self.carried.items():
-            if isinstance(first, Composite) and (needed := like(before[key], after[key])).form() != first.form():
-                self.revised[key] = needed
+            if isinstance(first, Composite):
+                needed = like(before[key], after[key])
+                if needed.form() != first.form():
+                    self.revised[key] = needed
         self.logged = {key: after[key] for key in self.logs}
         self.histories = {}
         if self.logs and not self.revised:  # while other variables are unsettled, so are the elements' shapes
@@ -338,7 +341,8 @@ class _Loop:
             first = self.collected[key]
             item = results[twin]
             # If the loop never ran, TensorFlow makes zeros of a shape that it knows, and otherwise fails.
-            if dims.is_static(item.known_shape) and (ran := self._ran()).const is None:
+            ran = self._ran()
+            if dims.is_static(item.known_shape) and ran.const is None:
                 item = where(ran, item, zeros_like(item))
             results[key] = first.set(index, item)
         if not self.tests and self.trips is not None:

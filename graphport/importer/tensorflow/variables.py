@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from graphport.errors import InvalidModel
@@ -23,7 +21,7 @@ def add_weight(importer: Importer, name: str, array: Array, trainable: bool | No
 
 
 class Variable(Resource):
-    def __init__(self, store: Store, name: str, dtype: np.dtype[Any], shape: Shape) -> None:
+    def __init__(self, store: Store, name: str, dtype: np.dtype, shape: Shape) -> None:
         super().__init__(store, name)
         self.dtype = dtype
         self.shape = shape
@@ -38,7 +36,7 @@ class Saved(Deferred):
     """A tensor in the checkpoint. Most, such as an optimizer's, are never read."""
 
     def __init__(
-        self, importer: Importer, key: str, part: str, dtype: np.dtype[Any], variable: Variable | None = None
+        self, importer: Importer, key: str, part: str, dtype: np.dtype, variable: Variable | None = None
     ) -> None:
         """`part` is empty, or the whole shape and then a slice of it, as in "10 4 0,5:-"."""
         self.importer = importer

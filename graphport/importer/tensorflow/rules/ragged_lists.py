@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -28,14 +28,17 @@ class RaggedList(Composite):
     length: Tensor
     columns: tuple[TensorList, ...] = ()  # none until something is written
 
-    def shaped_for(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
-        return self if self.columns else replace(self, columns=tuple(TensorList(t, self.length) for t in dtypes))
+    def shaped_for(self, dtypes: Sequence[np.dtype]) -> Self:
+        if self.columns:
+            return self
+        return replace(self, columns=tuple(TensorList(dtype, self.length) for dtype in dtypes))
 
     def form(self) -> Hashable:
         return tuple(column.form() for column in self.columns)
 
     def like(self, other: Self) -> Self:
-        ours, theirs = (a.shaped_for([column.dtype for column in b.columns]) for a, b in ((self, other), (other, self)))
+        ours = self.shaped_for([column.dtype for column in other.columns])
+        theirs = other.shaped_for([column.dtype for column in self.columns])
         return replace(self, columns=tuple(a.like(b) for a, b in zip(ours.columns, theirs.columns)))
 
     def parts(self) -> list[Tensor]:
@@ -60,13 +63,14 @@ def to_variant(nested_splits: Sequence[Tensor], values: Tensor, *, batched_input
 
 @tf_rule("RaggedTensorFromVariant")
 def from_variant(
-    encoded: Ragged | RaggedList, *, output_ragged_rank: int, Tsplits: np.dtype[Any]
+    encoded: Ragged | RaggedList, *, output_ragged_rank: int, Tsplits: np.dtype
 ) -> tuple[list[Tensor], Tensor]:
     if isinstance(encoded, Ragged):
         *levels, values = encoded.columns
     else:
         joined = [column.concatenated() for column in encoded.columns]
-        *levels, values = joined[0][1], *(rows for rows, _ in joined)
+        _, outermost = joined[0]
+        *levels, values = [outermost] + [rows for rows, _ in joined]
         if output_ragged_rank == 0:
             return [], encoded.columns[0].tensor()
     if len(levels) != output_ragged_rank:
@@ -75,7 +79,7 @@ def from_variant(
 
 
 @tf_rule("Shape", variant=True)
-def shape(encoded: Composite, *, out_type: np.dtype[Any]) -> Tensor:
+def shape(encoded: Composite, *, out_type: np.dtype) -> Tensor:
     return vector(encoded.length if isinstance(encoded, RaggedList) else ()).astype(out_type)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -98,7 +98,7 @@ def to_bool(x: Tensor) -> Tensor:
 
 
 @tf_rule("FakeParam")
-def fake_param(*, dtype: np.dtype[Any], shape: Shape) -> Tensor:
+def fake_param(*, dtype: np.dtype, shape: Shape) -> Tensor:
     """What one branch gives in place of a value that only the other computes."""
     return zeros([size or 0 for size in shape or ()], dtype)
 
@@ -112,8 +112,13 @@ class Optional(Composite):
     values: tuple[Tensor, ...] = ()
 
     def like(self, other: Self) -> Self:
-        stand_ins = (zeros([d if isinstance(d, int) else 0 for d in x.shape], x.dtype) for x in other.values)
-        return self if self.values else replace(self, values=tuple(stand_ins))
+        if self.values:
+            return self
+        return replace(self, values=tuple(map(_stand_in, other.values)))
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    return zeros([dim if isinstance(dim, int) else 0 for dim in x.shape], x.dtype)
 
 
 @tf_rule("OptionalFromValue")
