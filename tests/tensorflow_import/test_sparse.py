@@ -1,8 +1,9 @@
 """Ragged tensors, sparse tensors and sets, against TensorFlow."""
 
 import numpy as np
+import pytest
 
-from tests.tensorflow_import.oracle import tf
+from tests.tensorflow_import.oracle import load, run, tf
 from tests.tensorflow_import.sweep import sweep
 
 raw = tf.raw_ops
@@ -178,3 +179,13 @@ def test_sets(dice):
         ]
 
     return combine, *dense, *arrays
+
+
+@pytest.mark.parametrize("count", [0, 1, 5, 70])
+def test_boosted_trees_buckets(count):
+    """TensorFlow no longer has the kernel, so NumPy's search stands for its `lower_bound`."""
+    limits = np.arange(count, dtype=np.float32)
+    x = np.array([-np.inf, -1, 0, 0.5, 1, 3, 4, 68.5, 69, 1000], np.float32)
+    graph = load(lambda x: tf.raw_ops.BoostedTreesBucketize(float_values=[x], bucket_boundaries=[limits]), x)
+    for (got,) in run(graph, {"x0:0": x}):
+        np.testing.assert_array_equal(got, np.minimum(np.searchsorted(limits, x), max(count - 1, 0)))
