@@ -98,6 +98,15 @@ def test_a_calibrated_network_has_integer_convolutions(rng, tmp_path):
     assert_same(runner(path)(feeds), gp.Session(small).run(feeds), 0.05)
 
 
+def test_four_bit_weights_are_unpacked_with_a_word_about_it(caplog, tmp_path):
+    small = gp.quantize(gp.load(perceptron()), "int4")
+    with caplog.at_level("INFO", "graphport"):
+        path = written(small, tmp_path)
+    assert "stored as float32" in caplog.text
+    feeds = {"x": random(3, 128)}
+    assert_same(runner(path)(feeds), gp.Session(small).run(feeds), 0.02)
+
+
 def test_a_cast_to_float16_rounds(tmp_path):
     proto = model("g (float[3] x) => (float[3] y) { h = Cast<to=10>(x)  y = Cast<to=1>(h) }")
     check(proto, {"x": np.float32([1.0001, 2049, 1e-9])}, tmp_path, reference=True, tolerance=0)

@@ -46,6 +46,7 @@ def translate(graph: Graph, request: Request) -> Writer:
     compute_in_float32(graph)
     inline_scalars(graph)
     pipelines.optimize_for_inference(graph, _has_operator, for_onnxruntime=False)
+    quantized_forms.report_unpacking(graph)
     rewrite(graph, quantized_forms.operators)
     raise_all([*unfit, *translate_ops(graph, TARGET, backprop)])
     return file.build(graph)

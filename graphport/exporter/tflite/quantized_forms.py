@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphport.exporter.tflite import int8
 from graphport.exporter.tflite.ops import lite
-from graphport.ir import Array, Tensor, dims, op
+from graphport.ir import Array, Graph, Tensor, dims, op
 from graphport.ir.rewrite import outputs_of
 from graphport.passes.freeze import derived
 from graphport.passes.patterns import Patterns, either_way, made_by, parts_of, producer, producer_attributes
@@ -98,6 +100,24 @@ def _hybrid(x: Tensor, w: Tensor, levels: int8.Levels, y: Tensor, symmetric: boo
     weights = int8.stored(w.name, array.T, int8.Levels(levels.scales, levels.zero_points))
     product = lite.FULLY_CONNECTED(x, weights, None, keep_num_dims=x.rank > 2, asymmetric_quantize_inputs=not symmetric)
     return product.assume(y.shape)
+
+
+def report_unpacking(graph: Graph) -> None:
+    """A user who asked for 4-bit weights expects a small file."""
+    packed = [node.inputs[0] for node in graph.nodes() if node.op_type == "DequantizeLinear" and _is_packed(node)]
+    size = sum(value.const_value.size for value in packed if value is not None and value.const_value is not None)
+    if size:
+        logging.getLogger("graphport").info(
+            "LiteRT's float layers take no 4-bit or blockwise weights, so %s of them are stored as float32; "
+            "--quantize dynamic gives a smaller file",
+            f"{size:,}",
+        )
+
+
+def _is_packed(node: ir.Node) -> bool:
+    stored = node.inputs[0]
+    is_narrow = stored is not None and stored.dtype is not None and stored.dtype.bitwidth < 8
+    return is_narrow or bool(node.attributes.get_int("block_size", 0))
 
 
 @stored_weights.on("DequantizeLinear")
