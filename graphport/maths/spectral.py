@@ -23,7 +23,7 @@ def fft(z: Tensor, rank: int = 1, inverse: bool = False) -> Tensor:
 
 def rfft(x: Tensor, lengths: Sequence[Size]) -> Tensor:
     """The lower half of a real signal's spectrum. The last axes are first cut to these lengths."""
-    signal = x[..., *map(slice, lengths), None]
+    signal = _cut(x, lengths).unsqueeze(x.rank)
     pairs = _dft(signal, x.rank - 1, onesided=True)
     for axis in range(x.rank - len(lengths), x.rank - 1):
         pairs = _dft(pairs, axis)
@@ -33,8 +33,7 @@ def rfft(x: Tensor, lengths: Sequence[Size]) -> Tensor:
 def irfft(z: Tensor, lengths: Sequence[Size]) -> Tensor:
     """The real signal, with last axes of these lengths, that has this lower half of a spectrum."""
     *outer, last = lengths
-    cuts: list[slice] = [*map(slice, outer), slice(None)]
-    pairs = _pairs(z[..., *cuts])
+    pairs = _pairs(_cut(z, [*outer, None]))
     for axis in range(z.rank - len(lengths), z.rank - 1):
         pairs = _dft(pairs, axis, inverse=True)
     # The upper half is the conjugate of the lower, backward.
@@ -75,6 +74,12 @@ def mfcc(power: Tensor, rate: Tensor, low_hertz: float, high_hertz: float, filte
     cosines = op.Cos((bands[:, None] + 0.5) * orders * (math.pi / filters)) * math.sqrt(2 / filters)
     energies = op.Max(op.Sqrt(power) @ weights, 1e-12)
     return op.Log(energies) @ cosines
+
+
+def _cut(x: Tensor, lengths: Sequence[Size | None]) -> Tensor:
+    """The beginnings of the last axes."""
+    leading = [slice(None)] * (x.rank - len(lengths))
+    return x[*leading, *map(slice, lengths)]
 
 
 def _pairs(z: Tensor) -> Tensor:
