@@ -62,6 +62,8 @@ _ROWS = (
         magic=(0, b"\x89HDF"),
         wraps=("graphdef",),  # a TensorFlowOpLayer is a TensorFlow node
     ),
+    Format("dl4j", "importer.dl4j", entry="configuration.json"),
+    Format("samediff", "importer.samediff", suffixes=(".fb",)),
 )
 FORMATS = {row.name: row for row in _ROWS}
 READABLE = tuple(FORMATS)
@@ -72,7 +74,10 @@ _OTHER_ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 _TORCH = "torch.onnx.export(model, example_inputs, 'model.onnx')"
 _PICKLE = f"a PyTorch file, which is a pickle. Load it in PyTorch and export it first: {_TORCH}"
+_SAMEDIFF = "one of SameDiff's newer containers, which are not read. Load it in ND4J and call `asFlatFile` for a .fb"
 _NOT_MODELS = {
+    ".sdnb": _SAMEDIFF,
+    ".sdz": _SAMEDIFF,
     ".pt": _PICKLE,
     ".pth": _PICKLE,
     ".safetensors": f"weights without a graph. Load them into their model and export that: {_TORCH}",

@@ -46,6 +46,7 @@ class LayerWeights:
     bias: Tensor | None = None
     recurrent_bias: Tensor | None = None
     projection: Tensor | None = None  # [outputs, units], only for `projected_lstm`
+    peepholes: Peepholes | None = None  # only for an "LSTM", and then in every direction
 
 
 def recurrent_layer(
@@ -75,8 +76,10 @@ def recurrent_layer(
         attributes["direction"] = "bidirectional"
     if lengths is not None:
         lengths = lengths.astype(np.int32)
+    peepholes = [each.peepholes for each in directions if each.peepholes]
+    p = stack([concat([each.input, each.output, each.forget]) for each in peepholes]) if peepholes else None
     layer = getattr(op, op_type)
-    return layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
+    return layer(x, w, r, b, lengths, *states, p, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
 
 
 def projected_lstm(

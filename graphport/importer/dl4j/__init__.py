@@ -1,0 +1,33 @@
+"""Reads the zip files that Deeplearning4j's ModelSerializer writes, without a JVM.
+
+`config` turns the JSON of any version into one form, and `network` makes nodes of that. `parameters` lists what each
+layer takes from the coefficients, which `streams` decodes. `inputs` works out what the network is fed, and `normalizer`
+how that is scaled. `driver` runs the nodes through `rules/`.
+"""
+
+from pathlib import Path
+
+from graphport.importer.archive import Archive
+from graphport.importer.dl4j import config, network
+from graphport.importer.dl4j.driver import DL4JDriver
+from graphport.importer.program import Program
+from graphport.importer.selection import Selection
+from graphport.importer.summary import Summary, summarize_program
+from graphport.ir import Graph
+from graphport.ir.rules import load_rules
+
+__all__ = ["read", "summarize"]
+
+
+def read(path: Path, format: str, selection: Selection) -> Graph:
+    return DL4JDriver().read(_program(path, selection), selection)
+
+
+def summarize(path: Path, format: str, selection: Selection) -> Summary:
+    return summarize_program(_program(path, selection))
+
+
+def _program(path: Path, selection: Selection) -> Program:
+    load_rules(f"{__name__}.rules")
+    with Archive(path) as archive, config.naming_malformed():
+        return network.program(config.parse(archive.read(config.ENTRY)), archive, selection.shapes)

@@ -1,0 +1,1 @@
+"""What each layer, vertex and preprocessor computes, by family."""

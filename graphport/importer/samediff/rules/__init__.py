@@ -1,0 +1,1 @@
+"""What each of SameDiff's ops computes, by family."""

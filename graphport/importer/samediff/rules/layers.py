@@ -1,0 +1,264 @@
+"""Products, convolutions, pools, normalization and the LSTM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
+from graphport.ir import Tensor, along_channels, concat, ones_like, op, zeros_like
+from graphport.ir.rules import Static
+from graphport.maths import convolution, nd4j, normalization, pooling
+from graphport.maths.cells import LayerWeights, Peepholes, recurrent_layer, split_gates
+from graphport.maths.reshaping import repeat
+from graphport.maths.windows import Layout, Padding, Sliding
+from graphport.schemas import nd4j as own
+
+# By ND4J's number: the IR's name, and how many of alpha and beta follow among the floats.
+_LSTM_ACTIVATIONS = [
+    ("Tanh", 0), ("Relu", 0), ("Sigmoid", 0), ("Affine", 2), ("LeakyRelu", 1), ("ThresholdedRelu", 1),
+    ("ScaledTanh", 2), ("HardSigmoid", 0), ("Elu", 1), ("Softsign", 0), ("Softplus", 0),
+]  # fmt: skip
+_STEPS_FIRST = [(0, 1, 2), (1, 0, 2), (2, 0, 1), (0, 1, 2)]  # by the number of an LSTM's layout
+
+
+# Products
+
+
+@RULES.on("mmul", "matmul")
+def matmul(a: Tensor, b: Tensor, *, ints: Ints = (), floats: Floats = (), bools: Bools = ()) -> Tensor:
+    flips_a, flips_b, flips_result = padded(ints or bools, 0, 0, 0)
+    alpha, beta = padded(floats, 1.0, 0.0)
+    if beta:
+        raise Unsupported("it adds to whatever its result's memory held")
+    y = _flipped(_flipped(a, flips_a) @ _flipped(b, flips_b), flips_result)
+    return y if alpha == 1 else y * alpha
+
+
+def _flipped(x: Tensor, flips: int) -> Tensor:
+    return x.swapaxes(-1, -2) if flips and x.rank > 1 else x
+
+
+@RULES.on("tensordot", "tensormmul")
+def tensordot(a: Tensor, b: Tensor, *, ints: Ints, bools: Bools = ()) -> Tensor:
+    """The ints are a count and so many axes, for each operand."""
+    if any(bools):
+        raise Unsupported("graphport does not implement its transpositions")
+    summed_a = [axis % a.rank for axis in ints[1 : 1 + ints[0]]]
+    summed_b = [axis % b.rank for axis in ints[2 + ints[0] :]]
+    kept_a = [axis for axis in range(a.rank) if axis not in summed_a]
+    kept_b = [axis for axis in range(b.rank) if axis not in summed_b]
+    left = op.Flatten(a.transpose([*kept_a, *summed_a]), axis=len(kept_a))
+    right = op.Flatten(b.transpose([*summed_b, *kept_b]), axis=len(summed_b))
+    return (left @ right).reshape([a.dim(axis) for axis in kept_a], [b.dim(axis) for axis in kept_b])
+
+
+@RULES.on("xw_plus_b", "relu_layer")
+def dense(x: Tensor, w: Tensor, b: Tensor, *, op_name: str, ints: Ints = ()) -> Tensor:
+    if any(ints):
+        raise Unsupported("which operand it transposes depends on ND4J's version")
+    y = x @ w + b
+    return op.Relu(y) if op_name == "relu_layer" else y
+
+
+@RULES.on("biasadd")
+def add_bias(x: Tensor, bias: Tensor, *, bools: Bools = ()) -> Tensor:
+    [is_channels_first] = padded(bools, False)
+    return x + (along_channels(bias, x) if is_channels_first else bias)
+
+
+# Windows
+
+
+@dataclass(frozen=True)
+class Geometry:
+    kernel: Sequence[int]
+    sliding: Sliding
+    rest: Sequence[int]  # the ints after the padding's mode
+
+    @classmethod
+    def of(cls, op_name: str, ints: Ints) -> Geometry:
+        """The ints begin with the kernel, strides, pads and dilations, each for all axes."""
+        rank = next(rank for rank in (1, 2, 3) if f"{rank}d" in op_name)
+        kernel, strides, pads, dilations = (ints[part * rank : (part + 1) * rank] for part in range(4))
+        mode, *rest = ints[4 * rank :]
+        if min(*strides, *dilations) < 1 or min(pads) < 0:
+            raise InvalidModel(f"its arguments {list(ints)} describe no window")
+        paddings: dict[int, Padding | Sequence[int]] = {0: [*pads, *pads], 1: Padding.SAME, 2: Padding.CAUSAL}
+        return cls(kernel, Sliding(strides, paddings[mode], dilations), rest)
+
+    def convolution(self, w: Tensor) -> tuple[Layout, Tensor]:
+        """Its layout, and its weights as [*kernel, in, out]."""
+        is_channels_last, order = padded(self.rest, 0, 0)
+        if order:
+            w = convolution.filters_last(w) if order == 1 else w.moveaxis(0, -1)
+        return _layout(is_channels_last), w
+
+
+def _layout(is_channels_last: int) -> Layout:
+    return Layout.CHANNELS_LAST if is_channels_last else Layout.CHANNELS_FIRST
+
+
+def _vector(bias: Tensor | None) -> Tensor | None:
+    return bias if bias is None or bias.rank == 1 else bias.reshape(-1)
+
+
+@RULES.on("conv1d", "conv2d", "conv3dnew")
+def conv(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
+    if op_name == "conv1d" and len(ints) < 6:
+        raise Unsupported("the meaning of so few arguments depends on ND4J's version")
+    geometry = Geometry.of(op_name, ints)
+    layout, w = geometry.convolution(w)
+    return layout.leave(convolution.conv(layout.enter(x), convolution.filters_first(w), geometry.sliding, _vector(b)))
+
+
+@RULES.on("conv3dnew_bp")
+def conv3dnew_bp(*tensors: Tensor, op_name: str, ints: Ints) -> tuple[Tensor, ...]:
+    geometry = Geometry.of(op_name, ints)
+    is_channels_last, order = padded(geometry.rest, 0, 0)
+    sliding = geometry.sliding
+    if order or sliding.padding is Padding.CAUSAL:
+        raise Unsupported("graphport implements it only for weights as [*kernel, in, out], and without causal padding")
+    return own.conv3dnew_bp(
+        *tensors,
+        strides=sliding.strides,
+        padding="SAME" if sliding.padding is Padding.SAME else ints[6:9],
+        dilations=sliding.dilations,
+        data_format="NDHWC" if is_channels_last else "NCDHW",
+    )
+
+
+@RULES.on("depthwise_conv2d")
+def depthwise_conv(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
+    geometry = Geometry.of(op_name, ints)
+    layout, w = geometry.convolution(w)
+    return layout.leave(convolution.depthwise_conv(layout.enter(x), w, geometry.sliding, _vector(b)))
+
+
+@RULES.on("sconv2d")
+def separable_conv(x: Tensor, w: Tensor, *more: Tensor, op_name: str, ints: Ints) -> Tensor:
+    """Pointwise weights and a bias may follow, and either may be left out."""
+    if not more or more[0].rank != 4:
+        return depthwise_conv(x, w, *more, op_name=op_name, ints=ints)
+    spread = depthwise_conv(x, w, op_name=op_name, ints=ints)
+    return conv(spread, *more, op_name=op_name, ints=[1, 1, 1, 1, 0, 0, 1, 1, 0, *ints[9:]])
+
+
+@RULES.on("deconv2d", "deconv3d")
+def deconvolution(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
+    geometry = Geometry.of(op_name, ints)
+    layout, w = geometry.convolution(w)
+    return layout.leave(nd4j.deconvolve(layout.enter(x), convolution.filters_first(w), geometry.sliding, _vector(b)))
+
+
+@RULES.on("maxpool2d", "maxpool3dnew", "avgpool2d", "avgpool3dnew", "pnormpool2d")
+def pool(x: Tensor, *, op_name: str, ints: Ints) -> Tensor:
+    """The int before the layout is the norm's p, or whether an average counts the padding."""
+    geometry = Geometry.of(op_name, ints)
+    extra, is_channels_last = padded(geometry.rest, 0, 0)
+    layout = _layout(is_channels_last)
+    x = layout.enter(x)
+    window = geometry.sliding.over(x, geometry.kernel)
+    if op_name.startswith("max"):
+        return layout.leave(pooling.max_pool(x, geometry.kernel, window))
+    if op_name.startswith("avg"):
+        return layout.leave(pooling.average_pool(x, geometry.kernel, window, count_pads=bool(extra)))
+    return layout.leave(nd4j.p_norm_pool(x, extra, geometry.kernel, window))
+
+
+@RULES.on("upsampling2d", "upsampling3d")
+def upsample(x: Tensor, *, ints: Ints) -> Tensor:
+    *factors, is_channels_first = padded(ints, *[1] * (x.rank - 2), 0)
+    for axis, factor in enumerate(factors, 2 if is_channels_first else 1):
+        x = repeat(x, factor, axis)
+    return x
+
+
+# Normalization
+
+
+@RULES.on("lrn", "lrn_bp")
+def local_response_norm(*tensors: Tensor, op_name: str, ints: Ints, floats: Floats) -> Tensor:
+    [depth] = ints
+    bias, alpha, beta = floats
+    function = own.lrn if op_name == "lrn" else own.lrn_bp
+    return function(*tensors, depth=depth, bias=bias, alpha=alpha, beta=beta)
+
+
+@RULES.on("batchnorm", "batchnorm_new")
+def batch_norm(x: Tensor, mean: Tensor, variance: Tensor, *more: Tensor, ints: Ints, floats: Floats) -> Tensor:
+    has_scale, has_offset, axis = padded(ints, 0, 0, -1)
+    [epsilon] = floats
+    scale = more[0] if has_scale else ones_like(mean)
+    offset = more[has_scale] if has_offset else zeros_like(mean)
+    return normalization.batch_norm(x, scale, offset, mean, variance, epsilon, axis % x.rank)
+
+
+@RULES.on("standardize")
+def standardize(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = ()) -> Tensor:
+    return nd4j.standardize(x, axes or ints)
+
+
+@RULES.on("layer_norm")
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, *, ints: Ints, bools: Bools = ()) -> Tensor:
+    [is_channels_first] = padded(bools, True)
+    axis = 1 if is_channels_first else x.rank - 1
+    y = nd4j.standardize(x, ints) * normalization.per_channel(gain, x, axis)
+    return y if bias is None else y + normalization.per_channel(bias, x, axis)
+
+
+# The LSTM
+
+
+@RULES.on("lstmLayer")
+def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Tensor, ints: Ints, floats: Floats, bools: Bools) -> list[Tensor]:
+    """The directions are forward, backward, and both: added, concatenated or on an axis of their own."""
+    layout, direction, *activations = ints
+    clip, *parameters = floats
+    given = iter(more)
+    b, lengths, h, c, p = [next(given, None) if is_given else None for is_given in bools[:5]]
+    if clip or (lengths is not None and direction != 0):
+        raise Unsupported("graphport implements neither its cell clipping, nor its lengths when it runs backward")
+    if direction < 2:
+        w = w[None]
+        r = r[None]
+        b, h, c, p = [None if tensor is None else tensor[None] for tensor in (b, h, c, p)]
+
+    directions = [_lstm_weights(index, w, r, b, p) for index in range(1 if direction < 2 else 2)]
+    attributes = _lstm_activations(activations, iter(parameters), len(directions))
+    if direction == 1:
+        attributes["direction"] = "reverse"
+    steps = x.transpose(_STEPS_FIRST[layout])
+    y, last_h, last_c = recurrent_layer("LSTM", steps, directions, [h, c], lengths, **attributes)
+    if direction < 4:
+        joined = concat([y[:, 0], y[:, 1]], 2) if direction == 3 else y.sum(1)
+        y = joined.transpose([_STEPS_FIRST[layout].index(axis) for axis in range(3)])
+    results = [y, last_h[0], last_c[0]] if direction < 2 else [y, last_h, last_c]
+    return [result for result, is_wanted in zip(results, bools[5:], strict=True) if is_wanted]
+
+
+def _lstm_weights(index: int, w: Tensor, r: Tensor, b: Tensor | None, p: Tensor | None) -> LayerWeights:
+    peepholes = None if p is None else Peepholes(*split_gates(p[index], "ifo", axis=0).values())
+    bias = None if b is None else b[index]
+    return LayerWeights("ifco", w[index].transpose(), r[index].transpose(), bias, peepholes=peepholes)
+
+
+def _lstm_activations(numbers: Ints, parameters: Iterator[float], directions: int) -> dict[str, object]:
+    """The IR's attributes for the activations of the gates, the candidate and the output."""
+    names = []
+    alphas = []
+    betas = []
+    for number in numbers:
+        name, count = _LSTM_ACTIVATIONS[number]
+        given = [0.2, 0.5] if name == "HardSigmoid" else [next(parameters, 0.0) for _ in range(count)]
+        names.append(name)
+        alphas += given[:1]
+        betas += given[1:]
+    if names == ["Sigmoid", "Tanh", "Tanh"]:
+        return {}
+    return {
+        "activations": names * directions,
+        "activation_alpha": alphas * directions or None,
+        "activation_beta": betas * directions or None,
+    }

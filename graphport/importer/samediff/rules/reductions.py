@@ -1,0 +1,204 @@
+"""Reductions, running totals and losses."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
+from graphport.importer.samediff.rules.elementwise import as_float
+from graphport.ir import Tensor, constant, op, where
+from graphport.ir.rules import Static
+from graphport.maths import activations, reductions, segments, sorting
+from graphport.maths.arithmetic import divide_no_nan
+from graphport.maths.axes import scalar
+from graphport.maths.normalization import moments
+
+Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
+
+_ALL_AXES = 2**31 - 1
+_KEEPING_TYPE: dict[str, Reduction] = {
+    "all": lambda x, axes, keep: reductions.all_true(x.astype(bool), axes, keep),
+    "amax": lambda x, axes, keep: reductions.maximum(abs(x), axes, keep),
+    "amin": lambda x, axes, keep: reductions.minimum(abs(x), axes, keep),
+    "any": lambda x, axes, keep: reductions.any_true(x.astype(bool), axes, keep),
+    "asum": lambda x, axes, keep: reductions.total(abs(x), axes, keep),
+    "countNonZero": lambda x, axes, keep: reductions.total((~x.eq(0)).astype(np.int64), axes, keep),
+    "countZero": lambda x, axes, keep: reductions.total(x.eq(0).astype(np.int64), axes, keep),
+    "reduce_max": reductions.maximum,
+    "reduce_min": reductions.minimum,
+    "reduce_prod": reductions.product,
+    "reduce_sum": reductions.total,
+}
+_GIVING_FLOATS: dict[str, Reduction] = {
+    "amean": lambda x, axes, keep: reductions.mean(abs(x), axes, keep),
+    "reduce_mean": reductions.mean,
+    "reduce_norm1": _KEEPING_TYPE["asum"],
+    "reduce_norm2": reductions.euclidean_norm,
+    "reduce_norm_max": _KEEPING_TYPE["amax"],
+    "reduce_sqnorm": lambda x, axes, keep: reductions.total(x * x, axes, keep),
+}
+_SEGMENTS = {f"segment_{how}": how for how in ("max", "mean", "min", "prod", "sum")}
+_UNSORTED_SEGMENTS = {f"unsorted_segment_{how}": how for how in ("max", "min", "prod", "sum")}
+
+
+def _axes(x: Tensor, given: Sequence[int] | None, otherwise: Sequence[int]) -> list[int]:
+    """To ND4J, no axes means all of them."""
+    axes = otherwise if given is None else given
+    if not axes or _ALL_AXES in axes or x.rank == 0:
+        return list(range(x.rank))
+    return list(axes)
+
+
+@RULES.on(*_KEEPING_TYPE, *_GIVING_FLOATS)
+def reduce(
+    x: Tensor,
+    axes: Static[list[int]] | None = None,
+    *,
+    op_name: str,
+    dimensions: Ints,
+    dtype: np.dtype | None,
+    bools: Bools = (),
+) -> Tensor:
+    keeps_axes, _ = padded(bools, False, True)
+    if op_name in _GIVING_FLOATS:
+        return _GIVING_FLOATS[op_name](as_float(x, dtype), _axes(x, axes, dimensions), keeps_axes)
+    return _KEEPING_TYPE[op_name](x, _axes(x, axes, dimensions), keeps_axes)
+
+
+@RULES.on("reduce_logsumexp")
+def log_sum_exp(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = (), floats: Floats = ()) -> Tensor:
+    [keeps_axes] = padded(floats, 0.0)
+    return x.reduce("ReduceLogSumExp", _axes(x, axes, ints), bool(keeps_axes))
+
+
+@RULES.on("moments")
+def mean_and_variance(
+    x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = (), floats: Floats = (), bools: Bools = ()
+) -> list[Tensor]:
+    reduced = _axes(x, axes, ints)
+    mean, _, variance = moments(x, reduced)
+    keeps_axes = any(floats) or any(bools)
+    return [each.astype(x.dtype).squeeze([] if keeps_axes else reduced) for each in (mean, variance)]
+
+
+@RULES.on("argmax", "argmin", "imax", "imin")
+def arg_extreme(
+    x: Tensor,
+    axes: Static[list[int]] | None = None,
+    *,
+    op_name: str,
+    dimensions: Ints,
+    dtype: np.dtype | None,
+    ints: Ints = (),
+    bools: Bools = (),
+) -> Tensor:
+    """Over several axes, the index counts through them in C order."""
+    reduced = sorted(axis % x.rank for axis in _axes(x, axes, ints or dimensions))
+    kept = [axis for axis in range(x.rank) if axis not in reduced]
+    rows = x.transpose([*kept, *reduced]).reshape([x.dim(axis) for axis in kept], x.dims()[reduced].prod())
+    found = (reductions.argmax if op_name.endswith("max") else reductions.argmin)(rows, len(kept))
+    keeps_axes, _ = padded(bools, False, True)
+    return found.unsqueeze(reduced if keeps_axes else []).astype(dtype or np.int64)
+
+
+@RULES.on("cumsum")
+def cumulative_sum(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints) -> Tensor:
+    exclusive, reverse, *listed = ints
+    [axis] = axes or listed
+    return op.CumSum(x, constant(axis), exclusive=exclusive, reverse=reverse)
+
+
+@RULES.on("top_k", ignores=["bools"])  # whether to sort, which is always allowed
+def top_k(x: Tensor, k: Tensor | None = None, *, ints: Ints = ()) -> list[Tensor]:
+    largest, positions = sorting.top_k(x, constant(ints[-1]) if k is None else scalar(k))
+    return [largest, positions.astype(np.int32)]
+
+
+@RULES.on(*_SEGMENTS)
+def reduce_segments(x: Tensor, ids: Tensor, *, op_name: str) -> Tensor:
+    how = typing.cast(segments.Reduction, _SEGMENTS[op_name])
+    return segments.reduce_segments(how, x, ids, segments.segment_count(ids))
+
+
+@RULES.on(*_UNSORTED_SEGMENTS)
+def reduce_unsorted_segments(
+    x: Tensor, ids: Tensor, count: Tensor | None = None, *, op_name: str, ints: Ints = ()
+) -> Tensor:
+    how = typing.cast(segments.Reduction, _UNSORTED_SEGMENTS[op_name])
+    return segments.reduce_unsorted_segments(how, x, ids, constant(ints[0]) if count is None else scalar(count))
+
+
+# Losses take predictions, weights and labels. Their first int says how the weighted losses are reduced.
+
+
+def _weighted(losses: Tensor, weights: Tensor, ints: Ints) -> Tensor:
+    [mode] = ints
+    weights = weights.astype(losses.dtype)
+    weighted = losses * weights
+    if mode == 0:
+        return weighted
+    if mode == 1:
+        return weighted.sum()
+    shares = {2: weights, 3: (~weights.eq(0)).astype(losses.dtype)}[mode]
+    return divide_no_nan(weighted.sum(), shares.expand(weighted.dims()).sum())
+
+
+@RULES.on("log_loss")
+def log_loss(p: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints, floats: Floats) -> Tensor:
+    [epsilon] = floats
+    labels = labels.astype(p.dtype)
+    return _weighted(-labels * op.Log(p + epsilon) - (1 - labels) * op.Log(1 + epsilon - p), weights, ints)
+
+
+@RULES.on("mean_sqerr_loss")
+def squared_error(y: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints) -> Tensor:
+    error = y - labels.astype(y.dtype)
+    return _weighted(error * error, weights, ints)
+
+
+@RULES.on("absolute_difference_loss")
+def absolute_error(y: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints) -> Tensor:
+    return _weighted(abs(y - labels.astype(y.dtype)), weights, ints)
+
+
+@RULES.on("huber_loss")
+def huber(y: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints, floats: Floats) -> Tensor:
+    [delta] = floats
+    error = abs(y - labels.astype(y.dtype))
+    return _weighted(where(error <= delta, 0.5 * error * error, delta * (error - 0.5 * delta)), weights, ints)
+
+
+@RULES.on("hinge_loss")
+def hinge(logits: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints) -> Tensor:
+    return _weighted(op.Relu(1 - (2 * labels.astype(logits.dtype) - 1) * logits), weights, ints)
+
+
+@RULES.on("sigm_cross_entropy_loss")
+def sigmoid_cross_entropy(logits: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints, floats: Floats) -> Tensor:
+    [smoothing] = floats
+    labels = labels.astype(logits.dtype) * (1 - smoothing) + smoothing / 2
+    return _weighted(op.Softplus(logits) - logits * labels, weights, ints)
+
+
+@RULES.on("softmax_cross_entropy_loss")
+def softmax_cross_entropy(logits: Tensor, weights: Tensor, labels: Tensor, *, ints: Ints, floats: Floats) -> Tensor:
+    [smoothing] = floats
+    labels = labels.astype(logits.dtype)
+    if smoothing:
+        labels = labels * (1 - smoothing) + smoothing / labels.dim(1).astype(logits.dtype)
+    losses, _ = activations.cross_entropy(logits, labels)
+    return _weighted(losses, weights, ints)
+
+
+@RULES.on("sparse_softmax_cross_entropy_loss_with_logits")
+def sparse_softmax_cross_entropy(classes: Tensor, logits: Tensor) -> Tensor:
+    losses, _ = activations.sparse_cross_entropy(logits.reshape(-1, logits.dim(-1)), classes.reshape(-1))
+    return losses.reshape(classes.dims())
+
+
+@RULES.on("l2_loss")
+def l2_loss(x: Tensor) -> Tensor:
+    return (x * x).sum() / 2
