@@ -38,7 +38,7 @@ class Sizes:
         if node.domain or node.op_type not in _MEASURING or node.outputs[0].dtype != ir.DataType.INT64:
             return None
         items = node.outputs[0].meta.get("items")
-        if items is None or node.graph is None:
+        if items is None or items.ndim > 1 or node.graph is None:
             return None
         sizes = tuple(items.flat)
         places = self._places_in(node.graph)
