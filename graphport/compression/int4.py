@@ -19,7 +19,7 @@ from graphport.ir import Graph, Tensor, op
 from graphport.ir.rewrite import inputs_of, rewrite
 
 _BLOCK = 32
-_FEWEST = 4096  # weights
+_FEWEST = 1024  # weights
 
 
 class Int4(Method):

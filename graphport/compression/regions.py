@@ -78,15 +78,19 @@ def limits_of(value: ir.Value) -> Range:
 
 
 def _floor(value: ir.Value) -> float:
-    readers = value.consumers()
-    op_types = sorted(node.op_type for node in readers)
-    if op_types == ["HardSwish"]:
+    if [node.op_type for node in value.consumers()] == ["HardSwish"]:
         return -3.0
-    if op_types == ["Mul", "Sigmoid"]:
-        product, gate = sorted(readers, key=lambda node: node.op_type)
-        if set(product.inputs) == {value, gate.outputs[0]} and len(gate.outputs[0].uses()) == 1:
-            return _SWISH_FLOOR
-    return -math.inf
+    return -math.inf if swish_of(value) is None else _SWISH_FLOOR
+
+
+def swish_of(value: ir.Value) -> ir.Value | None:
+    """x · sigmoid(x), if nothing else reads x."""
+    readers = sorted(value.consumers(), key=lambda node: node.op_type)
+    if [node.op_type for node in readers] != ["Mul", "Sigmoid"]:
+        return None
+    product, gate = readers
+    is_swish = set(product.inputs) == {value, gate.outputs[0]} and len(gate.outputs[0].uses()) == 1
+    return product.outputs[0] if is_swish else None
 
 
 def _leading_to(graph: Graph, layers: dict[ir.Node, Layer]) -> set[ir.Value]:
@@ -106,7 +110,9 @@ def _has_integer_form(node: ir.Node) -> bool:
 
 
 def _continues(node: ir.Node, regions: Regions) -> bool:
-    return _has_integer_form(node) and any(value.name in regions.held for value in data_inputs(node))
+    """A gate picks out channels that may be far below the range, so a float operand is not rounded for a Mul's sake."""
+    are_held = [value.name in regions.held for value in data_inputs(node)]
+    return _has_integer_form(node) and (all(are_held) if node.op_type == "Mul" else any(are_held))
 
 
 def _activations_after(value: ir.Value) -> list[ir.Value]:

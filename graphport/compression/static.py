@@ -17,12 +17,13 @@ from graphport.compression.layers import Layer, find_layers
 from graphport.compression.method import Method
 from graphport.compression.products import IntegerLayer, integer_layer, outliers_of, outlying_channels
 from graphport.compression.ranges import Range, best_range
-from graphport.compression.regions import MOVING, Regions, data_inputs, find_regions, limits_of
+from graphport.compression.regions import MOVING, Regions, data_inputs, find_regions, limits_of, swish_of
 from graphport.compression.stored import round_stored, store
-from graphport.ir import Array, Graph, Tensor, op
+from graphport.ir import Array, Graph, Tensor, op, values
 from graphport.ir.rewrite import inputs_of, repeat, rewrite
 
 _EXACT_WORK = 0.11  # enough for a first convolution, whose few channels gain little from integers
+_COARSEST_SWISH = 0.2  # a step
 _SHORTEST_RUN = 4
 _FEW_WEIGHTS = 0.003  # as a share
 
@@ -32,7 +33,7 @@ class Static(Method):
         graph = graph.copy()
         equalize(graph, examples.fitting)
         super().__init__(graph, examples)
-        layers = find_layers(graph)
+        layers = [layer for layer in find_layers(graph) if not _is_gate(layer)]
         widest = find_regions(graph, layers)
         tensors = widest.entering | widest.held
         channel_axes = dict.fromkeys(tensors, 1) | {layer.input: layer.channel_axis for layer in layers}
@@ -41,6 +42,7 @@ class Static(Method):
         self._ranges: dict[str, Range] = {}
         for name, value in tensors.items():
             self._ranges[name] = self._inherited_range(value, widest) or _fitted(calibration.spreads[name], value)
+        layers = [layer for layer in layers if not self._blurs_a_swish(layer)]
         self._layers: dict[str, IntegerLayer] = {}
         self._input_ranges: dict[str, Range] = {}  # by layer
         for layer in progress.track(layers, "Rounding"):
@@ -73,6 +75,12 @@ class Static(Method):
         store(graph, {name: stored for name, stored in self._stored.items() if name not in exact})
         return graph
 
+    def _blurs_a_swish(self, layer: Layer) -> bool:
+        """Most of a swish's results lie in its dip to -0.28. A coarse step shifts them all, and the errors add up."""
+        if not layer.is_conv or swish_of(layer.node.outputs[0]) is None:
+            return False
+        return bool(self._ranges[layer.name].scale > _COARSEST_SWISH)
+
     def _inherited_range(self, value: ir.Value, regions: Regions) -> Range | None:
         node = value.producer()
         if node is None or node.op_type not in MOVING or value.name not in regions.held:
@@ -87,6 +95,12 @@ class Static(Method):
         outliers = outliers_of(spread)
         self._input_ranges[layer.name] = _fitted(spread.without(outliers), layer.operand(0))
         return outliers
+
+
+def _is_gate(layer: Layer) -> bool:
+    """A convolution of one pixel, as in squeeze-and-excite, does too little work to gain from integers."""
+    shape = values.shape_of(layer.operand(0))
+    return layer.is_conv and shape is not None and set(shape[2:]) == {1}
 
 
 def _fitted(spread: Spread, value: ir.Value) -> Range:

@@ -15,7 +15,7 @@ from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values, weight
 from graphport.ir.prune import prune
 from graphport.ir.rewrite import inputs_of
 
-_FEWEST = 1024  # elements; below this, the scales and the nodes take what rounding saves
+_FEWEST = 128  # elements; below this, the scales and the nodes take what rounding saves
 _FEWEST_PER_SCALE = 8
 _UNIT_AXES = {"Conv": 0, "ConvTranspose": 1, "Gather": 0, "GRU": 1, "LSTM": 1, "RNN": 1}
 _READERS = (*_UNIT_AXES, "Einsum", "Gemm", "MatMul", "Transpose")  # other tensors may be masks, anchors or filters

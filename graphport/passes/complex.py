@@ -64,7 +64,8 @@ _FORMULAS: dict[str, RuleFunction] = {
     "Atan": lambda z: -1j * op.Atanh(1j * z),
     "Det": linalg.determinant,
 }
-_RULES = RuleTable(**_FORMULAS)
+_RULES = RuleTable()
+_RULES.add(_FORMULAS)
 
 
 def split_complex(graph: Graph) -> None:

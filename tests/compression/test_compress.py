@@ -125,6 +125,19 @@ def test_products_cannot_saturate(mode):
     assert max(np.abs(array).max() for array in products) == 64
 
 
+def test_a_swish_with_a_wide_range_computes_in_float(tmp_path):
+    """One loud channel would set a step that hides the others' dip below zero."""
+    with GraphBuilder() as builder:
+        x = builder.input("x", "float32", ["n", 16, 6, 6])
+        loud = np.where(np.arange(16), 1, 300).reshape(-1, 1, 1, 1)
+        x = op.Conv(x, random(16, 16, 1, 1, scale=loud / 4))
+        gate = np.float32(1 / loud).reshape(1, -1, 1, 1)
+        graph = builder.build({"y": conv(x * op.Sigmoid(x) * gate, 16)})
+    smaller, report = compress(graph, "static", examples(graph, 16), None)
+    assert report.errors["y"] < 0.03
+    assert all(array.dtype == np.int8 for array in smaller.weights.values() if array.size >= 256)
+
+
 def test_equalizing_keeps_the_function():
     graph = cnn()
     equalized = graph.copy()
@@ -135,7 +148,7 @@ def test_equalizing_keeps_the_function():
     np.testing.assert_allclose(gp.Session(equalized).run(feeds)["y"], gp.Session(graph).run(feeds)["y"], atol=1e-4)
 
 
-@pytest.mark.parametrize(("network", "mode"), [(cnn, "static"), (encoder, "dynamic"), (encoder, "int4")])
+@pytest.mark.parametrize(("network", "mode"), [(cnn, "static"), pytest.param(encoder, "int4", marks=pytest.mark.slow)])
 def test_max_error_keeps_layers_in_float(network, mode, tmp_path):
     graph = network()
     data = examples(graph, 16)

@@ -41,7 +41,7 @@ NETS = {
 
 
 @pytest.mark.parametrize("optimized", [False, True])  # which folds every size into a constant
-@pytest.mark.parametrize("fixed", [1, 2])
+@pytest.mark.parametrize("fixed", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NETS)
 def test_any_number_of_examples_runs(name, fixed, optimized, tmp_path):
     net, shape = NETS[name]()

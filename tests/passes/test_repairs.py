@@ -69,6 +69,10 @@ CASES = {
     "fixed_power": ("y = Pow(x, p)", {"x": np.int64([7])}, {"p": np.float32(21)}, np.int64([7**21])),
     "vector": ("t = Transpose(a) y = MatMul(t, v)", {"a": MATRIX, "v": MATRIX[1]}, {}, MATRIX.T @ MATRIX[1]),
     "vector_first": ("t = Transpose(a) y = MatMul(v, t)", {"a": MATRIX, "v": MATRIX[1]}, {}, MATRIX[1] @ MATRIX.T),
+    "halves": (
+        "t = Transpose <perm = [1, 0, 2]> (x) y = MatMul(t, w)", {"x": np.ones((2, 1, 3), "e")},
+        {"w": np.ones((3, 1), "e")}, np.full((1, 2, 1), 3, "e"),
+    ),
     "sigmoid": ("s = Sigmoid(x) t = Transpose(s) y = Log(t)", {"x": TAIL}, {}, -np.logaddexp(0, -TAIL)),
     "sigmoid_in_a_branch": (
         """s = If(c) <then_branch = a () => (p) { p = Sigmoid(x) }, else_branch = b () => (q) { q = Abs(x) }>

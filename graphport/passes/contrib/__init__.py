@@ -13,7 +13,8 @@ from graphport.passes.prepare import prepare
 
 _DOMAIN = "com.microsoft"
 
-EXPANSIONS = RuleTable(**layers.EXPANSIONS, **attention.EXPANSIONS, **quantized.EXPANSIONS)
+EXPANSIONS = RuleTable()
+EXPANSIONS.add(layers.EXPANSIONS | attention.EXPANSIONS | quantized.EXPANSIONS)
 
 
 def expand_contrib(graph: Graph) -> None:

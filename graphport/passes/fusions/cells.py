@@ -46,7 +46,7 @@ class Cell:
         w = [total(terms, self.size, features) for terms in of_inputs]
         r = [total(_from(gate, hidden), self.size, self.size) for gate in self.gates]
         input_biases = [_from(gate, None) for gate in self.gates]
-        recurrent_biases = [[] for _ in self.gates[:-1]] + [self.recurrent_bias]
+        recurrent_biases: list[Gate] = [[] for _ in self.gates[:-1]] + [self.recurrent_bias]
         b = [total(terms, self.size) for terms in input_biases + recurrent_biases]
         return [concat(parts)[None] for parts in (w, r, b)]
 

@@ -172,6 +172,25 @@ def _product_with_vector(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(0) @ b).squeeze(-2)
 
 
+def _is_batch_transposed(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is None or node.op_type != "Transpose":
+        return False
+    perm = list(node.attributes.get_ints("perm", ()))
+    return not perm or perm[:-2] != list(range(len(perm) - 2))
+
+
+def _multiplies_transposed_halves(node: ir.Node) -> bool:
+    has_weights = any(value is not None and value.const_value is not None for value in node.inputs)
+    return node.outputs[0].dtype == ir.DataType.FLOAT16 and has_weights and any(map(_is_batch_transposed, node.inputs))
+
+
+@repairs("MatMul", when=_multiplies_transposed_halves)
+def _product_of_halves(*operands: Tensor) -> Tensor:
+    """Its optimizer crashes the process as it merges the Transpose in. It does not see through a Sum of one."""
+    return op.MatMul(*(op.Sum(x) if _is_batch_transposed(x.value) else x for x in operands))
+
+
 def _may_drop_without_a_mask(node: ir.Node) -> bool:
     return values.is_random(node) and not any(map(values.is_used, node.outputs[1:]))
 
