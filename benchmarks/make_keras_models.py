@@ -1,4 +1,4 @@
-"""Makes five full-size .h5 models with random weights, for convert.py. Needs TensorFlow and tf_keras.
+"""Makes six full-size .h5 models with random weights, for convert.py. Needs TensorFlow and tf_keras.
 
     python benchmarks/make_keras_models.py FOLDER
 
@@ -25,7 +25,8 @@ def text_classifier() -> keras.Model:
 MODELS = {
     "MobileNetV2": lambda: classifier(applications.MobileNetV2),
     "EfficientNetB0": lambda: classifier(applications.EfficientNetB0),
-    "ResNet50": lambda: classifier(applications.ResNet50),
+    "DenseNet121": lambda: classifier(applications.DenseNet121),
+    "MobileNet": lambda: classifier(applications.MobileNet),
     "BertSmall": bert,
     "BiLSTM": text_classifier,
 }

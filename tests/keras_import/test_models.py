@@ -18,7 +18,16 @@ QUICK = {
 APPLICATIONS = """
     ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionResNetV2 InceptionV3 MobileNet MobileNetV2
     MobileNetV3Small NASNetMobile ResNet50 ResNet50V2 VGG16 Xception
-"""
+""".split()  # noqa: SIM905
+# Those that Keras 3 lacks, and those with layers or functions of their own.
+KERAS_2_APPLICATIONS = [
+    "ConvNeXtTiny",
+    "EfficientNetB0",
+    "InceptionResNetV2",
+    "MobileNetV3Small",
+    "RegNetY002",
+    "ResNetRS50",
+]
 
 
 def cases():
@@ -37,8 +46,10 @@ def test_models(build, writer, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("writer", ["keras.keras", "tf_keras.h5"])
-@pytest.mark.parametrize("name", APPLICATIONS.split())
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [*((name, "keras.keras") for name in APPLICATIONS), *((name, "tf_keras.h5") for name in KERAS_2_APPLICATIONS)],
+)
 def test_applications(name, writer, tmp_path):
     """One of each family; its other members differ only in size."""
     model = getattr(library(writer).applications, name)(weights=None, input_shape=(75, 75, 3), include_top=False)

@@ -330,6 +330,8 @@ def _by_class(container: str, layers: list[Layer], uncounted: Container[Layer] =
         key = snake_case(layer.class_name) if is_saved_here else "elsewhere"
         suffix = f"_{counts[key]}" if counts[key] else ""
         counts[key] += 1
+        if f"{container}/{key}{suffix}" in parts:
+            raise InvalidModel(f"Two classes of layers have their weights under the one name {key}{suffix}")
         parts[f"{container}/{key}{suffix}"] = layer
     return parts
 

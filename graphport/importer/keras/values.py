@@ -84,6 +84,8 @@ def decode(value: Json, depth: int = 0) -> Json:
         raise InvalidModel(f"The configuration is nested more than {MOST_NESTING} deep")
     if isinstance(value, list):
         return [decode(item, depth + 1) for item in value]
+    if isinstance(value, int) and abs(value) >= 1 << 63:
+        raise InvalidModel(f"The configuration holds a number that 64 bits cannot: {value!r:.60}")
     if not isinstance(value, dict):
         return value
     fields = {key: item if key.endswith(_UNREAD) else decode(item, depth + 1) for key, item in value.items()}
