@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -20,6 +21,7 @@ MOVES = op_set("""
     Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool Pad Reshape ReverseSequence
     Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
 """)
+SIGNED_WEIGHTS = (np.int8, ml_dtypes.int4)
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -121,13 +123,14 @@ def _shifted(x: Tensor) -> Tensor:
 def _scaled_on_loading(node: ir.Node) -> Tensor | None:
     """Where only the weights are quantized, a Cast and a Mul take the place of DequantizeLinear.
 
-    onnxruntime computes those once, as it loads, and can then pack the weights. It would dequantize in every run.
+    onnxruntime computes those once, as it loads, and can then pack the weights. It would dequantize in every run,
+    or round the activations too.
     """
     if node.op_type != "DequantizeLinear" or node.domain or attributes_of(node).get("block_size"):
         return None
     w, scale, *zero_point = inputs_of(node)
     is_symmetric = all(part is None or (part.known is not None and not part.known.any()) for part in zero_point)
-    if w.known is None or scale.known is None or w.dtype != np.int8 or not is_symmetric:
+    if w.known is None or scale.known is None or w.dtype not in SIGNED_WEIGHTS or not is_symmetric:
         return None
     if any(map(_has_quantized_activation, _readers(node.outputs[0]))):
         return None

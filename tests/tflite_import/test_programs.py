@@ -5,7 +5,7 @@ import pytest
 
 import graphport as gp
 from graphport.schemas.tflite import tables
-from tests.tflite_import.files import Index, Net, check, const, load, out, state
+from tests.tflite_import.files import Net, check, const, load, out, state
 
 F, I32, B = np.float32, np.int32, np.bool_
 X = F([[1, -2, 3], [0.5, 0, -1]])
@@ -125,6 +125,16 @@ def test_recurrent_state_starts_at_zero_and_is_announced(caplog):
     np.testing.assert_array_equal(gp.Session(graph).run(net.feeds)["state_out"], X)
 
 
+def test_state_leaves_the_names_of_ports_alone():
+    net = Net()
+    initialize(net, t=X)
+    add_to(net, variable(net, "t"), X)
+    y = net.op("NEG", [X])
+    net.subgraph.tensors[y].name = "t_out"
+    check(net.returning(y))
+    assert [port.name for port in load(net.bytes()).outputs] == ["t_out", "t_1_out"]
+
+
 def two_signatures():
     net = Net()
     other = Net(net)
@@ -179,5 +189,5 @@ def test_sizes_that_may_vary_do():
 def test_small_weights_that_share_a_buffer_stay_apart():
     net = Net()
     net.returning(net.op("MUL", [net.op("ADD", [X, const(X)]), const(X)]))
-    net.subgraph.tensors[Index(3)].buffer = net.subgraph.tensors[1].buffer
+    net.subgraph.tensors[3].buffer = net.subgraph.tensors[1].buffer
     assert list(load(net.bytes()).weights) == ["t1", "t3"]

@@ -185,3 +185,15 @@ def test_onnxruntime_multiplies_hybrid_weights_as_integers_and_dequantizes_none_
 
 def test_onnxruntime_keeps_blocks_of_int4_packed(tmp_path):
     assert "MatMulNBits" in as_onnxruntime_runs(blockwise_net()[0], tmp_path)[0]
+
+
+@pytest.mark.parametrize("dtype", [I8, I4, ml_dtypes.int2])
+def test_weights_that_are_dequantized_first_are_multiplied_exactly(dtype, tmp_path):
+    net = Net()
+    weights = net.op("DEQUANTIZE", [w8(4, 2048, dtype=dtype)])
+    net.returning(net.op("FULLY_CONNECTED", [real(3, 2048), weights, None]))
+    assert_same(as_onnxruntime_runs(net, tmp_path)[1], LiteRT(net.bytes()).run(net.feeds), atol=1e-4)
+
+
+def test_two_bits_serve_a_hybrid_layer_too():
+    check(one_op("FULLY_CONNECTED", [real(3, 64), w8(4, 64, dtype=ml_dtypes.int2), None]), atol=0.02, xnnpack=True)

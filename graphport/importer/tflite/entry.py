@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from graphport.errors import InvalidInput, InvalidModel
 from graphport.importer.program import Program
 from graphport.importer.tflite.driver import Slot
-from graphport.importer.tflite.file import File, numbered
-from graphport.importer.tflite.programs import Body, Translator
+from graphport.importer.tflite.file import DTYPES, File, numbered
+from graphport.importer.tflite.programs import Body, Translator, unique_name
 from graphport.ir import Graph, Port
 from graphport.schemas.tflite import tables
-from graphport.schemas.tflite.dtypes import DTYPES
 
 log = logging.getLogger("graphport")
 
@@ -44,6 +43,7 @@ def main_program(file: File, key: str | None) -> Program:
         inputs = {named.name: body.slot(named.tensor_index) for named in signature.inputs}
         outputs = {named.name: body.read(named.tensor_index) for named in signature.outputs}
     _require_tensors([*inputs.items(), *outputs.items()])
+    _name_resources(body, [*inputs, *outputs])
     _open_resources(body)
     outputs |= {f"{resource.name}_out": slot for resource, slot in body.after.items()}
     return body.program(inputs, outputs)
@@ -76,11 +76,16 @@ def _require_tensors(named: Sequence[tuple[str, Slot]]) -> None:
             raise InvalidModel(f"The input or output {name!r} has no name, or is a resource or a list")
 
 
+def _name_resources(body: Body, port_names: Sequence[str]) -> None:
+    """Give them names that differ, and whose NAME_in and NAME_out are no ports already."""
+    taken = {name.rpartition("_")[0] for name in port_names if name.endswith(("_in", "_out"))}
+    for resource in body.translator.resources.values():
+        resource.name = unique_name(resource.name, taken)
+
+
 def _open_resources(body: Body) -> None:
     """Add a node for each resource, which gives what it holds as a run begins."""
-    initial = {}
-    if body.initializer is not None:
-        initial = body.adopt(body.initializer)
+    initial = body.initial_contents()
     for resource in [*body.after, *body.before]:
         body.on_entry(resource)
     for resource, slot in body.before.items():

@@ -16,10 +16,12 @@ from graphport.importer.tflite.sparsity import densified
 from graphport.ir import Array
 from graphport.maths.integers import Quantization
 from graphport.schemas import flatbuffer
-from graphport.schemas.tflite import tables
-from graphport.schemas.tflite.dtypes import DTYPES, PACKED_BITS
+from graphport.schemas.tflite import dtypes, tables
+from graphport.schemas.tflite.dtypes import PACKED_BITS
 
 T = TypeVar("T")
+
+DTYPES = dtypes.DTYPES | {"INT2": dtypes.DTYPES["INT4"]}  # ONNX has two bits only from opset 25
 
 _MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 40
@@ -175,7 +177,7 @@ def _elements(data: Array, tensor: tables.Tensor) -> Array:
         bits = PACKED_BITS[tensor.type]
         fields = data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)
         fields &= (1 << bits) - 1
-        return fields.ravel().view(dtype)
+        return fields.ravel().view(dtypes.DTYPES[tensor.type]).astype(dtype, copy=False)
     whole = data[: data.size - data.size % dtype.itemsize]
     return np.require(whole.view(dtype), requirements=["ALIGNED"])
 

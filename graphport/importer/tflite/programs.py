@@ -8,7 +8,7 @@ the resources that it uses as further inputs, and gives those that it writes as 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from graphport.importer.dataflow import DEEPEST
 from graphport.importer.program import Program, Stored
 from graphport.importer.tflite.attributes import describe
 from graphport.importer.tflite.driver import Operation, Slot
-from graphport.importer.tflite.file import File, element_count, numbered
+from graphport.importer.tflite.file import DTYPES, File, element_count, numbered
 from graphport.ir import Port
 from graphport.ir.values import SMALL, is_float
 from graphport.schemas.tflite import tables
-from graphport.schemas.tflite.dtypes import DTYPES
+from graphport.schemas.tflite.options import OPTIONS
 
 NODELESS_OPS = frozenset({"VAR_HANDLE", "HASHTABLE", "CALL_ONCE"})
 
@@ -61,7 +61,6 @@ class Translator:
         self.resources: dict[Hashable, Resource] = {}
         self.stored: dict[Hashable, Stored] = {}
         self.most_steps = _MOST_STEPS + 50 * sum(len(subgraph.operators) for subgraph in file.model.subgraphs)
-        self._resource_names: set[str] = set()
         self._done: dict[Hashable, Body] = {}
         self._open: list[int] = []
 
@@ -79,12 +78,6 @@ class Translator:
             finally:
                 self._open.pop()
         return self._done[key]
-
-    def resource(self, key: Hashable, new: Resource) -> Resource:
-        if key not in self.resources:
-            new.name = _unique(new.name, self._resource_names)
-            self.resources[key] = new
-        return self.resources[key]
 
 
 @dataclass
@@ -110,7 +103,7 @@ class Body:
         self.handles = {number: handle for number, handle in zip(self.subgraph.inputs, handles) if handle}
         self.before: dict[Resource, Slot] = {}  # what each resource that is used holds on entry
         self.after: dict[Resource, Slot] = {}  # what those that are written hold on leaving
-        self.initializer: Body | None = None
+        self.initializers: list[Body] = []  # the subgraphs that are called once, to set resources up
         self.steps = 0  # the work of importing it, with all that it calls
 
         self._names: set[str] = set()
@@ -159,11 +152,11 @@ class Body:
         return slot
 
     def new_slot(self, stem: str, like: Slot | None) -> Slot:
-        name = _unique(stem, self._names)
+        name = unique_name(stem, self._names)
         return Slot(name) if like is None else Slot(name, like.dtype, like.shape, like.quantization)
 
     def _slot(self, number: int, tensor: tables.Tensor) -> Slot:
-        name = _unique(tensor.name or f"tensor_{number}", self._names)
+        name = unique_name(tensor.name or f"tensor_{number}", self._names)
         shape = self.file.shape(tensor, is_port=number in self._ports)
         return Slot(name, DTYPES.get(tensor.type), shape, self.file.quantization(tensor, self.subgraph))
 
@@ -189,13 +182,15 @@ class Body:
     def contents(self, resource: Resource) -> Slot:
         return self.after.get(resource) or self.on_entry(resource)
 
-    def adopt(self, initializer: Body) -> dict[Resource, Slot]:
-        """Add a call of the subgraph that sets resources up for each of them, so that only those in use matter."""
+    def initial_contents(self) -> dict[Resource, Slot]:
+        """Add a call of the initializer for each resource that it sets up, so that only those in use matter."""
         initial = {}
-        for resource in initializer.after:
-            initial[resource] = slot = self.new_slot(f"{resource.name}/initial", resource.slot)
-            program = initializer.program({}, {"0": initializer.after[resource]})
-            self.add_node(slot.name, "_CALL", [], [slot], {"decomposition": program})
+        for initializer in dict.fromkeys(self.initializers):
+            whole = initializer.program({}, {})
+            for resource, written in initializer.after.items():
+                initial[resource] = slot = self.new_slot(f"{resource.name}/initial", resource.slot)
+                part = replace(whole, outputs={"0": written.name})
+                self.add_node(slot.name, "_CALL", [], [slot], {"decomposition": part})
         return initial
 
     def _write(self, resource: Resource) -> Slot:
@@ -207,13 +202,13 @@ class Body:
         if element_count(self.subgraph.tensors[number]) > _MOST_STATE or slot.dtype in (None, np.dtype(object)):
             raise Unsupported(f"the state {slot.name!r} is too large, or does not hold numbers")
         fixed = Slot(slot.name, slot.dtype, tuple(self.subgraph.tensors[number].shape), slot.quantization)
-        return self.translator.resource((self.index, number), Resource("state", fixed, starts_at_zero=True))
+        return self.translator.resources.setdefault((self.index, number), Resource("state", fixed, starts_at_zero=True))
 
     def _handle(self, op: str, options: Mapping[str, object]) -> Resource:
         if op == "HASHTABLE":
-            return self.translator.resource(options["table_id"], Resource("table", is_table=True))
+            return self.translator.resources.setdefault(options["table_id"], Resource("table", is_table=True))
         key = (options["container"], options["shared_name"])
-        return self.translator.resource(key, Resource(str(options["shared_name"]) or "variable"))
+        return self.translator.resources.setdefault(key, Resource(str(options["shared_name"]) or "variable"))
 
     def _resource_at(self, operator: tables.Operator) -> Resource:
         if not operator.inputs or operator.inputs[0] not in self.handles:
@@ -233,7 +228,8 @@ class Body:
             if not self._connect(step, operator):
                 return
         except GraphportError as refusal:
-            if not step.outputs:  # nothing would ever ask for it, and yet it may have an effect
+            touches_resources = _subgraph_options(code.name) or not self.handles.keys().isdisjoint(operator.inputs)
+            if touches_resources or not step.outputs:  # its effect may matter, whether or not its outputs do
                 raise refusal.at(step.op, stem) from None
             error = refusal
         if not step.outputs:
@@ -252,7 +248,7 @@ class Body:
         error: GraphportError | None = None,
     ) -> None:
         node = Operation(
-            name=_unique(stem, self._node_names),
+            name=unique_name(stem, self._node_names),
             op=op,
             inputs=[None if slot is None else slot.name for slot in inputs],
             outputs=[slot.name for slot in outputs],
@@ -270,7 +266,7 @@ class Body:
             self.handles.update(dict.fromkeys(operator.outputs, self._handle(step.op, step.attributes)))
             return False
         if step.op == "CALL_ONCE":
-            self.initializer = self.translator.body(operator.options(step.op)["init_subgraph_index"])
+            self.initializers.append(self.translator.body(operator.options(step.op)["init_subgraph_index"]))
             return False
         if step.op in _WRITES:
             resource = self._resource_at(operator)
@@ -282,7 +278,7 @@ class Body:
         if step.op == "READ_VARIABLE" and step.outputs:
             resource = self._resource_at(operator)
             resource.slot = resource.slot or step.outputs[0]
-        if any("subgraph_ind" in name for name in step.attributes):
+        if _subgraph_options(step.op):
             self._connect_subgraphs(step, operator)
             return True
         if step.op not in _READS and any(number in self.handles for number in operator.inputs):
@@ -300,7 +296,7 @@ class Body:
         has_selector = step.op in ("IF", "STABLEHLO_CASE")
         handles = [self.handles.get(number) for number in operator.inputs[has_selector:]]
         bodies: dict[str, list[Body]] = {}
-        for option in [name for name in step.attributes if "subgraph_ind" in name]:
+        for option in _subgraph_options(step.op):
             indices = np.atleast_1d(step.attributes.pop(option)).tolist()  # type: ignore[call-overload]
             bodies[option] = [self.translator.body(index, handles) for index in indices]
         callees = [body for group in bodies.values() for body in group]
@@ -338,6 +334,12 @@ class Body:
             raise Unsupported(f"its subgraphs expand to more than {self.translator.most_steps:,} operators")
 
 
+def _subgraph_options(op: str) -> list[str]:
+    """The options of a builtin that hold the numbers of subgraphs."""
+    names = OPTIONS[op].record.defaults if op in OPTIONS else {}
+    return [name for name in names if name.endswith(("_subgraph_index", "_subgraph_indices"))]
+
+
 def _stem(slot: Slot) -> str:
     """The converter names a tensor after all the nodes that it fused, with semicolons between them."""
     return slot.name.partition(";")[0] or slot.name
@@ -347,7 +349,7 @@ def _by_position(slots: Sequence[Slot]) -> dict[str, Slot]:
     return {str(position): slot for position, slot in enumerate(slots)}
 
 
-def _unique(stem: str, taken: set[str]) -> str:
+def unique_name(stem: str, taken: set[str]) -> str:
     """A new name, which is then taken."""
     name = stem
     while name in taken:

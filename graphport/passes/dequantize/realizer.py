@@ -12,7 +12,7 @@ from graphport.ir import Array, Tensor, constant, op, values
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, outputs_of, repeat
 from graphport.passes.dequantize.grid import Grid, limits
 from graphport.passes.freeze import derived, successor
-from graphport.passes.integers import MOVES
+from graphport.passes.integers import MOVES, SIGNED_WEIGHTS
 from graphport.passes.patterns import before, either_way, op_of, parts_of, producer, producer_attributes, source_of
 
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
@@ -136,10 +136,10 @@ class Realizer:
                 continue
             if op_of(stored) in INTEGER_PRODUCTS:
                 return self._product(producer(stored), scale)
-            if stored.dtype != np.int8:
+            if stored.dtype not in SIGNED_WEIGHTS:
                 continue
             if stored.known is not None and scale.known is not None:
-                return _weight(stored, stored.known * scale.known, y.dtype)
+                return _weight(stored, stored.known.astype(y.dtype) * scale.known, y.dtype)
             row_scales = source_of(scale, "Unsqueeze")
             if row_scales is not None and scale.shape == row_scales.shape + (1,) * (stored.rank - row_scales.rank):
                 return self._looked_up(stored, Grid(row_scales, axis=0))
