@@ -207,7 +207,8 @@ def test_frozen_layers_are_computed_once_and_give_the_same_run(engine, monkeypat
         runs.append([[epoch.loss, epoch.validation] for epoch in epochs])
     np.testing.assert_allclose(*runs, rtol=1e-4)
     is_all_kept = budget > 2000 or trainable == "head/*"
-    assert (40 < len(computed) < 60) if is_all_kept else (60 < len(computed) < 180)
+    probed = 2 * (prefix._PREFIX_BATCH + 1)
+    assert len(computed) - probed in ([40] if is_all_kept else range(41, 4 * 40))
 
 
 def test_frozen_layers_that_mix_the_samples_are_not_kept(rng):
