@@ -54,6 +54,7 @@ def whole_windows(pooled: Tensor, x: Tensor, kernel: Sequence[int], window: Wind
     """A pool of `x`, less the window that onnxruntime makes up for an input a little shorter than the kernel.
 
     The feature maps of an image are left alone: to cut them would take them out of onnxruntime's blocked layout.
+    `passes.short_maps` rejects an image that is too small instead.
     """
     is_image_layer = sum(size != 1 for size in x.shape[2:]) > 1 and not may_mark_gaps(x)
     if is_image_layer or not window.is_static:

@@ -29,6 +29,7 @@ from graphport.passes.opset import prefer_default_opset, suit_runtime
 from graphport.passes.patterns import NodeTest, first_of
 from graphport.passes.prepare import prepare
 from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
+from graphport.passes.short_maps import reject_short_maps
 from graphport.passes.simplify import chosen_branch, redundant, sharing
 from graphport.passes.zipmap import unzip_maps
 
@@ -62,6 +63,7 @@ def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = 
     """A prepared graph, to be run here. The own ops to `keep` are left for graphport's kernels."""
     if not graph.verbatim:
         optimize_for_inference(graph, keep)
+        reject_short_maps(graph)
     lower(graph, keep)
     split_complex(graph)
     suit_runtime(graph)
@@ -77,6 +79,7 @@ def for_onnx_file(graph: Graph, opset: int | None) -> None:
     read_stops(graph)
     if not graph.verbatim:
         optimize_for_inference(graph, is_stop)
+        reject_short_maps(graph)
     lower_keeping_stops(graph)
     if opset is None:
         if not graph.verbatim:
