@@ -65,11 +65,9 @@ def convert(
     """Convert a model to another format."""
     mode = _lossy_mode(float16, quantize, calibration, max_error)
     to = destinations(src, calibration, preparing["tokenizer"]).model(dst, to)
-    graph = gp.load(src, **part)
+    graph = gp.load(src, **part, checks=not strip_checks)
     if dequantize:
         graph = gp.dequantize(graph)
-    if strip_checks:
-        graph = gp.strip_checks(graph)
     if any(changes.values()):
         graph = gp.adapt(graph, **{key: value for key, value in changes.items() if value})
     if optimize:

@@ -16,6 +16,7 @@ from graphport.importer import onnx
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.summary import Summary
 from graphport.ir import Graph
+from graphport.passes.checks import strip_checks
 
 Source = str | os.PathLike[str] | ModelProto
 
@@ -30,22 +31,23 @@ def load(
     tag: str | None = None,
     format: str | None = None,
     custom_layers: Mapping[str, Callable[..., object]] | None = None,
+    checks: bool = True,
 ) -> Graph:
     """Read a model, or the part of it between `inputs` and `outputs`, which may name inner tensors.
 
     `shapes` fixes or frees inputs' sizes. `signature` and `tag` choose within a SavedModel. `format` overrides the
     guess from the path. `custom_layers` gives a function `(x, config, weights)` over Tensors for each Keras layer that
-    is not built in.
+    is not built in. Without `checks`, the model's run-time checks are left out, and so may use ops that have no rule.
     """
     selection = Selection.typed(inputs, outputs, shapes, signature, tag)
-    selection = dataclasses.replace(selection, custom_layers=custom_layers or {})
+    selection = dataclasses.replace(selection, custom_layers=custom_layers or {}, checks=checks)
     if isinstance(path, ModelProto):
-        return _with_free_batch(onnx.from_memory(path, selection), selection).free_when_dropped()
+        return _finished(onnx.from_memory(path, selection), selection).free_when_dropped()
     file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
         graph: Graph = _reader(format, selection).read(file, format, selection)
-        graph = _with_free_batch(graph, selection)
+        graph = _finished(graph, selection)
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
@@ -86,7 +88,9 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     return atomic.as_path(path)
 
 
-def _with_free_batch(graph: Graph, selection: Selection) -> Graph:
+def _finished(graph: Graph, selection: Selection) -> Graph:
+    if not selection.checks:
+        graph = strip_checks(graph)
     if not selection.shapes:
         return graph
     from graphport.passes.batch import free_batch  # which loads every pass

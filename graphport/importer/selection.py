@@ -20,6 +20,7 @@ class Selection:
     shapes: Mapping[str, Sizes] = field(default_factory=dict)
     signature: str | None = None
     tag: str | None = None
+    checks: bool = field(default=True, compare=False)  # whether to import assertions, which no output needs
     custom_layers: Mapping[str, Callable[..., object]] = field(default_factory=dict, compare=False)
 
     @classmethod

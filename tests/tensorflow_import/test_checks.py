@@ -203,3 +203,40 @@ def test_what_shapes_prove_is_not_checked():
 
     graph = load(model, X, shapes=[[None, 2]])
     assert "check" not in {node.op_type for node in graph.nodes()}
+
+
+def test_stripping_checks_spares_the_ops_that_only_an_assertion_needs():
+    def function(x):
+        tf.debugging.assert_positive(tf.math.special.bessel_j0(x))
+        return x * 2
+
+    graph_def = tf.function(function).get_concrete_function(tf.TensorSpec([3], name="x")).graph.as_graph_def()
+    with pytest.raises(gp.NoOpNameFound, match="BesselJ0"):
+        load_graph_def(graph_def, outputs="Identity")
+    for got in run(load_graph_def(graph_def, outputs="Identity", checks=False), {"x:0": V}):
+        assert_close(got, [V * 2])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_image_too_small_for_a_pool_gets_no_made_up_window(seed):
+    rng = np.random.default_rng(seed)
+    layers = [(rng.integers(1, 4), int(rng.integers(1, 3)), rng.choice(["SAME", "VALID"])) for _ in range(2)]
+    kernels = [rng.normal(size=(size, size, 2, 2)).astype("f") for size, _, _ in layers]
+
+    def function(x):
+        for kernel, (_, stride, padding) in zip(kernels, layers):
+            x = tf.nn.max_pool(tf.nn.relu(tf.nn.conv2d(x, kernel, stride, padding)), 3, 2, "VALID")
+        return x
+
+    session = gp.Session(load(function, np.ones((1, 64, 64, 2), "f"), shapes=[[None, None, None, 2]]))
+    for height in range(1, 40):
+        x = rng.normal(size=(1, height, 40, 2)).astype("f")
+        try:
+            want = function(x).numpy()
+        except tf.errors.InvalidArgumentError:
+            want = np.empty(0)
+        if want.size:
+            assert_close(list(session.run({"x0:0": x}).values()), [want])
+        else:
+            with pytest.raises(gp.InvalidInput, match="an image of at least"):
+                session.run({"x0:0": x})

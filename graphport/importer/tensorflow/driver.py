@@ -54,11 +54,11 @@ class Findings:
 class Importer(Driver):
     format = "tensorflow"
 
-    def __init__(self, source: Source, builder: GraphBuilder, findings: Findings) -> None:
+    def __init__(self, source: Source, builder: GraphBuilder, findings: Findings, keeps_checks: bool = True) -> None:
         super().__init__(builder)
         self.source = source
         self.findings = findings
-        self.planner = Planner()
+        self.planner = Planner(keeps_checks)
         self.store = Store()
         self.feature_inputs = FeatureInputs(builder)
         # True, as computed by every check so far. Being state, it is carried out of branches and loops.

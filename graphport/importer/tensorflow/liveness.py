@@ -23,7 +23,8 @@ class Plan:
 class Planner:
     """A node is needed for its data, or because it changes state or checks something. Logging is not."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_checks: bool = True) -> None:
+        self._keeps_checks = keeps_checks
         self._plans: dict[tuple[Function, frozenset[Ref], bool], Plan] = {}
 
     def plan(self, function: Function, wanted: Iterable[Ref], effects: bool = True) -> Plan:
@@ -58,7 +59,8 @@ class Planner:
         need(wanted)
         steps = []
         for node in reversed(list(function.nodes.values())):
-            if node.name in outputs or (effects and (node.has_effects or node.has_checks)):
+            must_run = node.has_effects or (self._keeps_checks and node.has_checks)
+            if node.name in outputs or (effects and must_run):
                 live = frozenset(outputs.pop(node.name, ()))
                 steps.append(Step(node, self._inputs(node, live), live))
                 need(node.inputs[k] for k in steps[-1].inputs)

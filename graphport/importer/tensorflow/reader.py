@@ -77,7 +77,7 @@ class Reader:
         findings = Findings()
         while True:
             with GraphBuilder() as builder, contextlib.suppress(Restart):
-                return self._import(kind(self.source, builder, findings), main)
+                return self._import(kind(self.source, builder, findings, self.selection.checks), main)
 
     # Ranks that the file leaves open
 
