@@ -122,7 +122,7 @@ class _Reader:
         identity = config.get("name") if self.shares_by_name else entry.get("shared_object_id")
         if isinstance(identity, int | str) and identity in self.shared:
             first_config, first = self.shared[identity]
-            if repr(first_config) == repr(entry["config"]):  # so a small file cannot describe a huge tree
+            if _spelled(first_config) == _spelled(entry["config"]):  # so a small file cannot describe a huge tree
                 return first
 
         name = expect(entry.get("name") or config.get("name") or snake_case(class_name), str, "A layer's name")
@@ -261,6 +261,11 @@ class _Reader:
         for call in calls:
             call.args = _renumbered(call.args, nested)
             call.kwargs = _renumbered(call.kwargs, nested)
+
+
+def _spelled(config: Json) -> str:
+    """Without the marks of sharing, which Keras may set on one occurrence of an object and not on another."""
+    return re.sub(r", 'shared_object_id': \d+", "", repr(config))
 
 
 def _renumbered(nest: Nest, layers: set[str]) -> Nest:
