@@ -176,3 +176,10 @@ def test_sizes_that_only_make_a_shape_are_multiplied_without_casts(tmp_path):
         n = Shape<end=1>(x)  t = Shape<start=1, end=2>(x)  rows = Mul(n, heads)
         target = Concat<axis=0>(rows, t, each)  y = Reshape(x, target) }""")
     assert "CAST" not in operators(check(proto, {"x": random(2, 5, 24)}, tmp_path))
+
+
+def test_a_state_may_grow_from_nothing_by_one(tmp_path):
+    proto = model("""g (float[1] x, int64 trips) => (float[t] y) <float[0] none = {}> {
+        y = Loop(trips, , none) <body = b (int64 i, bool going, float[k] h) => (bool more, float[j] next) {
+            more = Identity(going)  next = Concat<axis=0>(h, x) }> }""")
+    check(proto, {"x": random(1), "trips": np.array(3)}, tmp_path)

@@ -76,12 +76,12 @@ class _Model:
         graph: ir.Graph,
         inputs: Sequence[ir.Value],
         passed_on: Sequence[ir.Value] = (),
-        may_not_fit: bool = False,
+        hidden: Sequence[ir.Value] = (),
     ) -> _Subgraph:
         """One that takes `inputs`, and gives the graph's outputs and then the inputs `passed_on`."""
         subgraph = self.new_subgraph(name)
         subgraph.inputs = [subgraph.declare(value) for value in inputs]
-        for value in inputs if may_not_fit else ():
+        for value in hidden:
             subgraph.hide_shape(value)
         for node in graph:
             subgraph.add_node(node)
@@ -175,10 +175,7 @@ class _Subgraph:
         return copy
 
     def hide_shape(self, value: ir.Value) -> None:
-        """LiteRT prepares both branches of an IF, and fails if the shapes suit only the one that is to run.
-
-        It stops preparing at a shape that is not known ahead, which the result of a CAST never is.
-        """
+        """Keep LiteRT from working out ahead of a run what follows from this input's shape. A CAST does that."""
         index = self._indices[value]
         if self.tensors[index].shape_signature is not None:
             sizes = self._shape_of(index)
@@ -201,11 +198,12 @@ class _Subgraph:
             raise error.at(node.op_type, node.name) from None
 
     def _add_if(self, node: ir.Node) -> None:
+        """LiteRT prepares both branches, and would fail on shapes that suit only the one that is to run."""
         captured = _captured(node)
         options = {}
         for branch in ("then", "else"):
             graph = node.attributes[f"{branch}_branch"].as_graph()
-            subgraph = self._model.add_subgraph(f"{node.name}/{branch}", graph, captured, may_not_fit=True)
+            subgraph = self._model.add_subgraph(f"{node.name}/{branch}", graph, captured, hidden=captured)
             options[f"{branch}_subgraph_index"] = subgraph.index
         inputs = [self.tensor(value) for value in (node.inputs[0], *captured)]
         self._add_operator("IF", inputs, [self.declare(value) for value in node.outputs], options)
@@ -215,7 +213,9 @@ class _Subgraph:
         graph = node.attributes["body"].as_graph()
         captured = _captured(node)
         carried = [*graph.inputs[1:], *captured]
-        body = self._model.add_subgraph(f"{node.name}/body", graph, carried, captured)
+        # LiteRT would take a state that goes from no rows to one for a state of a fixed shape.
+        changing = [state for state, result in zip(graph.inputs[2:], graph.outputs[1:]) if state.shape != result.shape]
+        body = self._model.add_subgraph(f"{node.name}/body", graph, carried, passed_on=captured, hidden=changing)
         test = self._model.new_subgraph(f"{node.name}/test")
         test.inputs = [test.declare(value) for value in carried]
         test.outputs = [test.result(carried[0])]
