@@ -24,9 +24,11 @@ def cond(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
     if condition.const is not None:
         return list(then() if condition.const.all() else otherwise())
     builder = builder_of([condition])
-    branches = [subgraph(builder, name, [], branch) for name, branch in (("then", then), ("else", otherwise))]
-    count = len(branches[0].outputs)
-    return list(op.If(condition, then_branch=branches[0], else_branch=branches[1], outputs=count)) if count else []
+    then_graph = subgraph(builder, "then", [], then)
+    else_graph = subgraph(builder, "else", [], otherwise)
+    if not then_graph.outputs:
+        return []
+    return list(op.If(condition, then_branch=then_graph, else_branch=else_graph, outputs=len(then_graph.outputs)))
 
 
 def loop(
@@ -47,7 +49,7 @@ def loop(
         return [going if go_on is None else go_on, *following, *stacked]
 
     while True:
-        inputs = [placeholder(builder.new_name(name), kind, ()) for name, kind in (("i", np.int64), ("going", bool))]
+        inputs = [placeholder(builder.new_name("i"), np.int64, ()), placeholder(builder.new_name("going"), bool, ())]
         for tensor, shape in zip(state, shapes):
             inputs.append(ir.Value(name=builder.new_name("state"), type=tensor.value.type))
             values.set_shape(inputs[-1], shape)
@@ -76,8 +78,9 @@ def subgraph(
 
 def type_scan_inputs(node: ir.Node, sources: Sequence[ir.Value], formal: Sequence[ir.Value]) -> None:
     """Type the inputs of a Scan's body: a state is like its source, and the rest lack the axis that is scanned."""
-    count = len(sources) - node.attributes.get_int("num_scan_inputs", 0)
-    axes = [*[None] * count, *node.attributes.get_ints("scan_input_axes", [0] * len(sources))]
+    state_count = len(sources) - node.attributes.get_int("num_scan_inputs", 0)
+    axes: list[int | None] = [None] * state_count
+    axes += node.attributes.get_ints("scan_input_axes", [0] * len(sources))
     for value, source, axis in zip(formal, sources, axes):
         value.type = source.type
         shape = values.shape_of(source)

@@ -19,6 +19,8 @@ Shape = tuple[Dim, ...]
 _numbers = itertools.count()
 _LONGEST_NAME = 120
 _REPEAT = "′"
+_TIMES = "·"  # "?·batch·4" is the product of its parts
+_BROADCAST = "¦"  # "?¦m¦n" is the size that its parts broadcast to
 _MEANS_UNKNOWN = {"", "?", "None", "none", "-1"}  # exporters use these for sizes that have nothing in common
 
 
@@ -73,11 +75,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def quotient(dividend: Iterable[Dim], divisor: Iterable[Dim]) -> Dim | None:
     """The product of `dividend` over that of `divisor`, if it is known to divide."""
-    top, above = _factors(dividend)
-    bottom, below = _factors(divisor)
-    if bottom == 0 or top % bottom or below - above:
+    number, names = _factors(dividend)
+    divisor_number, divisor_names = _factors(divisor)
+    if divisor_number == 0 or number % divisor_number or not divisor_names <= names:
         return None
-    return _compose(top // bottom, above - below)
+    return _compose(number // divisor_number, names - divisor_names)
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -102,14 +104,17 @@ def either(a: Shape | None, b: Shape | None) -> Shape | None:
 
 def both(a: Shape | None, b: Shape | None) -> Shape | None:
     """What is known of a tensor that has both shapes; sizes beat names, and then `a` wins."""
-    if a is None or b is None or len(a) != len(b):
-        return b if a is None else a
+    if a is None:
+        return b
+    if b is None or len(a) != len(b):
+        return a
     return tuple(y if isinstance(x, str) and isinstance(y, int) else x for x, y in zip(a, b))
 
 
 def names_in(shape: Iterable[Dim | None]) -> set[str]:
     """The names that these dimensions are made of, through products and broadcasts."""
-    parts = {part for dim in shape if isinstance(dim, str) for part in re.split("[·¦]", dim)}
+    names = [dim for dim in shape if isinstance(dim, str)]
+    parts = {part for name in names for part in re.split(f"[{_TIMES}{_BROADCAST}]", name)}
     return {part for part in parts if part != "?" and not part.isdecimal()}
 
 
@@ -127,31 +132,45 @@ def _says_nothing(dim: Dim) -> bool:
 
 
 def _factors(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:
-    parts = [part for dim in dims for part in _split(dim, "·")]
-    numbers = (int(part) for part in parts if isinstance(part, int) or part.isdecimal())
-    return math.prod(numbers), Counter(part for part in parts if isinstance(part, str) and not part.isdecimal())
+    """A product of dimensions, as one number and the power of each name."""
+    number = 1
+    names: Counter[str] = Counter()
+    for dim in dims:
+        for part in _split(dim, _TIMES):
+            if isinstance(part, int) or part.isdecimal():
+                number *= int(part)
+            else:
+                names[part] += 1
+    return number, names
 
 
 def _compose(number: int, names: Counter[str]) -> Dim:
     if number == 0 or not names:
         return number
-    return _join(sorted(names.elements()) + ([str(number)] if number != 1 else []), "·")
+    parts = sorted(names.elements())
+    if number != 1:
+        parts.append(str(number))
+    return _join(parts, _TIMES)
 
 
 def _broadcast_dim(dims: set[Dim]) -> Dim:
     sizes = [dim for dim in dims if isinstance(dim, int)]
     if sizes or not dims:
         return max(sizes, default=1)
-    return _join(sorted({str(part) for dim in dims for part in _split(dim, "¦")}), "¦")
+    names = {str(part) for dim in dims for part in _split(dim, _BROADCAST)}
+    return _join(sorted(names), _BROADCAST)
 
 
 def _split(dim: Dim, operator: str) -> Sequence[Dim]:
-    return dim[2:].split(operator) if isinstance(dim, str) and dim.startswith("?" + operator) else [dim]
+    prefix = "?" + operator
+    if isinstance(dim, str) and dim.startswith(prefix):
+        return dim.removeprefix(prefix).split(operator)
+    return [dim]
 
 
 def _join(parts: list[str], operator: str) -> str:
     if len(parts) == 1:
         return parts[0]
     name = "?" + operator + operator.join(parts)
-    # A part that holds the operator could not be split off again.
-    return fresh() if len(name) > _LONGEST_NAME or any(operator in part for part in parts) else name
+    is_ambiguous = any(operator in part for part in parts)  # such a part could not be split off again
+    return fresh() if is_ambiguous or len(name) > _LONGEST_NAME else name

@@ -122,7 +122,7 @@ class Emitter:
         attributes: Mapping[str, ir.Attr],
         outputs: Sequence[ir.Value],
     ) -> ir.Node:
-        operands = [value and self.place(value) for value in inputs]
+        operands = [None if value is None else self.place(value) for value in inputs]
         for output in outputs:
             output.name = self.new_name(op_type)
         name = self.node_names.new(self._labeled(op_type))

@@ -23,7 +23,8 @@ class Port:
     shape: tuple[int | str | None, ...] | None
 
     def __str__(self) -> str:
-        return f"{self.name}: {'any' if self.dtype is None else values.dtype_name(self.dtype)}{dims.show(self.shape)}"
+        dtype = "any" if self.dtype is None else values.dtype_name(self.dtype)
+        return f"{self.name}: {dtype}{dims.show(self.shape)}"
 
 
 @dataclass(eq=False, repr=False)
@@ -50,8 +51,11 @@ class Graph:
     @property
     def weights(self) -> dict[str, Array]:
         sources.require_unchanged(self.stored_arrays())
-        found = self.model.graph.initializers.items()
-        return {name: values.contents(v.const_value) for name, v in found if v.const_value and values.is_weight(v)}
+        return {
+            name: values.contents(value.const_value)
+            for name, value in self.model.graph.initializers.items()
+            if value.const_value and values.is_weight(value)
+        }
 
     @property
     def opset(self) -> int:
@@ -78,7 +82,7 @@ class Graph:
                 yield tensor.raw
 
     def free_when_dropped(self) -> Graph:
-        """For a graph with new weights that goes to the user. They go with it, and do not wait for a collection."""
+        """Free this graph's new weights as soon as the user drops it, not when the cycle collector next runs."""
         self._collector = garbage.collector_for(self.stored_tensors())
         return self
 
@@ -90,11 +94,11 @@ class Graph:
         """The shape without the names that inference made up."""
         declared = self.declared.get(str(value.name)) if value.is_graph_output() else None
         if value.shape is None:
-            return None if declared is None else tuple(map(_plain, declared))
-        inferred = [dims.public(_plain(dim)) for dim in value.shape]
+            return None if declared is None else tuple(map(values.plain_dim, declared))
+        inferred = [dims.public(values.plain_dim(dim)) for dim in value.shape]
         if declared is None or len(declared) != len(inferred):
             return tuple(inferred)
-        return tuple(_plain(theirs) if ours is None else ours for ours, theirs in zip(inferred, declared))
+        return tuple(values.plain_dim(theirs) if ours is None else ours for ours, theirs in zip(inferred, declared))
 
     def forget_analysis(self) -> None:
         """Keep the inferred shapes as a file would, without the names and contents that inference added."""
@@ -112,7 +116,8 @@ class Graph:
         return replace(self, model=self.model.clone(), declared=dict(self.declared))
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        inputs = ", ".join(map(str, self.inputs))
+        outputs = ", ".join(map(str, self.outputs))
         return f"<Graph ({inputs}) -> ({outputs}), {len(self.model.graph)} nodes>"
 
 
@@ -121,7 +126,3 @@ def require_graph(given: object) -> None:
     if not isinstance(given, Graph):
         raise InvalidInput(f"Expected a graph, as `load` returns, not {type(given).__name__}")
     sources.require_unchanged(given.stored_arrays())
-
-
-def _plain(dim: int | ir.SymbolicDim) -> int | str | None:
-    return dim if isinstance(dim, int) else dim.value

@@ -21,12 +21,12 @@ Type = ir.DataType | ir.TypeProtocol  # a tensor's is just its element type, whi
 Inputs = Sequence[ir.Value | None]
 
 
-_Answer = list[tuple[ir.DataType, Shape]]
+_Typed = list[tuple[ir.DataType, Shape]]
 
 _MAY_HOLD_SIZES = (ir.DataType.INT32, ir.DataType.INT64)
 _PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
-_MOST_ANSWERS = 4096
-_answers: dict[Hashable, _Answer] = {}  # a deep model asks the same few questions over and over
+_CACHE_SIZE = 4096
+_cache: dict[Hashable, _Typed] = {}  # a deep model repeats the same few ops on the same few shapes
 
 
 class _Operand(NamedTuple):
@@ -39,21 +39,21 @@ def infer(
     op_type: str, inputs: Inputs, given: Mapping[str, ir.Attr], count: int, opset: int, domain: str = ""
 ) -> list[ir.Value]:
     """Describe the `count` outputs of an op as new values. What cannot be inferred is left unset."""
-    question = _question(inputs, given)
-    if question is None:
+    operands_key = _cache_key(inputs, given)
+    if operands_key is None:
         return _infer(op_type, inputs, given, count, opset, domain)
-    key = (op_type, count, opset, domain, question)
-    if answer := _answers.get(key):
-        return [values.typed(dtype, shape) for dtype, shape in answer]
+    key = (op_type, count, opset, domain, operands_key)
+    if cached := _cache.get(key):
+        return [values.typed(dtype, shape) for dtype, shape in cached]
     outputs = _infer(op_type, inputs, given, count, opset, domain)
-    if answer := _answer(inputs, outputs):
-        if len(_answers) >= _MOST_ANSWERS:
-            _answers.clear()
-        _answers[key] = answer
+    if types := _reusable_types(inputs, outputs):
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
+        _cache[key] = types
     return outputs
 
 
-def _question(inputs: Inputs, given: Mapping[str, ir.Attr]) -> Hashable | None:
+def _cache_key(inputs: Inputs, given: Mapping[str, ir.Attr]) -> Hashable | None:
     """All that a node's inference depends on, if that is no more than types, shapes and plain attributes."""
     parts: list[Hashable] = []
     for value in inputs:
@@ -69,18 +69,21 @@ def _question(inputs: Inputs, given: Mapping[str, ir.Attr]) -> Hashable | None:
     return tuple(parts)
 
 
-def _answer(inputs: Inputs, outputs: Sequence[ir.Value]) -> _Answer | None:
+def _reusable_types(inputs: Inputs, outputs: Sequence[ir.Value]) -> _Typed | None:
     """The outputs' types, unless they hold for this node alone: a name that was made up for a size is not shared."""
-    known = {dim for value in inputs if value is not None for dim in values.shape_of(value) or ()}
-    answer = []
+    known: set[dims.Dim] = set()
+    for value in inputs:
+        if value is not None:
+            known.update(values.shape_of(value) or ())
+    types = []
     for output in outputs:
         shape = values.shape_of(output)
         if type(output.type) is not ir.TensorType or shape is None or output.type.dtype in _MAY_HOLD_SIZES:
             return None
         if output.const_value is not None or not all(isinstance(dim, int) or dim in known for dim in shape):
             return None
-        answer.append((output.type.dtype, shape))
-    return answer
+        types.append((output.type.dtype, shape))
+    return types
 
 
 def _infer(
@@ -111,20 +114,27 @@ def _infer(
 
 
 def _merged(output: ir.Value, guess: shapes.Guess) -> Shape | None:
-    if guess is None or (output.shape is not None and len(output.shape) != len(guess)):
+    """The sizes that ONNX inferred; elsewhere what our own rule says, and failing that ONNX's names."""
+    if guess is None:
         return values.shape_of(output)
-    inferred = (
-        [None] * len(guess) if output.shape is None else [d if isinstance(d, int) else d.value for d in output.shape]
+    if output.shape is None:
+        return dims.named(guess)
+    if len(output.shape) != len(guess):
+        return values.shape_of(output)
+    inferred = map(values.plain_dim, output.shape)
+    return dims.named(
+        theirs if isinstance(theirs, int) or ours is None else ours for theirs, ours in zip(inferred, guess)
     )
-    return dims.named(a if isinstance(a, int) or b is None else b for a, b in zip(inferred, guess))
 
 
 def _constant(given: Mapping[str, ir.Attr]) -> ir.TensorProtocol:
     if len(given) != 1:
         raise InvalidModel(f"a Constant needs exactly one value, not {len(given)}")
     ((name, attribute),) = given.items()
+    if name == "value":
+        return attribute.value
     dtypes = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
-    return attribute.value if name == "value" else values.stored(np.array(attribute.value, dtypes[name.rstrip("s")]))
+    return values.stored(np.array(attribute.value, dtypes[name.rstrip("s")]))
 
 
 def _ask_onnx(
@@ -152,9 +162,8 @@ def _ask_onnx(
         results = _infer_cached(found.schema.name, found.schema.domain, opset, key, len(outputs), *operands)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         cause = re.sub(r"\[\w+Error\] ", "", str(error)).strip()
-        raise InvalidModel(
-            f"{found.schema.name} cannot take ({', '.join(map(values.describe, inputs))}): {cause}"
-        ) from None
+        described = ", ".join(map(values.describe, inputs))
+        raise InvalidModel(f"{found.schema.name} cannot take ({described}): {cause}") from None
     for index, (output, (kind, shape)) in enumerate(zip(outputs, results)):
         kind = replaced.get(found.output_variable(index), kind)
         output.type = ir.TensorType(kind) if isinstance(kind, ir.DataType) else kind
@@ -175,8 +184,11 @@ def _as_onnx_can_take(operand: _Operand, op_type: str, index: int, opset: int) -
 def _asked_type(found: Signature, given: Mapping[str, ir.Attr]) -> ir.DataType | None:
     """The result's type, for the ops whose attribute sets it."""
     if found.schema.name == "Cast" and "to" in given:
-        return ir.DataType(given["to"].value) if given["to"].value in tuple(ir.DataType) else None
-    return given["value"].value.dtype if found.schema.name == "ConstantOfShape" and "value" in given else None
+        code = given["to"].value
+        return ir.DataType(code) if code in tuple(ir.DataType) else None
+    if found.schema.name == "ConstantOfShape" and "value" in given:
+        return given["value"].value.dtype
+    return None
 
 
 def _stand_in(kind: Type, allowed: frozenset[ir.DataType]) -> ir.DataType | None:
@@ -189,12 +201,17 @@ def _operand(value: ir.Value) -> _Operand:
     assert value.type is not None
     if not isinstance(value.type, ir.TensorType):
         return _Operand(value.type, values.shape_of(value), None)
+    return _Operand(value.type.dtype, values.shape_of(value), _data_for_inference(value))
+
+
+def _data_for_inference(value: ir.Value) -> bytes | None:
+    """The contents of a constant that may spell a shape, axes or scales."""
     tensor = value.const_value
-    data = None
-    if tensor is not None and not value.is_graph_input() and len(tensor.shape) <= 1:
-        telling = tensor.dtype.is_integer() or (tensor.dtype.is_floating_point() and tensor.size <= 8)
-        data = tensor.tobytes() if telling and tensor.size <= values.SMALL else None
-    return _Operand(value.type.dtype, values.shape_of(value), data)
+    if tensor is None or value.is_graph_input() or len(tensor.shape) > 1:
+        return None
+    may_be_sizes = tensor.dtype.is_integer() and tensor.size <= values.SMALL
+    may_be_scales = tensor.dtype.is_floating_point() and tensor.size <= 8
+    return tensor.tobytes() if may_be_sizes or may_be_scales else None
 
 
 def _hashable(attribute: ir.Attr) -> Hashable:
@@ -270,24 +287,34 @@ def _if(inputs: Inputs, outputs: list[ir.Value], then_branch: ir.Graph, else_bra
 
 
 def _loop(inputs: Inputs, outputs: list[ir.Value], body: ir.Graph) -> None:
-    trips = None if inputs[0] is None else values.items(inputs[0])
-    counted = trips is not None and trips.size == 1 and never_stops(inputs[1], body)
-    length = trips.item() if trips is not None and counted else None
-    _iterate(outputs, body.inputs[2:], body.outputs[1:], max(length, 0) if isinstance(length, int) else length, ())
+    _iterate(outputs, body.inputs[2:], body.outputs[1:], _trip_count(inputs[0], inputs[1], body), ())
     for output, first in zip(outputs, inputs[2:]):  # a size that changes is not the same after the loop as within it
-        values.set_shape(
-            output, dims.either(None if first is None else values.shape_of(first), values.shape_of(output))
-        )
+        initial = None if first is None else values.shape_of(first)
+        values.set_shape(output, dims.either(initial, values.shape_of(output)))
+
+
+def _trip_count(limit: ir.Value | None, condition: ir.Value | None, body: ir.Graph) -> dims.Dim | None:
+    trips = None if limit is None else values.items(limit)
+    if trips is None or trips.size != 1 or not never_stops(condition, body):
+        return None
+    count = trips.item()
+    return max(count, 0) if isinstance(count, int) else count
 
 
 def never_stops(condition: ir.Value | None, body: ir.Graph) -> bool:
-    def is_true(value: ir.Value) -> bool:
-        return (array := values.const(value)) is not None and bool(array.all())
+    """Whether a Loop's condition is true at first and stays so, which leaves only the trip count to end it."""
+    if condition is not None and not _is_true(condition):
+        return False
+    before = body.inputs[1]
+    after = body.outputs[0]
+    source = after.producer()
+    is_copied = source is not None and source.op_type == "Identity" and source.inputs[0] is before
+    return after is before or is_copied or _is_true(after)
 
-    again = body.outputs[0]
-    source = body.outputs[0].producer()
-    kept = body.inputs[1] in (again, source.inputs[0] if source and source.op_type == "Identity" else None)
-    return (condition is None or is_true(condition)) and (kept or is_true(again))
+
+def _is_true(value: ir.Value) -> bool:
+    array = values.const(value)
+    return array is not None and bool(array.all())
 
 
 def _scan(

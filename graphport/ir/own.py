@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from graphport.errors import InvalidInput
 from graphport.ir import attributes, values
 from graphport.ir.builder import GraphBuilder, placeholder
+from graphport.ir.dims import Dim
 from graphport.ir.tensor import Tensor, builder_of, constant
 
 DOMAIN = "ai.graphport"
@@ -40,17 +42,18 @@ class OwnOp:
     def on_arrays(self) -> Callable[..., Any] | None:
         return self.compute or self.shortcut
 
-    def __call__(self, *inputs: Any, **given: Any) -> Any:
+    def __call__(self, *inputs: object, **given: object) -> Any:
         builder = builder_of(inputs)
         check_call(self.body, inputs, given)
-        operands = [x.value if isinstance(x, Tensor) else x if x is None else constant(x).value for x in inputs]
-        encoded = {k: _encode(k, v) for k, v in self.complete(len(inputs), given).items() if v is not None}
+        operands = [_operand(x) for x in inputs]
+        completed = self.complete(len(inputs), given)
+        encoded = {name: _encode(name, value) for name, value in completed.items() if value is not None}
         results, single = self._trace(operands, encoded)
         builder.add(DOMAIN, self.name, operands, encoded, results)
         tensors = tuple(Tensor(result, builder) for result in results)
         return tensors[0] if single else tensors
 
-    def complete(self, count: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    def complete(self, count: int, given: Mapping[str, object]) -> dict[str, Any]:
         """The attributes, with the defaults filled in."""
         bound = check_call(self.body, [...] * count, given)
         bound.apply_defaults()
@@ -65,19 +68,23 @@ class OwnOp:
     def _trace(self, inputs: Sequence[ir.Value | None], given: Mapping[str, ir.Attr]) -> tuple[list[ir.Value], bool]:
         """Run the body in a graph that is thrown away, for its checks and the types of its results."""
         with GraphBuilder() as scratch:
-            stand_ins = [value and Tensor(_like(value, keep_contents=True), scratch) for value in inputs]
+            stand_ins = [None if value is None else Tensor(_stand_in(value), scratch) for value in inputs]
             results = self.body(*stand_ins, **self.complete(len(inputs), _decode(given)))
         single = isinstance(results, Tensor)
-        return [_like(tensor.value) for tensor in ([results] if single else results)], single
+        tensors = [results] if single else results
+        return [_like(tensor.value) for tensor in tensors], single
 
 
-def check_call(body: Callable[..., Any], inputs: Sequence[Any], given: Mapping[str, Any]) -> inspect.BoundArguments:
+def check_call(
+    body: Callable[..., object], inputs: Sequence[object], given: Mapping[str, object]
+) -> inspect.BoundArguments:
     """Check the number of an op's inputs, that none which it needs is None, and its attributes' names."""
     formal = _signature(body)
-    positional = [p for p in formal.parameters.values() if p.kind != p.KEYWORD_ONLY]
+    positional = [parameter for parameter in formal.parameters.values() if parameter.kind != parameter.KEYWORD_ONLY]
     try:
-        if absent := [p.name for p, x in zip(positional, inputs) if x is None and "None" not in str(p.annotation)]:
-            raise TypeError(f"{absent[0]} is None")
+        for parameter, x in zip(positional, inputs):
+            if x is None and "None" not in str(parameter.annotation):
+                raise TypeError(f"{parameter.name} is None")
         return formal.bind(*inputs, **given)
     except TypeError as error:
         usage = f"{body.__name__}({', '.join(parameter.name for parameter in positional)})"
@@ -99,7 +106,7 @@ def native_op(compute: Callable[..., Any], *, tensorflow: str | None = None) -> 
     return lambda body: OwnOp(body, False, tensorflow, compute)
 
 
-def opaque(dtype: Any, shape: Any) -> Tensor:
+def opaque(dtype: DTypeLike, shape: Iterable[Dim | None] | None) -> Tensor:
     """A result of a native op, of which only the type is known."""
     return Tensor(placeholder("", dtype, shape))
 
@@ -108,27 +115,40 @@ def own(node: ir.Node) -> OwnOp | None:
     return OWN_OPS.get(node.op_type) if node.domain == DOMAIN else None
 
 
-def _like(value: ir.Value, keep_contents: bool = False) -> ir.Value:
-    copy = ir.Value(type=value.type, shape=value.shape)
-    if keep_contents:
-        copy.name = value.name
-        if (array := values.const(value)) is not None:
-            copy.const_value = values.stored(array)
-        elif "items" in value.meta:
-            copy.meta["items"] = value.meta["items"]
+def _operand(x: object) -> ir.Value | None:
+    if x is None:
+        return None
+    return x.value if isinstance(x, Tensor) else constant(x).value
+
+
+def _like(value: ir.Value) -> ir.Value:
+    return ir.Value(type=value.type, shape=value.shape)
+
+
+def _stand_in(value: ir.Value) -> ir.Value:
+    """A value outside any graph, of which as much is known as of `value`."""
+    copy = _like(value)
+    copy.name = value.name
+    array = values.const(value)
+    if array is not None:
+        copy.const_value = values.stored(array)
+    elif "items" in value.meta:
+        copy.meta["items"] = value.meta["items"]
     return copy
 
 
 # ONNX's float attributes are 32 bits wide, which would cost float64 ops their accuracy; scalar tensors are not.
 
 
-def _encode(name: str, value: Any) -> ir.Attr:
-    return attributes.encode(name, np.array(value, np.float64) if isinstance(value, float | np.floating) else value)
+def _encode(name: str, value: object) -> ir.Attr:
+    if isinstance(value, float | np.floating):
+        value = np.array(value, np.float64)
+    return attributes.encode(name, value)
 
 
-def _decode(given: Mapping[str, ir.Attr]) -> dict[str, Any]:
+def _decode(given: Mapping[str, ir.Attr]) -> dict[str, object]:
     plain = attributes.decode(given)
-    return {
-        k: v.item() if isinstance(v, np.ndarray) and v.dtype == np.float64 and not v.ndim else v
-        for k, v in plain.items()
-    }
+    for name, value in plain.items():
+        if isinstance(value, np.ndarray) and value.dtype == np.float64 and value.ndim == 0:
+            plain[name] = value.item()
+    return plain

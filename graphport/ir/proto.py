@@ -26,11 +26,7 @@ Weights = dict[str, ir.TensorProtocol]
 def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     """The model, in which the main graph's large initializers have no data, and those tensors by name."""
     main = graph.model.graph
-    large = {
-        name: tensor
-        for name, value in main.initializers.items()
-        if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE
-    }
+    large = _large_initializers(main)
     try:
         for name, tensor in large.items():
             hollow = ir.ExternalTensor(
@@ -54,6 +50,15 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
             if dims.is_generated(dim.dim_param):
                 dim.ClearField("dim_param")
     return proto, large
+
+
+def _large_initializers(graph: ir.Graph) -> Weights:
+    large = {}
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE:
+            large[name] = tensor
+    return large
 
 
 def from_proto(proto: onnx.ModelProto, weights: Weights | None = None) -> ir.Model:

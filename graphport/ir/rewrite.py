@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
     A refusal does not stop the sweep: all are raised together at its end.
     """
     builder = GraphBuilder(graph)
-    faults = list[GraphportError]()
+    faults: list[GraphportError] = []
 
     def offer(node: ir.Node) -> None:
         for body in values.subgraphs(node):
@@ -49,14 +50,17 @@ def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
             faults.append(error.at(node.op_type, node.name))
             return
         if again and results is not None and node.graph is not None:
-            for new in [new for new in builder.added if new.graph is node.graph]:
-                with builder.within(node.graph):  # a scope of its own, as constants placed since lie further on
+            added = [new for new in builder.added if new.graph is node.graph]
+            for new in added:
+                # A new scope forgets the constants placed so far, which may come after this node.
+                with builder.within(node.graph):
                     offer(new)
 
     def sweep(body: ir.Graph) -> None:
         with builder.within(body):
             nodes = list(body)
-            for node in progress.track(nodes, "Rewriting") if body is graph.model.graph else nodes:
+            tracked = progress.track(nodes, "Rewriting") if body is graph.model.graph else nodes
+            for node in tracked:
                 offer(node)
 
     sweep(graph.model.graph)
@@ -77,8 +81,10 @@ def _splice(builder: GraphBuilder, node: ir.Node, results: Sequence[Tensor | Non
             new.metadata_props.update(old.metadata_props)
             # Later nodes were typed with the old tensor's dimension names.
             values.set_shape(new, dims.both(values.shape_of(old), values.shape_of(new)))
-            if node_name is not None:
-                new.producer().name, node.name, node_name = node_name, None, None  # type: ignore[union-attr]
+            if node_name is not None:  # the first new node to take over an output inherits it
+                new.producer().name = node_name  # type: ignore[union-attr]
+                node.name = None
+                node_name = None
         old.replace_all_uses_with(builder.place(new), replace_graph_outputs=True)
     if not any(map(values.is_used, node.outputs)):
         detach(node)  # now, so that later rules see who still reads a tensor
@@ -90,7 +96,7 @@ def as_list(results: Results) -> list[Any]:
 
 def inputs_of(node: ir.Node) -> list[Any]:
     """The node's inputs as tensors, with None for those left out."""
-    return [value and Tensor(value) for value in node.inputs]
+    return [None if value is None else Tensor(value) for value in node.inputs]
 
 
 def outputs_of(node: ir.Node) -> list[Tensor]:
@@ -118,7 +124,8 @@ def replay(
     graph: ir.Graph, inputs: Sequence[Tensor | None], outer: Mapping[ir.Value, Tensor] | None = None
 ) -> list[Tensor]:
     """Add a copy of a subgraph's nodes, fed by `inputs`. Outer values stand for themselves, or as `outer` says."""
-    scope: dict[ir.Value, Any] = {**(outer or {}), **dict(zip(graph.inputs, inputs))}
+    scope: dict[ir.Value, Any] = dict(outer or {})
+    scope.update(zip(graph.inputs, inputs))
     for name, value in graph.initializers.items():
         if value in scope:
             continue
@@ -127,7 +134,7 @@ def replay(
         else:
             scope[value] = constant(values.known(value))
     for node in graph:
-        operands = [value and scope.get(value, Tensor(value)) for value in node.inputs]
+        operands = [None if value is None else scope.get(value, Tensor(value)) for value in node.inputs]
         scope.update(zip(node.outputs, repeat(node, operands, scope)))
     return [scope.get(value, Tensor(value)) for value in graph.outputs]
 
@@ -151,18 +158,25 @@ def repeat(node: ir.Node, inputs: Sequence[Any], outer: Mapping[ir.Value, Tensor
         return loop(body, inputs[2:], trips=inputs[0], condition=inputs[1])
     for name, attribute in node.attributes.items():
         if attribute.type == ir.AttributeType.GRAPH:
-            old = attribute.as_graph()
-            formal = [ir.Value(name=builder.new_name("item"), type=v.type, shape=v.shape) for v in old.inputs]
-            if (node.domain, node.op_type) == ("", "Scan"):  # in a function, its body is not typed
-                type_scan_inputs(node, [x.value for x in inputs], formal)
-            given[name] = ir.AttrGraph(
-                name, subgraph(builder, name, formal, lambda *xs, old=old: replay(old, xs, outer))
-            )
+            given[name] = ir.AttrGraph(name, _repeat_body(node, name, inputs, outer))
     if not node.domain and signature(node.op_type, builder.opset):
         return list(emit(node.op_type, *inputs, outputs=len(node.outputs), **given))
     results = [ir.Value(type=value.type, shape=value.shape) for value in node.outputs]
-    builder.add(node.domain, node.op_type, [None if x is None else x.value for x in inputs], given, results)
+    operands = [None if x is None else x.value for x in inputs]
+    builder.add(node.domain, node.op_type, operands, given, results)
     return [Tensor(result, builder) for result in results]
+
+
+def _repeat_body(
+    node: ir.Node, name: str, inputs: Sequence[Tensor], outer: Mapping[ir.Value, Tensor] | None
+) -> ir.Graph:
+    """A copy of the subgraph in the attribute `name`, for a node like `node` on `inputs`."""
+    builder = builder_of(inputs)
+    body = node.attributes[name].as_graph()
+    formal = [ir.Value(name=builder.new_name("item"), type=value.type, shape=value.shape) for value in body.inputs]
+    if (node.domain, node.op_type) == ("", "Scan"):  # in a function, its body is not typed
+        type_scan_inputs(node, [x.value for x in inputs], formal)
+    return subgraph(builder, name, formal, lambda *arguments: replay(body, arguments, outer))
 
 
 def expand(node: ir.Node) -> list[Any] | None:
@@ -171,29 +185,42 @@ def expand(node: ir.Node) -> list[Any] | None:
     found = None if node.domain else signature(node.op_type, opset)
     if found is None:
         return None
-    schema: Any = found.schema
-    proto = ir.serde.serialize_node(node)
-    if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
-        types = [(ir.serde.serialize_value(v).type if v else onnx.TypeProto()).SerializeToString() for v in node.inputs]
-        text = schema.get_context_dependent_function_with_opset_version(max(versions), proto.SerializeToString(), types)
-    elif versions := [v for v in schema.function_opset_versions if v <= opset]:
-        text = schema.get_function_with_opset_version(max(versions))
-    if not versions or not text:
+    function = _definition(found.schema, node, opset)
+    if function is None:
         return None
-    function = onnx.FunctionProto.FromString(text)
     names = list(function.output)
     made = {name for step in function.node for name in step.output}
     function.output[:] = [name for name in names if name in made]  # a body leaves out what the node does not ask for
     body = ir.serde.deserialize_function(function).graph
-    defaults = {k: attributes.encode(k, v, found.attributes[k]) for k, v in found.defaults.items()}
+    defaults = {name: attributes.encode(name, value, found.attributes[name]) for name, value in found.defaults.items()}
     _resolve(body, {**defaults, **node.attributes})
-    results = dict(zip(function.output, replay(body, [*inputs_of(node), *[None] * len(body.inputs)])))
+    left_out = [None] * (len(body.inputs) - len(node.inputs))
+    results = dict(zip(function.output, replay(body, inputs_of(node) + left_out)))
     return [results.get(name) for name in names]
+
+
+def _definition(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto | None:
+    """The newest function for an op that `opset` admits. Some are made to fit the node's attributes and types."""
+    fitted = [version for version in schema.context_dependent_function_opset_versions if version <= opset]
+    fixed = [version for version in schema.function_opset_versions if version <= opset]
+    if fitted:
+        call_site = ir.serde.serialize_node(node).SerializeToString()
+        types = [_type_proto(value).SerializeToString() for value in node.inputs]
+        serialized = schema.get_context_dependent_function_with_opset_version(max(fitted), call_site, types)
+    elif fixed:
+        serialized = schema.get_function_with_opset_version(max(fixed))
+    else:
+        return None
+    return onnx.FunctionProto.FromString(serialized) if serialized else None
+
+
+def _type_proto(value: ir.Value | None) -> onnx.TypeProto:
+    return onnx.TypeProto() if value is None else ir.serde.serialize_value(value).type
 
 
 def _resolve(body: ir.Graph, given: Mapping[str, ir.Attr]) -> None:
     """Put the caller's attributes in place of a function body's references to them."""
-    for node in (node for graph in values.graphs_in(body) for node in graph):
+    for node in itertools.chain.from_iterable(values.graphs_in(body)):
         for name, attribute in list(node.attributes.items()):
             if attribute.is_ref():
                 del node.attributes[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,14 +45,26 @@ def _ints(value: _Input) -> list[int] | None:
     return found if dims.is_static(found) else None
 
 
-def _unknown(rank: int) -> Guess:
+def _unknown(rank: int) -> list[Dim | None]:
     return [None] * rank
+
+
+def _all_shapes(inputs: Sequence[ir.Value]) -> list[Shape] | None:
+    """The inputs' shapes, if every rank is known."""
+    shapes = [shape for shape in map(values.shape_of, inputs) if shape is not None]
+    return shapes if len(shapes) == len(inputs) else None
+
+
+def _with_dim(shape: Shape, axis: int, dim: Dim | None) -> Guess:
+    result: list[Dim | None] = list(shape)
+    result[axis % len(shape)] = dim
+    return result
 
 
 @RULES.on(*BROADCASTING)
 def _broadcast(*inputs: ir.Value, **_: object) -> Guess:
-    shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
-    return dims.broadcast(*shapes) if len(shapes) == len(inputs) else None
+    shapes = _all_shapes(inputs)
+    return None if shapes is None else dims.broadcast(*shapes)
 
 
 @RULES.on("GroupNormalization", "MeanVarianceNormalization")
@@ -64,7 +76,10 @@ def _like_input(x: ir.Value, *_: _Input, **__: object) -> Guess:
 def _matmul(a: ir.Value, b: ir.Value) -> Guess:
     left = values.shape_of(a) or ()
     right = values.shape_of(b) or ()
-    return [*dims.broadcast(left[:-2], right[:-2]), left[-2], right[-1]] if min(len(left), len(right)) > 1 else None
+    if len(left) < 2 or len(right) < 2:
+        return None
+    batch = dims.broadcast(left[:-2], right[:-2])
+    return [*batch, left[-2], right[-1]]
 
 
 @RULES.on("Reshape")
@@ -73,13 +88,14 @@ def _reshape(x: ir.Value, shape: ir.Value, allowzero: int = 0) -> Guess:
     target = _items(shape)
     if target is None:
         return None
-    if not allowzero:
-        target = [
-            (source[i] if source and i < len(source) else None) if dim == 0 else dim for i, dim in enumerate(target)
-        ]
+    if not allowzero:  # a 0 then copies the input's size
+        copied = dict(enumerate(source or ()))
+        target = [copied.get(axis) if dim == 0 else dim for axis, dim in enumerate(target)]
     given = [dim for dim in target if dim not in (-1, None)]
-    rest = dims.quotient(source, given) if source is not None and len(given) == len(target) - 1 else None
-    return [rest if dim in (-1, None) else dim for dim in target]
+    remainder = None
+    if source is not None and len(given) == len(target) - 1:
+        remainder = dims.quotient(source, given)
+    return [remainder if dim in (-1, None) else dim for dim in target]
 
 
 @RULES.on("Flatten")
@@ -104,8 +120,10 @@ def _expand(x: ir.Value, shape: ir.Value) -> Guess:
 def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
     shape = values.shape_of(x)
     times = _items(repeats)
-    if shape is None or times is None:
-        return times and _unknown(len(times))
+    if times is None:
+        return None
+    if shape is None:
+        return _unknown(len(times))
     return [None if count is None else dims.product([dim, count]) for dim, count in zip(shape, times)]
 
 
@@ -119,13 +137,16 @@ def _slice(x: ir.Value, starts: ir.Value, ends: ir.Value, axes: _Input = None, s
     shape = values.shape_of(x)
     first = _items(starts)
     last = _items(ends)
-    if shape is None or first is None or last is None:
-        return None if shape is None else _unknown(len(shape))
+    if shape is None:
+        return None
+    if first is None or last is None:
+        return _unknown(len(shape))
     chosen = range(len(first)) if axes is None else _ints(axes)
     if chosen is None:
         return _unknown(len(shape))
     result: list[Dim | None] = list(shape)
-    for axis, start, end, step in zip(chosen, first, last, [1] * len(first) if steps is None else _items(steps) or []):
+    strides = [1] * len(first) if steps is None else _items(steps)
+    for axis, start, end, step in zip(chosen, first, last, strides or []):
         result[axis] = _sliced(shape[axis], start, end, step)
     return result
 
@@ -172,7 +193,9 @@ def _resize(
     for i, axis in enumerate(axes or range(len(shape))):
         if wanted and stretched:
             result[axis] = wanted[i]
-        elif factors is not None and i < factors.size and isinstance(size := shape[axis], int):
+            continue
+        size = shape[axis]
+        if factors is not None and i < factors.size and isinstance(size, int):
             result[axis] = int(np.float32(size) * factors[i]) if np.isfinite(factors[i]) else None
         elif factors is None or factors.size == 0 or factors[i] != 1 or roi is not None:
             result[axis] = None
@@ -183,14 +206,19 @@ def _resize(
 def _conv(x: ir.Value, w: ir.Value, *_: _Input, **__: object) -> Guess:
     shape = values.shape_of(x)
     kernel = values.shape_of(w)
-    return [shape[0], kernel[0], *[None] * (len(shape) - 2)] if shape and kernel else None
+    if not shape or not kernel:
+        return None
+    return [shape[0], kernel[0], *_unknown(len(shape) - 2)]
 
 
 @RULES.on("ConvTranspose")
 def _conv_transpose(x: ir.Value, w: ir.Value, *_: _Input, group: int = 1, **__: object) -> Guess:
     shape = values.shape_of(x)
     kernel = values.shape_of(w)
-    return [shape[0], dims.product([kernel[1], group]), *[None] * (len(shape) - 2)] if shape and kernel else None
+    if not shape or not kernel:
+        return None
+    channels = dims.product([kernel[1], group])
+    return [shape[0], channels, *_unknown(len(shape) - 2)]
 
 
 def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -200,8 +228,10 @@ def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     if not arrow:
         counts = Counter(filter(str.isalpha, left))
         result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
-    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    # How many axes each operand's ellipsis stands for.
+    spans = [rank - len(term) + len("...") if "..." in term else 0 for term, rank in zip(terms, ranks)]
+    unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    spare = unused[: max(spans)]
     terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans)]
     return terms, result.replace("...", spare)
 
@@ -209,19 +239,24 @@ def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 @RULES.on("Einsum")
 def _einsum(*inputs: ir.Value, equation: str) -> Guess:
     """ONNX names each axis after the first operand that has it, which is wrong where that one is broadcast."""
-    shapes = [shape for value in inputs if (shape := values.shape_of(value)) is not None]
-    if len(shapes) < len(inputs):
+    shapes = _all_shapes(inputs)
+    if shapes is None:
         return None
     terms, result = subscripts_of(equation, [len(shape) for shape in shapes])
-    axes = [(letter, dim) for term, shape in zip(terms, shapes) for letter, dim in zip(term, shape)]
-    return [dims.broadcast((1,), *((dim,) for letter, dim in axes if letter == wanted))[0] for wanted in result]
+    sizes: dict[str, list[Shape]] = defaultdict(list)  # of each letter, as shapes of one axis
+    for term, shape in zip(terms, shapes):
+        for letter, dim in zip(term, shape):
+            sizes[letter].append((dim,))
+    return [dims.broadcast((1,), *sizes[letter])[0] for letter in result]
 
 
 @RULES.on("SequenceAt")
 def _sequence_at(sequence: ir.Value, position: ir.Value) -> Guess:
     """A name of our own stands for a size in which the elements may differ."""
     shape = values.shape_of(sequence)
-    return shape and [dims.fresh() if dims.is_generated(dim) else dim for dim in shape]
+    if shape is None:
+        return None
+    return [dims.fresh() if dims.is_generated(dim) else dim for dim in shape]
 
 
 @RULES.on("TopK")
@@ -229,13 +264,14 @@ def _top_k(x: ir.Value, k: ir.Value, axis: int = -1, **_: object) -> Guess:
     shape = values.shape_of(x)
     if not shape:
         return None
-    return [(_items(k) or [None])[0] if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
+    count = _items(k)
+    return _with_dim(shape, axis, count[0] if count else None)
 
 
 @RULES.on("Split")
 def _split(x: ir.Value, *_: _Input, axis: int = 0, **__: object) -> Guess:
     shape = values.shape_of(x)
-    return shape and [None if i == axis % len(shape) else dim for i, dim in enumerate(shape)]
+    return _with_dim(shape, axis, None) if shape else shape
 
 
 @RULES.on("Compress")
@@ -258,7 +294,9 @@ def _unsqueeze(x: ir.Value, axes: ir.Value) -> Guess:
 @RULES.on(*REDUCTIONS)
 def _reduce(x: ir.Value, axes: _Input = None, keepdims: int = 1, **_: object) -> Guess:
     shape = values.shape_of(x)
-    return (shape and _unknown(len(shape))) if keepdims else _without_axes(shape, axes)
+    if not keepdims:
+        return _without_axes(shape, axes)
+    return None if shape is None else _unknown(len(shape))
 
 
 def _without_axes(shape: Shape | None, axes: _Input) -> Guess:

@@ -135,8 +135,9 @@ class Tensor:
         return op.Reshape(self, target, allowzero=None if has_no_zero else 1)
 
     def transpose(self, *perm: int | Sequence[int] | Array) -> Tensor:
-        order = [int(axis) % self.rank for axis in np.asarray(perm).flat] if perm else list(range(self.rank))[::-1]
-        return self if order == list(range(self.rank)) else op.Transpose(self, perm=order)
+        unchanged = list(range(self.rank))
+        order = [int(axis) % self.rank for axis in np.asarray(perm).flat] if perm else unchanged[::-1]
+        return self if order == unchanged else op.Transpose(self, perm=order)
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
         order = list(range(self.rank))
@@ -177,20 +178,22 @@ class Tensor:
     def _without_ellipsis(self, entries: list[Index]) -> list[Index]:
         for position, entry in enumerate(entries):
             if entry is ...:
-                named = sum(other is not None for other in entries) - 1
-                return [*entries[:position], *[slice(None)] * (self.rank - named), *entries[position + 1 :]]
+                indexed_axes = sum(other is not None for other in entries) - 1
+                whole_axes = [slice(None)] * (self.rank - indexed_axes)
+                return [*entries[:position], *whole_axes, *entries[position + 1 :]]
         return entries
 
     # Reductions: `axes` is None for all, or an int, a sequence or a tensor; an empty one reduces nothing
 
     def reduce(self, op_type: str, axes: Sizes | None = None, keepdims: bool = False) -> Tensor:
         if axes is None:
-            return getattr(op, op_type)(self, keepdims=keepdims)
+            return emit(op_type, self, keepdims=keepdims)
         chosen = vector(axes)
-        fixed = chosen.const is not None and chosen.const.size > 0
-        if not fixed and chosen.const is not None and op_type in _IDENTITY_ON_ONE:
+        if chosen.const is not None and chosen.const.size > 0:
+            return emit(op_type, self, chosen, keepdims=keepdims)
+        if chosen.const is not None and op_type in _IDENTITY_ON_ONE:
             return self
-        return getattr(op, op_type)(self, chosen, keepdims=keepdims, noop_with_empty_axes=None if fixed else 1)
+        return emit(op_type, self, chosen, keepdims=keepdims, noop_with_empty_axes=1)
 
     sum = functools.partialmethod(reduce, "ReduceSum")
     mean = functools.partialmethod(reduce, "ReduceMean")
@@ -203,7 +206,8 @@ class Tensor:
         result = self.sum(range(self.rank - other.rank))
         differing = {axis: b for axis, (a, b) in enumerate(zip(result.shape, other.shape)) if a != b}
         result = result.sum([axis for axis, dim in differing.items() if dim == 1], keepdims=True)
-        if undecided := [axis for axis, dim in differing.items() if isinstance(dim, str)]:
+        undecided = [axis for axis, dim in differing.items() if isinstance(dim, str)]
+        if undecided:
             axes = op.Compress(constant(undecided, np.int64), other.dims()[undecided].eq(1), axis=0)
             result = result.sum(axes, keepdims=True)
         # Where `result` keeps a name that `other` knows as a size, they are equal, but only for this use of it.
@@ -240,23 +244,23 @@ class Tensor:
         return method
 
     __add__ = _binary("Add")
-    __radd__ = _binary("Add", True)
+    __radd__ = _binary("Add", reflected=True)
     __sub__ = _binary("Sub")
-    __rsub__ = _binary("Sub", True)
+    __rsub__ = _binary("Sub", reflected=True)
     __mul__ = _binary("Mul")
-    __rmul__ = _binary("Mul", True)
+    __rmul__ = _binary("Mul", reflected=True)
     __truediv__ = _binary("Div")
-    __rtruediv__ = _binary("Div", True)
+    __rtruediv__ = _binary("Div", reflected=True)
     __mod__ = _binary("Mod")
-    __rmod__ = _binary("Mod", True)
+    __rmod__ = _binary("Mod", reflected=True)
     __matmul__ = _binary("MatMul")
-    __rmatmul__ = _binary("MatMul", True)
+    __rmatmul__ = _binary("MatMul", reflected=True)
     __and__ = _binary("And")
-    __rand__ = _binary("And", True)
+    __rand__ = _binary("And", reflected=True)
     __or__ = _binary("Or")
-    __ror__ = _binary("Or", True)
+    __ror__ = _binary("Or", reflected=True)
     __xor__ = _binary("Xor")
-    __rxor__ = _binary("Xor", True)
+    __rxor__ = _binary("Xor", reflected=True)
     __lt__ = _binary("Less")
     __le__ = _binary("LessOrEqual")
     __gt__ = _binary("Greater")
@@ -306,10 +310,14 @@ def vector(*parts: Sizes) -> Tensor:
 
 
 def builder_of(operands: Iterable[object]) -> Emitter:
-    found = next((x.builder for x in operands if isinstance(x, Tensor) and x.builder), None) or emitter.active()
-    if found is None:
+    """The builder of the first operand that has one, or else the active builder."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.builder:
+            return operand.builder
+    active = emitter.active()
+    if active is None:
         raise InvalidInput("these tensors belong to no GraphBuilder")
-    return found
+    return active
 
 
 def emit(op_type: str, *inputs: object, outputs: int | None = None, **given: object) -> Any:
@@ -320,7 +328,11 @@ def emit(op_type: str, *inputs: object, outputs: int | None = None, **given: obj
         inputs = inputs[:-1]
     with builder:
         operands = [None if x is None else x.value for x in _typed(found, inputs)]
-    encoded = {k: attributes.encode(k, v, found.attributes.get(k)) for k, v in given.items() if v is not None}
+    encoded = {
+        name: attributes.encode(name, value, found.attributes.get(name))
+        for name, value in given.items()
+        if value is not None
+    }
     results = infer(op_type, operands, encoded, outputs or found.required_outputs, builder.opset)
     if any(result.const_value is None for result in results):
         builder.add("", op_type, operands, encoded, results)
@@ -363,9 +375,12 @@ def _typed(found: Signature, inputs: Sequence[object]) -> list[Tensor | None]:
 
     def typed(x: object, variable: str) -> Tensor:
         allowed = found.allowed[variable]
-        if ir.DataType.INT64 in allowed and allowed <= _INDEX_TYPES and variable not in found.outputs:
-            is_fit = isinstance(x, Tensor) and x.value.dtype in allowed and variables.count(variable) == 1
-            return x if isinstance(x, Tensor) and is_fit else as_dtype(x, np.int64)
+        is_index = ir.DataType.INT64 in allowed and allowed <= _INDEX_TYPES and variable not in found.outputs
+        if is_index:
+            is_shared = variables.count(variable) > 1  # indices of one variable must agree, so all become int64
+            if isinstance(x, Tensor) and x.value.dtype in allowed and not is_shared:
+                return x
+            return as_dtype(x, np.int64)
         if isinstance(x, Tensor):
             return x
         if found.schema.name == "Loop":  # whose states share a variable, but not a type

@@ -21,6 +21,7 @@ IN_SIGNATURE = "in_signature"  # in the metadata of an input that has a default,
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
+_MOST_ITEMS = 64  # no shape is longer
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
@@ -97,7 +98,11 @@ def shape_of(value: ir.Value) -> Shape | None:
         return None
     if type(shape) is _SharedShape:
         return shape.plain
-    return dims.named([dim if isinstance(dim, int) else dim.value for dim in shape.dims])
+    return dims.named(map(plain_dim, shape.dims))
+
+
+def plain_dim(dim: int | ir.SymbolicDim) -> dims.Dim | None:
+    return dim if isinstance(dim, int) else dim.value
 
 
 def set_shape(value: ir.Value, shape: Shape | None) -> None:
@@ -130,22 +135,28 @@ def items(value: ir.Value) -> Array | None:
     """The elements of a short integer scalar or vector, each an int, a dimension's name or None."""
     if value.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         return None
-    if (tracked := value.meta.get("items")) is not None:
+    tracked = value.meta.get("items")
+    if tracked is not None:
         return tracked
     if value.shape is None or len(value.shape) > 1 or not value.shape.is_static():
         return None
     shape = value.shape.numpy()
-    if shape and shape[0] > 64:
+    if shape and shape[0] > _MOST_ITEMS:
         return None
     array = const(value)
     return np.full(shape, None, object) if array is None else array.astype(object)
 
 
 def describe(value: ir.Value | None) -> str:
-    if value is None or value.dtype is None:
-        return "nothing" if value is None else "unknown"
-    kind = dtype_name(value.dtype.numpy()) + dims.show(shape_of(value))
-    return kind if isinstance(value.type, ir.TensorType) else f"{type(value.type).__name__[:-4].lower()} of {kind}"
+    if value is None:
+        return "nothing"
+    if value.dtype is None:
+        return "unknown"
+    tensor = dtype_name(value.dtype.numpy()) + dims.show(shape_of(value))
+    if isinstance(value.type, ir.TensorType):
+        return tensor
+    container = type(value.type).__name__.removesuffix("Type").lower()
+    return f"{container} of {tensor}"
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -183,7 +194,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the outer values that its subgraphs use."""
     used = [value for value in node.inputs if value is not None]
     for subgraph in subgraphs(node):
-        inner = [*(value for child in subgraph for value in reads(child)), *subgraph.outputs]
+        inner = [value for child in subgraph for value in reads(child)]
+        inner.extend(subgraph.outputs)
         local = set(values_in(subgraph))
         used += [value for value in dict.fromkeys(inner) if value not in local]
     return used
@@ -199,4 +211,5 @@ def is_random(node: ir.Node) -> bool:
 
 def captures(node: ir.Node) -> list[ir.Value]:
     """The outer values that the node's subgraphs use, each once."""
-    return list(dict.fromkeys(reads(node)[sum(value is not None for value in node.inputs) :]))
+    input_count = sum(value is not None for value in node.inputs)
+    return list(dict.fromkeys(reads(node)[input_count:]))
