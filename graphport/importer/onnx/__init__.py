@@ -32,8 +32,10 @@ def from_memory(proto: onnx.ModelProto, selection: Selection) -> Graph:
 
 
 def summarize(path: Path, format: str, selection: Selection) -> Summary:
-    whole = selection == Selection()
-    return summary.summarize(files.parse(path, format) if whole else to_proto(read(path, format, selection))[0])
+    if selection == Selection():
+        return summary.summarize(files.parse(path, format))
+    part, _ = to_proto(read(path, format, selection))
+    return summary.summarize(part)
 
 
 def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selection: Selection) -> Graph:
@@ -47,7 +49,8 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
     own_ops = format == "gport"
     unknown = structure.unknown_ops(proto, own_ops)
     faults = list(structure.faults(proto))
-    if damaged := list(tensors.faults(proto, data)):
+    damaged = list(tensors.faults(proto, data))
+    if damaged:
         raise_all([unknown, *faults, *damaged])
     try:
         graph = _graph(proto, data)
@@ -62,20 +65,25 @@ def _convert(proto: onnx.ModelProto, data: files.Data | None, format: str, selec
                 analyze(graph, trust=True)
         if selection != Selection():
             extract(graph, selection.inputs, selection.outputs, selection.shapes)
-            unknown = unknown and structure.unknown_ops(to_proto(graph)[0], own_ops)
+            if unknown:
+                part, _ = to_proto(graph)
+                unknown = structure.unknown_ops(part, own_ops)
     if unknown or faults:
-        raise_all([unknown, *faults, *_type_clashes(graph, {fault.problems[0].node for fault in faults})])
+        reported = {fault.problems[0].node for fault in faults}
+        raise_all([unknown, *faults, *_type_clashes(graph, reported)])
     return graph
 
 
 def _graph(proto: onnx.ModelProto, data: files.Data | None) -> Graph:
     tensors.densify(proto)
     model = from_proto(proto)
-    for value in (value for graph in values.graphs_in(model.graph) for value in values.values_in(graph)):
-        if value.dtype == ir.DataType.UNDEFINED:  # how editors leave a type to be inferred
-            value.type = None
-    if untyped := [value.name for value in model.graph.inputs if value.type is None]:
-        raise InvalidModel(f"The input {untyped[0]!r} has no type")
+    for graph in values.graphs_in(model.graph):
+        for value in values.values_in(graph):
+            if value.dtype == ir.DataType.UNDEFINED:  # how editors leave a type to be inferred
+                value.type = None
+    for value in model.graph.inputs:
+        if value.type is None:
+            raise InvalidModel(f"The input {value.name!r} has no type")
     if data is not None:
         tensors.attach(model, data)
     structure.sort(model)
@@ -86,5 +94,6 @@ def _type_clashes(graph: Graph, reported: set[str | None]) -> list[GraphportErro
     try:
         analyze(graph)
     except GraphportError as error:
-        return [InvalidModel(p.message, op=p.op, node=p.node) for p in error.problems if p.node not in reported]
+        new = [problem for problem in error.problems if problem.node not in reported]
+        return [InvalidModel(problem.message, op=problem.op, node=problem.node) for problem in new]
     return []

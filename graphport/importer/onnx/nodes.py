@@ -21,15 +21,21 @@ def faults(model: ir.Model) -> Iterator[GraphportError]:
         if not 0 < root.opset_imports.get("", 1) <= newest:
             yield Unsupported(f"The model has opset {root.opset_imports['']}; the installed onnx knows 1 to {newest}")
             continue
-        for node in (node for graph in values.graphs_in(root) for node in graph):
-            for cause in _causes(node, root.opset_imports.get(node.domain)):
-                yield InvalidModel(cause, op=node.op_type, node=node.name or next((v.name for v in node.outputs), ""))
+        for graph in values.graphs_in(root):
+            for node in graph:
+                for cause in _causes(node, root.opset_imports.get(node.domain)):
+                    yield InvalidModel(cause, op=node.op_type, node=_label(node))
+
+
+def _label(node: ir.Node) -> str | None:
+    if node.name:
+        return node.name
+    return node.outputs[0].name if node.outputs else ""
 
 
 def _causes(node: ir.Node, opset: int | None) -> Iterator[str]:
-    if not (
-        isinstance(node.op_type, str) and isinstance(node.domain, str) and onnx.defs.has(node.op_type, node.domain)
-    ):
+    is_text = isinstance(node.op_type, str) and isinstance(node.domain, str)
+    if not is_text or not onnx.defs.has(node.op_type, node.domain):
         return  # a call, an extension or an unknown op
     if opset is None or not 0 < opset < 2**31:
         yield f"the model names no opset for the domain {node.domain or 'ai.onnx'!r}"
@@ -38,9 +44,9 @@ def _causes(node: ir.Node, opset: int | None) -> Iterator[str]:
         for name, attribute in node.attributes.items():
             if attribute.type != found.attributes.get(name) and not str(name).startswith("__"):
                 yield f"{node.op_type} has no attribute {name!r} of type {attribute.type.name.lower()} at opset {opset}"
-        yield from (
-            f"it lacks the attribute {name!r}" for name in found.required_attributes if name not in node.attributes
-        )
+        for name in found.required_attributes:
+            if name not in node.attributes:
+                yield f"it lacks the attribute {name!r}"
     elif not backend.kernels(node.domain, node.op_type, opset):  # onnxruntime had some ops before ONNX did
         yield f"{node.op_type} does not exist yet at the model's opset, {opset}"
 
@@ -52,9 +58,11 @@ def _miscounts(node: ir.Node, found: Signature) -> Iterator[str]:
     if not max(schema.min_output, 1) <= len(node.outputs) <= schema.max_output:
         yield f"{node.op_type} cannot give {len(node.outputs)} outputs"
     if None in node.inputs:
-        missing = [p.name for p, value in zip(schema.inputs, node.inputs) if value is None and p.option == _REQUIRED]
-        yield from (f"it lacks the input {name}" for name in missing)
-    if node.op_type == "Loop" and (body := next(values.subgraphs(node), None)) is not None:
+        for formal, value in zip(schema.inputs, node.inputs):
+            if value is None and formal.option == _REQUIRED:
+                yield f"it lacks the input {formal.name}"
+    body = next(values.subgraphs(node), None)
+    if node.op_type == "Loop" and body is not None:
         if (len(body.inputs), len(body.outputs)) != (len(node.inputs), len(node.outputs) + 1):
             yield f"its body has {len(body.inputs)} inputs and {len(body.outputs)} outputs, which does not fit it"
     elif node.op_type == "If" and any(len(body.outputs) != len(node.outputs) for body in values.subgraphs(node)):

@@ -19,6 +19,7 @@ DEEPEST_CALL = 64
 MOST_NODES = 2_000_000  # once functions are expanded
 
 _Body = onnx.GraphProto | onnx.FunctionProto
+_OpId = tuple[str, str, str]  # domain, name and overload
 
 
 def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
@@ -55,17 +56,25 @@ def sort(model: ir.Model) -> None:
     """Put nodes in order of execution, as some editors do not. A cycle is refused."""
     for graph in values.graphs_of(model):
         position = {node: index for index, node in enumerate(graph)}
-        needs = {node: [p for v in values.reads(node) if (p := v.producer()) in position] for node in graph}
+        needs = {node: _sources(node) for node in graph}
         if all(position[source] < position[node] for node in graph for source in needs[node]):
             continue
         try:
             order = list(graphlib.TopologicalSorter(needs).static_order())
         except graphlib.CycleError as error:
             cycle = error.args[1]
-            path = " -> ".join(repr(node.name) for node in cycle[:10]) + " ..." * (len(cycle) > 10)
+            path = " -> ".join(repr(node.name) for node in cycle[:10])
+            if len(cycle) > 10:
+                path += " ..."
             raise InvalidModel(f"the graph has a cycle: {path}", op=cycle[0].op_type, node=cycle[0].name) from None
         graph.remove(order)
         graph.extend(order)
+
+
+def _sources(node: ir.Node) -> list[ir.Node]:
+    """The nodes of the same graph whose results `node` reads."""
+    producers = [value.producer() for value in values.reads(node)]
+    return [producer for producer in producers if producer is not None and producer.graph is node.graph]
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -77,7 +86,14 @@ def _domain(domain: str) -> str:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return (node for root in bodies_of(model) for graph in graph_protos(root) for node in graph.node)
+    for body in bodies_of(model):
+        yield from _nodes_in(body)
+
+
+def _nodes_in(body: _Body) -> Iterator[onnx.NodeProto]:
+    """Those of its subgraphs too."""
+    for graph in graph_protos(body):
+        yield from graph.node
 
 
 def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]:
@@ -94,7 +110,8 @@ def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]
             if name in local:
                 yield InvalidModel(f"it writes {name!r}, which is already defined", op=node.op_type, node=label(node))
             local[name] = None
-    if not all(isinstance(name, str) for name in (*local, *(node.name for node in body.node))):
+    node_names = [node.name for node in body.node]
+    if not all(isinstance(name, str) for name in (*local, *node_names)):
         yield InvalidModel("A name in the model is not UTF-8 text; the file is damaged")
     scope = outer.new_child(local)
     for node in body.node:
@@ -103,7 +120,8 @@ def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]
                 message = f"its input {name!r} is dangling: no node, input or weight has that name"
                 yield InvalidModel(message, op=node.op_type, node=label(node))
         for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            subgraphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
+            for inner in subgraphs:
                 yield from _wiring(inner, scope)
     for name in results:
         if name not in scope:
@@ -112,17 +130,17 @@ def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]
 
 def _calls(model: onnx.ModelProto) -> Iterator[GraphportError]:
     """Refuse recursion, and a few bytes of functions that would expand to billions of nodes."""
-    bodies: dict[tuple[str, ...], _Body] = {(f.domain, f.name, f.overload): f for f in model.functions}
+    bodies: dict[_OpId, _Body] = {(f.domain, f.name, f.overload): f for f in model.functions}
     if not bodies:
         return
     bodies["", "", "main"] = model.graph
-    ops = {
-        key: [(n.domain, n.op_type, n.overload) for g in graph_protos(body) for n in g.node]
-        for key, body in bodies.items()
-    }
-    calls = {key: [callee for callee in used if callee in bodies] for key, used in ops.items()}
-    sizes = dict[tuple[str, ...], int]()
-    depths = dict[tuple[str, ...], int]()
+    ops: dict[_OpId, list[_OpId]] = {}
+    calls: dict[_OpId, list[_OpId]] = {}
+    for key, body in bodies.items():
+        ops[key] = [(node.domain, node.op_type, node.overload) for node in _nodes_in(body)]
+        calls[key] = [used for used in ops[key] if used in bodies]
+    sizes: dict[_OpId, int] = {}
+    depths: dict[_OpId, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
             sizes[key] = min(sum(sizes.get(used, 1) for used in ops[key]), MOST_NODES + 1)

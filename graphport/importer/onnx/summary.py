@@ -44,9 +44,15 @@ def summarize(model: onnx.ModelProto) -> Summary:
 
 def _port(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
-    shape = tuple(d.dim_value if d.HasField("dim_value") else str(d.dim_param) or None for d in tensor.shape.dim)
+    shape = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
     kind = _TYPES.get(tensor.elem_type)
-    return Port(str(info.name), None if kind is None else kind.numpy(), shape if tensor.HasField("shape") else None)
+    return Port(str(info.name), None if kind is None else kind.numpy(), shape)
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value
+    return str(dim.dim_param) or None
 
 
 def _nodes(
@@ -55,7 +61,9 @@ def _nodes(
     """`sources` names the node that writes each tensor."""
     infos = {info.name: info for info in (*graph.value_info, *graph.output)}
     for node in graph.node:
-        name = label(node) if label(node) not in taken else f"{label(node)} ({len(taken)})"
+        name = label(node)
+        if name in taken:
+            name = f"{name} ({len(taken)})"
         taken.add(name)
         first = infos.get(next(iter(node.output), ""))
         inputs = [sources[tensor] for tensor in node.input if tensor in sources]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -23,7 +23,8 @@ def faults(model: onnx.ModelProto, data: Data | None) -> Iterator[GraphportError
         try:
             _check(tensor, data)
         except InvalidModel as error:
-            if (cause := error.problems[0].message) not in seen:  # one missing file would otherwise fail every tensor
+            cause = error.problems[0].message
+            if cause not in seen:  # one missing file would otherwise fail every tensor
                 seen.add(cause)
                 yield InvalidModel(f"The tensor {tensor.name!r} {cause}")
     if sum(math.prod(sparse.dims) for sparse in _sparse(model)) > MOST_DENSIFIED:
@@ -48,7 +49,8 @@ def densify(model: onnx.ModelProto) -> None:
         if isinstance(graph, onnx.GraphProto):
             graph.initializer.extend(_densified(sparse) for sparse in graph.sparse_initializer)
             del graph.sparse_initializer[:]
-        for attribute in (a for node in graph.node if node.op_type == "Constant" for a in node.attribute):
+        constants = [node for node in graph.node if node.op_type == "Constant"]
+        for attribute in _attributes(constants):
             if attribute.HasField("sparse_tensor"):
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _densified(attribute.sparse_tensor)))
 
@@ -79,8 +81,11 @@ def _check(tensor: onnx.TensorProto, data: Data | None) -> None:
     else:
         found = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))
         unit = "values"
-        packed = dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4)
-        needed = needed if packed else size * (2 if dtype.numpy().kind == "c" else 1)
+        is_packed = dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4)  # each value then holds one byte
+        if dtype.numpy().kind == "c":
+            needed = 2 * size
+        elif not is_packed:
+            needed = size
     if found != needed:
         kind = f"{values.dtype_name(dtype.numpy())}{list(tensor.dims)}"
         raise InvalidModel(f"is declared as {kind}, which takes {needed:,} {unit}, but its data has {found:,}")
@@ -98,9 +103,12 @@ def _densified(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     try:
         if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
             raise ValueError("its data is external")
-        found, where = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
-        dense = np.zeros(tuple(sparse.dims), found.dtype)
-        dense.flat[where if where.ndim == 1 else np.ravel_multi_index(tuple(where.T), dense.shape)] = found
+        elements = onnx.numpy_helper.to_array(sparse.values)
+        indices = onnx.numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), elements.dtype)
+        if indices.ndim != 1:  # a row of coordinates for each element
+            indices = np.ravel_multi_index(tuple(indices.T), dense.shape)
+        dense.flat[indices] = elements
     except (ValueError, IndexError, TypeError) as error:
         raise InvalidModel(f"The sparse tensor {sparse.values.name!r} is malformed: {error}") from None
     return onnx.numpy_helper.from_array(dense, sparse.values.name)
@@ -110,14 +118,21 @@ def _graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionP
     return (graph for root in bodies_of(model) for graph in graph_protos(root))
 
 
+def _attributes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.AttributeProto]:
+    for node in nodes:
+        yield from node.attribute
+
+
 def _dense(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in _graphs(model):
         yield from getattr(graph, "initializer", ())
-        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for attribute in _attributes(graph.node):
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
 def _sparse(model: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
     for graph in _graphs(model):
         yield from getattr(graph, "sparse_initializer", ())
-        yield from (a.sparse_tensor for node in graph.node for a in node.attribute if a.HasField("sparse_tensor"))
+        for attribute in _attributes(graph.node):
+            if attribute.HasField("sparse_tensor"):
+                yield attribute.sparse_tensor

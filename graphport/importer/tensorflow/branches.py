@@ -93,11 +93,13 @@ def _choose(importer: Importer, condition: Tensor, then: Branch, otherwise: Bran
     merged = {}
     differing = {}
     for key in sides[0] | sides[1]:
-        pair = [side[key] if key in side else key.get() for side in sides]  # type: ignore[attr-defined]
-        if pair[0] is pair[1] or (isinstance(pair[0], Tensor) and pair[0] == pair[1]):
-            merged[key] = pair[0]
+        # A resource that only one side writes keeps its contents on the other.
+        first, second = [side[key] if key in side else key.get() for side in sides]  # type: ignore[attr-defined]
+        if first is second or (isinstance(first, Tensor) and first == second):
+            merged[key] = first
             continue
-        first, second = map(resolved, pair)
+        first = resolved(first)
+        second = resolved(second)
         for graph, value, other in zip(graphs, (first, second), (second, first)):
             with builder.within(graph):
                 differing[key] = like(value, other)

@@ -32,7 +32,8 @@ def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
             shape = dict(enumerate(attrs["output_shapes"])).get(index)
         if proto.op.startswith("Placeholder") and attrs["shape"] is not None:
             is_old = 0 < source.graph.versions.producer < _SCALAR_PLACEHOLDERS_SINCE and proto.op == "Placeholder"
-            shape = shape if is_old and not attrs["shape"] else attrs["shape"]
+            if attrs["shape"] or not is_old:
+                shape = attrs["shape"]
     except InvalidModel as error:
         raise error.at(proto.op, proto.name) from None
     if index >= len(dtypes):
@@ -43,36 +44,49 @@ def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
 def final_tensors(source: Source) -> list[Ref]:
     """A guess at the outputs of a graph that names none: what nothing reads, bar training, saving and logging."""
     nodes: Mapping[str, Message] = source.library.nodes
+    readers = _readers(nodes)
+    trains = any("Apply" in proto.op for proto in nodes.values())
+    final = []
+    for name, proto in nodes.items():
+        is_unread = all(reader.op == "NoOp" and not readers[reader.name] for reader in readers[name])
+        is_gradient = trains and "gradients" in name
+        if is_unread and not is_gradient and _computes_something(proto, nodes):
+            final.append(proto)
+
+    reached = _reached_from_inputs(nodes, readers)
+    fed = [proto for proto in final if proto.name in reached]
+    last_node = list(nodes.values())[-1:]
+    chosen = fed or final or last_node
+    return [(proto.name, index) for proto in chosen for index in _tensor_outputs(proto)]
+
+
+def _readers(nodes: Mapping[str, Message]) -> dict[str, list[Message]]:
+    """For each node, those that read it or wait for it."""
     readers: dict[str, list[Message]] = {name: [] for name in nodes}
     for proto in nodes.values():
         for text in proto.input:
-            readers.get(parse_ref(text.removeprefix("^"))[0], []).append(proto)
+            name, _ = parse_ref(text.removeprefix("^"))
+            if name in readers:
+                readers[name].append(proto)
+    return readers
 
-    fed = [name for name, proto in nodes.items() if proto.op in PLACEHOLDERS and proto.name != "saver_filename"]
-    reached = set(fed)
-    while fed:
-        new = {reader.name for reader in readers[fed.pop()]} - reached
+
+def _reached_from_inputs(nodes: Mapping[str, Message], readers: Mapping[str, list[Message]]) -> set[str]:
+    pending = [name for name, proto in nodes.items() if proto.op in PLACEHOLDERS and proto.name != "saver_filename"]
+    reached = set(pending)
+    while pending:
+        new = {reader.name for reader in readers[pending.pop()]} - reached
         reached |= new
-        fed += new
-
-    trains = any("Apply" in proto.op for proto in nodes.values())
-    final = [
-        proto
-        for name, proto in nodes.items()
-        if all(reader.op == "NoOp" and not readers[reader.name] for reader in readers[name])
-        and not (trains and "gradients" in name)
-        and _computes_something(proto, nodes)
-    ]
-    final = [proto for proto in final if proto.name in reached] or final or list(nodes.values())[-1:]
-    return [(proto.name, index) for proto in final for index in _tensor_outputs(proto)]
+        pending += new
+    return reached
 
 
 def _computes_something(proto: Message, nodes: Mapping[str, Message]) -> bool:
     source = nodes.get(parse_ref(proto.input[0])[0]) if proto.op == "Identity" and proto.input else None
     if source is not None and source.op in _NOT_RESULTS - {"Merge", "Exit", *PLACEHOLDERS}:
         return False  # the unused side of a Switch, or a variable's snapshot
-    keeps_house = any(word in proto.op for word in ("Assign", "Apply", "Summary", "Restore", "Initialized"))
-    return proto.op not in _NOT_RESULTS - {"Merge"} and not keeps_house
+    is_housekeeping = any(word in proto.op for word in ("Assign", "Apply", "Summary", "Restore", "Initialized"))
+    return proto.op not in _NOT_RESULTS - {"Merge"} and not is_housekeeping
 
 
 def _tensor_outputs(proto: Message) -> list[int]:

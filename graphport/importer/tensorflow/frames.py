@@ -7,6 +7,7 @@ through Exit. A conditional is a set of Switches on one predicate, whose two sid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.importer.tensorflow.assertions import plain_assertions
@@ -30,8 +31,24 @@ _SWITCHES = {"Switch", "RefSwitch", "_SwitchN"}
 _MERGES = {"Merge", "RefMerge"}
 FRAME_OPS = frozenset(_ENTERS | _EXITS | _NEXTS | _SWITCHES | _MERGES | {"LoopCond"})
 
+_MOST_SIDES = 1024  # of one Switch
+
 Side = tuple[Ref, int]  # a predicate, and an output of the Switches on it
 Guard = frozenset[Side]  # the sides that must all be taken for a node to run
+
+
+class _Place(NamedTuple):
+    """Where in the nest of loops a tensor is."""
+
+    level: int = 0  # 0 is outside all loops
+    frame: str = ""  # the outermost loop around it
+
+
+class _Merge(NamedTuple):
+    """What a Merge that closes a conditional joins."""
+
+    predicate: Ref
+    inputs: dict[int, Ref]  # by side
 
 
 def make_function(
@@ -71,7 +88,8 @@ def _refused(node: Node, error: GraphportError) -> Node:
 
 def _outside(nodes: dict[str, Node], results: Iterable[Ref]) -> tuple[list[Ref], list[str]]:
     """The tensors and the control inputs that a group of nodes takes from the rest of the graph."""
-    refs = [*(ref for node in nodes.values() for ref in node.inputs), *results]
+    refs = [ref for node in nodes.values() for ref in node.inputs]
+    refs += results
     controls = [name for node in nodes.values() for name in node.controls]
     return (
         list(dict.fromkeys(ref for ref in refs if ref[0] not in nodes or ref[1] < 0)),
@@ -82,15 +100,17 @@ def _outside(nodes: dict[str, Node], results: Iterable[Ref]) -> tuple[list[Ref],
 def _collapse_loops(function: Function, depth: int) -> Iterable[Node]:
     """A While node for each outermost frame, and replacements for the frame's nodes."""
     frames: dict[str, list[tuple[Node, int]]] = defaultdict(list)
-    places: dict[str, tuple[int, str]] = {}  # how deep in which outermost frame a node's outputs are
+    places: dict[str, _Place] = {}  # of each node's outputs
     for node in function.nodes.values():
-        level, frame = max((places.get(n, (0, "")) for n in node.dependencies(function.param_numbers)), default=(0, ""))
+        sources = [places[name] for name in node.dependencies(function.param_numbers) if name in places]
+        level, frame = max([_Place(), *sources])
         if node.op in _ENTERS and node.proto is not None:
-            frame = frame if level else node.proto.attr["frame_name"].s.decode(errors="replace")
+            if level == 0:
+                frame = node.proto.attr["frame_name"].s.decode(errors="replace")
             level += 1
         if level:
             frames[frame].append((node, level))
-            places[node.name] = level - (node.op in _EXITS), frame
+            places[node.name] = _Place(level - 1 if node.op in _EXITS else level, frame)
     for frame, members in frames.items():
         own = [node for node, level in members if level == 1]
         inside = Unsupported(f"it is inside the loop {frame!r}, so it has no single value")
@@ -111,7 +131,8 @@ def _collapse_loop(function: Function, frame: str, nodes: dict[str, Node], own: 
     for node in nodes.values():
         if node.error is not None:
             raise node.error.at(node.op, node.name)
-        if node.op in FRAME_OPS and len(node.inputs) < 1 + (node.op in _SWITCHES):
+        needed = 2 if node.op in _SWITCHES else 1
+        if node.op in FRAME_OPS and len(node.inputs) < needed:
             raise InvalidModel("an input is missing", op=node.op, node=node.name)
 
     variables: dict[str, int] = {}  # by the name of the variable's Merge
@@ -166,19 +187,10 @@ def _collapse_conditionals(function: Function, depth: int) -> Iterable[Node]:
             yield Node(node.name, node.op, [], error=Unsupported("it changes state in a branch that no Merge closes"))
 
     for merges in groups:
-        predicate, _ = guards.merges[merges[0].name]
-        sides = range(len(merges[0].inputs))
-        results = [[guards.merges[merge.name][1][side] for merge in merges] for side in sides]
-        bodies = [guards.branch((predicate, side), results[side]) for side in sides]
-        outside = [_outside(body, refs) for body, refs in zip(bodies, results)]
-        captured = list(dict.fromkeys(ref for refs, _ in outside for ref in refs))
-        controls = [name for _, names in outside for name in names]
-        name = merges[0].name + ":branches"
-        branches = [make_function(name, captured, b.get, refs, depth=depth) for b, refs in zip(bodies, results)]
-        switch = guards.first_switch[predicate]
-        op, branches = ("Case", branches) if switch.op == "_SwitchN" else ("If", branches[::-1])
-        yield Node(name, op, [switch.inputs[1], *captured], controls, callees=branches)
-        yield from (copy_node(merge.name, (name, number)) for number, merge in enumerate(merges))
+        conditional = _conditional(guards, merges, depth)
+        yield conditional
+        for number, merge in enumerate(merges):
+            yield copy_node(merge.name, (conditional.name, number))
 
 
 class _Guards:
@@ -190,7 +202,7 @@ class _Guards:
         self.switches: dict[str, Ref] = {}  # each one's predicate
         self.last_side: dict[str, int] = {}  # the highest output in use, by Switch
         self.first_switch: dict[Ref, Node] = {}  # by predicate
-        self.merges: dict[str, tuple[Ref, dict[int, Ref]]] = {}  # each one's predicate, and its inputs by side
+        self.merges: dict[str, _Merge] = {}
         for node in function.nodes.values():
             inputs = [self._of_tensor(ref) for ref in node.inputs]
             if node.op in _MERGES and inputs:
@@ -201,7 +213,8 @@ class _Guards:
             check_depth(len(guard))
             self.of[node.name] = guard
             if node.op in _SWITCHES and len(node.inputs) == 2 and node.error is None:
-                predicate = self.switches[node.name] = function.origin(node.inputs[1])
+                predicate = function.origin(node.inputs[1])
+                self.switches[node.name] = predicate
                 self.first_switch.setdefault(predicate, node)
         for ref in function.results:
             self._of_tensor(ref)
@@ -219,7 +232,7 @@ class _Guards:
         name, side = ref
         if ref in self.function.param_numbers or name not in self.of:
             return frozenset()
-        if name not in self.switches or side > 1024:
+        if name not in self.switches or side > _MOST_SIDES:
             return self.of[name]
         self.last_side[name] = max(side, self.last_side.get(name, 0))
         return self.of[name] | {(self.switches[name], side)}
@@ -230,7 +243,32 @@ class _Guards:
             sides = {guard.get(predicate, -1): ref for guard, ref in zip(taken, merge.inputs)}
             count = len(inputs) if self.first_switch[predicate].op == "_SwitchN" else 2
             if len(inputs) == count > 1 and sorted(sides) == list(range(count)):
-                self.merges[merge.name] = predicate, sides
+                self.merges[merge.name] = _Merge(predicate, sides)
+
+
+def _conditional(guards: _Guards, merges: list[Node], depth: int) -> Node:
+    """The If or Case whose outputs are those of these Merges."""
+    predicate = guards.merges[merges[0].name].predicate
+    sides = []
+    captured: list[Ref] = []
+    controls: list[str] = []
+    for side in range(len(merges[0].inputs)):
+        results = [guards.merges[merge.name].inputs[side] for merge in merges]
+        body = guards.branch((predicate, side), results)
+        sides.append((body, results))
+        outer_tensors, outer_controls = _outside(body, results)
+        captured += outer_tensors
+        controls += outer_controls
+    captured = list(dict.fromkeys(captured))
+
+    name = merges[0].name + ":branches"
+    branches = [make_function(name, captured, body.get, results, depth=depth) for body, results in sides]
+    switch = guards.first_switch[predicate]
+    inputs = [switch.inputs[1], *captured]
+    if switch.op == "_SwitchN":
+        return Node(name, "Case", inputs, controls, callees=branches)
+    otherwise, then = branches  # a Switch's first output is for false
+    return Node(name, "If", inputs, controls, callees=[then, otherwise])
 
 
 def _group_merges(function: Function, guards: _Guards) -> tuple[list[list[Node]], set[str]]:
@@ -264,7 +302,7 @@ def _group_merges(function: Function, guards: _Guards) -> tuple[list[list[Node]]
                 owner = owners.setdefault(name, merge.name)
                 if owner == merge.name or node.op in IDENTITIES or node.op in ("Const", "NoOp"):
                     stack.extend(node.dependencies(function.param_numbers))
-                elif guards.merges[owner][0] == predicate:
+                elif guards.merges[owner].predicate == predicate:
                     leaders[leader(merge.name)] = leader(owner)
     groups = defaultdict(list)
     for name in reversed(leaders):

@@ -41,7 +41,8 @@ class Library:
         self._open: list[str] = []  # the functions being read, each called by the one before
         # Functions that each call the next one twice describe a huge graph in a few bytes.
         stored = len(self.nodes) + sum(len(function.node_def) for function in self.definitions.values())
-        self._budget = self.limit = 200_000 + 50 * stored
+        self.limit = 200_000 + 50 * stored
+        self._budget = self.limit
 
     def main(self, feeds: Sequence[Ref], fetches: Sequence[Ref], targets: Iterable[str] = ()) -> Function:
         """The part of the main graph that leads from `feeds` to `fetches` and `targets`."""
@@ -82,7 +83,9 @@ class Library:
         return find
 
     def _attach_backward(self, node: Node, owner: Message) -> None:
-        saved = owner and saved_gradient(self._graph, self._objects, node.proto, owner)
+        if owner is None:
+            return
+        saved = saved_gradient(self._graph, self._objects, node.proto, owner)
         if not saved:
             return
         try:
@@ -101,9 +104,12 @@ class Library:
         callees = [self.function(name) for name in self.callee_names(node.proto)]
         if len(callees) < len(_FUNCTION_ATTRS[node.op]):
             raise InvalidModel(f"it needs the attributes {_FUNCTION_ATTRS[node.op]}")
-        arguments = len(node.inputs) - (node.op in IFS | CASES)
-        for number, callee in enumerate(callees):
-            results = (1, arguments)[number > 0] if node.op in WHILES else len(callees[0].results)
+        arguments = len(node.inputs)
+        if node.op in IFS | CASES:
+            arguments -= 1  # the first input chooses the branch
+        # A loop's condition gives one result, and its body one for each variable.
+        result_counts = [1, arguments] if node.op in WHILES else [len(callees[0].results)] * len(callees)
+        for callee, results in zip(callees, result_counts):
             if (len(callee.params), len(callee.results)) != (arguments, results):
                 raise InvalidModel(
                     f"the function {callee.name!r} has {len(callee.params)} arguments and {len(callee.results)} "
@@ -146,7 +152,9 @@ class Library:
             outputs = output_range(node, output) if node in protos else range(index + 1)
             if index >= len(outputs):
                 raise InvalidModel(f"its input {text!r} does not exist")
-            return [(node, number) for number in ([outputs[index]] if ":" in rest else outputs)]
+            if ":" in rest:
+                return [(node, outputs[index])]
+            return [(node, number) for number in outputs]
 
         params = [(arg.name, -1) for arg in definition.signature.input_arg]
         results = [ref for arg in definition.signature.output_arg for ref in parse(definition.ret.get(arg.name, ""))]
@@ -157,7 +165,10 @@ class Library:
         """Which of a node's outputs make up one output argument."""
         if proto.op in self.definitions:
             names = [arg.name for arg in self.definitions[proto.op].signature.output_arg]
-            return range(names.index(output), names.index(output) + 1) if output in names else range(0)
+            if output not in names:
+                return range(0)
+            position = names.index(output)
+            return range(position, position + 1)
         opdef = find_op(proto.op)
         if opdef is None:
             return range(1024)  # any will do: the node itself is reported

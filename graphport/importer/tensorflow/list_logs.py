@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from graphport.importer.tensorflow.lists import ListWasRead, TensorList, padded
+from graphport.importer.tensorflow.lists import ListWasRead, TensorList, Write, padded
 from graphport.importer.tensorflow.values import Composite
 from graphport.ir import Shape, Tensor, arange, concat, constant, dims, op, stack, where, zeros
 from graphport.maths.axes import index as as_int64
@@ -150,7 +150,7 @@ class LoggedList(TensorList):
         writes = self.writes
         if missing > 0:
             blank = zeros(shape, self.dtype) if self.log.rows is None else self.log.rows[-1]
-            writes += ((constant(_NO_INDEX, np.int32), blank),) * missing
+            writes += (Write(constant(_NO_INDEX, np.int32), blank),) * missing
         return replace(self, writes=writes, was_popped=self.was_popped or other.was_popped)
 
     def parts(self) -> list[Tensor]:
@@ -158,7 +158,7 @@ class LoggedList(TensorList):
 
     def with_parts(self, parts: Iterator[Tensor]) -> Self:
         length = next(parts)
-        return replace(self, length=length, writes=tuple((next(parts), next(parts)) for _ in self.writes))
+        return replace(self, length=length, writes=tuple(Write(next(parts), next(parts)) for _ in self.writes))
 
     def written(self) -> list[Tensor]:
         return [tensor for write in self.writes for tensor in write]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -29,10 +29,15 @@ FLOW = Flow()
 
 
 class ListWasRead(Exception):
-    """A loop took one of its lists for one that it only writes."""
+    """A loop's body read a list that the loop assumed it would only write."""
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
+
+
+class Write(NamedTuple):
+    place: Tensor
+    item: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +48,7 @@ class TensorList(Composite):
     length: Tensor  # an int32 scalar
     declared: Shape = None  # what the graph says of every element's shape
     stacked: Tensor | None = None  # None while nothing is written
-    writes: tuple[tuple[Tensor, Tensor], ...] = ()  # index and element
+    writes: tuple[Write, ...] = ()
     appended: bool = False  # whether the last write was at the end, wherever that is
     # Elements that may differ in shape are padded along the `ragged` axes; `sizes` then has each one's own shape.
     ragged: frozenset[int] = frozenset()
@@ -53,13 +58,16 @@ class TensorList(Composite):
 
     @classmethod
     def of(cls, stacked: Tensor, length: Tensor | None = None) -> TensorList:
-        return cls(stacked.dtype, stacked.dim(0).astype(np.int32) if length is None else length, stacked=stacked)
+        if length is None:
+            length = stacked.dim(0).astype(np.int32)
+        return cls(stacked.dtype, length, stacked=stacked)
 
     @classmethod
     def split(cls, x: Tensor, lengths: Tensor) -> TensorList:
         """The pieces of `x` that have these lengths along its first axis."""
         starts = op.CumSum(lengths, constant(0), exclusive=1)
-        rows = op.Gather(x, op.Min(starts[:, None] + arange(vector(lengths, 0).max()), x.dim(0) - 1), axis=0)
+        positions = starts[:, None] + arange(vector(lengths, 0).max())  # every piece is padded to the longest
+        rows = op.Gather(x, op.Min(positions, x.dim(0) - 1), axis=0)
         sizes = concat([lengths[:, None], x.dims(1).expand(lengths.dim(0), 1)], axis=1)
         return replace(cls.of(rows), ragged=frozenset({0}), sizes=sizes)
 
@@ -74,15 +82,16 @@ class TensorList(Composite):
         return self if shape is None else replace(self, declared=shape)
 
     def size(self) -> Tensor:
-        if self.probe is not None:
-            raise ListWasRead(self.probe)
+        self._note_read()
         return self.length
 
     def set(self, index: Tensor, item: Tensor, grow: bool = False) -> TensorList:
         # Earlier writes at unknown places are applied now, or each later read would apply them all again.
-        base = self.settled() if self.probe is None and self.writes and self.writes[-1][0].const is None else self
+        base = self
+        if self.probe is None and self.writes and self.writes[-1].place.const is None:
+            base = self.settled()
         length = op.Max(self.length, index + 1) if grow else self.length
-        return replace(base, length=length, writes=(*base.writes, (index, item)), appended=False)
+        return replace(base, length=length, writes=(*base.writes, Write(index, item)), appended=False)
 
     def append(self, item: Tensor) -> TensorList:
         return replace(self.set(self.length, item), length=self.length + 1, appended=True)
@@ -95,10 +104,12 @@ class TensorList(Composite):
 
     def get(self, index: Tensor) -> Tensor:
         for place, item in reversed(self.writes):
-            if place == index or (place.const is not None and index.const is not None and place.const == index.const):
+            if place == index:
                 return item
             if place.const is None or index.const is None:
-                break
+                break  # this write may or may not hide earlier ones
+            if place.const == index.const:
+                return item
         whole = self.settled()
         item = op.Gather(whole.tensor(), before_narrowing(index), axis=0)
         if whole.sizes is None:
@@ -140,7 +151,7 @@ class TensorList(Composite):
 
     def settled(self) -> TensorList:
         """The same list with every write applied, and `stacked` exactly `length` long."""
-        self.size()
+        self._note_read()
         items = self._written_in_full()
         if items and len({item.known_shape for item in items}) == 1:
             return replace(TensorList.of(stack(items), self.length), declared=self.declared)
@@ -152,7 +163,8 @@ class TensorList(Composite):
         return replace(whole, writes=())
 
     def scatter(self, indices: Tensor, items: Tensor, grow: bool = False) -> TensorList:
-        if self.is_blank and is_whole_range(indices, self.length if not grow or self.length.const != 0 else None):
+        takes_any_length = grow and self.length.const == 0
+        if self.is_blank and is_whole_range(indices, None if takes_any_length else self.length):
             return TensorList.of(items, None if grow else self.length)
         whole = self.declaring((None,) * (items.rank - 1))
         if grow:
@@ -161,7 +173,7 @@ class TensorList(Composite):
 
     def resized(self, length: Tensor) -> TensorList:
         """Cut, or filled up with unwritten elements. Pending writes must lie within the new length."""
-        self.size()
+        self._note_read()
         if self.stacked is None or _same(self.stacked.shape[0], length):
             return replace(self, length=length)
         stacked = padded(self.stacked[:length], {0: length})
@@ -189,17 +201,19 @@ class TensorList(Composite):
         for axis, sizes in enumerate(zip(*shapes)):
             if len(set(sizes)) > 1 or (blank and not isinstance(sizes[0], int)):
                 ragged |= {axis}
-        whole = self.declaring(
-            tuple(d if isinstance(d, int) and a not in ragged else None for a, d in enumerate(shapes[0]))
+        common = tuple(
+            dim if isinstance(dim, int) and axis not in ragged else None for axis, dim in enumerate(shapes[0])
         )
-        whole = whole.settled()._with_sizes(ragged)
+        whole = self.declaring(common).settled()._with_sizes(ragged)
         return replace(whole, declared=self.declared, assumed_uniform=self.assumed_uniform or other.assumed_uniform)
 
     def form(self) -> Hashable:
         return self.stacked is None, self.ragged
 
     def parts(self) -> list[Tensor]:
-        return [self.length] if self.stacked is None else [x for x in (self.stacked, self.sizes) if x is not None]
+        if self.stacked is None:
+            return [self.length]
+        return [self.stacked] if self.sizes is None else [self.stacked, self.sizes]
 
     def with_parts(self, parts: Iterator[Tensor]) -> Self:
         if self.stacked is None:
@@ -213,6 +227,10 @@ class TensorList(Composite):
         stored = [] if self.stacked is None else [self.stacked.shape[1:]]
         return list(dict.fromkeys([*stored, *(item.shape for _, item in self.writes)]))
 
+    def _note_read(self) -> None:
+        if self.probe is not None:
+            raise ListWasRead(self.probe)
+
     def _written_in_full(self) -> list[Tensor]:
         """Every element, if each has a pending write at a constant index."""
         if self.probe is not None or self.length.const is None or any(i.const is None for i, _ in self.writes):
@@ -223,7 +241,7 @@ class TensorList(Composite):
 
     def _zeros(self) -> TensorList:
         if self.writes:
-            return replace(self, stacked=zeros([self.length, self.writes[0][1].dims()], self.dtype))
+            return replace(self, stacked=zeros([self.length, self.writes[0].item.dims()], self.dtype))
         if self.declared is None:
             raise Unsupported("it reads a list before anything is written to it, and the elements' rank is unknown")
         stacked = zeros([self.length, *(size or 0 for size in self.declared)], self.dtype)
@@ -248,16 +266,17 @@ class TensorList(Composite):
         if sizes is not None:
             sizes = op.ScatterND(sizes, places, items.dims(1).expand(items.dim(0), 1))
         widest = {axis: op.Max(self.stacked.dim(axis), items.dim(axis)) for axis in differing}
-        return replace(
-            whole, stacked=op.ScatterND(padded(self.stacked, widest), places, padded(items, widest)), sizes=sizes
-        )
+        stacked = op.ScatterND(padded(self.stacked, widest), places, padded(items, widest))
+        return replace(whole, stacked=stacked, sizes=sizes)
 
 
 def padded(x: Tensor, sizes: dict[int, Tensor], fill: int = 0) -> Tensor:
     """`x` with each of these axes filled up to a size that it does not exceed."""
     for axis, size in sizes.items():
         if not _same(x.shape[axis], size):
-            shape = vector(x.dims(0, axis) if axis else (), size.astype(np.int64) - x.dim(axis), x.dims(axis + 1))
+            leading = x.dims(0, axis) if axis else ()
+            missing = size.astype(np.int64) - x.dim(axis)
+            shape = vector(leading, missing, x.dims(axis + 1))
             filler = full(shape, fill, x.dtype) if fill else zeros(shape, x.dtype)
             x = concat([x, filler], axis).assume([*x.shape[:axis], dimension(size), *x.shape[axis + 1 :]])
     return x

@@ -11,6 +11,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -47,6 +48,20 @@ class _HistoryOf:
     key: Hashable
 
 
+class _Scanned(NamedTuple):
+    """A list that gets one element in each iteration."""
+
+    made: TensorList  # what the body made of it
+    appends: bool  # or else it writes at the iteration's number
+
+
+class _Overwritten(NamedTuple):
+    """A list of which each iteration writes the same element."""
+
+    place: Tensor
+    twin: Hashable  # the carried variable that equals that element
+
+
 class _Loop:
     """Loop variables are keyed by their number, or by the resource whose contents they are."""
 
@@ -54,8 +69,11 @@ class _Loop:
         self.importer = importer
         self.node = node
         self.condition, self.body = node.callees
-        self.fixed = {k: x for k, x in inputs.items() if k in self.body.unchanged or isinstance(x, Resource | Flow)}
-        self.fixed = {k: _ready_to_read(value) for k, value in self.fixed.items()}
+        self.fixed = {
+            k: _ready_to_read(value)
+            for k, value in inputs.items()
+            if k in self.body.unchanged or isinstance(value, Resource | Flow)
+        }
         changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
         self.initial = {**self.fixed, **changing}
         self.counters = {k: start for k, start in changing.items() if self._counts(k, start)}
@@ -72,10 +90,10 @@ class _Loop:
         self.revised: dict[Hashable, Value] = {}  # the variables to change, each with an example of what it becomes
         self.first_inner_dim = 0  # dimensions that inference names are numbered in the order of their making
         # How each collected list was written in the last trace
-        self.scanned: dict[Hashable, tuple[TensorList, bool]] = {}  # what the body made of it; whether it appends
+        self.scanned: dict[Hashable, _Scanned] = {}
         self.logged: dict[Hashable, LoggedList] = {}  # what the body made of each list that has a log
         self.histories: dict[Hashable, int] = {}  # the logs to change, each with the number of writes to carry
-        self.overwritten: dict[Hashable, tuple[Tensor, Hashable]] = {}  # the index; the variable that equals the item
+        self.overwritten: dict[Hashable, _Overwritten] = {}
 
     def build(self) -> dict[int, Value]:
         ran = self._ran().const
@@ -119,7 +137,10 @@ class _Loop:
         if add is None or add.op not in ("Add", "AddV2") or len(add.inputs) != 2:
             return False
         steps = [ref for ref in map(self.body.origin, add.inputs) if ref != self.body.params[k]]
-        if len(steps) != 1 or (steps[0][0] in self.body.nodes and self.body.nodes[steps[0][0]].op != "Const"):
+        if len(steps) != 1:
+            return False
+        source = self.body.nodes.get(steps[0][0])  # None for a parameter
+        if source is not None and source.op != "Const":
             return False
         step = self._invariant(self.body, steps[0])
         return step is not None and step.const == 1
@@ -152,7 +173,8 @@ class _Loop:
             elif node.op == "LogicalAnd":
                 terms += map(self.condition.origin, node.inputs)
             elif (limit := self._limit(node)) is not None:
-                limits.setdefault(limit if dimension(limit) is None else dimension(limit), limit)
+                size = dimension(limit)  # two tensors that hold the same size are one limit
+                limits.setdefault(limit if size is None else size, limit)
             else:
                 tests.append(ref)
         if len(limits) > 1:
@@ -163,10 +185,15 @@ class _Loop:
         """For how many iterations a comparison of a counter with a bound holds."""
         if comparison.op not in ("Less", "LessEqual", "Greater", "GreaterEqual"):
             return None
-        smaller, larger = comparison.inputs[:: 1 if comparison.op.startswith("Less") else -1]
-        start = self.counters.get(self.condition.param_numbers.get(self.condition.origin(smaller), -1))
-        bound = None if start is None else self._invariant(self.condition, larger)
-        if start is None or bound is None:
+        smaller, larger = comparison.inputs
+        if comparison.op.startswith("Greater"):
+            smaller, larger = larger, smaller
+        variable = self.condition.param_numbers.get(self.condition.origin(smaller))
+        if variable not in self.counters:
+            return None
+        start = self.counters[variable]
+        bound = self._invariant(self.condition, larger)
+        if bound is None:
             return None
         if start.const != 0:
             bound = bound.astype(np.int64) - start.astype(np.int64)
@@ -175,25 +202,33 @@ class _Loop:
     def _test(self, variables: Mapping[int, Value]) -> Tensor | None:
         if not self.tests:
             return None
-        return reduce(op.And, (truth(as_tensor(x)) for x in self.importer.call(self.condition, variables, self.tests)))
+        terms = self.importer.call(self.condition, variables, self.tests)
+        return reduce(op.And, (truth(as_tensor(term)) for term in terms))
 
     def _add_variable(self, key: Hashable, value: Value) -> None:
-        (self.collected if isinstance(value, TensorList) else self.carried)[key] = value
+        if isinstance(value, TensorList):
+            self.collected[key] = value
+        else:
+            self.carried[key] = value
 
     def _forget_sizes(self) -> bool:
         """Keep of each variable's shape only what TensorFlow says all iterations share; tell if that is less."""
         opdef = find_op(self.node.op)
         proto = self.node.proto
-        declared = dict(enumerate(Attributes(proto, opdef)["output_shapes"] if proto and opdef else ()))
+        declared = {}
+        if proto and opdef:
+            declared = dict(enumerate(Attributes(proto, opdef)["output_shapes"]))
         forgot = False
         for key, x in self.carried.items():
-            if isinstance(key, int) and isinstance(x, Tensor) and (shape := x.known_shape):
-                kept = declared.get(key) or [None] * len(shape)
-                if any(size is None and isinstance(dim, int) for size, dim in zip(kept, shape)):
-                    vague = placeholder("", x.dtype, [None if size is None else dim for size, dim in zip(kept, shape)])
-                    self.importer.builder.add("", "Identity", [x.value], {}, [vague])
-                    self.carried[key] = Tensor(vague, self.importer.builder)
-                    forgot = True
+            if not isinstance(key, int) or not isinstance(x, Tensor) or not x.known_shape:
+                continue
+            shared = declared.get(key) or [None] * x.rank
+            if any(size is None and isinstance(dim, int) for size, dim in zip(shared, x.shape)):
+                kept = [None if size is None else dim for size, dim in zip(shared, x.shape)]
+                vague = placeholder("", x.dtype, kept)
+                self.importer.builder.add("", "Identity", [x.value], {}, [vague])
+                self.carried[key] = Tensor(vague, self.importer.builder)
+                forgot = True
         return forgot
 
     def _is_outer(self, dim: dims.Dim) -> bool:
@@ -212,7 +247,8 @@ class _Loop:
         for key, log in self.logs.items():
             before[key] = log.start_trace(before[_HistoryOf(key)], (self, key))
         for k, start in self.counters.items():
-            before[k] = iteration.astype(start.dtype) if start.const == 0 else iteration.astype(start.dtype) + start
+            steps = iteration.astype(start.dtype)
+            before[k] = steps if start.const == 0 else steps + start
 
         with self.importer.store.branch() as written:
             arguments = self.fixed | apply_writes(before)
@@ -234,7 +270,7 @@ class _Loop:
 
         self._review(iteration, before, after)
         carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
-        scanned = [made.writes[0][1] for made, _ in self.scanned.values()]
+        scanned = [each.made.writes[0].item for each in self.scanned.values()]
         for logged in self.logged.values():
             scanned += logged.written()
         return go_on, carried, scanned
@@ -284,8 +320,11 @@ class _Loop:
         """By how much each carried integer grows in an iteration."""
         strides: dict[ir.Value, int | None] = {iteration.value: 1}
         for key in self.carried:
-            old = before[key].length if isinstance(key, _HistoryOf) else before[key]
-            new = after[key].length if isinstance(key, _HistoryOf) else after[key]
+            old = before[key]
+            new = after[key]
+            if isinstance(key, _HistoryOf):
+                old = old.length
+                new = new.length
             if isinstance(old, Tensor) and isinstance(new, Tensor) and old.dtype.kind == "i" and old.known_shape == ():
                 strides[old.value] = difference(new, old)
         return strides
@@ -302,12 +341,12 @@ class _Loop:
             uniform = item.known_shape is not None and all(self._is_outer(dim) for dim in item.shape)
             if not uniform and self.importer.findings.has_ragged_lists:
                 return False
-            self.scanned[key] = replace(made, assumed_uniform=not uniform), appends
+            self.scanned[key] = _Scanned(replace(made, assumed_uniform=not uniform), appends)
             return first.is_blank or (first.sizes is None and first.element_shapes() == [item.known_shape])
         twin = next((k for k in self.carried if isinstance(after[k], Tensor) and after[k] == item), None)
         if index.const is None or twin is None or not first.is_blank or made.length != first.length:
             return False
-        self.overwritten[key] = index, twin
+        self.overwritten[key] = _Overwritten(index, twin)
         return True
 
     def _revise(self) -> None:

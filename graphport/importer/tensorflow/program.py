@@ -90,7 +90,8 @@ class Function:
     @cached_property
     def size(self) -> int:
         """The number of nodes, with those of its callees once for each node that runs them."""
-        return sum(1 + sum(callee.size for callee in node.callees) for node in self.nodes.values())
+        called = sum(callee.size for node in self.nodes.values() for callee in node.callees)
+        return len(self.nodes) + called
 
     @cached_property
     def param_numbers(self) -> dict[Ref, int]:
@@ -99,7 +100,8 @@ class Function:
     @cached_property
     def unchanged(self) -> frozenset[int]:
         """For a loop's body: the variables that it hands on as they came."""
-        return frozenset(k for k, (p, result) in enumerate(zip(self.params, self.results)) if self.origin(result) == p)
+        origins = map(self.origin, self.results)
+        return frozenset(k for k, (param, origin) in enumerate(zip(self.params, origins)) if origin == param)
 
     def origin(self, ref: Ref) -> Ref:
         """The tensor that `ref` is a copy of."""

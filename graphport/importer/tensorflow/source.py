@@ -100,7 +100,8 @@ class Source:
 
     def _add_signature(self, key: str, function: str, number: int | None) -> None:
         trace = choose_trace(function, self.functions[function], self.meta.object_graph_def, number)
-        keys = {k: a.checkpoint_key for k, node in enumerate(self._saved_objects()) for a in node.attributes[:1]}
+        objects = enumerate(self._saved_objects())
+        keys = {number: saved.attributes[0].checkpoint_key for number, saved in objects if saved.attributes}
         caller = Caller(self.meta, self.library.nodes, keys)
         caller.add_signature(key, trace)
         self._assignments += caller.assignments
@@ -199,14 +200,15 @@ class Source:
             init = next((list(found.node_list.value) for found in collections if found.node_list.value), [])
         if self._prefix is None:  # a GraphDef does not say, but freezing can keep the tables' initializers
             init = [n.name for n in self.graph.node if n.op.startswith("InitializeTable") or self._fills_table(n)]
-        return [[parse_ref(name)[0] for name in names if name] for names in (restore, self._assignments, init)]
+        return [_node_names(restore), _node_names(self._assignments), _node_names(init)]
 
     def asset(self, filename: str) -> Path:
         """The file that a table is read from. Only the model's own folder is searched, wherever it was at first."""
         given = PurePosixPath(filename.replace("\\", "/"))
         folder = self._path.parent
         inside = folder / "assets" if (folder / "assets").is_dir() else folder
-        path = inside / (given.name if given.is_absolute() or ":" in filename else given)
+        is_absolute = given.is_absolute() or ":" in filename  # a drive letter or a URL
+        path = inside / (given.name if is_absolute else given)
         target = Path(os.path.realpath(path)) if "\0" not in filename else Path()
         cached = target.parent == self._path.resolve().parent  # a download cache links all files into one folder
         if ".." in given.parts or not (cached or target.is_relative_to(folder.resolve())):
@@ -234,9 +236,19 @@ def _naming_damage() -> Iterator[None]:
         raise InvalidModel("the list of the model's variables is damaged") from None
 
 
+def _node_names(tensors: Sequence[str]) -> list[str]:
+    return [parse_ref(name)[0] for name in tensors if name]
+
+
+def _natural_order(key: str) -> str:
+    """Sorts "output_2" before "output_10"."""
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)
+    return padded + key
+
+
 def _endpoints(infos: Mapping[str, Message]) -> Iterator[tuple[str, Endpoint]]:
     """Sorted by key, since the file keeps no order. A sparse or ragged tensor is given as its dense parts."""
-    for key in sorted(infos, key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key) + key):
+    for key in sorted(infos, key=_natural_order):
         info = infos[key]
         if info.HasField("coo_sparse"):
             for part in "indices", "values", "dense_shape":
@@ -245,4 +257,5 @@ def _endpoints(infos: Mapping[str, Message]) -> Iterator[tuple[str, Endpoint]]:
             yield from _endpoints({f"{key}_{k}": part for k, part in enumerate(info.composite_tensor.components)})
         else:
             shape = decode_shape(info.tensor_shape) if info.HasField("tensor_shape") else None
-            yield key, Endpoint(parse_ref(info.name), decode_dtype(info.dtype) if info.dtype else None, shape)
+            dtype = decode_dtype(info.dtype) if info.dtype else None
+            yield key, Endpoint(parse_ref(info.name), dtype, shape)

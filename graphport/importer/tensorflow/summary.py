@@ -29,7 +29,9 @@ from graphport.schemas.tensorflow.tensors import decode_shape
 
 
 def summarize_source(source: Source, selection: Selection) -> Summary:
-    everything = [*source.graph.node, *(node for f in source.library.definitions.values() for node in f.node_def)]
+    everything = list(source.graph.node)
+    for definition in source.library.definitions.values():
+        everything += definition.node_def
     keys = source.signature_keys or list(_callable_functions(source))
     signatures = {key: (_ports(source.signature(key).inputs), _ports(source.signature(key).outputs)) for key in keys}
     ops = _count_ops(everything, source)
@@ -49,8 +51,8 @@ def summarize_source(source: Source, selection: Selection) -> Summary:
     fed = [NodeSummary(ref[0], "Placeholder", [], _endpoint(reader, ref).shape, None) for ref in reader.inputs.values()]
     is_whole = not keys and selection.inputs is None and selection.outputs is None
     return Summary(
-        _ports({name: _endpoint(reader, ref) for name, ref in inputs.items()}),
-        _ports({name: _endpoint(reader, ref) for name, ref in reader.outputs.items()}),
+        _ports_at(reader, inputs),
+        _ports_at(reader, reader.outputs),
         ops if is_whole else _count_ops(protos, source),
         *_count_parameters(protos, source),
         [*fed, *_nodes(reader.main(), {}, None)],
@@ -73,12 +75,17 @@ def _count_ops(protos: list[Message], source: Source) -> Counter[str]:
 
 def _count_parameters(protos: list[Message], source: Source) -> tuple[int, int]:
     """Their number, and their size in bytes."""
-    sizes = [size for proto in protos if (size := _parameter_size(proto, source))]
+    found = [_parameter_size(proto, source) for proto in protos]
+    sizes = [size for size in found if size is not None]
     return sum(count for count, _ in sizes), sum(count * itemsize for count, itemsize in sizes)
 
 
 def _ports(endpoints: Mapping[str, Endpoint]) -> list[Port]:
     return [Port(name, endpoint.dtype, endpoint.shape) for name, endpoint in endpoints.items()]
+
+
+def _ports_at(reader: Reader, refs: Mapping[str, Ref]) -> list[Port]:
+    return _ports({name: _endpoint(reader, ref) for name, ref in refs.items()})
 
 
 def _endpoint(reader: Reader, ref: Ref) -> Endpoint:
@@ -97,16 +104,22 @@ def _protos(source: Source, reader: Reader) -> Iterator[Message]:
 
     def find(name: str) -> Node | None:
         proto = library.nodes.get(name)
-        return proto and Node(name, proto.op, [parse_ref(text.removeprefix("^")) for text in proto.input], proto=proto)
+        if proto is None:
+            return None
+        inputs = [parse_ref(text.removeprefix("^")) for text in proto.input]
+        return Node(name, proto.op, inputs, proto=proto)
 
-    fetches = reader.signature.outputs.values() if reader.inlined else ()
-    roots = [ref[0] for ref in [*reader.outputs.values(), *(endpoint.ref for endpoint in fetches)]]
+    fetches = list(reader.outputs.values())
+    if reader.inlined:
+        fetches += [endpoint.ref for endpoint in reader.signature.outputs.values()]
+    roots = [name for name, _ in fetches]
     pending = [node.proto for node in sort_nodes(find, roots, set(reader.inputs.values())).values()]
     unseen = dict(library.definitions)
     for proto in pending:
         yield proto
         for name in library.callee_names(proto):
-            pending += unseen.pop(name).node_def if name in unseen else ()
+            if name in unseen:
+                pending += unseen.pop(name).node_def
 
 
 def _parameter_size(proto: Message, source: Source) -> tuple[int, int] | None:

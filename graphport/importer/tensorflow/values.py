@@ -21,14 +21,19 @@ class Composite:
     """
 
     def parts(self) -> list[Tensor]:
-        return [x for field in self._fields().values() for x in (field if isinstance(field, tuple) else [field])]
+        parts: list[Tensor] = []
+        for field in self._fields().values():
+            parts += field if isinstance(field, tuple) else [field]
+        return parts
 
     def with_parts(self, parts: Iterator[Tensor]) -> Self:
         """The same kind of value, made of as many tensors as it takes from `parts`."""
-        changes = {
-            name: tuple(next(parts) for _ in field) if isinstance(field, tuple) else next(parts)
-            for name, field in self._fields().items()
-        }
+        changes: dict[str, Tensor | tuple[Tensor, ...]] = {}
+        for name, field in self._fields().items():
+            if isinstance(field, tuple):
+                changes[name] = tuple(next(parts) for _ in field)
+            else:
+                changes[name] = next(parts)
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def like(self, other: Self) -> Self:
@@ -40,11 +45,13 @@ class Composite:
         return len(self.parts())
 
     def _fields(self) -> dict[str, Tensor | tuple[Tensor, ...]]:
-        return {
-            name: field
-            for name, field in vars(self).items()
-            if isinstance(field, Tensor) or (isinstance(field, tuple) and all(isinstance(x, Tensor) for x in field))
-        }
+        return {name: field for name, field in vars(self).items() if _holds_tensors(field)}
+
+
+def _holds_tensors(field: object) -> bool:
+    if isinstance(field, tuple):
+        return all(isinstance(item, Tensor) for item in field)
+    return isinstance(field, Tensor)
 
 
 class Deferred(ABC):
@@ -72,7 +79,7 @@ class Store:
     def branch(self) -> Iterator[dict[Resource, Value]]:
         """Undo all writes on leaving. By then the dict holds those to resources that were there before."""
         outer = self.contents
-        written = dict[Resource, Value]()
+        written: dict[Resource, Value] = {}
         self.contents = outer.new_child(written)
         try:
             yield written
