@@ -47,7 +47,7 @@ def _decoded(attribute: ir.Attr) -> object:
 def _suggested(value: object) -> ir.AttributeType:
     if isinstance(value, list | tuple):
         of_item = _suggested(value[0]) if value else _Type.INT
-        return _Type[of_item.name + "S"]
+        return ir.AttributeType[of_item.name + "S"]
     if isinstance(value, np.ndarray):
         return _Type.TENSOR
     if isinstance(value, str | bytes):
