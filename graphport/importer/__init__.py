@@ -11,12 +11,13 @@ from types import ModuleType
 from onnx import ModelProto
 
 from graphport import atomic, formats
-from graphport.errors import InvalidInput, InvalidModel, naming_file
+from graphport.errors import GraphportError, InvalidInput, InvalidModel, naming_file
 from graphport.importer import onnx
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.summary import Summary
 from graphport.ir import Graph
 from graphport.passes.checks import strip_checks
+from graphport.passes.extract import extract
 
 Source = str | os.PathLike[str] | ModelProto
 
@@ -46,8 +47,7 @@ def load(
     file = _as_path(path)
     with naming_file(file):
         format = identify(file, format)
-        graph: Graph = _reader(format, selection).read(file, format, selection)
-        graph = _finished(graph, selection)
+        graph = _finished(_read(file, format, selection), selection)
     graph.source = str(file)
     if format != "gport":  # which remembers where its graph came from
         graph.origin = format
@@ -86,6 +86,22 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidInput(f"Expected a path or an onnx.ModelProto, not {type(path).__name__}")
     return atomic.as_path(path)
+
+
+def _read(file: Path, format: str, selection: Selection) -> Graph:
+    """A reader knows the tensors that the file names. Others, such as a layer's logits, exist only once it is read."""
+    reader = _reader(format, selection)
+    try:
+        graph: Graph = reader.read(file, format, selection)
+    except InvalidInput as refusal:
+        if reader is onnx or not (selection.inputs or selection.outputs):
+            raise
+        try:
+            graph = reader.read(file, format, selection.whole())
+            extract(graph, selection.inputs, selection.outputs, selection.shapes)
+        except GraphportError:
+            raise refusal from None
+    return graph
 
 
 def _finished(graph: Graph, selection: Selection) -> Graph:

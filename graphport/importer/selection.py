@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphport.errors import InvalidInput
 
@@ -47,6 +47,11 @@ class Selection:
                 fixed[match[1]] = parse_sizes(match[2])
         fixed = {name: [None if isinstance(n, int) and n < 0 else n for n in sizes] for name, sizes in fixed.items()}
         return cls(None if inputs is None else names, outputs, fixed, signature, tag)
+
+    def whole(self) -> Selection:
+        """The same model, from its own inputs to its own outputs."""
+        shapes = {name: sizes for name, sizes in self.shapes.items() if name not in (self.inputs or ())}
+        return replace(self, inputs=None, outputs=None, shapes=shapes)
 
 
 def parse_sizes(text: str) -> Sizes:
