@@ -9,6 +9,7 @@ import click
 from graphport.cli import cli
 from graphport.diagnostics import text
 from graphport.diagnostics.catalog import catalog
+from graphport.formats import FORMATS, Format
 
 NOTICE = "<!-- Written by tools/make_docs.py. -->"
 
@@ -18,13 +19,7 @@ COMMANDS = """\
 Results go to stdout; errors, notes and progress go to stderr. The exit status is 0 when the job is done, 1 when the
 model or data is at fault or `validate` or `compare` found something, and 2 for wrong usage.
 
-| Format | Told by | Read | Write |
-|---|---|---|---|
-| `onnx` | `.onnx` (with external data too), `.onnxtxt` | yes | yes |
-| `graphdef` | `.pb`, `.pbtxt` | yes | yes |
-| `savedmodel` | its folder, its `saved_model.pb`, or a folder of numbered versions; `--to savedmodel` | yes | yes |
-| `checkpoint` | a `.meta` file beside its `.index` and `.data-*` | yes | no |
-| `gport` | `.gport`, [graphport's own file](gport.md) | yes | yes |
+{formats}
 
 For shell completion, add this to `~/.bashrc`, or the same with `zsh_source` to `~/.zshrc`:
 
@@ -41,8 +36,9 @@ OPS = """\
 # Ops
 
 `graphport ops` prints these lists. Every op that the installed onnxruntime runs can be imported from ONNX, run and
-written back, its `com.microsoft` ops too. An op that is listed may still be refused for a type or an attribute that
-the target cannot compute exactly; the error then says which.
+written back, its `com.microsoft` ops too. A TensorFlow.js model has TensorFlow's ops or Keras's layers, and TFLite's
+Flex operators are TensorFlow's. An op that is listed may still be refused for a type or an attribute that the
+target cannot compute exactly; the error then says which.
 
 ## graphport's own ops
 
@@ -50,6 +46,19 @@ None has an ONNX name. [Backprop ops](backprop-ops.md) have no TensorFlow name e
 
 | Op | Computes | TensorFlow name | On export |
 |---|---|---|---|"""
+
+ABOUT_FORMATS = {
+    "onnx": "[ONNX](converting.md), with external data too",
+    "graphdef": "a frozen [TensorFlow](tensorflow.md) graph",
+    "savedmodel": "a [TensorFlow](tensorflow.md) SavedModel, or a folder of numbered versions",
+    "checkpoint": "a [TensorFlow](tensorflow.md) 1 graph beside its `.index` and `.data-*`",
+    "tflite": "a [TFLite or LiteRT](tflite.md) model",
+    "gport": "[graphport's own file](gport.md)",
+    "tfjs": "a [TensorFlow.js](keras.md) layers or graph model",
+    "keras": "a whole [Keras](keras.md) model",
+    "dl4j": "a Deeplearning4j network",
+    "samediff": "a SameDiff graph",
+}
 
 SHARED = ("inputs", "outputs", "shapes", "signature", "tag", "format")
 
@@ -65,8 +74,24 @@ def escaped(cells: tuple[str, ...]) -> list[str]:
     return [cell.replace("|", "\\|").replace("<", "&lt;") for cell in cells]
 
 
+def formats_table() -> str:
+    rows = ["| Format | Is | Told by | Written |", "|---|---|---|---|"]
+    for row in FORMATS.values():
+        rows.append(f"| `{row.name}` | {ABOUT_FORMATS[row.name]} | {told_by(row)} | {'yes' if row.writer else 'no'} |")
+    return "\n".join(rows)
+
+
+def told_by(row: Format) -> str:
+    signs = [f"`{suffix}`" for suffix in row.suffixes]
+    if row.files:
+        signs.append(f"a folder with `{row.files[0]}`")
+    if row.entry:
+        signs.append(f"a zip with `{row.entry}`")
+    return ", ".join(signs)
+
+
 def commands_page() -> str:
-    parts = [COMMANDS, options(cli.commands["convert"], shared=True)]
+    parts = [COMMANDS.format(formats=formats_table()), options(cli.commands["convert"], shared=True)]
     for name, command in cli.commands.items():
         arguments = [p.make_metavar(click.Context(command)) for p in command.params if isinstance(p, click.Argument)]
         parts += [f"\n## {' '.join(['graphport', name, *arguments])}\n", inspect.cleandoc(command.help or "") + "\n"]

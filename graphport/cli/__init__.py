@@ -56,9 +56,10 @@ class _Program(click.Group):
 )
 @click.version_option(gp.__version__)
 def cli() -> None:
-    """Convert, run, differentiate and fine-tune ONNX and TensorFlow models, with no framework installed.
+    """Convert, run, differentiate and fine-tune models, with no framework installed.
 
-    A model is a .onnx, .onnxtxt, .pb, .pbtxt, .meta or .gport file, or a SavedModel folder.
+    It reads and writes ONNX, SavedModel, GraphDef (.pb), TFLite and its own .gport. It also reads Keras (.keras, .h5),
+    TensorFlow.js, TensorFlow checkpoints (.meta), Deeplearning4j (.zip) and SameDiff (.fb).
     """
     log = logging.getLogger("graphport")
     log.handlers = [_Notes()]

@@ -70,9 +70,16 @@ def reads_model(command: Callable[..., None]) -> Callable[..., None]:
     @names_option("--inputs", help="Start at these tensors. NAME:0[1,224,224,3] gives a shape too.")
     @names_option("--outputs", help="End at these tensors, which may be inner ones.")
     @click.option(
-        "--shape", "shapes", metavar="NAME=1,?,224", multiple=True, callback=_shapes, help="Fix an input's shape."
+        "--shape",
+        "shapes",
+        metavar="NAME=1,?,224",
+        multiple=True,
+        callback=_shapes,
+        help="Fix an input's shape, or free its batch size with ?.",
     )
-    @click.option("--signature", metavar="KEY", help="A SavedModel's signature.  [default: serving_default]")
+    @click.option(
+        "--signature", metavar="KEY", help="A SavedModel's or TFLite file's signature.  [default: serving_default]"
+    )
     @click.option("--tag", metavar="TAG", help="A SavedModel's tags.  [default: serve]")
     @click.option(
         "--from", "format", type=click.Choice(formats.READABLE), help="The format, if the name does not tell it."
@@ -96,5 +103,10 @@ seed_option = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds what is random."
 )
 data_option = click.option(
-    "-i", "--input", "data", metavar="DATA", multiple=True, help="FILE.npz, NAME=FILE.npy or NAME=[[1,2],[3,4]]."
+    "-i",
+    "--input",
+    "data",
+    metavar="DATA",
+    multiple=True,
+    help="FILE.npz, FILE.csv, images, NAME=FILE.npy or NAME=[[1,2],[3,4]].",
 )

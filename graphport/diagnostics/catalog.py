@@ -7,7 +7,10 @@ from typing import Any
 
 from graphport import autodiff
 from graphport.exporter import tensorflow as tensorflow_exporter
+from graphport.exporter import tflite as tflite_exporter
+from graphport.importer import dl4j as dl4j_importer
 from graphport.importer import keras as keras_importer
+from graphport.importer import samediff as samediff_importer
 from graphport.importer import tensorflow as tensorflow_importer
 from graphport.importer import tflite as tflite_importer
 from graphport.ir.own import OWN_OPS, OwnOp
@@ -20,7 +23,10 @@ def catalog() -> dict[str, Any]:
         "tensorflow_import": tensorflow_importer.supported_ops(),
         "keras_import": keras_importer.supported_ops(),
         "tflite_import": tflite_importer.supported_ops(),
+        "dl4j_import": dl4j_importer.supported_ops(),
+        "samediff_import": samediff_importer.supported_ops(),
         "tensorflow_export": _standard(tensorflow_exporter.TARGET.supported_ops()),
+        "tflite_export": _standard(tflite_exporter.TARGET.supported_ops()),
         "differentiable": _standard(autodiff.differentiable_ops()),
     }
 

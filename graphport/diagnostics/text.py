@@ -24,7 +24,10 @@ OP_LISTS = {
     "tensorflow_import": "TensorFlow ops that are imported",
     "keras_import": "Keras layers, ops and functions that are imported",
     "tflite_import": "TFLite operators that are imported",
+    "dl4j_import": "Deeplearning4j layers, vertices and preprocessors that are imported",
+    "samediff_import": "SameDiff ops that are imported",
     "tensorflow_export": "ONNX ops that are exported to TensorFlow",
+    "tflite_export": "ONNX ops that are exported to TFLite",
     "differentiable": "ONNX ops that gradients pass through",
 }
 

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from graphport.importer.archive import Archive
 from graphport.importer.dl4j import config, network
-from graphport.importer.dl4j.driver import DL4JDriver
+from graphport.importer.dl4j.driver import RULES, DL4JDriver
 from graphport.importer.program import Program
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary, summarize_program
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
 
-__all__ = ["read", "summarize"]
+__all__ = ["read", "summarize", "supported_ops"]
+
+_STEPS = {"Dropout", "Normalize", "Revert"}  # nodes of our own making, which are not layers
 
 
 def read(path: Path, format: str, selection: Selection) -> Graph:
@@ -25,6 +27,12 @@ def read(path: Path, format: str, selection: Selection) -> Graph:
 
 def summarize(path: Path, format: str, selection: Selection) -> Summary:
     return summarize_program(_program(path, selection))
+
+
+def supported_ops() -> list[str]:
+    """The layers, vertices and preprocessors that can be imported, sorted."""
+    load_rules(f"{__name__}.rules")
+    return sorted(set(RULES) - _STEPS)
 
 
 def _program(path: Path, selection: Selection) -> Program:

@@ -8,13 +8,13 @@ from collections import Counter
 from pathlib import Path
 
 from graphport.importer.samediff import file, frames
-from graphport.importer.samediff.driver import SameDiffDriver
+from graphport.importer.samediff.driver import RULES, SameDiffDriver
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary, summarize_program
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
 
-__all__ = ["read", "summarize"]
+__all__ = ["read", "summarize", "supported_ops"]
 
 
 def read(path: Path, format: str, selection: Selection) -> Graph:
@@ -29,3 +29,9 @@ def summarize(path: Path, format: str, selection: Selection) -> Summary:
     flat = file.program(path, selection)
     ops = Counter(node.op for node in flat.nodes if not node.op.startswith("_"))
     return dataclasses.replace(summarize_program(frames.structured(flat)), ops=ops)
+
+
+def supported_ops() -> list[str]:
+    """The ops that can be imported, sorted."""
+    load_rules(f"{__name__}.rules")
+    return sorted(op for op in RULES if not op.startswith("_"))
