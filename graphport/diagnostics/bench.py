@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from graphport import arrays, backend
+from graphport.datasets import inputs
+from graphport.datasets.reader import Preparation
 from graphport.diagnostics import samples
 from graphport.errors import GraphportError, Unsupported, naming_file
 from graphport.importer import load
@@ -31,6 +33,7 @@ class Job:
     model: Path
     part: Mapping[str, Any]  # the keywords of `load`
     data: Sequence[str]  # as `-i` takes it; the other inputs are random
+    preparing: Mapping[str, Any]  # the keywords of `Preparation.of`
     threads: int | None
     seed: int
 
@@ -85,7 +88,7 @@ def _measure(job: Job) -> Measurement:
     session = Session(graph, job.threads)
     load_time = time.perf_counter() - started
 
-    given = arrays.loaded(arrays.gather(job.data, graph))
+    given = arrays.loaded(inputs.gather(job.data, graph, Preparation.of(graph, **job.preparing)))
     feeds = samples.fill_in(graph, given, job.seed)
 
     def timed_run() -> float:
@@ -103,5 +106,5 @@ def _measure(job: Job) -> Measurement:
     p50, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes = peak if sys.platform == "darwin" else peak * 1024
-    inputs = [str(Port(name, array.dtype, array.shape)) for name, array in feeds.items()]
-    return Measurement(str(job.model), inputs, load_time, first_run, len(times), p50, p90, p99, peak_bytes)
+    ports = [str(Port(name, array.dtype, array.shape)) for name, array in feeds.items()]
+    return Measurement(str(job.model), ports, load_time, first_run, len(times), p50, p90, p99, peak_bytes)
