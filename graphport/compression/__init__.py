@@ -25,6 +25,7 @@ from graphport.compression.trial import Trial
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, values
 from graphport.ir.graph import require_graph
+from graphport.passes.dequantize import quantized_advice
 from graphport.passes.pipelines import for_compression
 from graphport.runtime.session import Session
 
@@ -83,7 +84,8 @@ def compress(
             trial = Trial(original, data.testing)
         method = METHODS[mode](original, data)
         if not method.parts:
-            raise Unsupported(f"The model has no float32 weights that are large enough for {mode} compression")
+            advice = quantized_advice(original)
+            raise Unsupported(f"The model has no float32 weights that are large enough for {mode} compression{advice}")
         exact = method.exact_by_default()
         if max_error is not None:
             exact = _enough_to_stay_under(max_error, method, exact, trial)

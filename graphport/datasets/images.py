@@ -94,7 +94,10 @@ class Images(Lazy):
             if len(self._normalization.mean) not in (1, layout.channels):
                 raise InvalidInput(f"--normalize {normalize} is not for the {layout.channels} channels of {port}")
         elif port.dtype == np.int8:
-            raise InvalidInput(f"The input {port} cannot hold pixels from 0 to 255")
+            raise InvalidInput(
+                f"The input {port} cannot hold pixels from 0 to 255. If the model is quantized, "
+                "`convert --dequantize` gives it a float input"
+            )
         one = layout.arranged(np.empty((0, layout.height, layout.width, layout.channels)))
         super().__init__((len(paths), *one.shape[1:]), port.dtype)
 

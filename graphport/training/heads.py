@@ -13,6 +13,7 @@ from graphport.ir.graph import require_graph
 from graphport.ir.names import resolve
 from graphport.ir.rewrite import inputs_of
 from graphport.ir.rules import op_set
+from graphport.passes.dequantize import quantized_advice
 from graphport.training.checks import whole
 from graphport.training.losses import feature_axis
 from graphport.training.selection import FRESH
@@ -68,7 +69,8 @@ def _base(graph: Graph, name: str | None) -> Tensor:
     if name is not None:
         return Tensor(floats[resolve(name, floats, "float output")])
     if not floats:
-        raise InvalidInput("A new head needs a float output to build on; --outputs can end the model at an inner one")
+        advice = quantized_advice(graph) or "; --outputs can end the model at an inner one"
+        raise InvalidInput(f"A new head needs a float output to build on{advice}")
     return Tensor(floats.get("logits") or next(iter(floats.values())))
 
 

@@ -14,6 +14,7 @@ from graphport.errors import InvalidInput
 from graphport.ir import Graph
 from graphport.ir.names import listed
 from graphport.ir.rules import op_set
+from graphport.passes.dequantize import quantized_advice
 
 FRESH = "fresh"  # in the metadata of a weight that starts at random, and so must be trained whatever else is
 
@@ -36,7 +37,8 @@ def choose(graph: Graph, patterns: str | Iterable[str] | None, other_names: Mapp
     if patterns is None:
         if not usual:
             others = f"; `trainable` can name {_some(possible)}" if possible else ""
-            raise InvalidInput(f"There is nothing to train: the loss depends on no parameters{others}")
+            advice = others + quantized_advice(graph)
+            raise InvalidInput(f"There is nothing to train: the loss depends on no parameters{advice}")
         return usual
     chosen = set[str]()
     for pattern in listed(patterns):

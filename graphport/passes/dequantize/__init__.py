@@ -23,11 +23,11 @@ from graphport.passes.dequantize.realizer import INTEGER_PRODUCTS, Realizer
 from graphport.passes.freeze import Folding, inherit_names
 from graphport.passes.patterns import first_of
 
-__all__ = ["dequantize"]
+__all__ = ["dequantize", "quantized_advice"]
 
 log = logging.getLogger("graphport")
 
-# What the names of onnxruntime's own quantized ops contain.
+# What the names of quantized ops contain.
 _MARKS = ("Quant", "QLinear", "QOrdered", "QMoE", "QAttention", "QGemm", "NBits", "Bnb4", "Integer")
 
 
@@ -51,6 +51,17 @@ def dequantize(graph: Graph) -> Graph:
     return graph
 
 
+def quantized_advice(graph: Graph) -> str:
+    """The end of a message about a job that takes floats. It is empty unless the model is quantized."""
+    if any(own(node) is hybrid_matmul or _is_marked(node) for node in graph.nodes()):
+        return ". The model is quantized, and `convert --dequantize` makes it float"
+    return ""
+
+
+def _is_marked(node: ir.Node) -> bool:
+    return any(mark in node.op_type for mark in _MARKS)
+
+
 def _spelled_out(node: ir.Node) -> Tensor | None:
     if own(node) is hybrid_matmul:
         x, w, scale = inputs_of(node)
@@ -68,7 +79,7 @@ def _spelled_out(node: ir.Node) -> Tensor | None:
 
 
 def _refusal(node: ir.Node) -> Unsupported | None:
-    is_extension = bool(node.domain) and any(mark in node.op_type for mark in _MARKS)
+    is_extension = bool(node.domain) and _is_marked(node)
     if is_extension or node.op_type in INTEGER_PRODUCTS:
         return Unsupported("graphport cannot tell which float op this stands for", op=node.op_type, node=node.name)
     return None
