@@ -25,6 +25,7 @@ STEPS = 50
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # its other threads would only spin
 
 
 def perceptron(outputs=3):
