@@ -26,6 +26,8 @@ MOST_OUTPUTS = 10_000  # of one call
 
 def unfold(model: Layer, version: Version, custom: CustomLayers) -> Program:
     assert model.wiring is not None
+    if _call_count(model) > MOST_CALLS:
+        raise Unsupported(f"The model makes more than {MOST_CALLS:,} calls of layers")
     layers = {layer.name: layer for layer in model.parts.values()}
     ports = [_port(layers[reference.layer]) for reference in leaves(Reference, model.wiring.inputs)]
     unfolder = _Unfolder(version, custom)
@@ -36,6 +38,15 @@ def unfold(model: Layer, version: Version, custom: CustomLayers) -> Program:
     weights = {stored.name: stored for layer in model.walk() for stored in layer.weights.values()}
     inputs = {port.name: port.name for port in ports}
     return Program(inputs, outputs, unfolder.nodes, weights, {port.name: port for port in ports})
+
+
+def _call_count(layer: Layer) -> int:
+    """How many calls one call of this layer unfolds into."""
+    count = 1
+    for part in layer.parts.values():
+        times = 1 if layer.wiring is None else max(len(layer.wiring.calls[part.name]), 1)
+        count += times * _call_count(part)
+    return count
 
 
 def _port(layer: Layer) -> Port:
@@ -112,8 +123,6 @@ class _Unfolder:
         return [resolve(reference) for reference in flatten(wiring.outputs)]
 
     def _add(self, node: LayerNode) -> LayerNode:
-        if len(self.nodes) == MOST_CALLS:
-            raise Unsupported(f"The model makes more than {MOST_CALLS:,} calls of layers")
         self.nodes.append(node)
         return node
 
