@@ -26,9 +26,9 @@ _TRAINING = op_set(
     "preTrainIterations pretrain regularization* rho rmsDecay updater visibleBiasInit weightInit* weightNoise"
 )
 _BOOKKEEPING = op_set("cudnn* defaultValueOverrid* helperAllowFallback layerName timeDistributedFormat")
-_SHAPING_WEIGHTS = op_set("hasBias nin nout")
+_INHERITED = op_set("activationFn hasBias nin nout")  # by many layers that make no use of them
 
-RULES = RuleTable(ignores=_TRAINING | _BOOKKEEPING | _SHAPING_WEIGHTS)
+RULES = RuleTable(ignores=_TRAINING | _BOOKKEEPING | _INHERITED)
 
 
 @dataclass(eq=False)

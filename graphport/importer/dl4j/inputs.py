@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from graphport.importer.dl4j.config import Json
 from graphport.importer.program import Node
-from graphport.importer.selection import Sizes
 from graphport.ir import Port
 from graphport.ir.rules import op_set
 from graphport.maths.windows import Layout
@@ -47,8 +46,8 @@ _KEEPING_CHANNELS = {
 _MOST_STEPS = 64  # through layers that say nothing of their input
 
 
-def ports(names: Sequence[str], nodes: Sequence[Node], dtype: np.dtype, wishes: Mapping[str, Sizes]) -> dict[str, Port]:
-    """Some layers take two ranks, so a shape that the user gives in another rank replaces the one that is found."""
+def ports(names: Sequence[str], nodes: Sequence[Node], dtype: np.dtype, reshaped: Collection[str]) -> dict[str, Port]:
+    """`reshaped` names the inputs whose shapes the user gives. Theirs count, since some layers take two ranks."""
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
         for source in node.inputs:
@@ -57,9 +56,7 @@ def ports(names: Sequence[str], nodes: Sequence[Node], dtype: np.dtype, wishes: 
     found = {}
     for name in names:
         sample = _Search(readers).sample(name)
-        shape = None if sample is None else ("batch", *sample)
-        if shape is not None and len(wishes.get(name, shape)) != len(shape):
-            shape = None
+        shape = None if sample is None or name in reshaped else ("batch", *sample)
         holds_indices = any(node.op in _EMBEDDINGS for node in readers[name])
         found[name] = Port(name, np.promote_types(dtype, np.float32) if holds_indices else dtype, shape)
     return found

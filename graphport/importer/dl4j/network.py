@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,8 @@ from graphport.importer.dl4j.activations import Activation
 from graphport.importer.dl4j.config import Component, Configuration, Json, Vertex
 from graphport.importer.dl4j.driver import RULES, Layer
 from graphport.importer.dl4j.parameters import Parameter, parameters_of
-from graphport.importer.dl4j.streams import DTYPES, JavaStream, in_order
+from graphport.importer.dl4j.streams import DTYPES, JavaStream
 from graphport.importer.program import Input, Node, Program, Stored
-from graphport.importer.selection import Sizes
 from graphport.ir.rules import op_set
 from graphport.maths.windows import Layout
 
@@ -50,7 +49,7 @@ class _Slot:
     is_trainable: bool
 
 
-def program(network: Configuration, archive: Archive, shapes: Mapping[str, Sizes]) -> Program:
+def program(network: Configuration, archive: Archive, reshaped: Collection[str]) -> Program:
     builder = _Builder(network)
     scalings = normalizer.read(archive, len(network.inputs), len(network.outputs))
     for name, scaling in zip(network.inputs, scalings.inputs):
@@ -67,7 +66,7 @@ def program(network: Configuration, archive: Archive, shapes: Mapping[str, Sizes
         outputs=outputs,
         nodes=builder.nodes,
         stored=stored,
-        declared=inputs.ports(network.inputs, builder.nodes, dtype, shapes),
+        declared=inputs.ports(network.inputs, builder.nodes, dtype, reshaped),
         effects=builder.refusals,
     )
 
@@ -92,8 +91,8 @@ def _read_weights(
         dtype = DTYPES[data_type] if data_type else buffer.dtype
         stored = {}
         for slot in slots:
-            array, as_stored = in_order(slot.parameter.shape, slot.parameter.order, dtype)
-            stream.fill(as_stored, buffer.dtype)
+            array = np.empty(slot.parameter.shape, dtype)
+            stream.fill(array.T if slot.parameter.order == "F" else array, buffer.dtype)
             stored[slot.name] = Stored(slot.name, array, trainable=slot.is_trainable)
         stream.finish()
     return stored, dtype
@@ -230,16 +229,13 @@ class _Builder:
     ) -> str:
         attributes = {_RENAMED.get(key, key): value for key, value in component.without().items()}
         attributes["layout"] = layout
-        offered = {
-            "layout": Layout.CHANNELS_FIRST,
-            "is_before_beta3": self._network.is_before_beta3,
-            "names_series_layout": "rnnDataFormat" in component.settings,
-        }
+        offered = {"layout": Layout.CHANNELS_FIRST, "is_before_beta3": self._network.is_before_beta3}
         node = Layer(self._new_name(place.name), component.kind, sources, [], attributes, offered)
         node.parameters = parameters
         node.keyword_inputs = {**(keywords or {}), **self._reads_network_input(component)}
         if component.kind in RULES:
             try:
+                _require_settled(component)
                 attributes |= {key: Activation.of(attributes[key]) for key in _ACTIVATION_KEYS if attributes.get(key)}
             except GraphportError as error:
                 node.error = error
@@ -266,6 +262,14 @@ class _Builder:
             name = f"{wish}_{self._names[wish]}"
         self._names[name] = 0
         return name
+
+
+def _require_settled(layer: Component) -> None:
+    if layer.kind == "Convolution1DLayer" and "rnnDataFormat" in layer.settings:
+        raise Unsupported(
+            "the file does not settle the order of its weights: Deeplearning4j 1.0.0-beta7 reads them as "
+            "[out, in, kernel] and later versions as [kernel, in, out], from the same configuration"
+        )
 
 
 def _series_layout(layer: Component) -> Layout:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -96,9 +95,3 @@ class JavaStream:
     def _require(self, size: int) -> None:
         if not 0 <= size <= self._left:
             raise InvalidModel(f"{self.name} is truncated or damaged: {size:,} bytes are due, and {self._left:,} left")
-
-
-def in_order(shape: Sequence[int], order: str, dtype: np.dtype) -> tuple[Array, Array]:
-    """A new C array, and the view of it whose elements come in this order, "C" or "F"."""
-    array = np.empty(shape, dtype)
-    return array, array.T if order == "F" else array

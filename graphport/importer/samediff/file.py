@@ -59,9 +59,7 @@ def _decoded(path: Path) -> FlatGraph:
     if data[: len(_CONTAINER)] == _CONTAINER:
         raise Unsupported("This is SameDiff's .sdnb container. Load it in ND4J and call `asFlatFile` for a .fb")
     if decode(Table(Heading), data).placeholders is None:
-        raise Unsupported(
-            "This is no SameDiff graph, or one in the layout from before 1.0.0-beta4, whose ops have no names"
-        )
+        raise Unsupported("This is no SameDiff graph, or one in the early layout, whose ops have no names")
     graph: FlatGraph = decode(Table(FlatGraph), data)
     return graph
 

@@ -53,10 +53,12 @@ class _Frames:
         for node in flat.nodes:
             if node.error is None and len(node.inputs) != _INPUT_COUNTS.get(node.op, len(node.inputs)):
                 raise InvalidModel(f"it has {len(node.inputs)} inputs", op=node.op, node=node.name)
+            if node.op == "switch" and len(node.outputs) != 2:
+                raise InvalidModel(f"it has {len(node.outputs)} outputs", op=node.op, node=node.name)
         self._variables = {node: found for node in flat.nodes if (found := self._variable(node))}
         self._loop_switches: dict[str, list[Node]] = defaultdict(list)
         for node in flat.nodes:
-            if node.op == "switch" and self._source(node, 0) in self._variables:
+            if node.op == "switch" and node.error is None and self._source(node, 0) in self._variables:
                 self._loop_switches[self._predicate(node)].append(node)
         self._asserting = self._after_assertions()
 
@@ -142,7 +144,7 @@ class _Frames:
         placeholders = list(dict.fromkeys(name for region in regions for name in region.placeholders))
         programs = {}
         for side, key in enumerate(("otherwise", "then")):
-            parameters = [*(switch.outputs[min(side, len(switch.outputs) - 1)] for switch in switches), *placeholders]
+            parameters = [*(switch.outputs[side] for switch in switches), *placeholders]
             programs[key] = self._program(parameters, [results[side]], regions[side].nodes)
         inputs = [switches[0].inputs[1], *(switch.inputs[0] for switch in switches), *placeholders]
         return Node(merge.name, "_if", inputs, merge.outputs[:1], programs)
@@ -206,16 +208,17 @@ class _Frames:
         return Program(_numbered(parameters), _numbered(results), nodes, self.flat.stored)
 
     def _source(self, node: Node, position: int) -> Node:
-        """The node that computes an input. One that is fed or stored gets a node of no kind."""
-        name = str(node.inputs[position]) if position < len(node.inputs) else ""
-        return self.flat.producers.get(name) or Node(name, "", [], [name])
+        """The node that computes an input. If that is damaged, or there is none, a node of no kind."""
+        name = str(node.inputs[position])
+        source = self.flat.producers.get(name)
+        return Node(name, "", [], [name]) if source is None or source.error else source
 
     def _predicate(self, switch: Node) -> str:
         """A switch's predicate, before any copies were made of it."""
         node = self._source(switch, 1)
         name = str(switch.inputs[1])
         seen = set()
-        while node.op in _PASSING and node.inputs and node not in seen:
+        while node.op in _PASSING and node not in seen:
             seen.add(node)
             name = str(node.inputs[0])
             node = self._source(node, 0)
@@ -230,7 +233,7 @@ def _sides(region: _Region, result: str) -> set[int]:
 
 def _passing(switch: Node) -> Node:
     """Inside a loop's body, its switches have all gone one way."""
-    return Node(switch.name, "_copy", switch.inputs[:1], switch.outputs[-1:])
+    return Node(switch.name, "_copy", switch.inputs[:1], switch.outputs[1:])
 
 
 def _last(variable: _Variable) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.dl4j.activations import Activation
 from graphport.importer.dl4j.driver import RULES, Weights
-from graphport.importer.dl4j.rules.core import require_rank
+from graphport.importer.dl4j.rules.core import require_rank, whole_numbers
 from graphport.importer.program import Node
 from graphport.ir import Tensor, constant
 from graphport.maths import blocks as blocking
@@ -48,10 +48,10 @@ class Geometry:
         mode = settings.get("convolutionMode") or "Truncate"
         if mode not in ("Truncate", "Strict", *_PADDINGS):
             raise Unsupported(f"graphport does not implement convolutionMode={mode!r:.40}")
-        kernel = _numbers(settings["kernelSize"], rank, least=1)
-        strides = _numbers(settings["stride"], rank, least=1)
-        dilations = _numbers(settings.get("dilation") or [1] * rank, rank, least=1)
-        padding = _PADDINGS.get(mode) or 2 * _numbers(settings["padding"], rank, least=0)
+        kernel = whole_numbers(settings["kernelSize"], rank, least=1)
+        strides = whole_numbers(settings["stride"], rank, least=1)
+        dilations = whole_numbers(settings.get("dilation") or [1] * rank, rank, least=1)
+        padding = _PADDINGS.get(mode) or 2 * whole_numbers(settings["padding"], rank, least=0)
         return cls(kernel, Sliding(strides, padding, dilations), settings["layout"], mode == "Strict")
 
     def enter(self, x: Tensor) -> Tensor:
@@ -75,36 +75,17 @@ def _spatial_rank(kind: str) -> int:
     return next((rank for rank in (1, 3) if f"{rank}D" in kind), 2)
 
 
-def _numbers(given: Sequence[int], count: int, least: int) -> list[int]:
-    numbers = list(given[:count])
-    if len(numbers) < count or not all(type(number) is int and least <= number < 1 << 31 for number in numbers):
-        raise InvalidModel(f"{given!s:.80} should be {count} whole numbers of at least {least}")
-    return numbers
-
-
 def _require_channels(x: Tensor, channels: object) -> None:
     if isinstance(x.shape[1], int) and x.shape[1] != channels:
         raise InvalidModel(f"its input has {x.shape[1]} channels, but its weights are for {channels}")
 
 
-@RULES.on("ConvolutionLayer", "Convolution3D", ignores=_GEOMETRY)
+@RULES.on("Convolution1DLayer", "ConvolutionLayer", "Convolution3D", ignores=_GEOMETRY)
 def conv(x: Tensor, *, node: Node, weights: Weights, activationFn: Activation, layout: Layout) -> Tensor:
     geometry = Geometry.of(node)
     x = geometry.enter_fitting(x)
     _require_channels(x, weights["W"].shape[1])
     return layout.leave(activationFn(convolution.conv(x, weights["W"], geometry.sliding, weights.get("b"), groups=1)))
-
-
-@RULES.on("Convolution1DLayer", ignores=_GEOMETRY)
-def conv_1d(
-    x: Tensor, *, node: Node, weights: Weights, activationFn: Activation, layout: Layout, names_series_layout: bool
-) -> Tensor:
-    if names_series_layout:
-        raise Unsupported(
-            "the file does not settle the order of its weights: Deeplearning4j 1.0.0-beta7 reads them as "
-            "[out, in, kernel] and later versions as [kernel, in, out], from the same configuration"
-        )
-    return conv(x, node=node, weights=weights, activationFn=activationFn, layout=layout)
 
 
 @RULES.on("DepthwiseConvolution2D", ignores=[*_GEOMETRY, "depthMultiplier"])
@@ -178,7 +159,7 @@ def global_pooling(
 def zero_padding(x: Tensor, *, op_name: str, padding: Sequence[int], layout: Layout) -> Tensor:
     rank = _spatial_rank(op_name)
     require_rank(x, rank + 2)
-    amounts = _numbers(padding, 2 * rank, least=0)
+    amounts = whole_numbers(padding, 2 * rank, least=0)
     return layout.leave(pad_spatial(layout.enter(x), amounts[::2] + amounts[1::2]))
 
 
@@ -186,7 +167,7 @@ def zero_padding(x: Tensor, *, op_name: str, padding: Sequence[int], layout: Lay
 def crop(x: Tensor, *, op_name: str, cropping: Sequence[int], layout: Layout) -> Tensor:
     rank = _spatial_rank(op_name)
     require_rank(x, rank + 2)
-    amounts = _numbers(cropping, 2 * rank, least=0)
+    amounts = whole_numbers(cropping, 2 * rank, least=0)
     kept = [slice(before, -after or None) for before, after in zip(amounts[::2], amounts[1::2])]
     return layout.leave(layout.enter(x)[:, :, *kept])
 
@@ -195,7 +176,7 @@ def crop(x: Tensor, *, op_name: str, cropping: Sequence[int], layout: Layout) ->
 def upsample(x: Tensor, *, op_name: str, size: int | Sequence[int], layout: Layout) -> Tensor:
     rank = _spatial_rank(op_name)
     require_rank(x, rank + 2)
-    factors = _numbers([size] * rank if isinstance(size, int) else size, rank, least=1)
+    factors = whole_numbers([size] * rank if isinstance(size, int) else size, rank, least=1)
     for axis, factor in enumerate(factors, 2 if layout is Layout.CHANNELS_FIRST else 1):
         x = repeat(x, factor, axis)
     return x

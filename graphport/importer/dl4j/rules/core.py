@@ -11,7 +11,7 @@ from graphport.importer.dl4j.activations import Activation
 from graphport.importer.dl4j.config import Component, Json
 from graphport.importer.dl4j.driver import RULES, Weights
 from graphport.importer.dl4j.normalizer import Scaling
-from graphport.ir import Array, Tensor, along_channels, concat, constant, op
+from graphport.ir import Array, Tensor, along_channels, concat, constant, full, op
 from graphport.maths import modes
 from graphport.maths.checks import non_negative
 from graphport.maths.nd4j import standardize
@@ -26,6 +26,14 @@ _CENTER_LOSS = ["alpha", "gradientCheck", "lambda"]
 def require_rank(x: Tensor, *ranks: int) -> None:
     if x.rank not in ranks:
         raise InvalidModel(f"its input has {x.rank} axes, not {' or '.join(map(str, ranks))}")
+
+
+def whole_numbers(given: Sequence[int], count: int, least: int) -> list[int]:
+    """The first `count` of a setting's numbers."""
+    numbers = list(given[:count])
+    if len(numbers) < count or not all(type(number) is int and least <= number < 1 << 31 for number in numbers):
+        raise InvalidModel(f"{given!s:.80} should be {count} whole numbers of at least {least}")
+    return numbers
 
 
 def affine(x: Tensor, weights: Weights) -> Tensor:
@@ -67,7 +75,7 @@ def elementwise_product(x: Tensor, *, weights: Weights, activationFn: Activation
     return activationFn(x * weights["W"] + weights["b"])
 
 
-@RULES.on("PReLULayer", ignores=["activationFn", "inputShape", "sharedAxes"])
+@RULES.on("PReLULayer", ignores=["inputShape", "sharedAxes"])
 def prelu(x: Tensor, *, weights: Weights) -> Tensor:
     require_rank(x, weights["W"].rank + 1)
     return op.PRelu(x, weights["W"])
@@ -123,16 +131,14 @@ def dropout(x: Tensor, *, described: Json) -> Tensor:
     return modes.dropout(x, 1 - kept, range(2, x.rank) if noise.kind == "SpatialDropout" else ())
 
 
-@RULES.on("DropoutLayer", "MaskLayer", ignores=["activationFn"])
+@RULES.on("DropoutLayer", "MaskLayer")
 @RULES.on("FrozenLayer", "FrozenLayerWithBackprop", "FrozenVertex", "PreprocessorVertex", "ComposableInputPreProcessor")
 def unchanged(x: Tensor) -> Tensor:
     """Nodes before these have done their work."""
     return x
 
 
-@RULES.on(
-    "BatchNormalization", ignores=["activationFn", "lockGammaBeta", "minibatch", "n", "useBatchMean", "useLogStd"]
-)
+@RULES.on("BatchNormalization", ignores=["lockGammaBeta", "minibatch", "n", "useBatchMean", "useLogStd"])
 def batch_norm(
     x: Tensor,
     *,
@@ -152,8 +158,8 @@ def batch_norm(
         offset = weights["beta"]
     else:
         applies = gamma != 1 and beta != 0  # Deeplearning4j skips both if either is at its default
-        scale = constant(np.full(mean.shape, gamma if applies else 1), mean.dtype)
-        offset = constant(np.full(mean.shape, beta if applies else 0), mean.dtype)
+        scale = full(mean.dims(), gamma if applies else 1, mean.dtype)
+        offset = full(mean.dims(), beta if applies else 0, mean.dtype)
     x = layout.enter(x)
     y = modes.batch_norm(x, scale, offset, mean, variance, epsilon=eps, momentum=decay, biased_variance=True)
     return layout.leave(y)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphport.importer.dl4j.driver import RULES
-from graphport.importer.dl4j.rules.core import require_rank
+from graphport.importer.dl4j.rules.core import require_rank, whole_numbers
 from graphport.importer.dl4j.rules.recurrent import as_series, steps_first
 from graphport.ir import Tensor, vector
 from graphport.maths.operands import checked_sizes
@@ -26,10 +26,15 @@ def flatten_volumes(
     return _flattened(x, numChannels, [inputDepth, inputHeight, inputWidth], ncdhw)
 
 
+def _sample(channels: int, spatial: Sequence[int], is_channels_first: bool = True) -> list[int]:
+    sizes = [channels, *spatial] if is_channels_first else [*spatial, channels]
+    return whole_numbers(sizes, len(sizes), least=0)
+
+
 def _flattened(x: Tensor, channels: int, spatial: Sequence[int], is_channels_first: bool) -> Tensor:
     if x.rank == 2:
         return x
-    sample = [channels, *spatial] if is_channels_first else [*spatial, channels]
+    sample = _sample(channels, spatial, is_channels_first)
     require_rank(x, len(sample) + 1)
     if not any(sample):  # then Deeplearning4j takes any size
         return x.reshape(x.dim(0), x.dims(1).prod())
@@ -39,7 +44,7 @@ def _flattened(x: Tensor, channels: int, spatial: Sequence[int], is_channels_fir
 
 @RULES.on("FeedForwardToCnnPreProcessor", ignores=_DERIVED)
 def to_images(x: Tensor, *, numChannels: int, inputHeight: int, inputWidth: int) -> Tensor:
-    return x if x.rank == 4 else x.reshape(x.dim(0), numChannels, inputHeight, inputWidth)
+    return x if x.rank == 4 else x.reshape(x.dim(0), _sample(numChannels, [inputHeight, inputWidth]))
 
 
 @RULES.on("FeedForwardToCnn3DPreProcessor", ignores=_DERIVED)
@@ -48,8 +53,7 @@ def to_volumes(
 ) -> Tensor:
     if x.rank == 5:
         return x
-    spatial = [inputDepth, inputHeight, inputWidth]
-    return x.reshape(x.dim(0), [numChannels, *spatial] if ncdhw else [*spatial, numChannels])
+    return x.reshape(x.dim(0), _sample(numChannels, [inputDepth, inputHeight, inputWidth], ncdhw))
 
 
 @RULES.on("RnnToFeedForwardPreProcessor")
@@ -76,5 +80,5 @@ def series_to_images(x: Tensor, *, numChannels: int, inputHeight: int, inputWidt
 def images_to_series(
     x: Tensor, *, network_input: Tensor, numChannels: int, inputHeight: int, inputWidth: int, layout: Layout
 ) -> Tensor:
-    rows = x.reshape(x.dim(0), vector(numChannels, inputHeight, inputWidth).prod())
+    rows = x.reshape(x.dim(0), vector(_sample(numChannels, [inputHeight, inputWidth])).prod())
     return rows_to_series(rows, network_input=network_input, layout=layout)

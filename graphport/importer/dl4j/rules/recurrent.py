@@ -158,7 +158,7 @@ def time_distributed(rows: Tensor, series: Tensor, *, layout: Layout) -> Tensor:
     return as_series(rows.reshape(steps_first(series, layout).dims(0, 2), rows.dim(1)), layout)
 
 
-@RULES.on("RepeatVector", ignores=["activationFn"])
+@RULES.on("RepeatVector")
 def repeat_vector(x: Tensor, *, n: int, layout: Layout) -> Tensor:
     require_rank(x, 2)
     return as_series(x.expand(n, 1, 1), layout)

@@ -195,6 +195,18 @@ def batch_norm(x: Tensor, mean: Tensor, variance: Tensor, *more: Tensor, ints: I
     return normalization.batch_norm(x, scale, offset, mean, variance, epsilon, axis % x.rank)
 
 
+@RULES.on("fused_batch_norm")
+def fused_batch_norm(x: Tensor, *parameters: Tensor, ints: Ints, floats: Floats = ()) -> list[Tensor | None]:
+    """The parameters are the scale, the offset, the mean and the variance."""
+    is_channels_first, is_training = ints
+    [epsilon] = padded(floats, 1e-3)
+    if is_training:
+        raise Unsupported("graphport implements it only for inference")
+    scale, offset, mean, variance = parameters
+    axis = 1 if is_channels_first else 3
+    return [normalization.batch_norm(x, scale, offset, mean, variance, max(epsilon, 1.001e-5), axis), None, None]
+
+
 @RULES.on("standardize")
 def standardize(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = ()) -> Tensor:
     return nd4j.standardize(x, axes or ints)

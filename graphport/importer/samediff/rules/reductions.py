@@ -45,9 +45,9 @@ _UNSORTED_SEGMENTS = {f"unsorted_segment_{how}": how for how in ("max", "min", "
 
 
 def _axes(x: Tensor, given: Sequence[int] | None, otherwise: Sequence[int]) -> list[int]:
-    """To ND4J, no axes means all of them."""
-    axes = otherwise if given is None else given
-    if not axes or _ALL_AXES in axes or x.rank == 0:
+    """No arguments mean all axes, but an empty tensor means none."""
+    axes = (otherwise or [_ALL_AXES]) if given is None else given
+    if _ALL_AXES in axes or x.rank == 0:
         return list(range(x.rank))
     return list(axes)
 

@@ -1,0 +1,37 @@
+"""The peak memory of converting a 500 MB Deeplearning4j zip to ONNX. Run it as `python -m benchmarks.dl4j_memory`."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tests.nd4j import zips
+
+WIDTHS = [25088, 4096, 4096, 1800]  # like the head of VGG-16, whose first matrix is most of the file
+
+
+def write(path: Path) -> None:
+    layers = [zips.dense(nin, nout, "ReLU") for nin, nout in pairwise(WIDTHS)]
+    count = sum((nin + 1) * nout for nin, nout in pairwise(WIDTHS))
+    coefficients = np.random.default_rng(0).standard_normal(count, np.float32)
+    zips.write(path, zips.sequence(*layers), entries={"coefficients.bin": zips.row(coefficients)})
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "model.zip")
+        writer = multiprocessing.Process(target=write, args=[source])  # a child's peak starts from its parent's
+        writer.start()
+        writer.join()
+        process = subprocess.Popen([sys.executable, "-m", "graphport", "convert", source, source.with_suffix(".onnx")])
+        _, _, usage = os.wait4(process.pid, 0)
+        print(f"zip {source.stat().st_size / 1e6:.0f} MB, peak memory {usage.ru_maxrss * 1024 / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
