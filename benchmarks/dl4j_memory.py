@@ -1,4 +1,4 @@
-"""The peak memory of converting a 500 MB Deeplearning4j zip to ONNX. Run it as `python -m benchmarks.dl4j_memory`."""
+"""The peak memory of converting a large Deeplearning4j zip to ONNX. Run it as `python -m benchmarks.dl4j_memory`."""
 
 import multiprocessing
 import os

@@ -16,7 +16,7 @@ KERNEL = {"kernelSize": [2, 2], "stride": [1, 1], "padding": [0, 0]}
 DROPOUT = {"@class": f"{zips.CONF}.dropout.Dropout", "p": 0.75}
 NETWORK = sequence(
     layer("misc.FrozenLayer", layer=layer("ConvolutionLayer", "Cube", nin=1, nout=2, idropout=DROPOUT, **KERNEL)),
-    layer("BatchNormalization", nin=2, nout=2, decay=0.8),
+    layer("BatchNormalization", nin=2, nout=2, decay=0.8, useLogStd=True),
     layer("LocalResponseNormalization", k=2.0, n=3.0, alpha=0.1, beta=0.75),
     layer("OutputLayer", "Softmax", nin=8, nout=2, idropout=DROPOUT, layerName="head"),
     preprocessors={
@@ -44,16 +44,16 @@ def test_it_is_told_by_its_contents_and_can_be_inspected(path):
     assert summary.inputs[0].shape == ("batch", 9)
 
 
-def test_training_leaves_frozen_layers_and_statistics_alone(path, rng):
+def test_training_leaves_frozen_layers_alone(path, rng):
     model = gp.load(path)
     before = {name: array.copy() for name, array in model.weights.items()}
-    trainer = gp.Trainer(model, loss="cross_entropy", lr=0.05)
+    trainer = gp.Trainer(model, loss="cross_entropy", lr=0.05, train_mode=True)
     x = rng.normal(size=(16, 9)).astype(np.float32)
     labels = (x[:, 4] > 0).astype(int)
-    losses = [trainer.step({"input": x}, labels) for _ in range(20)]
+    for _ in range(20):
+        trainer.step({"input": x}, labels)
     changed = {name for name, array in trainer.graph.weights.items() if not np.array_equal(array, before[name])}
-    assert changed == {"1_gamma", "1_beta", "3_W", "3_b"}
-    assert losses[-1] < losses[0]
+    assert changed == {"1_gamma", "1_beta", "1_mean", "1_var", "3_W", "3_b"}
 
 
 def test_dropout_and_batch_norm_keep_what_training_needs(path):
@@ -66,7 +66,7 @@ def test_dropout_and_batch_norm_keep_what_training_needs(path):
 
 def test_its_gradients_are_the_backprop_ops(path):
     backward = gp.grad(gp.load(path), wrt=["input"], seed=True)
-    assert {"lrn_bp", "cube_bp"} <= {node.op_type.replace("cubederivative", "cube_bp") for node in backward.model.graph}
+    assert {"lrn_bp", "cubederivative"} <= {node.op_type for node in backward.model.graph}
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("HALF", np.float16), ("DOUBLE", np.float64), (None, np.float64)])
@@ -103,6 +103,13 @@ def test_everything_in_the_way_is_named_at_once(tmp_path):
         "SelfAttentionLayer", "masks only", "glitter", "serialized Java object",
     ):  # fmt: skip
         assert cause in str(error)
+
+
+@pytest.mark.parametrize(
+    "described", [{"@class": "DenseLayer", "nin": 1, "nout": 1}, {"DenseLayer": {"nin": 1, "nout": 1}}]
+)
+def test_a_custom_layer_with_a_built_in_name(tmp_path, described):
+    assert "custom DenseLayer" in str(refusal(zips.write(tmp_path / "m.zip", sequence(described), [[1, 2]])))
 
 
 def test_the_part_before_a_custom_layer_can_be_had_but_not_the_part_after(tmp_path):

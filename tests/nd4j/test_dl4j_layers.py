@@ -345,7 +345,8 @@ def test_masked_steps_give_zeros_and_are_not_the_last(check):
     masked = layer("util.MaskZeroLayer", underlying=layer("GravesLSTM", "TanH", nin=3, nout=4), maskingValue=7.0)
     expected = graves(x, *weights, masked=7)
     check(masked, weights, x, expected)
-    check(layer("recurrent.LastTimeStep", underlying=masked), weights, x, expected[[0, 1], :, [4, 2]])
+    frozen = layer("misc.FrozenLayerWithBackprop", underlying=masked)
+    check(layer("recurrent.LastTimeStep", underlying=frozen), weights, x, expected[[0, 1], :, [4, 2]])
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ _CLASSES_BY_KEY = {
     "zeroPadding": "ZeroPaddingLayer",
     "zeroPadding1d": "ZeroPadding1DLayer",
 }
+_CUSTOM = "custom "  # before the name of a user's class that has no package to tell it by
 _ALIASES = {
     "Convolution1D": "Convolution1DLayer",
     "Convolution2D": "ConvolutionLayer",
@@ -101,9 +102,11 @@ class Component:
             kind = settings.pop("@class")
             package, _, name = kind.rpartition(".")
             if package in _PACKAGES:
-                kind = _ALIASES.get(name, name)
-            return cls(kind, settings)
+                return cls(_ALIASES.get(name, name), settings)
+            return cls(kind if package else _CUSTOM + kind, settings)
         [(key, settings)] = described.items()
+        if key in _CLASSES_BY_KEY.values():  # the built-in class of this name has another key
+            key = _CUSTOM + key
         return cls(_CLASSES_BY_KEY.get(key, key), dict(settings))
 
     @property

@@ -93,6 +93,9 @@ def _read_weights(
         for slot in slots:
             array = np.empty(slot.parameter.shape, dtype)
             stream.fill(array.T if slot.parameter.order == "F" else array, buffer.dtype)
+            if slot.parameter.is_log_deviation:  # so that training can update it as any running variance
+                with np.errstate(over="ignore"):
+                    np.power(100, array, out=array)
             stored[slot.name] = Stored(slot.name, array, trainable=slot.is_trainable)
         stream.finish()
     return stored, dtype
@@ -143,11 +146,7 @@ class _Builder:
             case "Bidirectional":
                 return self._bidirectional(component, sources, place)
             case "LastTimeStep":
-                inner = Component.of(settings["underlying"])
-                series = self._add(inner, sources, place.within("series"))
-                masks = sources if inner.kind == "MaskZeroLayer" else []
-                wrapper = Component(component.kind, component.without("underlying") | _masking(inner))
-                return self._node(wrapper, [series, *masks], place, layout=_series_layout(inner))
+                return self._last_step(component, sources, place)
             case "MaskZeroLayer":
                 return self._masked(component, sources, place)
             case "TimeDistributed":
@@ -160,13 +159,22 @@ class _Builder:
         return self._node(Component(wrapper.kind, wrapper.without(key)), sources, place)
 
     def _bidirectional(self, wrapper: Component, sources: Sequence[str], place: _Place) -> str:
-        layout = _series_layout(wrapper)
+        layout = _nested(wrapper)[-1].layout
         backward = self._node(Component("ReverseTimeSeriesVertex", {}), sources, place.within("reversed"), layout)
         results = []
         for key, series in (("fwd", sources), ("bwd", [backward])):
             inside = replace(place.within(key), prefix=place.prefix + key[0])
             results.append(self._add(Component.of(wrapper.settings[key]), series, inside))
         return self._node(Component(wrapper.kind, wrapper.without("fwd", "bwd")), results, place, layout)
+
+    def _last_step(self, wrapper: Component, sources: Sequence[str], place: _Place) -> str:
+        operands = [self._add(Component.of(wrapper.settings["underlying"]), sources, place.within("series"))]
+        settings = wrapper.without("underlying")
+        for inner in _nested(wrapper):
+            if inner.kind == "MaskZeroLayer":
+                operands += sources
+                settings["maskingValue"] = inner.settings.get("maskingValue", 0)
+        return self._node(Component(wrapper.kind, settings), operands, place, _nested(wrapper)[-1].layout)
 
     def _masked(self, wrapper: Component, sources: Sequence[str], place: _Place) -> str:
         inner = Component.of(wrapper.settings["underlying"])
@@ -272,11 +280,7 @@ def _require_settled(layer: Component) -> None:
         )
 
 
-def _series_layout(layer: Component) -> Layout:
-    """A wrapper has that of the layer inside it."""
+def _nested(layer: Component) -> list[Component]:
+    """A layer and those that it wraps, from the outside in."""
     inner = layer.settings.get("underlying") or layer.settings.get("fwd") or layer.settings.get("layer")
-    return layer.layout if inner is None else _series_layout(Component.of(inner))
-
-
-def _masking(layer: Component) -> dict[str, Json]:
-    return {"maskingValue": layer.settings.get("maskingValue", 0)} if layer.kind == "MaskZeroLayer" else {}
+    return [layer] if inner is None else [layer, *_nested(Component.of(inner))]

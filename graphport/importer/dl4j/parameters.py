@@ -19,6 +19,7 @@ class Parameter:
     shape: Sequence[int]
     order: str = "C"
     is_statistic: bool = False  # which no gradient updates
+    is_log_deviation: bool = False  # a variance that is stored as log₁₀ of its root
 
     def __post_init__(self) -> None:
         if not all(type(size) is int and size > 0 for size in self.shape):
@@ -78,7 +79,7 @@ def _batch_norm(layer: Settings) -> Iterator[Parameter]:
         yield Parameter("gamma", shape)
         yield Parameter("beta", shape)
     yield Parameter("mean", shape, is_statistic=True)
-    yield Parameter("log10stdev" if layer.get("useLogStd") else "var", shape, is_statistic=True)
+    yield Parameter("var", shape, is_statistic=True, is_log_deviation=bool(layer.get("useLogStd")))
 
 
 def _convolution(layer: Settings) -> list[Parameter]:

@@ -152,7 +152,7 @@ def batch_norm(
     if x.rank == 3 and layout is Layout.CHANNELS_FIRST:
         raise Unsupported("what it does to a series with its channels first depends on Deeplearning4j's version")
     mean = weights["mean"]
-    variance = weights["var"] if "var" in weights else 100 ** weights["log10stdev"]
+    variance = weights["var"]
     if "gamma" in weights:
         scale = weights["gamma"]
         offset = weights["beta"]
