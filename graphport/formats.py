@@ -27,7 +27,6 @@ class Format:
     magic: tuple[int, bytes] | None = None  # an offset, and the bytes that lie there
     wraps: tuple[str, ...] = ()  # the formats that it is a container for, whose readers its own may import
     has_signatures: bool = False
-    holds_backprop_ops: bool = False
 
     def load_reader(self) -> ModuleType:
         return importlib.import_module(f"graphport.{self.reader}")
@@ -50,7 +49,7 @@ _ROWS = (
         wraps=("graphdef",),  # a Flex operator is a TensorFlow node
         has_signatures=True,
     ),
-    Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",), holds_backprop_ops=True),
+    Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",)),
     # A TensorFlow.js folder may hold a metadata.json too, so its row comes first.
     Format("tfjs", "importer.tfjs", suffixes=(".json",), files=("model.json",), wraps=("keras", "graphdef")),
     Format(

@@ -37,7 +37,11 @@ def restore_parameters(graph: Graph) -> None:
 
 
 def _untie_aliases(main: ir.Graph) -> list[str]:
-    aliases = {node.outputs[0]: source for node in main if (source := _aliased_weight(node))}
+    aliases = {}
+    for node in main:
+        source = _aliased_weight(node)
+        if source is not None:
+            aliases[node.outputs[0]] = source
     has_clones = any(not _is_anonymous(alias) and not _is_uniform(source) for alias, source in aliases.items())
     merged = [alias for alias in aliases if _was_merged(alias, aliases, has_clones)]
     for alias in merged:

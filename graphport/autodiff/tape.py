@@ -62,7 +62,7 @@ class Tape:
             found = {value: _read(tape, i, value) for value, tape in tapes.items()} | self._handed_on
             found |= {value: constant(values.known(value)) for value in self.body.initializers.values()}
             for node in again:
-                operands = [value and found.get(value, Tensor(value)) for value in node.inputs]
+                operands = [None if value is None else found.get(value, Tensor(value)) for value in node.inputs]
                 found.update(zip(node.outputs, repeat(node, operands, found)))
             for value in used:
                 for user, slot in users(value):

@@ -57,7 +57,8 @@ def compare(
     if other is None and reference is None:
         raise click.UsageError("Give a second model, a .npz file of expected outputs, or --reference tensorflow.")
     if reference and other and identify(model, part["format"]) not in TensorFlow.FORMATS and not is_data(other):
-        model, other, part["format"] = other, model, None
+        model, other = other, model
+        part["format"] = None
         say(f"{model} runs in TensorFlow, and so counts as the first model", err=True)
     graph = gp.load(model, **part)
     runner = TensorFlow(model, part["format"], part["signature"], part["tag"]) if reference else None

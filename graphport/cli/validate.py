@@ -32,5 +32,6 @@ def validate(model: Path, part: dict[str, Any], to: str | None, lower: bool, ops
     from graphport.diagnostics import text
 
     report = gp.validate(model, to, lower=lower, opset=opset, **part)
-    say(text.as_json(report) if as_json else text.report(report, f"{model} to {to}" if to else str(model)))
+    subject = f"{model} to {to}" if to else str(model)
+    say(text.as_json(report) if as_json else text.report(report, subject))
     sys.exit(0 if report.ok else 1)

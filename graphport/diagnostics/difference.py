@@ -39,7 +39,10 @@ class Difference:
     def __str__(self) -> str:
         if self.mismatch is not None:
             return self.mismatch
-        text = f"{self.differing:,} of {self.size:,} values differ" if self.differing else f"{self.size:,} values agree"
+        if self.differing:
+            text = f"{self.differing:,} of {self.size:,} values differ"
+        else:
+            text = f"{self.size:,} values agree"
         if self.not_finite:
             text += f", {self.not_finite:,} by being NaN or infinite in one"
         if self.max_abs is not None and self.not_finite < max(self.size, 1):
@@ -79,9 +82,13 @@ def _of_floats(name: str, expected: Array, actual: Array, tolerance: Tolerance) 
         cosine = measures.cosine(expected, actual)
     if expected.size and not wrong.any() and np.isnan(expected).all():
         return Difference(name, False, mismatch="both are NaN throughout, which shows nothing; give other inputs")
+    if tolerance.max_error is None:
+        ok = not wrong.any()
+    else:
+        ok = rms_error <= tolerance.max_error
     return Difference(
         name,
-        ok=not wrong.any() if tolerance.max_error is None else rms_error <= tolerance.max_error,
+        ok=ok,
         max_abs=max_abs,
         max_rel=max_abs / (largest or 1),
         differing=int(wrong.sum()),

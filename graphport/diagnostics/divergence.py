@@ -19,6 +19,7 @@ from graphport.runtime.session import Session
 
 Trace = dict[str, Array]
 
+_HUGE = 1e8  # what masks add lies beyond this
 _SAMPLE = 256  # elements that are compared first, to rule out most pairs cheaply
 
 
@@ -40,7 +41,9 @@ def traced(graph: Graph, feeds: Mapping[str, Array], threads: int | None) -> tup
     inline_functions(graph)
     exposed = graph.copy()
     main = exposed.model.graph
-    main.outputs.extend([v for node in main for v in node.outputs if v.name and v.uses() and not v.is_graph_output()])
+    for node in main:
+        inner = [value for value in node.outputs if value.name and value.uses() and not value.is_graph_output()]
+        main.outputs.extend(inner)
     results = {**graph.weights, **feeds, **Session(exposed, threads).run(feeds)}
     return graph, {name: result for name, result in results.items() if isinstance(result, np.ndarray)}
 
@@ -129,8 +132,11 @@ class _Pairing:
             return name
         array = self.actual[name]
         alike = [other for other in self._by_size[array.size] if self.expected[other].dtype.kind == array.dtype.kind]
-        distances = {other: min(_distance(view, array) for view in self._views(other, array)) for other in alike}
-        return min(distances, key=distances.__getitem__, default=None)
+
+        def distance(other: str) -> float:
+            return min(_distance(view, array) for view in self._views(other, array))
+
+        return min(alike, key=distance, default=None)
 
     def measure(self, name: str, counterpart: str | None) -> Difference | None:
         if counterpart is None:
@@ -145,9 +151,8 @@ class _Pairing:
 
     def _close(self, expected: Array, actual: Array) -> bool:
         if expected.dtype.kind not in "fc" or actual.dtype.kind not in "fc":
-            return (expected.dtype == object) == (actual.dtype == object) and np.array_equal(
-                expected.ravel(), actual.ravel()
-            )
+            is_comparable = (expected.dtype == object) == (actual.dtype == object)
+            return is_comparable and np.array_equal(expected.ravel(), actual.ravel())
         if _distance(expected, actual) > 0.1:
             return False
         slack = self.tolerance * _scale(expected)
@@ -164,7 +169,9 @@ def layouts(array: Array, like: Array) -> Iterator[Array]:
 
 def _scale(array: Array) -> float:
     """A typical magnitude, not counting the huge values that masks add."""
-    sizes = np.abs(array[np.abs(array) < 1e8]).astype(float) if array.dtype.kind in "fc" else np.empty(0)
+    if array.dtype.kind not in "fc":
+        return 0.0
+    sizes = np.abs(array[np.abs(array) < _HUGE]).astype(float)
     return float(np.sqrt(np.mean(sizes**2))) if sizes.size else 0.0
 
 
@@ -173,5 +180,11 @@ def _distance(a: Array, b: Array) -> float:
     if object in (a.dtype, b.dtype) or not a.size:
         return 1.0
     positions = np.linspace(0, a.size - 1, min(a.size, _SAMPLE)).astype(int)
-    x, y = (np.clip(np.nan_to_num(array.flat[positions].real.astype(float)), -1e8, 1e8) for array in (a, b))
-    return float(np.abs(x - y).sum() / ((np.abs(x) + np.abs(y)).sum() or 1))
+    x = _bounded(a.flat[positions])
+    y = _bounded(b.flat[positions])
+    total = (np.abs(x) + np.abs(y)).sum()
+    return float(np.abs(x - y).sum() / (total or 1))
+
+
+def _bounded(array: Array) -> Array:
+    return np.clip(np.nan_to_num(array.real.astype(float)), -_HUGE, _HUGE)

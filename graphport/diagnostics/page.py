@@ -20,14 +20,11 @@ def page(title: str, summary: Summary) -> str:
     nodes = [node for node in summary.nodes if node.op not in _LITERALS]
     index = {node.name: position for position, node in enumerate(nodes)}
     sources = [_sources(node, position, index) for position, node in enumerate(nodes)]
-    data = {
-        "title": title,
-        "summary": text.summary(summary),
-        "nodes": [
-            [node.name, node.op, "" if node.shape is None else dims.show(node.shape), node.parent, inputs, *cell]
-            for node, inputs, cell in zip(nodes, sources, _layout(sources))
-        ],
-    }
+    entries = []
+    for node, inputs, (row, column) in zip(nodes, sources, _layout(sources)):
+        shape = "" if node.shape is None else dims.show(node.shape)
+        entries.append([node.name, node.op, shape, node.parent, inputs, row, column])
+    data = {"title": title, "summary": text.summary(summary), "nodes": entries}
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return template.replace('"MODEL"', json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
 
@@ -52,7 +49,10 @@ def _layout(sources: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
     for node, row in enumerate(rows):
         by_row[row].append(node)
     for row in sorted(by_row):
-        wishes = {n: statistics.median_low(columns[s] for s in sources[n]) for n in by_row[row] if sources[n]}
+        wishes = {}  # the column that each node would take if it were free
+        for node in by_row[row]:
+            if sources[node]:
+                wishes[node] = statistics.median_low(columns[source] for source in sources[node])
         free = 0
         for node in sorted(by_row[row], key=lambda node: wishes.get(node, len(rows))):
             columns[node] = max(free, min(wishes.get(node, 0), len(by_row[row]) - 1))

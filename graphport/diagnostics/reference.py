@@ -42,9 +42,11 @@ class TensorFlow:
             if format == "savedmodel":
                 from graphport.importer.tensorflow.files import saved_model_file
 
-                self._model = tf.saved_model.load(str(saved_model_file(path).parent), tag and tag.split(","))
+                tags = tag.split(",") if tag else None
+                self._model = tf.saved_model.load(str(saved_model_file(path).parent), tags)
                 keys = list(self._model.signatures)
-                self._function = self._model.signatures[signature or (keys[0] if len(keys) == 1 else "serving_default")]
+                default = keys[0] if len(keys) == 1 else "serving_default"
+                self._function = self._model.signatures[signature or default]
             elif format == "checkpoint":
                 with self._session.graph.as_default():
                     tf.compat.v1.train.import_meta_graph(str(path)).restore(self._session, str(path.with_suffix("")))

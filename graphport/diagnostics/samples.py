@@ -83,7 +83,7 @@ def _size(dim: int | str | None, usual: int, sizes: dict[object, int]) -> int:
         return usual if dim is None or dim < 0 else dim
     if dim in sizes:
         return sizes[dim]
-    terms = [[factor.strip() for factor in term.split("*")] for term in dim.split("+")]
+    terms = [_factors(term) for term in dim.split("+")]
     if not all(factor.isidentifier() or factor.isdecimal() for term in terms for factor in term):
         return sizes.setdefault(dim, usual)
 
@@ -91,6 +91,10 @@ def _size(dim: int | str | None, usual: int, sizes: dict[object, int]) -> int:
         return int(factor) if factor.isdecimal() else sizes.setdefault(factor, usual)
 
     return sum(math.prod(map(value, term)) for term in terms)
+
+
+def _factors(product: str) -> list[str]:
+    return [factor.strip() for factor in product.split("*")]
 
 
 def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int) -> Array:

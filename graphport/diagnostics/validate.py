@@ -38,7 +38,7 @@ def validate(
     This takes the very steps of `load` and `save`, short of writing, so the two cannot disagree. `lower` and `opset`
     are as for `save`, and other keywords as for `load`.
     """
-    format = to and formats.writable(to)
+    format = formats.writable(to) if to else None
     try:
         graph = path_or_graph if isinstance(path_or_graph, Graph) else load(path_or_graph, **selection)
         if format:

@@ -64,7 +64,8 @@ def loop_(
     stacked = [(y, g) for y, g in zip(body.outputs[1 + count :], gs[count:]) if g is not None]
     tape = Tape(node)
     deferred = [use for value in outer for use in _deferrable_uses(value, body, tape)]
-    summed = [Tensor(value) for value in outer if all(use.outer.value is not value for use in deferred)]
+    deferred_values = {use.outer.value for use in deferred}
+    summed = [Tensor(value) for value in outer if value not in deferred_values]
 
     def step(j: Tensor, *running: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
         i = tape.count - 1 - j

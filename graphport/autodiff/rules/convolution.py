@@ -18,7 +18,8 @@ def before_channels_first(x: Tensor) -> Tensor | None:
     node = x.value.producer()
     if node is None or node.op_type != "Transpose":
         return None
-    return inputs_of(node)[0] if attributes_of(node).get("perm") == (0, x.rank - 1, *range(1, x.rank - 1)) else None
+    channels_to_front = (0, x.rank - 1, *range(1, x.rank - 1))
+    return inputs_of(node)[0] if attributes_of(node).get("perm") == channels_to_front else None
 
 
 @gradient("Conv")
@@ -41,7 +42,10 @@ def conv_transpose(
     if not all(isinstance(pad, int) and pad >= 0 for pad in window.pads):
         padded = pad_spatial(g, window.pads)
         window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
-    dw = _fused(x, padded, w, None, window)[1] if _has_op(window) else weight_gradient(padded, x, kernel, window)
+    if _has_op(window):
+        _, dw = _fused(x, padded, w, None, window)
+    else:
+        dw = weight_gradient(padded, x, kernel, window)
     return convolve(padded, w, None, window), dw, channel_sums(g)
 
 
@@ -59,20 +63,24 @@ def _has_op(window: Window) -> bool:
 def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Gradients:
     source = before_channels_first(x)
     rank = w.rank - 2
-    is_channels_last = source is not None
+    last_format, first_format = LAYOUTS[rank]
+    kernel = w.transpose(*range(2, w.rank), 1, 0)
+    if source is not None:
+        x = source
+        g = channels_last(g)
     biases = [] if b is None else [b]
     grouping = {} if window.group == 1 else {"groups": window.group}
     dx, dw, *db = CONVOLUTION_BP[rank](
-        x if source is None else source,
-        w.transpose(*range(2, w.rank), 1, 0),
+        x,
+        kernel,
         *biases,
-        channels_last(g) if is_channels_last else g,
+        g,
         strides=window.strides,
         padding=window.pads if window.is_static else "SAME",
         dilations=window.dilations,
-        data_format=LAYOUTS[rank][0 if is_channels_last else 1],
+        data_format=first_format if source is None else last_format,
         **grouping,
     )
-    if is_channels_last:
+    if source is not None:
         dx = channels_first(dx)
     return dx, dw.transpose(rank + 1, rank, *range(rank)), *db

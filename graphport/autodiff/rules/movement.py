@@ -60,11 +60,11 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Gradients:
-    chosen = _fixed_axes(axes, starts.known_shape and starts.shape[0])
+    chosen = _fixed_axes(axes, starts.shape[0] if starts.known_shape else None)
     if chosen is None or x.known_shape is None:
         return (scatter_back(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps)),)
-    before = list[Size]([0] * x.rank)
-    after = list[Size]([0] * x.rank)
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
     for i, axis in enumerate(chosen):
         step = constant([1]) if steps is None else vector(steps[i])
         size = x.dim(axis)
@@ -118,7 +118,8 @@ def reverse_sequence(g: Tensor, out: Tensor, x: Tensor, lengths: Tensor, **axes:
 @gradient("DepthToSpace")
 def depth_to_space(g: Tensor, out: Tensor, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Gradients:
     blocks = g.reshape(g.dims(0, 2), x.dim(2), blocksize, x.dim(3), blocksize)
-    return (blocks.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)).reshape(x.dims()),)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return (blocks.transpose(order).reshape(x.dims()),)
 
 
 @gradient("SpaceToDepth")

@@ -81,7 +81,8 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
 def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     diagonals = arange(x.dim(-1)) - arange(x.dim(-2))[:, None]
     first = 0 if k is None else k
-    return where(diagonals >= first if upper else diagonals <= first, x, zeros_like(x))
+    is_kept = diagonals >= first if upper else diagonals <= first
+    return where(is_kept, x, zeros_like(x))
 
 
 @RULES[15].on("Shape")
@@ -144,7 +145,9 @@ def _layer_normalization(
     centered = wide - mean
     deviation = op.Sqrt((centered**2).mean(axes, keepdims=True) + epsilon)
     y = (centered / deviation).astype(x.dtype) * scale
-    return [y if bias is None else y + bias, mean.astype(np.float32), (1 / deviation).astype(np.float32)]
+    if bias is not None:
+        y = y + bias
+    return [y, mean.astype(np.float32), (1 / deviation).astype(np.float32)]
 
 
 @RULES[17].on("DFT")
@@ -161,11 +164,14 @@ def _dft(
     signal = signal[..., :n, :]
     frequencies = arange(n / 2 + 1 if onesided else n)
     turns = frequencies[:, None] * arange(signal.dim(-2)) % n
-    angles = turns.astype(np.float64) * (2 * math.pi if inverse else -2 * math.pi) / n.astype(np.float64)
+    full_turn = 2 * math.pi if inverse else -2 * math.pi
+    angles = turns.astype(np.float64) * full_turn / n.astype(np.float64)
     by_cosines = op.Cos(angles).astype(x.dtype) @ signal
     by_sines = op.Sin(angles).astype(x.dtype) @ signal
-    is_real = x.shape[-1] == 1
-    y = concat([by_cosines, by_sines], -1) if is_real else by_cosines + by_sines[..., ::-1] * [-1, 1]
+    if x.shape[-1] == 1:  # a real signal
+        y = concat([by_cosines, by_sines], -1)
+    else:
+        y = by_cosines + by_sines[..., ::-1] * [-1, 1]  # i · (a + ib) is -b + ia
     if inverse:
         y = y / n.astype(x.dtype)
     return y.moveaxis(-2, along)
@@ -298,11 +304,16 @@ def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -
     rows = widened(x).reshape(outer, count, inner)
 
     def step(i: Tensor, before: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-        after = before * rows[:, count - 1 - i if reverse else i]
+        position = count - 1 - i if reverse else i
+        after = before * rows[:, position]
         return None, [after], [before if exclusive else after]
 
-    products = loop(step, [full(vector(outer, inner), 1, rows.dtype)], trips=count)[1].reshape(count, outer, inner)
-    return (products[::-1] if reverse else products).transpose([1, 0, 2]).reshape(x.dims()).astype(x.dtype)
+    ones = full(vector(outer, inner), 1, rows.dtype)
+    _, products = loop(step, [ones], trips=count)
+    products = products.reshape(count, outer, inner)
+    if reverse:
+        products = products[::-1]
+    return products.transpose([1, 0, 2]).reshape(x.dims()).astype(x.dtype)
 
 
 @RULES[28].on("Mod")
@@ -316,11 +327,13 @@ def _mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor | None:
 
 @RULES[29].on("GatherND")
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor | None:
-    return None if indices.dtype == np.int64 else op.GatherND(x, indices.astype(np.int64), batch_dims=batch_dims)
+    if indices.dtype == np.int64:
+        return None
+    return op.GatherND(x, indices.astype(np.int64), batch_dims=batch_dims)
 
 
 @RULES[29].on("ScatterND")
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | None = None) -> Tensor | None:
-    return (
-        None if indices.dtype == np.int64 else op.ScatterND(x, indices.astype(np.int64), updates, reduction=reduction)
-    )
+    if indices.dtype == np.int64:
+        return None
+    return op.ScatterND(x, indices.astype(np.int64), updates, reduction=reduction)

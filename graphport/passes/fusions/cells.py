@@ -42,8 +42,10 @@ class Cell:
             return functools.reduce(operator.add, parts) if parts else constant(np.zeros(shape, np.float32))
 
         features = len(columns_of(self.sequence))
-        of_inputs = [[term for term in gate if term.source not in (None, hidden)] for gate in self.gates]
-        w = [total(terms, self.size, features) for terms in of_inputs]
+        w = []
+        for gate in self.gates:
+            of_inputs = [term for term in gate if term.source not in (None, hidden)]
+            w.append(total(of_inputs, self.size, features))
         r = [total(_from(gate, hidden), self.size, self.size) for gate in self.gates]
         input_biases = [_from(gate, None) for gate in self.gates]
         recurrent_biases: list[Gate] = [[] for _ in self.gates[:-1]] + [self.recurrent_bias]

@@ -37,7 +37,7 @@ class Body:
         self.step = Tensor(graph.inputs[0])
         self.states = [Tensor(value) for value in graph.inputs[2:]]
         self.results = [before(Tensor(value), "Identity") for value in graph.outputs[1:]]
-        self._changing = set[ir.Value | None](graph.inputs)
+        self._changing: set[ir.Value | None] = set(graph.inputs)
         for node in graph:
             is_pure = not node.domain and node.op_type in _REPEATABLE
             if not is_pure or not self._changing.isdisjoint(node.inputs):
@@ -63,12 +63,8 @@ class Body:
     def sequence_of(self, x: Tensor) -> Tensor | None:
         """The outer tensor of which `x` is this iteration's row, if the Loop goes through all of its rows."""
         rows, index = parts_of(x, 2, "Gather")
-        if (
-            index != self.step
-            or producer_attributes(x).get("axis", 0)
-            or rows.rank != 3
-            or rows.value.graph is self.graph
-        ):
+        is_this_row = index == self.step and producer_attributes(x).get("axis", 0) == 0
+        if not is_this_row or rows.rank != 3 or rows.value.graph is self.graph:
             return None
         trips = self.trips.items
         return rows if trips is not None and trips.tolist() == rows.shape[0] else None
@@ -122,8 +118,10 @@ def terms_of(body: Body, y: Tensor, columns: range, depth: int = _DEEPEST) -> Ga
         x, weights = made_by(y, "MatMul")
         return _products(x, weights, columns) if body.is_invariant(weights) and weights.rank == 2 else []
     whole = source_of(y, "Split", "Slice")
-    offset = None if whole is None else _offset(y, whole)
-    if whole is None or offset is None:
+    if whole is None:
+        return []
+    offset = _offset(y, whole)
+    if offset is None:
         return []
     return terms_of(body, whole, range(columns.start + offset, columns.stop + offset), depth - 1)
 

@@ -46,7 +46,8 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
     if not _is_plain(conv):
         return None
 
-    roles: list[Roles] = [[_BATCH, *range(len(blocks)), *[None] * (x.rank - len(blocks) - 1)]]
+    other_axes = [None] * (x.rank - len(blocks) - 1)
+    roles: list[Roles] = [[_BATCH, *range(len(blocks)), *other_axes]]  # before the first step, and after each
     for step in steps:
         following = _followed(roles[-1], step)
         if following is None:
@@ -100,14 +101,18 @@ def _spatial_zeros(x: Tensor) -> Array | None:
     if producer_attributes(x).get("mode", "constant") != "constant" or (value is not None and scalar(value) != 0):
         return None
     by_axis = pads.reshape(2, -1)
-    return None if by_axis[:, :2].any() or (by_axis < 0).any() else by_axis[:, 2:].ravel()
+    if by_axis[:, :2].any() or (by_axis < 0).any():
+        return None
+    return by_axis[:, 2:].ravel()
 
 
 @rules.on("Conv", "MaxPool")
 def _padded(y: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor | None:
     zeros = _spatial_zeros(x)
-    attributes = {} if zeros is None else producer_attributes(y)
-    if zeros is None or not _pads_explicitly(y) or attributes.get("ceil_mode"):
+    if zeros is None or not _pads_explicitly(y):
+        return None
+    attributes = producer_attributes(y)
+    if attributes.get("ceil_mode"):
         return None
     source = made_by(x, "Pad")[0]
     attributes["pads"] = zeros + attributes.get("pads", 0)
@@ -115,7 +120,8 @@ def _padded(y: Tensor, x: Tensor, *parameters: Tensor | None) -> Tensor | None:
         return op.Conv(source, *parameters, **attributes)
     # A pool ignores its own padding, which is as good as zeros if each window holds a number that is not negative.
     is_dense = max(attributes.get("dilations", [1])) == 1
-    reaches_the_image = is_dense and (attributes["pads"] < attributes["kernel_shape"] * 2).all()
+    kernel_for_each_pad = np.tile(attributes["kernel_shape"], 2)
+    reaches_the_image = is_dense and (attributes["pads"] < kernel_for_each_pad).all()
     if op_of(source) == "Relu" and reaches_the_image and len(producer(y).outputs) == 1:
         return op.MaxPool(source, **attributes)
     return None

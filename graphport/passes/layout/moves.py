@@ -61,7 +61,9 @@ def move_of(node: ir.Node, elementwise: Collection[str]) -> Move | None:
     if highest_rank < 2:
         return None
     results = outputs_of(node)
-    return _elementwise(inputs_of(node), results) if is_elementwise else call(_RULES[node.op_type], node, results[0])
+    if is_elementwise:
+        return _elementwise(inputs_of(node), results)
+    return call(_RULES[node.op_type], node, results[0])
 
 
 def _axes(rank: int, without: Collection[int] = ()) -> Groups:
@@ -252,8 +254,15 @@ def _reshape(y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Move
     groups = _parts(narrow, wide)
     if groups is None:
         return None
-    source, target = (groups, _axes(len(wide))) if narrow == x.shape else (_axes(len(wide)), groups)
-    return Move(len(wide), {0: source}, target, lambda layout: Changes({1: shape[list(project(target, layout) or ())]}))
+    splits = narrow == x.shape
+    source = groups if splits else _axes(len(wide))
+    target = _axes(len(wide)) if splits else groups
+
+    def reordered_shape(layout: Layout) -> Changes:
+        order = project(target, layout) or ()
+        return Changes({1: shape[list(order)]})
+
+    return Move(len(wide), {0: source}, target, reordered_shape)
 
 
 def _parts(narrow: Shape, wide: Shape) -> Groups | None:

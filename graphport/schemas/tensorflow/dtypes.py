@@ -63,4 +63,6 @@ def encode_dtype(dtype: DTypeLike) -> int:
 
 def dtype_name(dtype: np.dtype) -> str:
     """A name to show to users."""
-    return "string" if dtype == STRING else dtype.names[0] if dtype.names else dtype.name
+    if dtype == STRING:
+        return "string"
+    return dtype.names[0] if dtype.names else dtype.name

@@ -34,7 +34,9 @@ _FIELDS = {
 
 
 def decode_shape(proto: Message) -> Shape:
-    return None if proto.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in proto.dim)
+    if proto.unknown_rank:
+        return None
+    return tuple(dim.size if dim.size >= 0 else None for dim in proto.dim)
 
 
 def encode_shape(shape: Sequence[object] | None) -> Message:

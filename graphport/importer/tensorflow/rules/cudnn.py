@@ -81,7 +81,9 @@ class _Stack:
             raise InvalidModel(f"its {count} parameters do not make {self.layers} layers of {self.units} units")
         sizes = self.part_sizes()
         parts = iter(op.Split(parameters.reshape(sum(sizes)), sizes, outputs=len(sizes)))
-        matrices = [[next(parts).reshape(shape) for shape in shapes] for shapes in self.matrix_shapes()]
+        matrices = []  # those of all layers come before any bias
+        for shapes in self.matrix_shapes():
+            matrices.append([next(parts).reshape(shape) for shape in shapes])
         return [
             LayerWeights(self.gates, kernel, recurrent, next(parts), next(parts), *projection)
             for kernel, recurrent, *projection in matrices

@@ -3,8 +3,10 @@
 Each lists its features by kind, and gives its outputs by kind too: all sparse indices, then all sparse values, etc.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from graphport.schemas.examples import Feature, encode_features, parse_examples
 from graphport.schemas.tensorflow.tensors import Shape
 
 Keys = Static[list[str]]
+_Item = TypeVar("_Item")
 Types = Sequence[np.dtype]
 
 
@@ -215,10 +218,15 @@ def _parse(importer: Importer, serialized: Tensor, groups: Sequence[Sequence[Fea
     if not importer.findings.reads_records:
         found = importer.feature_inputs.columns(serialized, features)
     if found is None:
-        results = iter(parse_examples(serialized, features=encode_features(features)))
-        found = [[next(results) for _ in feature.ports(serialized.shape)] for feature in features]
-    remaining = iter(found)
-    return [[next(remaining) for _ in group] for group in groups]
+        results = parse_examples(serialized, features=encode_features(features))
+        found = _cut(results, [len(feature.ports(serialized.shape)) for feature in features])
+    return _cut(found, [len(group) for group in groups])
+
+
+def _cut(items: Iterable[_Item], lengths: Iterable[int]) -> list[list[_Item]]:
+    """Consecutive runs of these lengths."""
+    remaining = iter(items)
+    return [list(itertools.islice(remaining, length)) for length in lengths]
 
 
 def _by_column(features: Sequence[Sequence[Tensor]]) -> list[tuple[Tensor, ...]]:

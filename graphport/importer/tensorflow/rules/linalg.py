@@ -51,8 +51,7 @@ def tridiagonal_solve(diagonals: Tensor, b: Tensor, *, perturb_singular: bool) -
 
 @tf_rule("TridiagonalMatMul")
 def tridiagonal_mat_mul(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -> Tensor:
-    above, main, below = (x.swapaxes(-1, -2) for x in (above, main, below))
-    return linalg.tridiagonal_product(above, main, below, b)
+    return linalg.tridiagonal_product(above.swapaxes(-1, -2), main.swapaxes(-1, -2), below.swapaxes(-1, -2), b)
 
 
 @tf_rule("MatrixSolveLs")

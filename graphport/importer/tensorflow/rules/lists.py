@@ -75,8 +75,9 @@ def length(elements: TensorList) -> Tensor:
 
 @tf_rule("TensorListElementShape")
 def element_shape(elements: TensorList, *, shape_type: np.dtype) -> Tensor:
-    declared = elements.declared
-    return constant(-1 if declared is None else [-1 if size is None else size for size in declared], shape_type)
+    if elements.declared is None:
+        return constant(-1, shape_type)
+    return constant([-1 if size is None else size for size in elements.declared], shape_type)
 
 
 @tf_rule("TensorListGetItem")

@@ -124,7 +124,7 @@ def sort(*inputs: Tensor, dimension: int = -1, regions: Regions, translator: Tra
     axis = dimension % inputs[0].rank
     block = comparator.block
     last = block.maker(block.returned[0])
-    direction = last and last.attributes.get("comparison_direction")
+    direction = None if last is None else last.attributes.get("comparison_direction")
     if last is not None and direction in ("LT", "GT") and _are_one_key(block, *last.operands):
         [key] = translator.run(comparator, [x for x in inputs for _ in range(2)], last.operands[:1])
         order = reductions.order_by_key(key, axis, descending=direction == "GT")
