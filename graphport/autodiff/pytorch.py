@@ -14,7 +14,6 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from graphport.ir import Graph, values
-from graphport.maths.modes import TRAINABLE
 
 PARAMETER = "parameter"  # in a weight's metadata: its name in PyTorch, if the file calls it something else
 
@@ -126,7 +125,7 @@ def _owners(node: ir.Node) -> dict[int, str]:
 
 def _describe(weight: ir.Value, owner: str, targets: dict[str, str]) -> None:
     if not owner.startswith("p_"):
-        weight.metadata_props[TRAINABLE] = "false"
+        values.set_trainable(weight, False)
     if targets.get(owner, weight.name) != weight.name:
         weight.metadata_props[PARAMETER] = targets[owner]
 

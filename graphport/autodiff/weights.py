@@ -15,7 +15,6 @@ import onnx_ir as ir
 from graphport.autodiff import paths
 from graphport.ir import Array, Graph, Tensor, values
 from graphport.ir.rules import op_set
-from graphport.maths.modes import TRAINABLE
 
 _REARRANGING = op_set(
     "Cast CastLike Concat Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze"
@@ -68,12 +67,12 @@ def _data(main: ir.Graph) -> set[ir.Value]:
 
 def _is_parameter(weight: ir.Value, data: set[ir.Value]) -> bool:
     assert weight.const_value is not None
-    stated = weight.metadata_props.get(TRAINABLE)
+    stated = values.stated_trainable(weight)
     name = str(weight.name)
     is_statistic = any(node.op_type == "BatchNormalization" and slot > 2 for node, slot in weight.uses())
-    if stated == "false" or is_statistic or _BUFFER_NAMES.search(name) or not weight.const_value.size:
+    if stated is False or is_statistic or _BUFFER_NAMES.search(name) or not weight.const_value.size:
         return False
-    if stated == "true":
+    if stated:
         return True
     array = values.contents(weight.const_value)
     roles = list(_roles(weight, data, is_per_channel=array.size == max(array.shape, default=1)))

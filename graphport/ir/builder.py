@@ -92,3 +92,17 @@ def weight(name: str, data: Array | ir.TensorProtocol) -> Tensor:
     builder = builder_of(())
     assert isinstance(builder, GraphBuilder)
     return builder.weight(name, data)
+
+
+def frozen_weight(name: str, data: Array) -> Tensor:
+    """Add a weight that training leaves alone."""
+    tensor = weight(name, data)
+    values.set_trainable(tensor.value, False)
+    return tensor
+
+
+def give_default(fed: Tensor, array: Array) -> None:
+    """Make an input optional."""
+    fed.value.const_value = values.stored(array)
+    values.set_trainable(fed.value, False)
+    builder_of([fed]).model.graph.register_initializer(fed.value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -118,8 +118,19 @@ def graph_protos(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.G
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            for inner in subgraph_protos(attribute):
                 yield from graph_protos(inner)
+
+
+def subgraph_protos(attribute: onnx.AttributeProto) -> Sequence[onnx.GraphProto]:
+    return [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def node_protos(*bodies: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Their nodes, and those of their subgraphs."""
+    for body in bodies:
+        for graph in graph_protos(body):
+            yield from graph.node
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ Array = NDArray[Any]
 
 STRING = np.dtype(object)  # elements are bytes
 SMALL = 1024  # elements; beyond this, contents take no part in inference
+TRAINABLE = "trainable"  # in the metadata of a weight whose source says whether training may change it
 IN_SIGNATURE = "in_signature"  # in the metadata of an input that has a default, and that callers feed all the same
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -119,6 +120,15 @@ def is_weight(value: ir.Value) -> bool:
     if tensor is None or not value.is_initializer():
         return False
     return tensor.dtype not in _INDEX_TYPES or tensor.size > SMALL
+
+
+def set_trainable(weight: ir.Value, trainable: bool) -> None:
+    weight.metadata_props[TRAINABLE] = "true" if trainable else "false"
+
+
+def stated_trainable(weight: ir.Value) -> bool | None:
+    """Whether training may change the weight. None if its source does not say."""
+    return {"true": True, "false": False}.get(weight.metadata_props.get(TRAINABLE, ""))
 
 
 def known(value: ir.Value) -> Array | None:

@@ -10,14 +10,9 @@ import onnx_ir as ir
 
 from graphport.ir import Array, Tensor, constant, native_op, op, opaque
 
-# Keys in the metadata of a weight or a node.
-TRAINABLE = "trainable"  # "true" or "false"
+# Keys in the metadata of a node.
 SHARED_AXES = "dropout_shared_axes"  # such as "1,2"
 BIASED_VARIANCE = "biased_running_variance"  # present or not
-
-
-def set_trainable(weight: Tensor, trainable: bool) -> None:
-    weight.value.metadata_props[TRAINABLE] = "true" if trainable else "false"
 
 
 def dropout(x: Tensor, rate: float, shared_axes: Sequence[int] = ()) -> Tensor:

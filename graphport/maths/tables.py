@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.ir import Array, Tensor, attributes, constant, op, weight, where
-from graphport.ir.builder import placeholder
+from graphport.ir import Array, Tensor, attributes, constant, op, where
+from graphport.ir.builder import frozen_weight, placeholder
 from graphport.ir.tensor import builder_of
 
 _ML_DOMAIN = "ai.onnx.ml"
@@ -39,9 +39,7 @@ def lookup(entries: Entries, keys: Tensor, default: Tensor, name: str = "table")
 def _stored(values: Array, name: str) -> Tensor:
     if values.dtype == object:
         return constant(values)
-    stored = weight(name, values)
-    stored.value.metadata_props["trainable"] = "false"
-    return stored
+    return frozen_weight(name, values)
 
 
 def encode_labels(x: Tensor, entries: Entries, default: int) -> Tensor:

@@ -128,7 +128,7 @@ def derived(array: Array, sources: Sequence[ir.Value]) -> Tensor:
     weights = [value for value in sources if values.is_weight(value)]
     if not weights:
         return constant(array)
-    chief = max(weights, key=lambda value: (_bytes(value), value.metadata_props.get("trainable") != "false"))
+    chief = max(weights, key=lambda value: (_bytes(value), values.stated_trainable(value) is not False))
     return successor(array, chief)
 
 
@@ -167,7 +167,7 @@ def freeze(graph: Graph) -> None:
             if key not in stored:
                 stored[key] = values.holding(tensor, old.name)
                 if tensor.dtype.is_floating_point():
-                    stored[key].metadata_props["trainable"] = "false"
+                    values.set_trainable(stored[key], False)
                 home.register_initializer(stored[key])
             old.replace_all_uses_with(stored[key])
         body.remove(nodes)

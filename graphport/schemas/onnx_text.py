@@ -15,7 +15,8 @@ import onnx.printer
 from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.ir.proto import graph_protos
+from graphport.ir.proto import bodies_of, node_protos
+from graphport.ir.values import TRAINABLE
 
 DEEPEST = 64  # nested brackets; ONNX's parser recurses without a limit
 
@@ -33,7 +34,7 @@ def to_text(model: onnx.ModelProto) -> str:
             model.metadata_props.add(key=_NOTE + node.output[0], value=node.doc_string)
     for weight in _described(model):
         for entry in weight.metadata_props:
-            if entry.key == "trainable":
+            if entry.key == TRAINABLE:
                 model.metadata_props.add(key=_TRAINABLE + weight.name, value=entry.value)
     try:
         text = onnx.printer.to_text(model)
@@ -55,20 +56,18 @@ def from_text(text: str) -> onnx.ModelProto:
         raise InvalidModel(f"This is not a model in ONNX's text syntax: {' '.join(cause.split())[:300]}") from None
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     for node in _nodes(model):
-        if node.output and (note := metadata.pop(_NOTE + node.output[0], None)):
+        note = metadata.pop(_NOTE + node.output[0], None) if node.output else None
+        if note:
             node.doc_string = note
     for weight in _described(model):
         if stated := metadata.pop(_TRAINABLE + weight.name, None):
-            weight.metadata_props.add(key="trainable", value=stated)
+            weight.metadata_props.add(key=TRAINABLE, value=stated)
     onnx.helper.set_model_props(model, metadata)
     return model
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    owners: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for owner in owners:
-        for graph in graph_protos(owner):
-            yield from graph.node
+    return node_protos(*bodies_of(model))
 
 
 def _described(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

@@ -34,11 +34,11 @@ def mark_trainable(graph: Graph) -> None:
     """For a prepared graph, while its layers can still be told apart."""
     trainable = set(parameters(graph))
     for name, value in graph.model.graph.initializers.items():
-        value.metadata_props["trainable"] = "true" if name in trainable else "false"
+        values.set_trainable(value, name in trainable)
 
 
 def is_trainable(value: ir.Value) -> bool:
-    return value.metadata_props.get("trainable") == "true"
+    return values.stated_trainable(value) is True
 
 
 def stored(graph: Graph) -> list[ir.Value]:

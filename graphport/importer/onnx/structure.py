@@ -13,7 +13,7 @@ from graphport import backend
 from graphport.errors import GraphportError, InvalidModel, NoOpNameFound
 from graphport.ir import values
 from graphport.ir.own import DOMAIN, OWN_OPS
-from graphport.ir.proto import bodies_of, graph_protos
+from graphport.ir.proto import bodies_of, node_protos, subgraph_protos
 
 DEEPEST_CALL = 64
 MOST_NODES = 2_000_000  # once functions are expanded
@@ -26,7 +26,7 @@ def unknown_ops(model: onnx.ModelProto, own_ops: bool) -> NoOpNameFound | None:
     """Ops that neither ONNX, onnxruntime nor the model's functions define."""
     functions = {(function.domain, function.name) for function in model.functions}
     nodes = defaultdict(list)
-    for node in all_nodes(model):
+    for node in node_protos(*bodies_of(model)):
         nodes[_domain(node.domain), node.op_type].append(label(node))
     found: dict[str, list[str]] = defaultdict(list)
     for (domain, op_type), names in nodes.items():
@@ -85,17 +85,6 @@ def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for body in bodies_of(model):
-        yield from _nodes_in(body)
-
-
-def _nodes_in(body: _Body) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs too."""
-    for graph in graph_protos(body):
-        yield from graph.node
-
-
 def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]:
     if isinstance(body, onnx.GraphProto):
         stored = [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
@@ -120,8 +109,7 @@ def _wiring(body: _Body, outer: ChainMap[str, None]) -> Iterator[GraphportError]
                 message = f"its input {name!r} is dangling: no node, input or weight has that name"
                 yield InvalidModel(message, op=node.op_type, node=label(node))
         for attribute in node.attribute:
-            subgraphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
-            for inner in subgraphs:
+            for inner in subgraph_protos(attribute):
                 yield from _wiring(inner, scope)
     for name in results:
         if name not in scope:
@@ -137,7 +125,7 @@ def _calls(model: onnx.ModelProto) -> Iterator[GraphportError]:
     ops: dict[_OpId, list[_OpId]] = {}
     calls: dict[_OpId, list[_OpId]] = {}
     for key, body in bodies.items():
-        ops[key] = [(node.domain, node.op_type, node.overload) for node in _nodes_in(body)]
+        ops[key] = [(node.domain, node.op_type, node.overload) for node in node_protos(body)]
         calls[key] = [used for used in ops[key] if used in bodies]
     sizes: dict[_OpId, int] = {}
     depths: dict[_OpId, int] = {}

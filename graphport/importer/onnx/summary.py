@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from graphport.importer.onnx.structure import all_nodes, label
+from graphport.importer.onnx.structure import label
 from graphport.importer.summary import NodeSummary, Summary
 from graphport.ir import Port
-from graphport.ir.proto import graph_protos
+from graphport.ir.proto import bodies_of, graph_protos, node_protos
 
 _TYPES = {int(kind): kind for kind in ir.DataType if kind != ir.DataType.UNDEFINED}
 _NOT_PARAMETERS = (ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.STRING)  # shapes, masks and labels
@@ -29,7 +29,7 @@ def summarize(model: onnx.ModelProto) -> Summary:
     return Summary(
         inputs=inputs,
         outputs=[_port(info) for info in model.graph.output],
-        ops=Counter(str(node.op_type) for node in all_nodes(model)),
+        ops=Counter(str(node.op_type) for node in node_protos(*bodies_of(model))),
         parameters=sum(count for count, _ in weights),
         parameter_bytes=sum(count * kind.bitwidth // 8 for count, kind in weights),
         nodes=[

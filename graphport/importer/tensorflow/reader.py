@@ -15,9 +15,10 @@ from graphport.importer.tensorflow.frames import make_function
 from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref, recorded_shapes, tensor_name
 from graphport.importer.tensorflow.ranks import MOST_INPUTS, Misfit, Trial, only_rank
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
-from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, give_default, resolved
+from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
 from graphport.importer.tensorflow.variables import Variable
 from graphport.ir import Graph, GraphBuilder, Tensor, constant, values
+from graphport.ir.builder import give_default
 from graphport.ir.names import resolve
 from graphport.passes.extract import fix_shape
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, dtype_name

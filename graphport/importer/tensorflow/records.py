@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from graphport.importer.tensorflow.values import give_default
 from graphport.ir import Dim, Graph, GraphBuilder, Port, Tensor, dims, full, values, where
+from graphport.ir.builder import give_default
 from graphport.ir.prune import prune
 from graphport.ir.rules import op_set
 from graphport.maths.rows import positions

@@ -10,8 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import Self
 
 from graphport.importer.driver import Failed, Value
-from graphport.ir import Array, Tensor, values
-from graphport.ir.tensor import builder_of
+from graphport.ir import Tensor
 
 
 class Composite:
@@ -114,10 +113,3 @@ class Reference(Deferred):
 
     def read(self) -> Value:
         return self.resource.get()
-
-
-def give_default(fed: Tensor, array: Array) -> None:
-    """Make an input optional."""
-    fed.value.const_value = values.stored(array)
-    fed.value.metadata_props["trainable"] = "false"
-    builder_of([fed]).model.graph.register_initializer(fed.value)

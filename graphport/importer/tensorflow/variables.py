@@ -8,6 +8,7 @@ from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.values import Deferred, Resource, Store, Value
 from graphport.ir import Array, Tensor, dims
+from graphport.ir.values import set_trainable
 from graphport.schemas.tensorflow.dtypes import dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
 
@@ -16,7 +17,7 @@ def add_weight(importer: Importer, name: str, array: Array, trainable: bool | No
     """`trainable` is None where the file does not say."""
     tensor = importer.builder.weight(name, array)
     if trainable is not None:
-        tensor.value.metadata_props["trainable"] = str(trainable).lower()
+        set_trainable(tensor.value, trainable)
     return tensor
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphport.ir import Array, Tensor, op, weight
+from graphport.ir import Array, Tensor, op
+from graphport.ir.builder import frozen_weight
 from graphport.ir.proto import LARGE
 from graphport.ir.rewrite import repeat
 from graphport.ir.shapes import ELEMENTWISE
@@ -202,6 +203,5 @@ def _stored(array: Array, like: Tensor, sources: Sequence[Tensor]) -> Tensor:
     array = array.astype(like.dtype, copy=False)
     result = derived(array, [source.value for source in sources])
     if not result.value.is_initializer():
-        result = weight("folded", array)
-        result.value.metadata_props["trainable"] = "false"
+        result = frozen_weight("folded", array)
     return result
