@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+
+_LISTED = 20  # further errors that a message spells out
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,12 @@ class GraphportError(Exception):
 
     def at(self, op: str, node: str | None) -> GraphportError:
         """Name the node at fault, unless a deeper caller already has."""
-        self.problems = [p if p.node is not None else Problem(p.code, p.message, op, node) for p in self.problems]
+        self.problems = [
+            replace(problem, op=op, node=node) if problem.node is None else problem for problem in self.problems
+        ]
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Subclasses have their own constructors, and errors cross process boundaries on a cluster.
         return Exception.__new__, (type(self), *self.args), self.__dict__
 
@@ -123,9 +126,6 @@ def naming_file(file: object) -> Iterator[None]:
         if error.file is None and file is not None:
             error.file = str(file)
         raise
-
-
-_LISTED = 20
 
 
 def _count(nodes: Sequence[str]) -> str:

@@ -64,9 +64,9 @@ def screened(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     Their gradient in those cells is zero, but would come out as 0 · NaN.
     """
     cellwise = [node for node in nodes if node.op_type in ELEMENTWISE or node.op_type in _SINGULAR]
-    suspect = set[ir.Value | None]()
-    dropped = set[ir.Value | None]()
-    found = set[ir.Node]()
+    suspect: set[ir.Value | None] = set()
+    dropped: set[ir.Value | None] = set()
+    found: set[ir.Node] = set()
     for node in cellwise:
         if _is_singular(node) or not suspect.isdisjoint(node.inputs):
             suspect.update(node.outputs)

@@ -26,7 +26,7 @@ _Function = TypeVar("_Function", bound=RuleFunction)
 RULES = RuleTable()
 DEFINITIONS = RuleTable()
 BROADCASTING_OPS = set(BROADCASTING)
-SEVERAL_OUTPUTS = set[str]()
+SEVERAL_OUTPUTS: set[str] = set()
 
 # Ops whose results do not change with a small change of their inputs. So do all that give no floats.
 FLAT = op_set(

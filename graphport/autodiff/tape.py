@@ -27,7 +27,7 @@ class Tape:
         self.builder = builder_of(())
         self.body: ir.Graph = node.attributes["body"].value
         # States that are only handed on, with the outer tensors that they equal.
-        self._handed_on = dict[ir.Value, Tensor]()
+        self._handed_on: dict[ir.Value, Tensor] = {}
         for state, result, first in zip(self.body.inputs[2:], self.body.outputs[1:], inputs_of(node)[2:]):
             if _original(result) is state:
                 self._handed_on[state] = first
@@ -91,7 +91,7 @@ class Tape:
     def _plan(self, used: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
         """The nodes to run again, and the values to record. A tape cannot hold sequences."""
         needed = set(used)
-        again = list[ir.Node]()
+        again: list[ir.Node] = []
         for node in reversed(self.body):
             wanted = needed.intersection(node.outputs)
             if any(value not in self._changing or not _is_tensor(value) for value in wanted):

@@ -88,7 +88,7 @@ def _roles(weight: ir.Value, data: set[ir.Value], is_per_channel: bool) -> Itera
     """The nodes at which a weight meets data, or leaves the graph, as a parameter would."""
     # With each value go the kinds of arithmetic that led to it.
     pending = [(weight, frozenset[str]())]
-    seen = set[tuple[ir.Value, frozenset[str]]]()
+    seen: set[tuple[ir.Value, frozenset[str]]] = set()
     while pending:
         value, history = pending.pop()
         for node, slot in value.uses():

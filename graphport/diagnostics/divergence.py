@@ -55,7 +55,7 @@ def first_divergence(
     pairing = _Pairing(expected, actual, tolerance)
     main = graph.model.graph
     suspects = {value for value in main.outputs if value.name in failed}
-    upheld = set[ir.Value]()
+    upheld: set[ir.Value] = set()
     blamed = None
     varying = _varying(main)
     for node in reversed(main):

@@ -25,7 +25,7 @@ def profile(graph: Graph, feeds: Mapping[str, Array], threads: int | None, provi
     """The slowest first. Nodes are those that ran, after onnxruntime's own fusions; a first run warms up."""
     with tempfile.TemporaryDirectory() as folder:
         session = Session(graph, threads, provider, profile=f"{folder}/trace")
-        steps = dict[str, float]()
+        steps: dict[str, float] = {}
         session.run(feeds)
         session.run(feeds, seconds=steps)
         traces = [json.loads(Path(program.session.end_profiling()).read_bytes()) for program in session.programs]

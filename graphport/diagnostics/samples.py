@@ -30,7 +30,7 @@ def fill_in(
     """
     rng = np.random.default_rng(seed)
     feeds = dict(given)
-    sizes = dict[object, int]()
+    sizes: dict[object, int] = {}
     ports = {port.name: _fitting(port, (twins or {}).get(port.name)) for port in graph.inputs}
     for port in ports.values():
         sizes.update(zip(port.shape or (), np.shape(given.get(port.name, 0))))

@@ -37,7 +37,7 @@ def analyze(graph: Graph, *, trust: bool = False, trust_names: bool = False) -> 
 
 
 def _tell_names_apart(inputs: Iterable[ir.Value]) -> None:
-    counts = Counter[str]()
+    counts: Counter[str] = Counter()
     for value in inputs:
         if value.shape is None:
             continue
@@ -68,7 +68,7 @@ class _Analysis:
                 self._enter(node)
                 results = self._infer(node)
             except Exception as error:
-                # The rules take a node's attributes and constants for sound, and a file's need not be.
+                # The rules assume valid attributes and constants, which a file need not have.
                 cause = error.problems[0].message if isinstance(error, GraphportError) else f"it is malformed: {error}"
                 name = node.name or next((output.name for output in node.outputs), "")
                 self.faults[node] = InvalidModel(cause, op=node.op_type, node=name)
@@ -77,7 +77,8 @@ class _Analysis:
                 self._adopt(output, result)
 
     def _infer(self, node: ir.Node) -> list[ir.Value]:
-        if (declared := own(node)) is None:
+        declared = own(node)
+        if declared is None:
             opset = self.opsets.get(node.domain, 1)
             results = infer(node.op_type, node.inputs, node.attributes, len(node.outputs), opset, node.domain)
             if self.strict:
@@ -108,7 +109,8 @@ class _Analysis:
                 for value, kind in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
                     value.type = ir.TensorType(kind)
                     values.set_shape(value, values.shape_of(value) or ())
-                self._iterate(body, [v for v in node.inputs[2:] if v is not None], body.inputs[2:], body.outputs[1:])
+                initial = [value for value in node.inputs[2:] if value is not None]
+                self._iterate(body, initial, body.inputs[2:], body.outputs[1:])
             elif node.op_type == "Scan":
                 count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
                 type_scan_inputs(node, inputs, body.inputs)
@@ -137,11 +139,11 @@ def _is_last_branching(output: ir.Value) -> bool:
 
 def _check_types(node: ir.Node, results: Sequence[ir.Value], opset: int) -> None:
     found = signature(node.op_type, opset, node.domain)
-    for index, value in enumerate(node.inputs if found and found.inputs else ()):
-        assert found is not None
-        allowed = found.allowed[found.input_variable(index)]
-        if value is not None and isinstance(value.type, ir.TensorType) and value.dtype not in allowed:
-            raise InvalidModel(f"types clash: {node.op_type} cannot take {values.describe(value)} as input {index}")
+    if found is not None and found.inputs:
+        for index, value in enumerate(node.inputs):
+            allowed = found.allowed[found.input_variable(index)]
+            if value is not None and isinstance(value.type, ir.TensorType) and value.dtype not in allowed:
+                raise InvalidModel(f"types clash: {node.op_type} cannot take {values.describe(value)} as input {index}")
     for output, result in zip(node.outputs, results):
         if output.dtype and result.dtype and output.dtype != result.dtype:
             stated = values.describe(output)

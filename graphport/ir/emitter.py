@@ -44,8 +44,8 @@ class _Names:
     def new(self, stem: str) -> str:
         name = stem
         while name in self.taken:
-            self._repeats[stem] = count = self._repeats.get(stem, 0) + 1
-            name = f"{stem}_{count}"
+            self._repeats[stem] = self._repeats.get(stem, 0) + 1
+            name = f"{stem}_{self._repeats[stem]}"
         self.taken.add(name)
         return name
 
@@ -147,7 +147,8 @@ class Emitter:
         key: object = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) if small else tensor
         constants = self._scopes[-1].constants
         if key not in constants:
-            constants[key] = placed = values.holding(tensor)
+            placed = values.holding(tensor)
+            constants[key] = placed
             self.add("", "Constant", [], {"value": ir.AttrTensor("value", tensor)}, [placed])
             self.unnamed.discard(placed)  # shared, so nobody may claim it
         return constants[key]
@@ -169,7 +170,7 @@ class Emitter:
         """Make these the model's outputs, under exactly these names. Inner values give way."""
         graph = self.model.graph
         graph.outputs.clear()
-        holders = {v.name: v for g in values.graphs_in(graph) for v in values.values_in(g) if v.name in outputs}
+        holders = {value.name: value for value in _everywhere(self.model, values.values_in) if value.name in outputs}
         self.value_names.taken.update(outputs)
         for name, value in outputs.items():
             holder = holders.get(name)

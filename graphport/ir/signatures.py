@@ -55,7 +55,8 @@ def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
 
 @functools.cache
 def first_opset(op_type: str) -> int | None:
-    return next((v for v in range(OPSET, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op_type, v)), None)
+    opsets = range(OPSET, onnx.defs.onnx_opset_version() + 1)
+    return next((opset for opset in opsets if onnx.defs.has(op_type, opset)), None)
 
 
 def has_function(schema: Any) -> bool:
@@ -65,4 +66,5 @@ def has_function(schema: Any) -> bool:
 
 def tensor_types(spellings: Sequence[str]) -> frozenset[ir.DataType]:
     """The element types among spellings such as "tensor(float)"."""
-    return frozenset(ir.DataType[text[7:-1].upper()] for text in spellings if text.startswith("tensor("))
+    names = [text.removeprefix("tensor(").removesuffix(")") for text in spellings if text.startswith("tensor(")]
+    return frozenset(ir.DataType[name.upper()] for name in names)

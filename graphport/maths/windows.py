@@ -109,8 +109,8 @@ def same_pads(
     spatial: Sequence[Size], kernel: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
 ) -> list[Size]:
     """The pads of `Padding.SAME`."""
-    begins = list[Size]()
-    ends = list[Size]()
+    begins: list[Size] = []
+    ends: list[Size] = []
     for size, extent, stride in zip(spatial, extents(kernel, dilations), strides):
         total = extent - 1
         depends_on_size = stride > 1 and not has_zero(total)

@@ -116,7 +116,7 @@ def _name_uniquely(main: ir.Graph) -> None:
 
 def _rename_repeats(things: Sequence[ir.Value | ir.Node]) -> None:
     taken = {thing.name for thing in things}
-    seen = set[str]()
+    seen: set[str] = set()
     for index, thing in enumerate(things):
         if thing.name in seen:
             name = f"{thing.name}_{index}"

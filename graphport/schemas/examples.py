@@ -48,8 +48,8 @@ class Feature:
     def ports(self, batch: tuple[int | str | None, ...]) -> list[Port]:
         """The arrays that it becomes. `batch` is the records' shape: of a vector, or of a scalar."""
         int64 = np.dtype(np.int64)
-        steps = (None,) * self.is_sequence
-        lengths = [Port(f"{self.key}_length", int64, batch)] * self.is_sequence
+        steps = [None] if self.is_sequence else []
+        lengths = [Port(f"{self.key}_length", int64, batch)] if self.is_sequence else []
         if self.shape is not None:
             sizes = [None if size < 0 else size for size in self.shape]
             return [Port(self.key, self.dtype, (*batch, *steps, *sizes)), *lengths]
@@ -125,7 +125,7 @@ def _parse_all(records: Array, *, features: str) -> list[Array]:
 def parse_examples(records: Tensor, *, features: str) -> list[Tensor]:
     """The arrays of each feature in turn, from a vector of serialized records or from one."""
     ports = [port for feature in decode_features(features) for port in feature.ports(records.shape)]
-    return [opaque(port.dtype, _without_counts(port, records)) for port in ports]
+    return [opaque(np.dtype(port.dtype), _without_counts(port, records)) for port in ports]
 
 
 def _without_counts(port: Port, records: Tensor) -> list[int | str | None]:

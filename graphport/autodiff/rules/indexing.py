@@ -35,8 +35,8 @@ def gather(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis: int = 0)
     if indices.const is not None and indices.rank == 0:
         at = int(indices.const)
         size = x.dim(axis)
-        before = list[Size]([0] * x.rank)
-        after = list[Size]([0] * x.rank)
+        before: list[Size] = [0] * x.rank
+        after: list[Size] = [0] * x.rank
         before[axis] = at if at >= 0 else size + at
         after[axis] = size - at - 1 if at >= 0 else -at - 1
         return (op.Pad(g.unsqueeze(axis), vector(before, after)),)

@@ -54,7 +54,7 @@ def gemm(
 @gradient("Einsum")
 def einsum(g: Tensor, out: Tensor, *operands: Tensor, equation: str, wanted: Sequence[bool]) -> Gradients:
     terms, result = subscripts_of(equation, [x.rank for x in operands])
-    gradients = list[Tensor | None]([None] * len(operands))
+    gradients: list[Tensor | None] = [None] * len(operands)
     for i, x in enumerate(operands):
         if wanted[i]:
             others = [*operands[:i], *operands[i + 1 :]]

@@ -64,7 +64,7 @@ def _einsum(operands: Sequence[_Operand], result: str) -> Tensor:
 
 def _without_broadcasting(operands: Sequence[_Operand]) -> list[_Operand]:
     """Drop each axis of size 1 whose label is of another size elsewhere."""
-    larger = set[str]()
+    larger: set[str] = set()
     for operand in operands:
         larger.update(label for axis, label in _named_axes(operand).items() if operand.tensor.shape[axis] != 1)
     narrowed = []

@@ -24,7 +24,7 @@ def without_large_tensors(data: Contents, descriptor: Descriptor) -> bytes:
 
 
 def _strip(data: Contents, position: int, end: int, descriptor: Descriptor, depth: int) -> bytes:
-    pieces = list[bytes]()
+    pieces: list[bytes] = []
     copied = position
     while position < end:
         begin = position
