@@ -246,3 +246,19 @@ def test_a_run_of_the_first_release_keeps_its_settings_under_the_command(run):
         run("train", "run/model.onnx", "resumed.onnx", *usual, "--epochs", epochs, "--checkpoint", "run/checkpoint.npz")
     for name, weight in gp.load("whole.onnx").weights.items():
         np.testing.assert_allclose(gp.load("resumed.onnx").weights[name], weight, atol=1e-4)
+
+
+def test_a_checkpoint_of_version_2_resumes(run):
+    """It was written after two epochs of this run."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    shutil.copytree(fixtures / "checkpoint-v1", "run")
+    shutil.copy(fixtures / "checkpoint-v2/checkpoint.npz", "run")
+    options = (
+        "--data run/data.npz --target label --loss cross_entropy --batch-size 6 --seed 7 --validation-split 0.2 "
+        "--epochs 4 --lr 0.05 --patience 9 --clip-norm 1 --label-smoothing 0.1 --class-weight balanced"
+    )
+    run("train", "run/model.onnx", "whole.onnx", *options.split())
+    resumed = run("train", "run/model.onnx", "resumed.onnx", *options.split(), "--checkpoint", "run/checkpoint.npz")
+    assert "after 2 epochs" in resumed.stderr
+    for name, weight in gp.load("whole.onnx").weights.items():
+        np.testing.assert_allclose(gp.load("resumed.onnx").weights[name], weight, atol=1e-4)
