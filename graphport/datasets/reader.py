@@ -19,11 +19,11 @@ from graphport.datasets.table import Table, listed, read_table
 from graphport.datasets.text import Text, tokenized
 from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Array, Graph, Port, dims, values
+from graphport.ir.metadata import PREPARATION
 
 LABEL = "label"  # the target of a folder of images, and of a table unless another is named
 
 _TABLES = (".csv", ".tsv")
-_METADATA = "graphport.preparation"
 
 _log = logging.getLogger("graphport")
 
@@ -57,7 +57,7 @@ class Preparation:
     def store(self, graph: Graph) -> None:
         settings = {key: value for key, value in asdict(self).items() if value is not None}
         if settings:
-            graph.model.metadata_props[_METADATA] = json.dumps(settings, ensure_ascii=False)
+            graph.model.metadata_props[PREPARATION] = json.dumps(settings, ensure_ascii=False)
 
 
 class Reader:
@@ -190,13 +190,13 @@ def is_dataset(path: Path) -> bool:
 
 def _stored(graph: Graph) -> Preparation:
     try:
-        stored = Preparation(**json.loads(graph.model.metadata_props.get(_METADATA, "{}")))
+        stored = Preparation(**json.loads(graph.model.metadata_props.get(PREPARATION, "{}")))
         texts = [stored.normalize or "", stored.tokenizer or "", *(stored.columns or ())]
         if not all(isinstance(text, str) for text in texts) or (stored.image_size or 1) not in range(1, 1 << 14):
             raise ValueError
     except (TypeError, ValueError, RecursionError):
         with naming_file(graph.source):
-            raise InvalidInput(f"The model's metadata {_METADATA!r} is damaged") from None
+            raise InvalidInput(f"The model's metadata {PREPARATION!r} is damaged") from None
     return stored
 
 

@@ -10,6 +10,7 @@ from graphport.errors import InvalidInput, raise_all
 from graphport.ir import Graph, GraphBuilder, Tensor, dims, values
 from graphport.ir.analysis import analyze
 from graphport.ir.graph import require_graph
+from graphport.ir.metadata import LABELS, PREPARATION
 from graphport.ir.names import resolve
 from graphport.maths.checks import checked
 from graphport.passes.prepare import prepare
@@ -52,7 +53,7 @@ def join(first: Graph, second: Graph, connect: Mapping[str, str] | None = None) 
         builder.build({name: Tensor(value) for name, value in (results | spare).items()})
     front.declared = {name: shape for name, shape in front.declared.items() if name in spare}
     front.verbatim = front.verbatim or back.verbatim
-    front.model.metadata_props.update(back.model.metadata_props)
+    _merge_metadata(front.model.metadata_props, back.model.metadata_props)
     analyze(front)
     return front
 
@@ -62,6 +63,12 @@ def _prepared(graph: Graph) -> Graph:
     copy = graph.copy()
     prepare(copy)
     return copy
+
+
+def _merge_metadata(front: dict[str, str], back: Mapping[str, str]) -> None:
+    """Data is prepared for the first model, and the classes are those of the second."""
+    front.pop(LABELS, None)
+    front.update({key: text for key, text in back.items() if key != PREPARATION})
 
 
 def _by_name(ports: Iterable[ir.Value]) -> Values:

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 import graphport as gp
+from graphport.datasets.labels import labels_of, set_labels
+from graphport.datasets.reader import Preparation
 from tests.models import model, perceptron, saved, stock
 
 
@@ -48,3 +51,18 @@ def test_both_models_weights_stay_trainable_and_the_originals_unchanged():
     first, second = gp.load(perceptron(layers=1)), gp.load(perceptron(layers=1, seed=1))
     assert len(gp.Trainer(gp.join(first, second)).trainable) == 4
     assert [list(graph.weights) for graph in (first, second)] == [["w0", "b0"]] * 2
+
+
+def test_data_is_prepared_for_the_first_model_and_labeled_by_the_second(run):
+    Image.new("L", (4, 4), 51).save("gray.png")
+    scaler = load("g (float[n, 4, 4, 1] x) => (float[n, 4, 4, 1] y) { y = Div(x, top) }", top=np.float32(255))
+    network = load("g (float[n, 4, 4, 1] y) => (float[n, 16] z) { z = Flatten(y) }")
+    Preparation(normalize="unit").store(network)
+    set_labels(scaler, ["pixel"])
+    set_labels(network, list("abcdefghijklmnop"))
+
+    whole = gp.join(scaler, network)
+    gp.save(whole, "whole.onnx")
+    run("execute", "whole.onnx", "-i", "gray.png", "-o", "z.npz")
+    np.testing.assert_allclose(np.load("z.npz")["z"], np.full((1, 16), 0.2), 1e-6)
+    assert labels_of(whole) == labels_of(network)
