@@ -14,13 +14,15 @@ from graphport.ir.names import resolve
 from graphport.ir.rewrite import inputs_of
 from graphport.ir.rules import op_set
 from graphport.passes.dequantize import quantized_advice
+from graphport.passes.patterns import scalar
 from graphport.training.checks import whole
 from graphport.training.losses import feature_axis
 from graphport.training.selection import FRESH
 
 # What may lie between a classifier's last product and its output, besides a bias.
 _AFTER_PRODUCT = op_set(
-    "Cast Flatten GlobalAveragePool Identity LogSoftmax Reshape Sigmoid Softmax Squeeze Transpose Unsqueeze check"
+    "Cast Flatten GlobalAveragePool Identity LogSoftmax Reshape Sigmoid Softmax Squeeze Transpose Unsqueeze check "
+    "Clip DequantizeLinear QuantizeLinear"  # a quantized model rounds its scores, and a dequantized one clips them
 )
 _REARRANGING = op_set("Cast DequantizeLinear Identity Reshape Squeeze Transpose Unsqueeze")
 
@@ -99,13 +101,18 @@ def _last_product(output: Tensor) -> ir.Node | None:
         if node.op_type == "Conv":
             is_classifier = output.rank == 2 and set(Tensor(operands[1]).shape[2:]) == {1}
             return node if is_classifier else None
-        if node.op_type in _AFTER_PRODUCT:
+        if node.op_type in _AFTER_PRODUCT and not _is_rectifier(node):
             node = operands[0].producer()
         elif node.op_type == "Add" and len(computed) == 1:
             node = computed[0].producer()
         else:
             return None
     return None
+
+
+def _is_rectifier(node: ir.Node) -> bool:
+    """A ReLU that is written as a Clip follows a hidden layer, not a classifier."""
+    return node.op_type == "Clip" and len(node.inputs) > 1 and scalar(inputs_of(node)[1]) == 0
 
 
 def _is_stored(value: ir.Value) -> bool:

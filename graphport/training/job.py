@@ -59,10 +59,16 @@ class Job:
             raise Diverged(f"{error}. They are in {path}") from None
         tuned = self._tuned()
         exporter.save(tuned, path, format)
-        if self._trainer.labels and format not in _WITH_METADATA:
-            labels = ", ".join(self._trainer.labels)
-            logging.getLogger("graphport").warning("This format keeps no labels. In order, the classes are %s", labels)
+        if format not in _WITH_METADATA:
+            self._say_what_is_not_kept()
         return tuned
+
+    def _say_what_is_not_kept(self) -> None:
+        log = logging.getLogger("graphport")
+        if self._trainer.labels:
+            log.warning("This format keeps no labels. In order, the classes are %s", ", ".join(self._trainer.labels))
+        if normalize := self._reader.preparation.normalize:
+            log.warning("This format does not record --normalize %s; the model needs its images scaled so", normalize)
 
     def _read(self, path: Path, name: str | None) -> Sources:
         if is_dataset(path):

@@ -104,6 +104,12 @@ def test_a_job_that_takes_floats_says_how_to_get_them(shared, run, case_name, co
     assert "convert --dequantize" in run(*command, model, "out.onnx", status=1).stderr
 
 
+def test_a_new_head_replaces_the_classifier_of_a_quantized_model(shared):
+    quantized = gp.load(shared / "cases/tflite/tflite_mobile_int8float/model.tflite")
+    for graph in (quantized, gp.dequantize(quantized)):
+        assert gp.new_head(graph, 3).weights["head/weight"].shape == (48, 3)  # not (5, 3), on the old classes
+
+
 def test_ops_lists_what_each_format_covers(run):
     listing = json.loads(run("ops", "--json").stdout)
     assert "GravesLSTM" in listing["dl4j_import"]
