@@ -15,7 +15,8 @@ from graphport.errors import GraphportError, InvalidInput, InvalidModel, naming_
 from graphport.importer import onnx
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.summary import Summary
-from graphport.ir import Graph
+from graphport.ir import Graph, values
+from graphport.ir.names import resolve
 from graphport.passes.checks import strip_checks
 from graphport.passes.extract import extract
 
@@ -94,13 +95,17 @@ def _read(file: Path, format: str, selection: Selection) -> Graph:
     try:
         graph: Graph = reader.read(file, format, selection)
     except InvalidInput as refusal:
-        if reader is onnx or not (selection.inputs or selection.outputs):
+        ends = [*(selection.inputs or ()), *(selection.outputs or ())]
+        if reader is onnx or not ends:
             raise
         try:
             graph = reader.read(file, format, selection.whole())
-            extract(graph, selection.inputs, selection.outputs, selection.shapes)
+            tensors = {str(value.name) for value in values.values_in(graph.model.graph)}
+            for name in ends:
+                resolve(name, tensors)
         except GraphportError:
             raise refusal from None
+        extract(graph, selection.inputs, selection.outputs, selection.shapes)
     return graph
 
 
