@@ -174,6 +174,7 @@ ROWS = [
         floats=[0.01],
     ),
     row("reduce_sum", [A, np.int32([])], A),
+    row("listdiff", [torch.tensor([5, 2, 7]), IDS], [torch.tensor([5, 7]), torch.tensor([0, 2])]),
     row("layer_norm", [A, BIAS, B[0]], F.layer_norm(A, [4], BIAS, B[0], eps=0), ints=[1], bools=[False]),
 ]
 
@@ -211,6 +212,22 @@ def test_lstm(sd, results, direction):
     )
     for found, wanted in zip(results(sd), [expected.mT, last_h], strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "ints"),
+    [
+        ("maxpool2d_bp", lambda x: F.max_pool2d(x, 3, 2, (1, 0)), [3, 3, 2, 2, 1, 0, 1, 1, 0, 0, 1]),
+        ("avgpool2d_bp", lambda x: F.avg_pool2d(x, 3, 2, 1), [3, 3, 2, 2, 1, 1, 1, 1, 0, 1, 1]),
+        ("conv2d_bp", lambda x: F.conv2d(x, FILTERS, None, 1, "same"), [2, 3, 1, 1, 0, 0, 1, 1, 1, 1]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_gradient_of_a_layer(sd, results, op, function, ints):
+    y, backward = torch.func.vjp(function, IMAGES)
+    filters = [kernel_first(FILTERS).numpy()] if op == "conv2d_bp" else []
+    sd.op(op, sd.placeholder("x", last(IMAGES).numpy()), *filters, last(y).numpy(), ints=ints)
+    np.testing.assert_allclose(results(sd)[0], last(*backward(y)), rtol=1e-4, atol=1e-4)
 
 
 def test_backprop_ops_import_but_are_written_only_when_lowered(sd, results, tmp_path):

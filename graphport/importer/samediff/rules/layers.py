@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
 from graphport.ir import Tensor, along_channels, concat, ones_like, op, zeros_like
+from graphport.ir.own import OWN_OPS
 from graphport.ir.rules import Static
 from graphport.maths import convolution, nd4j, normalization, pooling
 from graphport.maths.cells import LayerWeights, Peepholes, recurrent_layer, split_gates
@@ -95,6 +97,17 @@ class Geometry:
             w = convolution.filters_last(w) if order == 1 else w.moveaxis(0, -1)
         return _layout(is_channels_last), w
 
+    def as_attributes(self, is_channels_last: int) -> dict[str, Any]:
+        """For one of our backprop ops."""
+        padding = self.sliding.padding
+        spatial = "DHW"[-len(self.kernel) :]
+        return {
+            "strides": self.sliding.strides,
+            "padding": padding.name if isinstance(padding, Padding) else padding,
+            "dilations": self.sliding.dilations,
+            "data_format": f"N{spatial}C" if is_channels_last else f"NC{spatial}",
+        }
+
 
 def _layout(is_channels_last: int) -> Layout:
     return Layout.CHANNELS_LAST if is_channels_last else Layout.CHANNELS_FIRST
@@ -113,20 +126,13 @@ def conv(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: I
     return layout.leave(convolution.conv(layout.enter(x), convolution.filters_first(w), geometry.sliding, _vector(b)))
 
 
-@RULES.on("conv3dnew_bp")
-def conv3dnew_bp(*tensors: Tensor, op_name: str, ints: Ints) -> tuple[Tensor, ...]:
+@RULES.on("conv2d_bp", "conv3dnew_bp")
+def conv_bp(*tensors: Tensor, op_name: str, ints: Ints) -> tuple[Tensor, ...]:
     geometry = Geometry.of(op_name, ints)
     is_channels_last, order = padded(geometry.rest, 0, 0)
-    sliding = geometry.sliding
-    if order or sliding.padding is Padding.CAUSAL:
-        raise Unsupported("graphport implements it only for weights as [*kernel, in, out], and without causal padding")
-    return own.conv3dnew_bp(
-        *tensors,
-        strides=sliding.strides,
-        padding="SAME" if sliding.padding is Padding.SAME else ints[6:9],
-        dilations=sliding.dilations,
-        data_format="NDHWC" if is_channels_last else "NCDHW",
-    )
+    if order:
+        raise Unsupported("graphport implements it only for weights as [*kernel, in, out]")
+    return OWN_OPS[op_name](*tensors, **geometry.as_attributes(is_channels_last))
 
 
 @RULES.on("depthwise_conv2d")
@@ -165,6 +171,16 @@ def pool(x: Tensor, *, op_name: str, ints: Ints) -> Tensor:
     if op_name.startswith("avg"):
         return layout.leave(pooling.average_pool(x, geometry.kernel, window, count_pads=bool(extra)))
     return layout.leave(nd4j.p_norm_pool(x, extra, geometry.kernel, window))
+
+
+@RULES.on("avgpool2d_bp", "avgpool3dnew_bp", "maxpool2d_bp", "maxpool3dnew_bp")
+def pool_bp(x: Tensor, g: Tensor, *, op_name: str, ints: Ints) -> Tensor:
+    geometry = Geometry.of(op_name, ints)
+    counts_pads, is_channels_last = padded(geometry.rest, 0, 0)
+    attributes = geometry.as_attributes(is_channels_last)
+    if op_name.startswith("avg"):
+        attributes["count_pads"] = bool(counts_pads)
+    return OWN_OPS[op_name](x, g, kernel=geometry.kernel, **attributes)
 
 
 @RULES.on("upsampling2d", "upsampling3d")

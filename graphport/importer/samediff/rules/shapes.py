@@ -11,7 +11,7 @@ from graphport.errors import Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
 from graphport.ir import Tensor, concat, constant, ones_like, rank_of, stack, vector, where, zeros_like
 from graphport.ir.rules import Static
-from graphport.maths import blocks, diagonals, indexing, pad, reshaping, slicing
+from graphport.maths import blocks, diagonals, indexing, pad, reshaping, slicing, sorting
 from graphport.maths.axes import align_front, scalar
 
 _C_ORDER = -ord("c")  # which may come before a reshape's sizes
@@ -287,6 +287,13 @@ def choose(condition: Tensor, *choices: Tensor) -> Tensor:
         return indexing.argwhere(condition)
     x, y = choices
     return where(align_front(condition.astype(bool), x), x, y)
+
+
+@RULES.on("listdiff")
+def difference(x: Tensor, y: Tensor) -> list[Tensor]:
+    """The elements of x that y lacks, and their places."""
+    places = sorting.absent_from(x, y)
+    return [x[places], places.astype(np.int64)]
 
 
 @RULES.on("invert_permutation")
