@@ -68,7 +68,7 @@ class Dynamic(Method):
         self.parts = {name: each.part for name, each in (self._layers | self._stored).items()}
 
     def exact_by_default(self) -> list[str]:
-        return self.most_harmful(work=0.02)
+        return self.most_harmful()
 
     def build(self, exact: Collection[str]) -> Graph:
         graph = self.graph.copy()

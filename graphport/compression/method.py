@@ -12,6 +12,7 @@ from graphport.compression.sensitivity import harms
 from graphport.ir import Graph
 
 _EXACT_WEIGHTS = 0.018  # the share that may stay in float32 by default, which makes a file 5% larger
+_EXACT_WORK = 0.02  # which takes three times as long in float32
 _BARGAIN = 3  # how many times its share of the cost a part's share of the harm must be
 _LEAST_HARM = 0.02  # as a share
 _USELESS = 0.12  # an error
@@ -57,14 +58,15 @@ class Method(ABC):
         """The parts, starting with those that do the most harm for what compressing them saves."""
         return sorted(self.parts, key=lambda name: -self.harms[name] / (sum(self.shares[name]) + 1e-9))
 
-    def most_harmful(self, work: float) -> list[str]:
-        """The parts that are worth leaving in float32, up to this share of the work.
+    def most_harmful(self) -> list[str]:
+        """The parts that are worth leaving in float32, within small shares of the weights and of the work.
 
         A model that would still be of little use gives up more of its speed, but not of its size.
         """
         total = sum(self.harms.values())
         remaining = total
         weights = _EXACT_WEIGHTS
+        work = _EXACT_WORK
         chosen = []
         for name in self.ranked():
             its_weights, its_work = self.shares[name]

@@ -20,6 +20,7 @@ from graphport.passes.legalize.repairs.quantized import SAFE_WEIGHT
 _OUTLIERS = 16  # one vector of AVX-512
 _FEWEST_CHANNELS = 16 * _OUTLIERS  # below this, the outliers' product would be much of the work
 _LEAST_NARROWING = 1.3  # of the range, for that product to be worth its time
+_FEW_CHANNELS = 8
 _LARGEST_BIAS = 2**30  # steps, so that the sums fit in int32 beside it
 
 
@@ -84,6 +85,8 @@ def integer_layer(
     input_noise = input_range.noise * float(np.square(matrices).sum(1).mean())
     strides = np.prod(layer.node.attributes.get_ints("strides", [1]))
     work = layer.weight.size * spread.size / len(spread.reach) / strides
+    if layer.is_conv and len(spread.reach) < _FEW_CHANNELS:
+        work /= 4  # integers speed a network's first convolution up much less
     return IntegerLayer(layer, rounded, outliers, Part(rounded.error + input_noise, layer.weight.size, float(work)))
 
 

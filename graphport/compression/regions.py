@@ -66,15 +66,17 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 
 def limits_of(value: ir.Value) -> Range:
     """Beyond this range a tensor has no values, or none that its readers tell apart."""
-    low, high = -math.inf, math.inf
+    bounds = _clipped_to(value)
+    return bounds if value.is_graph_output() else Range(max(bounds.low, _floor(value)), bounds.high)
+
+
+def _clipped_to(value: ir.Value) -> Range:
     node = value.producer()
-    while node is not None and (bounds := _bounds(node)) is not None:
-        low = max(low, bounds.low)
-        high = min(high, bounds.high)
-        node = data_inputs(node)[0].producer()
-    if not value.is_graph_output():
-        low = max(low, _floor(value))
-    return Range(low, high)
+    own = None if node is None else _bounds(node)
+    if node is None or own is None:
+        return Range(-math.inf, math.inf)
+    earlier = _clipped_to(data_inputs(node)[0])
+    return Range(max(own.low, earlier.low), min(own.high, earlier.high))
 
 
 def _floor(value: ir.Value) -> float:
@@ -135,10 +137,10 @@ def _bounds(node: ir.Node) -> Range | None:
     given = [None if value is None else values.known(value) for value in node.inputs[1:]]
     if any(value is not None and bound is None for value, bound in zip(node.inputs[1:], given)):
         return None
-    low, high = [*given, None, None][:2]
-    if node.op_type == "Min":
+    if node.op_type == "Min":  # by channel, as equalization leaves a ReLU6
         if len(given) != 1 or node.outputs[0].shape != data_inputs(node)[0].shape:
             return None
-        low, high = None, low
-    bounds = Range(-math.inf if low is None else float(low), math.inf if high is None else float(np.min(high)))
-    return bounds if bounds.low == 0 < bounds.high or (low is None and bounds.high > 0) else None
+        given.insert(0, None)
+    low, high = [*given, None, None][:2]
+    bounds = Range(-math.inf if low is None else low.item(), math.inf if high is None else float(high.min()))
+    return bounds if bounds.low in (-math.inf, 0) and bounds.high > 0 else None

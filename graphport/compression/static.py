@@ -22,7 +22,6 @@ from graphport.compression.stored import round_stored, store
 from graphport.ir import Array, Graph, Tensor, op, values
 from graphport.ir.rewrite import inputs_of, repeat, rewrite
 
-_EXACT_WORK = 0.11  # enough for a first convolution, whose few channels gain little from integers
 _COARSEST_SWISH = 0.2  # a step
 _SHORTEST_RUN = 4
 _FEW_WEIGHTS = 0.003  # as a share
@@ -58,7 +57,7 @@ class Static(Method):
 
     def exact_by_default(self) -> list[str]:
         """A few integer convolutions between float ones would spend more on changing layouts than they save."""
-        exact = self.most_harmful(work=_EXACT_WORK)
+        exact = self.most_harmful()
         convolutions = [name for name, integer in self._layers.items() if integer.layer.is_conv]
         places = [index for index, name in enumerate(convolutions) if name in exact]
         for before, after in itertools.pairwise(places):

@@ -35,28 +35,34 @@ class Model:
     proto: onnx.ModelProto
     large: Weights
 
+    @property
+    def _large_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.large.values())
+
     def write(self, path: Path) -> None:
-        external = self.proto.ByteSize() + sum(tensor.nbytes for tensor in self.large.values()) > LARGEST_FILE
+        fits_in_one_file = self.proto.ByteSize() + self._large_bytes <= LARGEST_FILE
         if path.suffix.lower() == ".onnxtxt":
-            if external:
+            if not fits_in_one_file:
                 raise Unsupported("ONNX's text syntax cannot hold more than 2 GiB; write a .onnx file")
             text = to_text(onnx.ModelProto.FromString(b"".join(self._embedded())))
             with atomic.new_file(path) as file:
                 file.write(text.encode())
             return
-        data = self._write_data(path) if external else None
+        data = None if fits_in_one_file else self._write_data(path)
         with atomic.new_file(path) as file:
-            file.writelines([self.proto.SerializeToString()] if external else self._embedded())
-        for stale in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"):
+            file.writelines(self._embedded() if fits_in_one_file else [self.proto.SerializeToString()])
+        any_checksum = "[0-9a-f]" * 8
+        for stale in path.parent.glob(f"{glob.escape(path.name)}.{any_checksum}.data"):
             if stale != data:
                 stale.unlink()
 
     def _write_data(self, path: Path) -> Path:
         """The data file is named by its checksum, so the old model keeps its own until the new one has replaced it."""
-        with atomic.new_file(path.with_name(f".{path.name}.data")) as file:
+        draft = path.with_name(f".{path.name}.data")
+        with atomic.new_file(draft) as file:
             out = weights.Checksummed(file)
             offsets = weights.write_external(out, self.large)
-        data = path.with_name(f".{path.name}.data").replace(path.with_name(f"{path.name}.{out.checksum:08x}.data"))
+        data = draft.replace(path.with_name(f"{path.name}.{out.checksum:08x}.data"))
         weights.refer(self.proto, self.large, data.name, offsets)
         logging.getLogger("graphport").info(
             "The weights exceed 2 GiB, so they are in %s; keep it beside the model", data
@@ -67,23 +73,30 @@ class Model:
         """The file's bytes with the weights inside. Protobuf would hold two more copies of them, so we frame them."""
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
-        heads = []
-        for tensor in model.graph.initializer:
-            data = self.large.get(tensor.name)
-            if data is not None:
-                tensor.ClearField("external_data")
-                tensor.ClearField("data_location")
-            head = tensor.SerializeToString() + (b"" if data is None else _field(tensor, "raw_data", data.nbytes))
-            size = 0 if data is None else data.nbytes
-            heads.append((_field(model.graph, "initializer", len(head) + size) + head, size, data))
+        names = [tensor.name for tensor in model.graph.initializer]
+        heads = [self._head(model.graph, tensor) for tensor in model.graph.initializer]
         model.graph.ClearField("initializer")
         graph = model.graph.SerializeToString()
         model.ClearField("graph")
+
         yield model.SerializeToString()
-        yield _field(model, "graph", len(graph) + sum(len(head) + size for head, size, _ in heads)) + graph
-        for head, _, data in progress.track(heads, "Writing weights"):
+        graph_size = len(graph) + sum(map(len, heads)) + self._large_bytes
+        yield _field(model, "graph", graph_size) + graph
+        for name, head in progress.track(list(zip(names, heads)), "Writing weights"):
             yield head
-            yield from () if data is None else weights.chunks(data)
+            if name in self.large:
+                yield from weights.chunks(self.large[name])
+
+    def _head(self, graph: onnx.GraphProto, tensor: onnx.TensorProto) -> bytes:
+        """An initializer's bytes, up to where a large one's data begins."""
+        if tensor.name not in self.large:
+            whole = tensor.SerializeToString()
+            return _field(graph, "initializer", len(whole)) + whole
+        size = self.large[tensor.name].nbytes
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        head = tensor.SerializeToString() + _field(tensor, "raw_data", size)
+        return _field(graph, "initializer", len(head) + size) + head
 
 
 def translate(graph: Graph, request: Request) -> Writer:

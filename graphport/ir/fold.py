@@ -86,7 +86,8 @@ def _evaluate_choice(op_type: str, inputs: Sequence[ir.Value | None], arrays: li
     if a is None or b is None:
         return None
     if op_type == "Where":
-        return None if arrays[0] is None else np.where(arrays[0], a, b)
+        condition = arrays[0]
+        return None if condition is None or condition.ndim > 1 else np.where(condition, a, b)
     is_decided = None not in a and all(isinstance(item, int) and item < 0 for item in b.flat)
     return np.equal(a, b) if is_decided else None
 

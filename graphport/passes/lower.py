@@ -82,13 +82,18 @@ def unnamed_in_onnx(graph: Graph, lowering: bool) -> NoOpNameFound | None:
     advice = []
     if found:
         advice.append(LOWER_ADVICE)
-    native = [node for node in graph.nodes() if (declared := own(node)) and declared.compute]
+    native = list(filter(_has_no_lowering, graph.nodes()))
     for node in native:
         found.setdefault(node.op_type, []).append(str(node.name))
     if native:
         names = ", ".join(sorted({node.op_type for node in native}))
         advice.append(f"Standard ONNX cannot express {names}; `graphport execute` runs it, and {_cut_advice(graph)}.")
     return NoOpNameFound("onnx", found, " ".join(advice)) if found else None
+
+
+def _has_no_lowering(node: ir.Node) -> bool:
+    declared = own(node)
+    return declared is not None and declared.compute is not None
 
 
 def _cut_advice(graph: Graph) -> str:

@@ -84,6 +84,12 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
     return op.Slice(op.Expand(x, np.maximum(sizes, 1)), zeros, zeros, empty_axes)
 
 
+@repairs("Range", when=lambda node: any(value is not None and value.shape for value in node.inputs))
+def _range(*bounds: Tensor, **attributes: int) -> Tensor:
+    """It takes a vector of one for a scalar, as exporters do, unless all of the bounds are constants."""
+    return op.Range(*(bound.reshape([]) for bound in bounds), **attributes)
+
+
 def _counts_axes_from_the_end(node: ir.Node) -> bool:
     x = node.inputs[0]
     axes = small_constant(input_of(node, 1))
