@@ -65,6 +65,8 @@ def convert(
     """Convert a model to another format."""
     mode = _lossy_mode(float16, quantize, calibration, max_error)
     to = destinations(src, calibration, preparing["tokenizer"]).model(dst, to)
+    if mode == "int4" and to == "tflite":
+        raise gp.Unsupported("A TFLite file would hold these 4-bit blocks as float32; use --quantize dynamic")
     graph = gp.load(src, **part, checks=not strip_checks)
     if dequantize:
         graph = gp.dequantize(graph)

@@ -224,4 +224,5 @@ def test_the_command_says_what_it_measured_and_on_what(run, rng):
     assert re.search(r"198.1 kB before, 5\d\.\d kB after", printed)
     assert re.search(r"on 8 examples held out from calibration: 0\.0\d+ in 'y'", printed)
     assert "on random inputs" in run("convert", source, "h.onnx", "--float16").output
+    assert "4-bit" in run("convert", source, "m.tflite", "--quantize", "int4", status=1).output
     assert "go with" in run("convert", source, "x.onnx", "--max-error", "0.1", status=2).output
