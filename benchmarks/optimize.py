@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from compression import milliseconds, session_of
 
-MODELS = ["resnet18", "mobilenetv2", "efficientnet_b0", "minilm", "distilbert"]
+MODELS = ["resnet18", "mobilenetv2", "minilm", "distilbert"]
 TOOLS = {"graphport": ["graphport", "convert", "--optimize"], "onnxsim": ["onnxsim"], "onnxslim": ["onnxslim"]}
 
 
