@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphport.compression.calibration import calibrate
 from graphport.compression.examples import Batch
 from graphport.compression.layers import Layer, find_layers
-from graphport.ir import Array, Graph, Tensor, op, values
+from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values
 from graphport.ir.rewrite import inputs_of, rewrite
 from graphport.ir.rules import op_set
 from graphport.passes.patterns import scalar
@@ -39,7 +39,7 @@ class _Stream:
 
 
 def equalize(graph: Graph, batches: Sequence[Batch]) -> None:
-    """In place. The graph computes what it did."""
+    """In place. The graph computes what it did, and a tensor `x` that is now scaled is called `x/equalized`."""
     streams = [stream for stream in _streams(graph) if stream.is_closed and stream.readers]
     inputs = {layer.input: 1 for stream in streams for layer in stream.readers}
     spreads = calibrate(graph, batches, inputs).spreads
@@ -51,6 +51,9 @@ def equalize(graph: Graph, batches: Sequence[Batch]) -> None:
         gains = np.maximum(fullness, 1 / _MOST_GAIN) ** np.float32(-power)
         _scale_layers(stream, gains)
         gains_of |= dict.fromkeys(stream.tensors, gains)
+    names = GraphBuilder(graph).value_names
+    for value in gains_of:
+        value.name = names.new(f"{value.name}/equalized")
     rewrite(graph, lambda node: _scaled_clip(node, gains_of.get(node.outputs[0])))
 
 

@@ -10,7 +10,6 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
 from graphport.compression.layers import Layer
