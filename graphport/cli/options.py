@@ -59,7 +59,8 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]
     if not all("=" in text for text in given):
         raise click.BadParameter("write it as NAME=1,?,224")
     try:
-        return {name.strip(): parse_sizes(sizes) for name, _, sizes in (text.rpartition("=") for text in given)}
+        pairs = [text.rsplit("=", 1) for text in given]
+        return {name.strip(): parse_sizes(sizes) for name, sizes in pairs}
     except gp.InvalidInput as error:
         raise click.BadParameter(str(error)) from None
 

@@ -48,7 +48,8 @@ class Tokens(Lazy):
 
 def tokenized(texts: Sequence[Text], tokenizer: str, ports: Sequence[Port], is_ragged: bool) -> dict[str, Tokens]:
     """`tokenizer` is the text of a tokenizer.json. With `is_ragged`, consecutive batches may differ in width."""
-    roles = {port.name: role for port in ports if (role := _role(port))}
+    guessed = {port.name: _role(port) for port in ports}
+    roles = {name: role for name, role in guessed.items() if role}
     if list(roles.values()).count("ids") != 1:
         raise InvalidInput(f"No input is clearly for token ids; the model takes {'; '.join(map(str, ports))}")
     fixed = [port.shape[1] for port in ports if port.name in roles and port.shape and isinstance(port.shape[1], int)]

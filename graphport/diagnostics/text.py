@@ -32,6 +32,7 @@ OP_LISTS = {
 }
 
 _SLOWEST = 10
+_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 def as_json(result: object, **more: object) -> str:
@@ -41,7 +42,7 @@ def as_json(result: object, **more: object) -> str:
         if isinstance(item, np.dtype):
             return values.dtype_name(item)
         fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        return ({"ok": item.ok} if hasattr(item, "ok") else {}) | fields
+        return {"ok": item.ok, **fields} if hasattr(item, "ok") else fields
 
     fields = result if isinstance(result, dict) else plain(result)
     return json.dumps(fields | more, default=plain, indent=2)
@@ -64,7 +65,8 @@ def summary(model: Summary) -> str:
     sections = [table((f"{key}:", value) for key, value in facts.items() if value)]
     sections += [_section("Inputs", map(str, model.inputs)), _section("Outputs", map(str, model.outputs))]
     for key, (inputs, outputs) in model.signatures.items():
-        sections.append(_section(f"Signature {key}", [*(f"in   {p}" for p in inputs), *(f"out  {p}" for p in outputs)]))
+        ports = [f"in   {port}" for port in inputs] + [f"out  {port}" for port in outputs]
+        sections.append(_section(f"Signature {key}", ports))
     counts = table((op, f"{count:,}") for op, count in model.ops.most_common())
     return "\n\n".join([*sections, _section(f"Ops ({model.ops.total():,} nodes)", counts.splitlines())])
 
@@ -75,13 +77,16 @@ def report(found: Report, subject: str) -> str:
         return f"{subject}: OK"
     nodes: dict[tuple[str, str, str | None], list[str]] = {}
     for problem in found.problems:
-        nodes.setdefault((problem.code, problem.message, problem.op), []).extend(
-            [repr(problem.node)] * (problem.node is not None)
-        )
-    lines = [f"{subject}: {len(found.problems)} problem{'s' * (len(found.problems) > 1)}"]
+        names = nodes.setdefault((problem.code, problem.message, problem.op), [])
+        if problem.node is not None:
+            names.append(repr(problem.node))
+    noun = "problems" if len(found.problems) > 1 else "problem"
+    lines = [f"{subject}: {len(found.problems)} {noun}"]
     for (code, message, op), names in nodes.items():
         lines.append(f"{code}: {message}")
-        lines += [f"  at {op} node{'s' * (len(names) > 1)} {', '.join(names)}"] if names else []
+        if names:
+            noun = "nodes" if len(names) > 1 else "node"
+            lines.append(f"  at {op} {noun} {', '.join(names)}")
     return "\n".join(lines)
 
 
@@ -155,7 +160,9 @@ def catalog(found: Mapping[str, Any]) -> str:
 
 
 def on_export(op: Mapping[str, Any]) -> str:
-    return "NoOpNameFound, or --lower" if op["backprop"] else "lowered" if op["lowers"] else "no ONNX form of its own"
+    if op["backprop"]:
+        return "NoOpNameFound, or --lower"
+    return "lowered" if op["lowers"] else "no ONNX form of its own"
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -165,8 +172,10 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 
 def size(count: float) -> str:
-    unit = min((len(f"{count:.0f}") - 1) // 3, 4)
-    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+    digits = len(f"{count:.0f}")
+    power = min((digits - 1) // 3, len(_UNITS) - 1)
+    decimals = 1 if power else 0
+    return f"{count / 1000**power:.{decimals}f} {_UNITS[power]}"
 
 
 def _section(heading: str, lines: Iterable[str]) -> str:

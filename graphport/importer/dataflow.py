@@ -12,6 +12,7 @@ from graphport.importer.driver import Driver, Failed, Value, pass_on_failure
 from graphport.importer.program import Input, Node, Program, Stored
 from graphport.importer.selection import Selection
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, constant, values
+from graphport.ir.builder import give_default
 from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.ir.rules import Rule, RuleTable
@@ -81,7 +82,7 @@ class DataflowDriver(Driver):
         if stored not in self._stored:
             self._stored[stored] = weight = self.builder.weight(stored.name, stored.array)
             if stored.trainable is not None:
-                weight.value.metadata_props["trainable"] = str(stored.trainable).lower()
+                values.set_trainable(weight.value, stored.trainable)
         return self._stored[stored]
 
     # What a format may override
@@ -194,9 +195,7 @@ class DataflowDriver(Driver):
 def input_with_default(builder: GraphBuilder, name: str, default: Array) -> Tensor:
     """An input that need not be fed, such as a model's state."""
     fed = builder.input(name, default.dtype, default.shape)
-    fed.value.const_value = values.stored(default)
-    fed.value.metadata_props["trainable"] = "false"
-    builder.model.graph.register_initializer(fed.value)
+    give_default(fed, default)
     return fed
 
 

@@ -10,6 +10,9 @@ from graphport.errors import InvalidInput
 
 Sizes = Sequence[int | str | None]
 
+_TENSOR_WITH_SIZES = re.compile(r"(.+:\d+)\[([-?\w, ]*)\]")
+_NAME_WITH_SIZES = re.compile(r"(.+)\[([-?\d ]+,[-?\d, ]+)\]")  # at least two, since "x[0]" may be a name
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -33,25 +36,31 @@ class Selection:
         tag: str | None,
     ) -> Selection:
         """From a caller's arguments, where one name may stand for a list and an input may be `name:0[1,224,224,3]`."""
-        inputs, outputs = ([names] if isinstance(names, str) else names for names in (inputs, outputs))
+        if isinstance(inputs, str):
+            inputs = [inputs]
+        if isinstance(outputs, str):
+            outputs = [outputs]
         if outputs is not None and not outputs:
             raise InvalidInput("At least one output is needed")
         fixed = dict(shapes or {})
         names = []
         for spelling in inputs or ():
-            match = re.fullmatch(r"(.+:\d+)\[([-?\w, ]*)\]", spelling) or re.fullmatch(
-                r"(.+)\[([-?\d ]+,[-?\d, ]+)\]", spelling
-            )
+            match = _TENSOR_WITH_SIZES.fullmatch(spelling) or _NAME_WITH_SIZES.fullmatch(spelling)
             names.append(match[1] if match else spelling)
             if match:
                 fixed[match[1]] = parse_sizes(match[2])
-        fixed = {name: [None if isinstance(n, int) and n < 0 else n for n in sizes] for name, sizes in fixed.items()}
+        fixed = {name: _without_negatives(sizes) for name, sizes in fixed.items()}
         return cls(None if inputs is None else names, outputs, fixed, signature, tag)
 
     def whole(self) -> Selection:
         """The same model, from its own inputs to its own outputs."""
         shapes = {name: sizes for name, sizes in self.shapes.items() if name not in (self.inputs or ())}
         return replace(self, inputs=None, outputs=None, shapes=shapes)
+
+
+def _without_negatives(sizes: Sizes) -> Sizes:
+    """A negative size means an unknown one."""
+    return [None if isinstance(size, int) and size < 0 else size for size in sizes]
 
 
 def parse_sizes(text: str) -> Sizes:

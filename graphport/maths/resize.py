@@ -149,7 +149,8 @@ def area(x: Tensor, size: Tensor, alignment: Alignment = Alignment.HALF_PIXEL) -
     """Each new pixel is the mean of what it covers."""
     rows, columns = _stretches(x.dims(1, 3), size, alignment)
     totals = _overlaps(rows).forward(_overlaps(columns).forward(x, columns.axis), rows.axis)
-    height, width = (where(stretch.step > 0, stretch.step, 1) for stretch in (rows, columns))
+    height = where(rows.step > 0, rows.step, 1)
+    width = where(columns.step > 0, columns.step, 1)
     return totals * (1 / (height * width)).astype(x.dtype)
 
 

@@ -114,7 +114,9 @@ def _bounds(size: Tensor, start: Size | None, stop: Size | None, step: Size) -> 
     if step == 0:
         raise InvalidModel("a slice's stride cannot be 0")
     if isinstance(step, int) and step > 0:
-        return 0 if start is None else start, _END if stop is None else stop
+        first = 0 if start is None else start
+        beyond = _END if stop is None else stop
+        return first, beyond
     is_forward = index(step) > 0
     # Going backwards, onnxruntime takes the largest int to mean "to the front".
     end = where(is_forward, _END, -_END) if stop is None else op.Min(index(stop), 2**31 - 2)

@@ -29,7 +29,8 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Arra
 
 
 def _trilu(x: Array, k: Array | None = None, upper: int = 1) -> Array:
-    return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
+    diagonal = 0 if k is None else k.item()
+    return np.triu(x, diagonal) if upper else np.tril(x, diagonal)
 
 
 def _norm(x: Array, axes: Array | None = None, **attributes: int) -> Array | None:

@@ -58,21 +58,25 @@ def _carried_back(node: ir.Node, axis: int) -> tuple[ir.Node, int, int]:
     least = _least_input(node, axis, 1)
     while True:
         value = node.inputs[position]
-        source = value and value.producer()
+        source = None if value is None else value.producer()
         if source is None or source.graph is not node.graph:
             return node, position, least
         if _has_plain_window(source):
-            node, position, least = source, 0, _least_input(source, axis, least)
+            node = source
+            position = 0
+            least = _least_input(source, axis, least)
             continue
         size = _shape(value)[axis]
         alike = [k for k, x in enumerate(source.inputs) if _shape(x)[axis : axis + 1] == (size,)]
         if not alike or source.op_type == "Transpose":
             return node, position, least
-        node, position = source, alike[0]
+        node = source
+        position = alike[0]
 
 
 def _has_plain_window(node: ir.Node) -> bool:
-    if node.domain or node.op_type not in ("Conv", *_POOLS) or node.attributes.get_int("ceil_mode", 0):
+    rounds_up = node.attributes.get_int("ceil_mode", 0)
+    if node.domain or node.op_type not in ("Conv", *_POOLS) or rounds_up:
         return False
     return bool(_shape(node.inputs[0]) and _kernel(node))
 
@@ -99,4 +103,6 @@ def _kernel(node: ir.Node) -> list[int]:
 
 
 def _shape(value: ir.Value | None) -> tuple[int | str, ...]:
-    return (value and values.shape_of(value)) or ()
+    if value is None:
+        return ()
+    return values.shape_of(value) or ()

@@ -34,22 +34,24 @@ def open_source(path: Path, format: str, tag: str | None = None) -> Source:
 def saved_model_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    if file := _file_in(path):
+    file = _file_in(path)
+    if file is not None:
         return file
-    versions = sorted((int(f.name), f) for f in path.iterdir() if f.name.isdecimal() and f.is_dir() and _file_in(f))
+    inner_models = [entry for entry in path.iterdir() if entry.is_dir() and _file_in(entry)]
+    versions = [folder for folder in inner_models if folder.name.isdecimal()]
     if versions:
-        log.info("Took version %s, the highest of %d in %s", versions[-1][1].name, len(versions), path)
-        return saved_model_file(versions[-1][1])
-    models = sorted(f.name for f in path.iterdir() if f.suffix in (".meta", ".pb") or (f.is_dir() and _file_in(f)))
-    advice = f"; did you mean {path / models[-1]}?" if models else ""
+        newest = max(versions, key=lambda folder: (int(folder.name), folder))
+        log.info("Took version %s, the highest of %d in %s", newest.name, len(versions), path)
+        return saved_model_file(newest)
+    graph_files = [entry for entry in path.iterdir() if entry.suffix in (".meta", ".pb")]
+    names = [entry.name for entry in inner_models + graph_files]
+    advice = f"; did you mean {path / max(names)}?" if names else ""
     raise InvalidModel(f"The folder holds no saved_model.pb or saved_model.pbtxt, so it is not a SavedModel{advice}")
 
 
 def _file_in(folder: Path) -> Path | None:
-    files = sorted(
-        file for file in folder.iterdir() if file.name.lower() in formats.SAVED_MODEL_FILES and file.is_file()
-    )
-    return files[0] if files else None
+    files = [file for file in folder.iterdir() if file.name.lower() in formats.SAVED_MODEL_FILES and file.is_file()]
+    return min(files, default=None)
 
 
 def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
@@ -57,7 +59,7 @@ def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
         raise InvalidModel("The SavedModel holds no graph")
     if tag is None and len(metas) == 1:
         return metas[0]
-    wanted = set(filter(None, ("serve" if tag is None else tag).split(",")))
+    wanted = {"serve"} if tag is None else set(tag.split(",")) - {""}
     for meta in metas:
         if set(meta.meta_info_def.tags) == wanted:
             return meta

@@ -159,7 +159,7 @@ def _count(records: _Records) -> Tensor:
 
 def announce_features(graph: Graph) -> None:
     for records in record_inputs(graph).values():
-        keys = [feature.key + " (optional)" * feature.is_optional for feature in records.features]
+        keys = [f"{feature.key} (optional)" if feature.is_optional else feature.key for feature in records.features]
         listed = ", ".join(keys[:_LISTED])
         if len(keys) > _LISTED:
             listed += f" and {len(keys) - _LISTED} more"

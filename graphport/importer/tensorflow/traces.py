@@ -57,8 +57,9 @@ def _traces(saved: Message, objects: Message) -> list[Trace]:
     else:
         names = [saved.bare_concrete_function.concrete_function_name]
         spec = saved.bare_concrete_function.function_spec
-    if missing := [name for name in names if name not in objects.concrete_functions]:
-        raise InvalidModel(f"The function {missing[0]!r} is not in the file")
+    for name in names:
+        if name not in objects.concrete_functions:
+            raise InvalidModel(f"The function {name!r} is not in the file")
     return [_trace(name, objects.concrete_functions[name], spec) for name in names]
 
 
@@ -67,7 +68,8 @@ def _trace(function: str, concrete: Message, spec: Message) -> Trace:
     signature = concrete.canonicalized_input_signature.tuple_value.values
     if len(signature) != 2:
         raise InvalidModel(f"The function {function!r} has no signature")
-    positional, keywords = (dict(_children(part)) for part in signature)
+    positional = dict(_children(signature[0]))
+    keywords = dict(_children(signature[1]))
     names = [*parameters, *(f"args_{number}" for number in range(len(positional)))]
     given = dict(zip(names, positional.values())) | keywords
 
@@ -117,7 +119,7 @@ def _tensors(name: str, value: Message, is_top: bool = True) -> Iterator[tuple[s
         raise Unsupported(f"{name!r} is a {kind}; save the model with a signature of dense tensors")
     for key, child in _children(value):
         is_key = is_top and not key.isdecimal()
-        yield from _tensors(key if is_key else f"{name}_{key}", child, False)
+        yield from _tensors(key if is_key else f"{name}_{key}", child, is_top=False)
 
 
 def _children(value: Message) -> list[tuple[str, Message]]:

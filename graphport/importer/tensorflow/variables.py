@@ -71,7 +71,7 @@ class Saved(Deferred):
         array = self.array()
         name = self.variable.name if self.variable else self.key
         declared = self.variable.shape if self.variable else None
-        if declared and (len(declared) != array.ndim or any(a not in (b, None) for a, b in zip(declared, array.shape))):
+        if declared and not dims.may_equal(declared, array.shape):
             raise InvalidModel(
                 f"the variable {name!r} has the shape {dims.show(declared)}, but the checkpoint's {list(array.shape)}"
             )
@@ -79,10 +79,19 @@ class Saved(Deferred):
 
     def _slices(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
         *whole, extents = self.part.split(" ")
-        bounds = [extent.split(",") for extent in extents.split(":")]
-        valid = all(pair == ["-"] or (len(pair) == 2 and all(map(str.isdecimal, pair))) for pair in bounds)
-        if whole != [str(size) for size in shape] or len(bounds) != len(shape) or not valid:
+        slices = [_slice_of(extent) for extent in extents.split(":")]
+        if whole != [str(size) for size in shape] or len(slices) != len(shape) or None in slices:
             raise InvalidModel(
                 f"the slice {self.part!r} does not fit the checkpoint's {self.key!r} of shape {list(shape)}"
             )
-        return tuple(slice(None) if pair == ["-"] else slice(int(pair[0]), sum(map(int, pair))) for pair in bounds)
+        return tuple(filter(None, slices))
+
+
+def _slice_of(extent: str) -> slice | None:
+    """From "START,LENGTH", or "-" for a whole axis. None for anything else."""
+    if extent == "-":
+        return slice(None)
+    start, _, length = extent.partition(",")
+    if not start.isdecimal() or not length.isdecimal():
+        return None
+    return slice(int(start), int(start) + int(length))

@@ -247,9 +247,10 @@ def order_by(inputs: Sequence[Tensor], axis: int, is_less: Computation) -> Tenso
     size = like.dim(axis)
     places = arange(size)
     # Each merge first pairs the places that mirror each other in a block, then those at half the distance, and so on.
-    masks = [
-        mask for level in range(31) for mask in (2 ** (level + 1) - 1, *(2**bit for bit in reversed(range(level))))
-    ]
+    masks = []
+    for level in range(31):
+        masks.append(2 ** (level + 1) - 1)
+        masks += [2**bit for bit in reversed(range(level))]
     levels = (constant(2 ** np.arange(31)) < size).astype(np.int64).sum()
 
     def precedes(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -35,7 +35,9 @@ def expand_contrib(graph: Graph) -> None:
             is_stale = True
             return results
         # ONNX could infer nothing after a fused op, and the next one needs to know its inputs.
-        return repeat(node, inputs_of(node)) if is_stale and not node.domain and node.inputs else None
+        if is_stale and not node.domain and node.inputs:
+            return repeat(node, inputs_of(node))
+        return None
 
     rewrite(graph, rule)
     analyze(graph)
@@ -51,6 +53,9 @@ def _expanded(node: ir.Node) -> Results | None:
     if any(value is not None and value.type is None for value in node.inputs):
         return None
     results = call(EXPANSIONS[node.op_type], node)
-    given = [] if results is None else as_list(results)
-    used = [index for index, value in enumerate(node.outputs) if values.is_used(value)]
-    return given if given and all(index < len(given) and given[index] is not None for index in used) else None
+    if results is None:
+        return None
+    given = as_list(results)
+    computed = {index for index, result in enumerate(given) if result is not None}
+    used = {index for index, value in enumerate(node.outputs) if values.is_used(value)}
+    return given if used <= computed else None

@@ -38,7 +38,8 @@ def attention(
     results = multi_head_attention(q, k, v, None, mask, attention_bias, *pasts, num_heads=num_heads, **attributes)
     assert results is not None
     y, k, v = results
-    return [y, stack([k, v]) if len(set(qkv_hidden_sizes)) < 2 else None]
+    have_one_width = len(set(qkv_hidden_sizes)) < 2
+    return [y, stack([k, v]) if have_one_width else None]
 
 
 def multi_head_attention(
@@ -75,7 +76,9 @@ def multi_head_attention(
     if mask is not None:
         scores += (~_visible(mask, q.dim(0), k.dim(2))).astype(q.dtype) * mask_filter_value
     if unidirectional:
-        scores = _hidden_unless(arange(k.dim(2)) <= arange(k.dim(2) - q.dim(2), k.dim(2))[:, None], scores)
+        key_positions = arange(k.dim(2))
+        query_positions = arange(k.dim(2) - q.dim(2), k.dim(2))
+        scores = _hidden_unless(key_positions <= query_positions[:, None], scores)
     return [_joined(op.Softmax(scores) @ v), k, v]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from graphport.ir import Tensor, arange, channels_first, channels_last, full, op
 from graphport.ir.rules import RuleFunction
 from graphport.maths.normalization import rms_norm
+from graphport.maths.windows import Layout
 
 # The attributes that each fused activation takes, in the order of its parameters.
 _ACTIVATIONS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Relu": (), "Sigmoid": (), "Tanh": ()}
@@ -59,13 +60,12 @@ def embed_layer_norm(
 
 
 def group_norm(
-    x: Tensor, gamma: Tensor, beta: Tensor, *, groups: int, activation: int, epsilon: float = 1e-5, **layout: int
+    x: Tensor, gamma: Tensor, beta: Tensor, *, groups: int, activation: int, epsilon: float = 1e-5, **flags: int
 ) -> Tensor:
-    last = layout.get("channels_last", 1)
+    layout = Layout.CHANNELS_LAST if flags.get("channels_last", 1) else Layout.CHANNELS_FIRST
     gamma = gamma.astype(x.dtype)
     beta = beta.astype(x.dtype)
-    y = op.GroupNormalization(channels_first(x) if last else x, gamma, beta, num_groups=groups, epsilon=epsilon)
-    y = channels_last(y) if last else y
+    y = layout.leave(op.GroupNormalization(layout.enter(x), gamma, beta, num_groups=groups, epsilon=epsilon))
     return y * op.Sigmoid(y) if activation else y
 
 

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.ir import Array, Tensor, constant, op, where
+from graphport.ir.rules import RuleFunction
 from graphport.maths.integers import bias_scale, dequantized
 from graphport.maths.windows import Layout
 from graphport.passes.contrib.attention import attention
@@ -23,12 +24,14 @@ from graphport.passes.freeze import derived
 def _between(function: Callable[..., Tensor], count: int, /, *inputs: Any, **attributes: Any) -> Tensor:
     """An op on `count` quantized tensors, after which come the scale and zero point of its result."""
     operands = [dequantized(*inputs[start : start + 3]) for start in range(0, 3 * count, 3)]
-    scale, zero_point = [*inputs[3 * count :], None][:2]
-    zero_point = constant(0, inputs[0].dtype) if zero_point is None else zero_point
+    scale, *rest = inputs[3 * count :]
+    zero_point = rest[0] if rest else None
+    if zero_point is None:
+        zero_point = constant(0, inputs[0].dtype)
     return op.QuantizeLinear(function(*operands, **attributes), scale, zero_point)
 
 
-def _pool(op_type: str, x: Tensor, *, channels_last: int = 0, **attributes: Any) -> Tensor:
+def _pool(op_type: str, x: Tensor, *, channels_last: int = 0, **attributes: object) -> Tensor:
     layout = Layout.CHANNELS_LAST if channels_last else Layout.CHANNELS_FIRST
     return layout.leave(getattr(op, op_type)(layout.enter(x), **attributes))
 
@@ -75,15 +78,30 @@ def dynamic_matmul(
     return plus(dequantized(*op.DynamicQuantizeLinear(x)) @ dequantized(w, scale, zero_point), bias)
 
 
-def matmul_to_float(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *more: Tensor | None) -> Tensor:
-    a_zero, b_zero, bias = [*more, None, None, None][:3]
+def matmul_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
     return plus(dequantized(a, a_scale, a_zero, axis=-2) @ dequantized(b, b_scale, b_zero), bias)
 
 
 def quantized_attention(
-    x: Tensor, w: Tensor, bias: Tensor, x_scale: Tensor, w_scale: Tensor, *more: Tensor | None, **attributes: Any
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    **attributes: Any,
 ) -> list[Tensor | None] | None:
-    mask, x_zero, w_zero, past = [*more, None, None, None, None][:4]
     return attention(dequantized(x, x_scale, x_zero), dequantized(w, w_scale, w_zero), bias, mask, past, **attributes)
 
 
@@ -104,10 +122,19 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Any, **attributes: Any) -> tupl
 
 
 def matmul_n_bits(
-    x: Tensor, packed: Tensor, scales: Tensor, *more: Tensor | None, K: int, N: int, block_size: int, bits: int = 4
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
 ) -> Tensor | None:
     """The weights are [N, blocks, bytes], and the zero points are packed like them unless they are floats."""
-    zero_points, groups, bias = [*more, None, None, None][:3]
     if packed.known is None or groups is not None or (zero_points is not None and zero_points.known is None):
         return None
     blocks = -(-K // block_size)
@@ -153,7 +180,7 @@ def _zero_points(packed: Tensor | None, shape: Any, bits: int) -> Array:
     return _unpacked(packed.known.reshape(*shape[:-1], -1), bits)[..., : shape[-1]]
 
 
-EXPANSIONS: dict[str, Callable[..., Any]] = {
+EXPANSIONS: dict[str, RuleFunction] = {
     "DequantizeLinear": lambda *inputs, axis=1: op.DequantizeLinear(*inputs, axis=axis),
     "DynamicQuantizeLSTM": lstm,
     "DynamicQuantizeMatMul": dynamic_matmul,

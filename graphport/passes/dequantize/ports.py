@@ -20,7 +20,7 @@ def real_inputs(graph: Graph) -> dict[ir.Value, Grid]:
         builder.seek(next(iter(main), None))
         for index, old in enumerate(list(main.inputs)):
             ahead = _grid_ahead(old, _MOST_MOVES)
-            arrays = ahead and ahead.uniform_arrays()
+            arrays = None if ahead is None else ahead.uniform_arrays()
             if not ahead or not arrays or old.is_graph_output() or Tensor(old).dtype.itemsize > 2:
                 continue
             scale, zero_point = arrays

@@ -156,7 +156,7 @@ def _explicit(
     shape: Sequence[int], kernel: Sequence[int], *, strides: Sequence[int], padding: Padding, dilations: Sequence[int]
 ) -> Movement:
     pads = explicit_pads(padding, shape[1:-1], kernel, strides, dilations)
-    return Movement(strides=strides, pads=pads, dilations=dilations)
+    return Movement(strides=strides, pads=cast(Sequence[int], pads), dilations=dilations)  # as all sizes are known
 
 
 def _require_groups(channels: int, each: int, groups: int) -> None:

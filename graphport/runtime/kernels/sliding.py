@@ -199,7 +199,8 @@ def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input:
 
 
 def _cut(size: int, parts: int) -> list[slice]:
-    return [slice(*bounds) for bounds in pairwise(size * part // parts for part in range(parts + 1))]
+    edges = [size * part // parts for part in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def _band(sliding: Sliding, images: slice, band: slice, of_input: bool) -> Piece:

@@ -110,7 +110,8 @@ def pop_back(elements: TensorList, element_shape: Tensor, *, importer: Importer)
 
 @tf_rule("TensorListResize")
 def resize(elements: TensorList, size: Tensor) -> TensorList:
-    return (elements if elements.is_blank else elements.settled()).resized(size)
+    whole = elements if elements.is_blank else elements.settled()
+    return whole.resized(size)
 
 
 @tf_rule("TensorListStack")
@@ -148,7 +149,8 @@ def scatter_into(elements: TensorList, x: Tensor, indices: Tensor) -> TensorList
 def concatenate(
     elements: TensorList, shape: Tensor | None = None, *_: Tensor, element_shape: Shape = None, importer: Importer
 ) -> tuple[Tensor, Tensor]:
-    return _exact(elements, importer).declaring(element_shape if shape is None else _declared(shape)).concatenated()
+    declared = element_shape if shape is None else _declared(shape)
+    return _exact(elements, importer).declaring(declared).concatenated()
 
 
 @tf_rule("TensorListSplit")
