@@ -207,3 +207,11 @@ def test_dropout_in_training_drops(tmp_path):
     proto = model_of("d = Dropout(x, half, training) y = Abs(d)", feeds, half=np.float32(0.5), training=True)
     for got in results(proto, feeds, tmp_path):
         assert set(got) == {0, 2}
+
+
+def test_a_dense_layer_on_int8_of_fixed_sizes_loads(tmp_path):
+    body = "a = DequantizeLinear(x, half, zero) product = MatMul(a, w) y = Add(product, b)"
+    weights = {"half": np.float32(0.5), "zero": np.int8(3), "w": np.ones((4, 3), "f"), "b": np.ones(3, "f")}
+    gp.save(gp.load(model(f"g (int8[1, 2, 4] x) => (float[1, 2, 3] y) {{ {body} }}", **weights)), tmp_path / "m.onnx")
+    x = np.arange(8, dtype=np.int8).reshape(1, 2, 4)
+    np.testing.assert_array_equal(stock(tmp_path / "m.onnx", {"x": x})["y"], (x - 3) / 2 @ weights["w"] + 1)

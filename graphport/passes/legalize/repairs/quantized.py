@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, full, op, values
+from graphport.ir import Tensor, dims, full, op, values
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
@@ -115,8 +115,18 @@ def _spreads_int8(node: ir.Node) -> bool:
         return False
     if small_constant(node.inputs[1], 1) is None:
         return False
+    if any(map(_becomes_a_reshaped_gemm, node.outputs[0].consumers())):
+        return True
     moved = [user.outputs[0] for user in node.outputs[0].consumers() if user.op_type in _MOVERS]
     return any({user.op_type for user in value.consumers()} != {"QuantizeLinear"} for value in moved)
+
+
+def _becomes_a_reshaped_gemm(node: ir.Node) -> bool:
+    """Its optimizer flattens the input of a MatMul with a bias, if the sizes are fixed."""
+    if node.op_type != "MatMul" or [user.op_type for user in node.outputs[0].consumers()] != ["Add"]:
+        return False
+    x, w = (operand.known_shape or () for operand in inputs_of(node))
+    return len(x) not in (0, 2) and len(w) == 2 and dims.is_static(x)
 
 
 @repairs("DequantizeLinear", when=_spreads_int8)
