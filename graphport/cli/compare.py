@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import graphport as gp
+from graphport.cli.data import prepares_data
 from graphport.cli.options import (
     PATH,
     Part,
@@ -26,6 +27,7 @@ from graphport.cli.printing import say
 @click.argument("other", type=PATH, required=False)
 @reads_model
 @data_option
+@prepares_data
 @seed_option
 @click.option("--rtol", type=click.FloatRange(min=0), default=1e-3, show_default=True, help="Relative tolerance.")
 @click.option("--atol", type=click.FloatRange(min=0), default=1e-4, show_default=True, help="Absolute tolerance.")
@@ -39,6 +41,7 @@ def compare(
     other: Path | None,
     part: Part,
     data: Sequence[str],
+    preparing: dict[str, Any],
     reference: str | None,
     as_json: bool,
     **options: Any,
@@ -49,6 +52,7 @@ def compare(
     """
     from graphport import arrays
     from graphport.datasets import inputs
+    from graphport.datasets.reader import Preparation
     from graphport.diagnostics import text
     from graphport.diagnostics.compare import counterpart, is_data
     from graphport.diagnostics.reference import TensorFlow
@@ -63,6 +67,7 @@ def compare(
     graph = gp.load(model, **part)
     runner = TensorFlow(model, part["format"], part["signature"], part["tag"]) if reference else None
     second = graph if other is None else counterpart(other, part)
-    comparison = gp.compare(graph, second, arrays.loaded(inputs.gather(data, graph)), reference=runner, **options)
+    feeds = arrays.loaded(inputs.gather(data, graph, Preparation.of(graph, **preparing)))
+    comparison = gp.compare(graph, second, feeds, reference=runner, **options)
     say(text.as_json(comparison) if as_json else text.comparison(comparison))
     sys.exit(0 if comparison.ok else 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -65,8 +65,9 @@ def difference(name: str, expected: object, actual: object, tolerance: Tolerance
         return Difference(name, False, mismatch="one holds strings and the other numbers")
     if wanted.dtype.kind in "fc" or found.dtype.kind in "fc":
         return _of_floats(name, wanted, found, tolerance)
-    if wanted.dtype.kind in "iu" and wanted.itemsize <= 2 and tolerance.max_error is not None:  # quantized scores
-        return _of_floats(name, wanted.astype(np.float32), found.astype(np.float32), tolerance)
+    if wanted.dtype.kind in "iu" and wanted.itemsize <= 2:  # quantized scores, which are often a step apart
+        exactly = replace(tolerance, rtol=0, atol=0)
+        return _of_floats(name, wanted.astype(np.float32), found.astype(np.float32), exactly)
     differing = int(np.count_nonzero(wanted != found))
     allowed = (tolerance.max_error or 0) * wanted.size  # labels have no size, so the error is the share that differs
     return Difference(name, differing <= allowed, differing=differing, size=wanted.size)

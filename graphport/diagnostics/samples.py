@@ -97,17 +97,22 @@ def _factors(product: str) -> list[str]:
     return [factor.strip() for factor in product.split("*")]
 
 
-def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int) -> Array:
+def _sample(rng: np.random.Generator, port: Port, shape: list[int], table_size: int | None) -> Array:
     assert port.dtype is not None
     if port.dtype == values.STRING:
         return np.asarray(rng.choice(_WORDS, shape), object)
     if "mask" in port.name.lower():
         return _padding_mask(rng, shape).astype(port.dtype)
+    if table_size is not None:  # Keras takes ids as floats too
+        largest = np.iinfo(port.dtype).max if port.dtype.kind in "iu" else table_size
+        return rng.integers(min(table_size, largest + 1), size=shape).astype(port.dtype)
     if port.dtype.kind == "c":
         return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), port.dtype)
     if values.is_float(port.dtype):
         return rng.standard_normal(shape, np.float32).astype(port.dtype)
-    return rng.integers(256 if port.dtype == np.uint8 else table_size, size=shape).astype(port.dtype)
+    if port.dtype in (np.int8, np.uint8):  # pixels, or a quantized model's steps
+        return rng.integers(256, size=shape).astype(port.dtype)
+    return rng.integers(2, size=shape).astype(port.dtype)  # only 0 and 1 are likely to be valid
 
 
 def _padding_mask(rng: np.random.Generator, shape: list[int]) -> Array:
@@ -120,8 +125,8 @@ def _padding_mask(rng: np.random.Generator, shape: list[int]) -> Array:
     return np.arange(shape[-1]) < lengths
 
 
-def _table_size(value: ir.Value) -> int:
-    """How many rows the tables have that an input indexes. Otherwise only 0 and 1 are likely to be valid."""
+def _table_size(value: ir.Value) -> int | None:
+    """How many rows the tables have that an input indexes, if it indexes any."""
     sizes = []
     pending = [value]
     while pending:
@@ -131,4 +136,4 @@ def _table_size(value: ir.Value) -> int:
             elif node.op_type == "Gather" and position == 1 and node.inputs[0] is not None:
                 shape = values.shape_of(node.inputs[0])
                 sizes += [shape[node.attributes.get_int("axis", 0)]] if shape else []
-    return min((size for size in sizes if isinstance(size, int) and size > 0), default=2)
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from tests.models import model, perceptron, saved, stock
 
@@ -202,3 +203,25 @@ def test_a_lossy_model_is_judged_by_its_rms_error(run, rng):
     assert output["cosine"] == pytest.approx(np.vdot(got, want) / np.linalg.norm(got) / np.linalg.norm(want), 1e-5)
     assert output["top1"] == np.mean(got.argmax(1) == want.argmax(1))
     assert report["layers"][0]["node"] == "dense1"
+
+
+def test_made_up_ids_fit_their_table_though_they_are_floats(run):
+    text = "g (float[64] ids) => (float[64] y) { rows = Cast<to = 7>(ids)  y = Gather(table, rows) }"
+    table = np.arange(20, dtype="f")
+    saved(model(text, table=table), "a.onnx")
+    saved(model(text, table=np.where(table == 10, 0, table)), "b.onnx")
+    assert "max error 10 " in run("compare", "a.onnx", "b.onnx", status=1).stdout
+
+
+def test_int8_is_tried_over_its_range_and_differs_by_steps(run):
+    saved(model("g (int8[256] x) => (int8[256] y) { y = Identity(x) }"), "a.onnx")
+    saved(model("g (int8[256] x) => (int8[256] y) { y = Clip(x, low) }", low=np.int8(-100)), "b.onnx")
+    assert "; max error" in run("compare", "a.onnx", "b.onnx", status=1).stdout
+
+
+def test_images_are_prepared_as_the_options_say(run):
+    Image.new("L", (4, 4), 51).save("gray.png")
+    saved(model("g (float[n, 4, 4, 1] x) => (float[n, 16] y) { y = Flatten(x) }"), "m.onnx")
+    np.savez("expected.npz", y=np.full((1, 16), 0.2, "f"))
+    run("compare", "m.onnx", "expected.npz", "-i", "gray.png", "--normalize", "unit")
+    assert "float32[1, 4, 4, 1]" in run("bench", "m.onnx", "-i", "gray.png", "--normalize", "unit").stdout
