@@ -14,10 +14,10 @@ import onnx_ir as ir
 from graphport.compression.calibration import calibrate
 from graphport.compression.examples import Batch
 from graphport.compression.layers import Layer, find_layers
-from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values
-from graphport.ir.rewrite import inputs_of, rewrite
+from graphport.ir import Array, Graph, GraphBuilder, values
+from graphport.ir.prune import prune
+from graphport.ir.rewrite import inputs_of
 from graphport.ir.rules import op_set
-from graphport.passes.patterns import scalar
 
 # Ops for which f(s · x) = s · f(x), with a positive s for each channel.
 _HOMOGENEOUS = op_set("AveragePool GlobalAveragePool GlobalMaxPool LeakyRelu MaxPool Relu")
@@ -43,18 +43,16 @@ def equalize(graph: Graph, batches: Sequence[Batch]) -> None:
     streams = [stream for stream in _streams(graph) if stream.is_closed and stream.readers]
     inputs = {layer.input: 1 for stream in streams for layer in stream.readers}
     spreads = calibrate(graph, batches, inputs).spreads
-    gains_of: dict[ir.Value, Array] = {}
+    names = GraphBuilder(graph).value_names
     for stream in streams:
         reaches = [spreads[layer.input].reach for layer in stream.readers]
         fullness = np.max([reach / max(reach.max(), 1e-30) for reach in reaches], 0)
         power = _DEPTHWISE_POWER if all(layer.is_depthwise for layer in stream.readers) else _POWER
         gains = np.maximum(fullness, 1 / _MOST_GAIN) ** np.float32(-power)
         _scale_layers(stream, gains)
-        gains_of |= dict.fromkeys(stream.tensors, gains)
-    names = GraphBuilder(graph).value_names
-    for value in gains_of:
-        value.name = names.new(f"{value.name}/equalized")
-    rewrite(graph, lambda node: _scaled_clip(node, gains_of.get(node.outputs[0])))
+        for value in stream.tensors:
+            value.name = names.new(f"{value.name}/equalized")
+    prune(graph.model.graph)
 
 
 def _streams(graph: Graph) -> Iterator[_Stream]:
@@ -107,15 +105,7 @@ def _scaled_inputs(node: ir.Node) -> list[ir.Value]:
         return [x.value, others[0].value] if is_alike else []
     if node.op_type in _FLATTENING:
         return [x.value] if set(x.shape[2:]) == {1} and shape[1:] == x.shape[1:2] else []
-    return [x.value] if node.op_type in _HOMOGENEOUS or _ceiling(node) is not None else []
-
-
-def _ceiling(node: ir.Node) -> float | None:
-    """The 6 of a ReLU6."""
-    if node.op_type != "Clip" or len(node.inputs) < 3:
-        return None
-    _, low, high = inputs_of(node)
-    return scalar(high) if scalar(low) == 0 else None
+    return [x.value] if node.op_type in _HOMOGENEOUS else []
 
 
 def _scale_layers(stream: _Stream, gains: Array) -> None:
@@ -140,12 +130,3 @@ def _set(layer: Layer, index: int, numbers: Array) -> None:
     layer.node.replace_input_with(index, new)
     graph.initializers.pop(str(new.name), None)
     graph.register_initializer(new)
-
-
-def _scaled_clip(node: ir.Node, gains: Array | None) -> Tensor | None:
-    ceiling = _ceiling(node)
-    if gains is None or ceiling is None:
-        return None
-    x = inputs_of(node)[0]
-    ceilings = (gains * ceiling).astype(np.float32).reshape(-1, *[1] * (x.rank - 2))
-    return op.Min(op.Relu(x), ceilings)

@@ -129,17 +129,13 @@ def _activations_after(value: ir.Value) -> list[ir.Value]:
 
 def _bounds(node: ir.Node) -> Range | None:
     """For an op that only clips, a range that it leaves alone. Saturating to that, or to less, does its work."""
-    if node.domain or node.op_type not in ("Clip", "Min", "Relu"):
+    if node.domain or node.op_type not in ("Clip", "Relu"):
         return None
     if node.op_type == "Relu":
         return Range(0, math.inf)
     given = [None if value is None else values.known(value) for value in node.inputs[1:]]
     if any(value is not None and bound is None for value, bound in zip(node.inputs[1:], given)):
         return None
-    if node.op_type == "Min":  # by channel, as equalization leaves a ReLU6
-        if len(given) != 1 or node.outputs[0].shape != data_inputs(node)[0].shape:
-            return None
-        given.insert(0, None)
     low, high = [*given, None, None][:2]
-    bounds = Range(-math.inf if low is None else low.item(), math.inf if high is None else float(high.min()))
+    bounds = Range(-math.inf if low is None else low.item(), math.inf if high is None else high.item())
     return bounds if bounds.low in (-math.inf, 0) and bounds.high > 0 else None
