@@ -26,12 +26,15 @@ def fold(
 ) -> None:
     """Record on the typed `outputs` whatever is known of their contents."""
     results = _evaluate(op_type, inputs, attributes, outputs)
-    for output, result in zip(outputs, results if isinstance(results, list) else [results]):
+    if not isinstance(results, list):
+        results = [] if results is None else [results]
+    for output, result in zip(outputs, results):
         if result is None or output.dtype is None:
             continue
         result = np.asarray(result)
         dtype = output.dtype.numpy()
-        if result.dtype == object and dtype != values.STRING and not all(type(item) is int for item in result.flat):
+        holds_items = result.dtype == object and dtype != values.STRING
+        if holds_items and not all(type(item) is int for item in result.flat):
             output.meta["items"] = result
         else:
             output.const_value = values.stored(result.astype(dtype, copy=False))
@@ -45,11 +48,13 @@ def _evaluate(
         shape = values.shape_of(inputs[0]) if inputs[0] else None
         return None if shape is None else _OF_SHAPES[op_type](shape, **attributes)
     function = MOVES.get(op_type) or COMPUTES.get(op_type)
-    size = function and dims.static_size(values.shape_of(outputs[0]))
-    if function is None or size is None:
+    if function is None:
+        return None
+    size = dims.static_size(values.shape_of(outputs[0]))
+    if size is None:
         return None
     arrays = [None if value is None else values.const(value) for value in inputs]
-    if any(array is None and value is not None for array, value in zip(arrays, inputs)):
+    if _is_any_unknown(inputs, arrays):
         return _evaluate_partly(op_type, inputs, arrays, attributes, outputs[0])
     given = [array for array in arrays if array is not None]
     if size > max(_LARGEST, sum(array.size for array in given)):
@@ -72,17 +77,28 @@ def _evaluate_partly(
     function = MOVES.get(op_type) or _ON_ITEMS.get(op_type)
     if function is None or values.items(output) is None:
         return None
-    data = len(inputs) if op_type in ("Concat", "Mul", "Div") else 1
-    arrays = [None if value is None else values.items(value) for value in inputs[:data]] + arrays[data:]
-    if any(array is None and value is not None for array, value in zip(arrays, inputs)):
+    # The data may be partly known; the axes and indices that follow it must be constants.
+    data_count = len(inputs) if op_type in ("Concat", "Mul", "Div") else 1
+    arrays = _items_of(inputs[:data_count]) + arrays[data_count:]
+    if _is_any_unknown(inputs, arrays):
         return None
     results = apply(function, arrays, attributes)
-    return results if results is None or isinstance(results, list) else np.asarray(results, object)
+    if results is None or isinstance(results, list):
+        return results
+    return np.asarray(results, object)
+
+
+def _items_of(inputs: Sequence[ir.Value | None]) -> list[Array | None]:
+    return [None if value is None else values.items(value) for value in inputs]
+
+
+def _is_any_unknown(inputs: Sequence[ir.Value | None], arrays: Sequence[Array | None]) -> bool:
+    return any(array is None and value is not None for value, array in zip(inputs, arrays))
 
 
 def _evaluate_choice(op_type: str, inputs: Sequence[ir.Value | None], arrays: list[Array | None]) -> Folded:
-    """PyTorch's `expand` puts 1 for each size that is -1, which no size with a name can be."""
-    a, b = [None if value is None else values.items(value) for value in inputs[-2:]]
+    """PyTorch's `expand` writes `Where(Equal(sizes, -1), 1, sizes)`. That folds, since a named size is never -1."""
+    a, b = _items_of(inputs[-2:])
     if a is None or b is None:
         return None
     if op_type == "Where":
@@ -106,9 +122,12 @@ def _shape(shape: dims.Shape, start: int = 0, end: int | None = None) -> Array:
 
 def _slice(x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Array:
     index = [slice(None)] * x.ndim
-    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+    sliced = range(len(starts)) if axes is None else axes
+    for i, axis in enumerate(sliced):
         # ONNX clamps a start below the range to 0 whatever the direction; Python would give nothing going backwards.
-        index[axis] = slice(max(int(starts[i]), -x.shape[axis]), int(ends[i]), 1 if steps is None else int(steps[i]))
+        start = max(int(starts[i]), -x.shape[axis])
+        step = 1 if steps is None else int(steps[i])
+        index[axis] = slice(start, int(ends[i]), step)
     return x[tuple(index)]
 
 
@@ -117,14 +136,22 @@ def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
 
 
 def _split(x: Array, sizes: Array | None = None, axis: int = 0, num_outputs: int = 1) -> list[Array]:
-    chunk = -(-x.shape[axis] // num_outputs)
-    return np.split(x, np.arange(1, num_outputs) * chunk if sizes is None else np.cumsum(sizes)[:-1], axis)
+    if sizes is not None:
+        return np.split(x, np.cumsum(sizes)[:-1], axis)
+    chunk = -(-x.shape[axis] // num_outputs)  # rounded up
+    return np.split(x, np.arange(1, num_outputs) * chunk, axis)
 
 
 def _divide(a: Array, b: Array) -> Array | None:
     if a.dtype.kind == "f":
         return a / b
     return (a - np.fmod(a, b)) // b if b.all() else None
+
+
+def _modulo(a: Array, b: Array, fmod: int = 0) -> Array | None:
+    if not b.all():
+        return None
+    return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
 def _range(start: Array, limit: Array, delta: Array, **_: object) -> Array | None:
@@ -189,7 +216,7 @@ COMPUTES: dict[str, Folder] = {
     "LessOrEqual": np.less_equal,
     "Max": lambda *xs: functools.reduce(np.maximum, xs),
     "Min": lambda *xs: functools.reduce(np.minimum, xs),
-    "Mod": lambda a, b, fmod=0: (np.fmod if fmod else np.mod)(a, b) if b.all() else None,
+    "Mod": _modulo,
     "Mul": np.multiply,
     "Neg": np.negative,
     "Not": np.logical_not,
