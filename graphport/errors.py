@@ -128,5 +128,11 @@ def naming_file(file: object) -> Iterator[None]:
         raise
 
 
+def abridged(items: Sequence[str], most: int) -> str:
+    """A list for a message, such as "a, b and 3 more"."""
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
 def _count(nodes: Sequence[str]) -> str:
     return f"node {nodes[0]!r}" if len(nodes) == 1 else f"{len(nodes)} nodes, first {nodes[0]!r}"

@@ -14,8 +14,9 @@ from graphport.compression.examples import Examples
 from graphport.compression.layers import Layer, find_layers
 from graphport.compression.method import Method, Part
 from graphport.compression.rounding import Rounded, block_grid, round_weights
-from graphport.compression.stored import frozen, round_stored, store
+from graphport.compression.stored import round_stored, store
 from graphport.ir import Graph, Tensor, op
+from graphport.ir.builder import frozen_weight
 from graphport.ir.rewrite import inputs_of, rewrite
 
 _BLOCK = 32
@@ -55,8 +56,8 @@ def _is_large_product(layer: Layer) -> bool:
 def _product(layer: Layer, rounded: Rounded) -> Tensor:
     """In the form that onnxruntime fuses, so that the weights stay packed."""
     stem = layer.operand(1).name
-    levels = frozen(f"{stem}/levels", rounded.levels[0].astype(ml_dtypes.uint4))
-    scales = frozen(f"{stem}/scales", rounded.grid.scale[0])
-    zeros = frozen(f"{stem}/zeros", rounded.grid.zero[0].astype(np.uint8).astype(ml_dtypes.uint4))
+    levels = frozen_weight(f"{stem}/levels", rounded.levels[0].astype(ml_dtypes.uint4))
+    scales = frozen_weight(f"{stem}/scales", rounded.grid.scale[0])
+    zeros = frozen_weight(f"{stem}/zeros", rounded.grid.zero[0].astype(np.uint8).astype(ml_dtypes.uint4))
     y = inputs_of(layer.node)[0] @ op.DequantizeLinear(levels, scales, zeros, axis=0, block_size=_BLOCK)
-    return y if layer.bias is None else y + frozen(f"{stem}/bias", layer.bias + rounded.shift)
+    return y if layer.bias is None else y + frozen_weight(f"{stem}/bias", layer.bias + rounded.shift)

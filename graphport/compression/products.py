@@ -13,8 +13,8 @@ from graphport.compression.layers import Layer
 from graphport.compression.method import Part
 from graphport.compression.ranges import Range
 from graphport.compression.rounding import Rounded, round_weights, symmetric_grid
-from graphport.compression.stored import frozen
 from graphport.ir import Array, Tensor, op
+from graphport.ir.builder import frozen_weight
 from graphport.passes.legalize.repairs.quantized import SAFE_WEIGHT
 
 _OUTLIERS = 16  # one vector of AVX-512
@@ -60,7 +60,7 @@ class IntegerLayer:
         return None if self.layer.bias is None else self.layer.bias + self.rounded.shift
 
     def weight(self, role: str, numbers: Array) -> Tensor:
-        return frozen(f"{self.layer.operand(1).name}/{role}", numbers)
+        return frozen_weight(f"{self.layer.operand(1).name}/{role}", numbers)
 
     def plus_outliers(self, y: Tensor, outlying: Tensor) -> Tensor:
         """`outlying` is those channels of the input."""

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from graphport.compression.layers import is_compressible
 from graphport.compression.method import Part
 from graphport.compression.rounding import symmetric_grid
-from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values, weight
+from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values
+from graphport.ir.builder import frozen_weight
 from graphport.ir.prune import prune
 from graphport.ir.rewrite import inputs_of
 
@@ -75,8 +76,8 @@ def store(graph: Graph, rounded: dict[str, StoredWeight]) -> None:
     with GraphBuilder(graph) as builder:
         for name, stored in rounded.items():
             old = main.initializers[name]
-            levels = frozen(f"{name}/levels", stored.levels)
-            scales = frozen(f"{name}/scales", stored.scales)
+            levels = frozen_weight(f"{name}/levels", stored.levels)
+            scales = frozen_weight(f"{name}/scales", stored.scales)
             for node in [node for node in old.consumers() if _looks_up_rows(node, old, stored)]:
                 with builder.within(main):
                     builder.seek(node)
@@ -102,10 +103,3 @@ def _look_up(node: ir.Node, levels: Tensor, scales: Tensor) -> None:
     name = old.name
     old.name = None
     rows.name = name
-
-
-def frozen(name: str, numbers: Array) -> Tensor:
-    """A weight that training leaves alone."""
-    tensor = weight(name, numbers)
-    tensor.value.metadata_props["trainable"] = "false"
-    return tensor

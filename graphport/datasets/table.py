@@ -18,7 +18,7 @@ import numpy as np
 
 from graphport import sources
 from graphport.datasets import numerals
-from graphport.errors import InvalidInput
+from graphport.errors import InvalidInput, abridged
 from graphport.ir import Array
 
 _DELIMITERS = "\t;|,"  # the comma is last, since it may also be the decimal mark
@@ -127,8 +127,7 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
 
 
 def listed(names: Sequence[str]) -> str:
-    shown = [repr(name) for name in names[:_SHOWN]]
-    return ", ".join(shown if len(names) <= _SHOWN else [*shown, f"and {len(names) - _SHOWN} more"])
+    return abridged([repr(name) for name in names], _SHOWN)
 
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[_Row]:

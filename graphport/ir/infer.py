@@ -158,12 +158,14 @@ def _ask_onnx(
         replaced["T2"] = asked
         given = {"to": ir.AttrInt64("to", ir.DataType.FLOAT)} if "to" in given else {}
     key = tuple((name, a.type, _hashable(a)) for name, a in given.items())
+    schema = found.schema
     try:
-        results = _infer_cached(found.schema.name, found.schema.domain, opset, key, len(outputs), *operands)
+        # A sequence's type is hashable, though the protocol that it is declared as does not say so.
+        results = _infer_cached(schema.name, schema.domain, opset, key, len(outputs), *operands)  # type: ignore[arg-type]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
         cause = re.sub(r"\[\w+Error\] ", "", str(error)).strip()
         described = ", ".join(map(values.describe, inputs))
-        raise InvalidModel(f"{found.schema.name} cannot take ({described}): {cause}") from None
+        raise InvalidModel(f"{schema.name} cannot take ({described}): {cause}") from None
     for index, (output, (kind, shape)) in enumerate(zip(outputs, results)):
         kind = replaced.get(found.output_variable(index), kind)
         output.type = ir.TensorType(kind) if isinstance(kind, ir.DataType) else kind

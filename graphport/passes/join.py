@@ -121,7 +121,7 @@ def _new_input(builder: GraphBuilder, name: str, value: ir.Value) -> Tensor:
         return candidate
 
     shape = values.shape_of(value)
-    fed = builder.input(name, Tensor(value).dtype, shape and map(distinct, shape))
+    fed = builder.input(name, Tensor(value).dtype, None if shape is None else map(distinct, shape))
     fed.value.type = value.type
     if value.is_initializer():
         fed.value.const_value = value.const_value

@@ -136,5 +136,6 @@ def _pooled(x: Tensor, builder: GraphBuilder) -> Tensor:
 
 def _fresh(builder: GraphBuilder, name: str, numbers: np.ndarray, like: Tensor) -> Tensor:
     weight = builder.weight(name, numbers.astype(like.dtype))
-    weight.value.metadata_props.update({FRESH: "true", "trainable": "true"})
+    weight.value.metadata_props[FRESH] = "true"
+    values.set_trainable(weight.value, True)
     return weight

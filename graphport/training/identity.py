@@ -41,7 +41,8 @@ def _parts(graph: Graph) -> Iterator[Array]:
             if value.const_value is not None and not values.is_weight(value):
                 yield values.contents(value.const_value)
         for node in body:
-            yield _text([node.op_type, *(value and value.name for value in (*node.inputs, *node.outputs))])
+            names = [None if value is None else value.name for value in (*node.inputs, *node.outputs)]
+            yield _text([node.op_type, *names])
             for name, attribute in node.attributes.items():
                 if attribute.is_ref() or attribute.type not in (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH):
                     yield _text([name, attribute.value])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphport.autodiff.pytorch import PARAMETER
 from graphport.autodiff.weights import influential, parameters
-from graphport.errors import InvalidInput
+from graphport.errors import InvalidInput, abridged
 from graphport.ir import Graph
 from graphport.ir.names import listed
 from graphport.ir.rules import op_set
@@ -84,5 +84,4 @@ def _aliases(weight: ir.Value) -> list[str]:
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = [repr(name) for name in names[:_SHOWN]]
-    return ", ".join(shown if len(names) <= _SHOWN else [*shown, "..."])
+    return abridged([repr(name) for name in names], _SHOWN)

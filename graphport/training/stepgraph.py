@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphport.ir import Array, Graph, GraphBuilder, Tensor, constant, op, values
+from graphport.ir import Array, Graph, GraphBuilder, Tensor, op, values
+from graphport.ir.tensor import as_dtype
 from graphport.passes.lower import lower
 from graphport.training import modes
 from graphport.training.losses import CLASS_WEIGHT, TARGET
@@ -44,7 +45,7 @@ def step_graph(
         gradients = {name: known[GRADIENT + name] for name in state.parameters}
         scale = 1.0 if clip_norm is None else _clipping(gradients.values(), clip_norm)
         exact = [scale, *optimizer.coefficients(rate, following[steps].astype(np.float64))]
-        coefficients = functools.cache(lambda dtype: [_as_tensor(number, dtype) for number in exact])
+        coefficients = functools.cache(lambda dtype: [as_dtype(number, dtype) for number in exact])
         for name, parameter in state.parameters.items():
             dense = _dense(parameter)
             names = [f"optimizer/{moment}/{name}" for moment in optimizer.updater.moments]
@@ -56,7 +57,7 @@ def step_graph(
             following[held(name, array)] = known[NEXT + name].astype(array.dtype)
         if CLASS_WEIGHT in known:
             main.inputs.remove(held(CLASS_WEIGHT, class_weight).value)
-            known[CLASS_WEIGHT].value.metadata_props["trainable"] = "false"
+            values.set_trainable(known[CLASS_WEIGHT].value, False)
         if TARGET in known:
             known[TARGET].value.name = builder.value_names.new("target")
         loss = LOSS if "loss" in known else "loss"
@@ -70,10 +71,6 @@ def _clipping(gradients: Iterable[Tensor], clip_norm: float) -> Tensor:
     squares = [(gradient * gradient).sum().astype(np.float64) for gradient in gradients]
     norm = op.Sqrt(functools.reduce(operator.add, squares))
     return op.Min(clip_norm / (norm + CLIP_EPSILON), 1)
-
-
-def _as_tensor(number: Tensor | float, dtype: np.dtype) -> Tensor:
-    return number.astype(dtype) if isinstance(number, Tensor) else constant(number, dtype)
 
 
 def _dense(parameter: Parameter) -> Parameter:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphport.errors import InvalidInput
+from graphport.errors import InvalidInput, abridged
 from graphport.ir import Array
 from graphport.training.data import Samples, chunks
 from graphport.training.losses import Classification
@@ -76,5 +76,4 @@ def _class_names(names: list[str], loss: Classification) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    shown = [repr(name) for name in names[:_SHOWN]]
-    return ", ".join(shown if len(names) <= _SHOWN else [*shown, "..."])
+    return abridged([repr(name) for name in names], _SHOWN)

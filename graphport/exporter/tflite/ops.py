@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from graphport.exporter.dtypes import DType, carrier_among, dtype_set
 from graphport.ir import Tensor, attributes, constant, values
+from graphport.ir.rewrite import inputs_of
 from graphport.ir.tensor import OpNamespace, builder_of
 
 DOMAIN = "tflite"
@@ -87,7 +88,7 @@ def operands_of(x: Tensor) -> list[Any]:
     """The inputs of the node that gives `x`: tensors, and None for those left out."""
     node = x.value.producer()
     assert node is not None
-    return [value and Tensor(value) for value in node.inputs]
+    return inputs_of(node)
 
 
 def narrow_source(x: Tensor) -> Tensor | None:

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from graphport import formats, sources
 from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.folder import stays_beside
 from graphport.ir import Array
 from graphport.schemas import gport, onnx_text
 
@@ -52,10 +53,7 @@ class Data:
             return self._model
         path = self._model.parent / location
         claim = f"keeps its external data in {location!r}, which is"
-        # A download cache links a model and its data into one folder from another that holds them both.
-        beside = path.resolve().is_relative_to(self._model.parent.resolve())
-        linked = path.resolve().parent == self._model.resolve().parent
-        if Path(location).is_absolute() or ".." in Path(location).parts or not (beside or linked):
+        if Path(location).is_absolute() or ".." in Path(location).parts or not stays_beside(self._model, path):
             raise InvalidModel(f"{claim} outside the model's folder")
         if not path.is_file():
             raise InvalidModel(f"{claim} missing from the model's folder")

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from graphport.errors import GraphportError, InvalidInput, Unsupported
+from graphport.errors import GraphportError, InvalidInput, Unsupported, abridged
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.tensorflow.assertions import without_unfed_checks
 from graphport.importer.tensorflow.driver import Findings, Importer
@@ -168,7 +168,7 @@ class Reader:
             importer.findings.reads_records = True
             raise Restart
         if changed := importer.findings.changed_variables:
-            listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
+            listed = abridged(changed, 5)
             log.warning("The model changes variables (%s): feed each run's NAME_out to the next as NAME_in", listed)
         self._order_inputs(graph, found)
         return graph

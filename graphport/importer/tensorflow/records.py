@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from graphport.errors import abridged
 from graphport.ir import Dim, Graph, GraphBuilder, Port, Tensor, dims, full, values, where
 from graphport.ir.builder import give_default
 from graphport.ir.prune import prune
@@ -160,8 +161,6 @@ def _count(records: _Records) -> Tensor:
 def announce_features(graph: Graph) -> None:
     for records in record_inputs(graph).values():
         keys = [f"{feature.key} (optional)" if feature.is_optional else feature.key for feature in records.features]
-        listed = ", ".join(keys[:_LISTED])
-        if len(keys) > _LISTED:
-            listed += f" and {len(keys) - _LISTED} more"
+        listed = abridged(keys, _LISTED)
         message = "The input %s took serialized tf.Example records. Their features are the inputs now: %s"
         logging.getLogger("graphport").warning(message, records.name, listed)

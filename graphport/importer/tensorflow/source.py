@@ -1,7 +1,6 @@
 """One TensorFlow model as its files give it: the graph, and what is kept beside it."""
 
 import contextlib
-import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
+from graphport.importer.folder import stays_beside
 from graphport.importer.tensorflow.library import Library
 from graphport.importer.tensorflow.objects import Caller, named_functions
 from graphport.importer.tensorflow.program import Ref, parse_ref
@@ -209,9 +209,7 @@ class Source:
         inside = folder / "assets" if (folder / "assets").is_dir() else folder
         is_absolute = given.is_absolute() or ":" in filename  # a drive letter or a URL
         path = inside / (given.name if is_absolute else given)
-        target = Path(os.path.realpath(path)) if "\0" not in filename else Path()
-        cached = target.parent == self._path.resolve().parent  # a download cache links all files into one folder
-        if ".." in given.parts or not (cached or target.is_relative_to(folder.resolve())):
+        if ".." in given.parts or "\0" in filename or not stays_beside(self._path, path):
             raise InvalidModel(f"the asset {filename!r} lies outside the model's folder")
         if not path.is_file():
             raise InvalidModel(f"the asset {filename!r} is missing: there is no file {path}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-from graphport.errors import InvalidInput, InvalidModel
+from graphport.errors import InvalidInput, InvalidModel, abridged
 from graphport.importer.program import Program
 from graphport.importer.tflite.driver import Slot
 from graphport.importer.tflite.file import DTYPES, File, numbered
@@ -55,7 +55,7 @@ def announce_state(program: Program, graph: Graph) -> None:
     variables = [node.attributes["name"] for node in program.nodes if node.op == "_RESOURCE"]
     changed = [str(name) for name in variables if f"{name}_in" in inputs and f"{name}_out" in outputs]
     if changed:
-        listed = ", ".join(changed[:5]) + (f" and {len(changed) - 5} more" if len(changed) > 5 else "")
+        listed = abridged(changed, 5)
         log.warning("The model keeps state (%s): to go on from a run, feed its NAME_out to the next as NAME_in", listed)
 
 
