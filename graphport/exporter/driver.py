@@ -19,7 +19,7 @@ from graphport.ir import Graph, constant, dims, values
 from graphport.ir.infer import infer
 from graphport.ir.own import DOMAIN as OWN_DOMAIN
 from graphport.ir.prune import prune
-from graphport.ir.rewrite import Results, Rule, as_list, inputs_of, replay, rewrite
+from graphport.ir.rewrite import Results, Rewriter, as_list, inputs_of, replay, rewrite
 from graphport.ir.rules import RuleTable, op_set
 from graphport.ir.tensor import builder_of
 from graphport.passes.decompose import decomposable_ops, decomposed, in_plain_form
@@ -39,7 +39,7 @@ class Target:
     early_rules: RuleTable  # for ops that fix a layout, which they get from Transposes
     late_rules: RuleTable  # for the ops that `arrange` may still move to another layout
     arrange: Callable[[Graph], None]  # runs between the two
-    within_limits: Rule = lambda node: None  # is tried before a late rule, and rewrites what no kernel takes as it is
+    within_limits: Rewriter = lambda node: None  # tried before a late rule; rewrites what no kernel takes as it is
     screen: Callable[[ir.Node], None] = lambda node: None  # raises for a node that no rewriting can help
 
     def supported_ops(self) -> list[str]:

@@ -22,10 +22,10 @@ from graphport.ir.signatures import signature
 from graphport.ir.tensor import Tensor, builder_of, constant, emit
 
 Results = Tensor | Sequence[Tensor | None]
-Rule = Callable[[ir.Node], Results | None]
+Rewriter = Callable[[ir.Node], Results | None]
 
 
-def rewrite(graph: Graph, rule: Rule, *, again: bool = False) -> None:
+def rewrite(graph: Graph, rule: Rewriter, *, again: bool = False) -> None:
     """Offer every node to `rule` once, in order, subgraphs first; None keeps the node. Changes `graph` in place.
 
     New tensors take over the old ones' names. With `again`, the nodes that a rule adds are offered too.

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, concat, op, values
-from graphport.ir.rewrite import Results, Rule, call
+from graphport.ir.rewrite import Results, Rewriter, call
 from graphport.maths import linalg, recurrent
 from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
 from graphport.passes.patterns import (
@@ -32,16 +32,16 @@ _cheap_gradient = Patterns()
 _fusible = Patterns()
 
 
-def cheap_gradient_forms(graph: Graph) -> Rule:
+def cheap_gradient_forms(graph: Graph) -> Rewriter:
     return first_of(_on_float32(graph, _cheap_gradient), _keeping_gates)
 
 
-def fusible_forms(graph: Graph) -> Rule:
+def fusible_forms(graph: Graph) -> Rewriter:
     """A rule that spells out the layers that are elementwise at heart, so that they fuse with their neighbors."""
     return _on_float32(graph, _fusible)
 
 
-def _on_float32(graph: Graph, rule: Rule) -> Rule:
+def _on_float32(graph: Graph, rule: Rewriter) -> Rewriter:
     """`rule`, for the nodes of the main graph that give one float32 tensor."""
 
     def limited(node: ir.Node) -> Results | None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphport.ir import Array, Tensor, rules
 from graphport.ir.own import DOMAIN
-from graphport.ir.rewrite import Results, Rule, attributes_of, call, inputs_of
+from graphport.ir.rewrite import Results, Rewriter, attributes_of, call, inputs_of
 from graphport.ir.tensor import builder_of
 
 NodeTest = Callable[[ir.Node], bool]
@@ -52,7 +52,7 @@ class Patterns:
         return None
 
 
-def first_of(*alternatives: Rule) -> Rule:
+def first_of(*alternatives: Rewriter) -> Rewriter:
     def first(node: ir.Node) -> Results | None:
         for rule in alternatives:
             results = rule(node)

@@ -12,7 +12,7 @@ from graphport.ir import Graph
 from graphport.ir.graph import require_graph
 from graphport.ir.own import own
 from graphport.ir.prune import prune
-from graphport.ir.rewrite import Rule, rewrite
+from graphport.ir.rewrite import Rewriter, rewrite
 from graphport.maths.checks import check
 from graphport.passes import native
 from graphport.passes.complex import split_complex
@@ -149,7 +149,7 @@ def optimize_for_inference(graph: Graph, keep: NodeTest = keep_none, *, for_onnx
     freeze(graph)
 
 
-def simplify(graph: Graph, *more: Rule) -> None:
+def simplify(graph: Graph, *more: Rewriter) -> None:
     """Drop repeated and needless nodes, and apply `more` in the same sweep."""
     rewrite(graph, sharing(first_of(redundant, chosen_branch, *more, Sizes(), merged_reshapes)))
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Array, Tensor, constant, dims, op, values
-from graphport.ir.rewrite import Results, Rule, inputs_of, outputs_of, repeat, replay
+from graphport.ir.rewrite import Results, Rewriter, inputs_of, outputs_of, repeat, replay
 from graphport.ir.tensor import emit
 from graphport.passes.patterns import (
     Patterns,
@@ -34,7 +34,7 @@ _PLAIN_ATTRIBUTES = {ir.AttributeType[name] for name in ("INT", "INTS", "FLOAT",
 _NEVER_SHARED = {*values.RANDOM, "Dropout", "Identity"}
 
 
-def sharing(rule: Rule) -> Rule:
+def sharing(rule: Rewriter) -> Rewriter:
     """`rule`, but a node that repeats an earlier one of its graph gets that one's results."""
     seen: dict[Hashable, Results] = {}
 
