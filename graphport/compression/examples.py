@@ -56,7 +56,7 @@ def from_arrays(graph: Graph, calibration: Mapping[str, ArrayLike]) -> Examples:
 
 
 def _count(arrays: Batch) -> int:
-    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    counts = {name: len(array) for name, array in arrays.items() if array.ndim}
     if len(set(counts.values())) != 1 or 0 in counts.values():
         found = ", ".join(f"{name!r} has {count}" for name, count in counts.items()) or "there are no arrays"
         raise InvalidInput(f"Each calibration array needs the same number of examples on its first axis, but {found}")
@@ -81,6 +81,8 @@ def _is_stacked(array: Array, port: Port) -> bool:
 
 
 def _rows(array: Array, port: Port, start: int, size: int) -> Array:
+    if array.ndim == 0:  # such as a flag or a temperature, which holds for every example
+        return array
     return np.asarray(array[start]) if _is_stacked(array, port) else array[start : start + size]
 
 
