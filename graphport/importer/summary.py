@@ -1,13 +1,15 @@
-"""What is in a model file, in its format's own terms. Nothing is imported to make it, so unknown ops do no harm."""
+"""What is in a model file, in its format's own terms. Making it needs no import, so unknown ops do no harm."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from graphport.errors import InvalidModel, NoOpNameFound, Unsupported
 from graphport.importer.program import Program
-from graphport.ir import Port
+from graphport.ir import Graph, Port
 
 
 class NodeSummary(NamedTuple):
@@ -59,3 +61,12 @@ def summarize_program(program: Program) -> Summary:
         parameter_bytes=sum(array.nbytes for array in weights),
         nodes=nodes,
     )
+
+
+def with_imported_ports(summary: Summary, read: Callable[[], Graph]) -> Summary:
+    """For a file that does not record its outputs' types. They stay unknown if the model cannot be imported."""
+    try:
+        graph = read()
+    except (NoOpNameFound, InvalidModel, Unsupported):
+        return summary
+    return replace(summary, inputs=graph.inputs, outputs=graph.outputs)

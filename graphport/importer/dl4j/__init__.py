@@ -12,7 +12,7 @@ from graphport.importer.dl4j import config, network
 from graphport.importer.dl4j.driver import RULES, DL4JDriver
 from graphport.importer.program import Program
 from graphport.importer.selection import Selection
-from graphport.importer.summary import Summary, summarize_program
+from graphport.importer.summary import Summary, summarize_program, with_imported_ports
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
 
@@ -26,7 +26,8 @@ def read(path: Path, format: str, selection: Selection) -> Graph:
 
 
 def summarize(path: Path, format: str, selection: Selection) -> Summary:
-    return summarize_program(_program(path, selection))
+    program = _program(path, selection)
+    return with_imported_ports(summarize_program(program), lambda: DL4JDriver().read(program, selection))
 
 
 def supported_ops() -> list[str]:

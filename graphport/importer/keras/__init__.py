@@ -10,14 +10,13 @@ import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from graphport.errors import InvalidModel, NoOpNameFound, Unsupported
 from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.driver import KerasDriver
 from graphport.importer.keras.files import SavedModel, open_model
 from graphport.importer.keras.registry import RULES
 from graphport.importer.keras.unfolding import unfold
 from graphport.importer.selection import Selection
-from graphport.importer.summary import Summary, summarize_program
+from graphport.importer.summary import Summary, summarize_program, with_imported_ports
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
 
@@ -46,11 +45,7 @@ def summarize_model(saved: SavedModel, custom: CustomLayers, selection: Selectio
     summary = summarize_program(program)
     layers = Counter({kind: count for kind, count in summary.ops.items() if not kind.startswith(_HELPERS)})
     summary = dataclasses.replace(summary, ops=layers, producer=saved.producer)
-    try:  # only importing tells the types of the outputs
-        graph = KerasDriver(saved, custom).read(program, selection)
-    except (NoOpNameFound, InvalidModel, Unsupported):
-        return summary
-    return dataclasses.replace(summary, inputs=graph.inputs, outputs=graph.outputs)
+    return with_imported_ports(summary, lambda: KerasDriver(saved, custom).read(program, selection))
 
 
 def supported_ops() -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from graphport.importer.samediff import file, frames
 from graphport.importer.samediff.driver import RULES, SameDiffDriver
 from graphport.importer.selection import Selection
-from graphport.importer.summary import Summary, summarize_program
+from graphport.importer.summary import Summary, summarize_program, with_imported_ports
 from graphport.ir import Graph
 from graphport.ir.rules import load_rules
 
@@ -28,7 +28,8 @@ def read(path: Path, format: str, selection: Selection) -> Graph:
 def summarize(path: Path, format: str, selection: Selection) -> Summary:
     flat = file.program(path, selection)
     ops = Counter(node.op for node in flat.nodes if not node.op.startswith("_"))
-    return dataclasses.replace(summarize_program(frames.structured(flat)), ops=ops)
+    summary = dataclasses.replace(summarize_program(frames.structured(flat)), ops=ops)
+    return with_imported_ports(summary, lambda: read(path, format, selection))
 
 
 def supported_ops() -> list[str]:
