@@ -56,8 +56,8 @@ ABOUT_FORMATS = {
     "gport": "[graphport's own file](gport.md)",
     "tfjs": "a [TensorFlow.js](keras.md) layers or graph model",
     "keras": "a whole [Keras](keras.md) model",
-    "dl4j": "a Deeplearning4j network",
-    "samediff": "a SameDiff graph",
+    "dl4j": "a [Deeplearning4j](nd4j.md) network",
+    "samediff": "a [SameDiff](nd4j.md) graph",
 }
 
 SHARED = ("inputs", "outputs", "shapes", "signature", "tag", "format")

@@ -18,6 +18,9 @@ Part = dict[str, Any]  # the keywords of `load` that choose a part of a model
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 POSITIVE = click.IntRange(min=1)
 
+# A comma ends a name, unless it is in a shape (`x[1,224]`) or in the order of a transposed tensor's axes (`x@0,2,1`).
+_NAME = re.compile(r"(?:\[[^\]]*\]|@\d(?:,\d\b)+|[^,])+")
+
 
 class _Path(click.ParamType):
     """Any path: a missing file is the library's to report, with exit status 1."""
@@ -42,12 +45,10 @@ def destinations(*inputs: Path | str | None) -> Destinations:
 
 
 def names_option(*declarations: str, help: str) -> Decorator:
-    """An option that takes names, separated by commas or by repeating it. Commas inside brackets stay."""
+    """An option that takes names, separated by commas or by repeating it."""
 
     def split(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str] | None:
-        return [
-            name.strip() for text in given for name in re.findall(r"(?:\[[^\]]*\]|[^,])+", text) if name.strip()
-        ] or None
+        return [name.strip() for text in given for name in _NAME.findall(text) if name.strip()] or None
 
     return click.option(*declarations, metavar="A,B", multiple=True, callback=split, help=help)
 

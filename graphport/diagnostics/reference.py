@@ -25,7 +25,7 @@ class TensorFlow:
     def __init__(self, path: Path, format: str | None, signature: str | None, tag: str | None) -> None:
         format = identify(path, format)
         if format not in self.FORMATS:
-            raise InvalidInput("--reference tensorflow needs one of the models to be a TensorFlow model")
+            raise InvalidInput("--reference tensorflow needs one of the models to be a SavedModel, GraphDef or .meta")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
             import tensorflow as tf

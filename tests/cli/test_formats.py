@@ -9,6 +9,7 @@ import pytest
 import graphport as gp
 from graphport import formats
 from graphport.ir.names import resolve
+from tests.models import model
 
 CASES = {
     "checkpoint": "models/tf1_checkpoint_mlp",
@@ -70,6 +71,7 @@ def test_every_command_reads_every_format(case, run):
     output = case.graph.outputs[0].name
     part = [case.model, "--outputs", output]
     assert json.loads(run("inspect", *part, "--json", "--html", "page.html").stdout)["parameters"] > 0
+    assert gp.inspect(case.model, outputs=[output]).outputs[0].dtype == case.graph.outputs[0].dtype
     run("validate", *part, "--to", "tflite")
     run("execute", *part, "-i", case.folder / "inputs.npz", "-o", "found.npz")
     run("compare", *part, "found.npz", "-i", case.folder / "inputs.npz")
@@ -91,6 +93,12 @@ def test_a_model_can_be_cut_at_a_tensor_that_its_file_does_not_name(shared, run)
     assert "no tensor called 'nowhere'" in run("convert", case.model, "x.onnx", "--outputs", "nowhere", status=1).stderr
 
 
+def test_a_transposed_tensor_can_be_named_though_it_has_commas(shared, run):
+    run("convert", shared / "cases/keras/h5v2_mobile/model.h5", "m.onnx")
+    run("convert", "m.onnx", "part.onnx", "--outputs", "re_lu@0,3,1,2,dense")
+    assert [port.name for port in gp.load("part.onnx").outputs] == ["re_lu@0,3,1,2", "dense"]
+
+
 @pytest.mark.parametrize(
     "case_name, command",
     [
@@ -100,14 +108,23 @@ def test_a_model_can_be_cut_at_a_tensor_that_its_file_does_not_name(shared, run)
     ],
 )
 def test_a_job_that_takes_floats_says_how_to_get_them(shared, run, case_name, command):
-    model = shared / "cases/tflite" / case_name / "model.tflite"
-    assert "convert --dequantize" in run(*command, model, "out.onnx", status=1).stderr
+    path = shared / "cases/tflite" / case_name / "model.tflite"
+    assert "convert --dequantize" in run(*command, path, "out.onnx", status=1).stderr
 
 
 def test_a_new_head_replaces_the_classifier_of_a_quantized_model(shared):
     quantized = gp.load(shared / "cases/tflite/tflite_mobile_int8float/model.tflite")
     for graph in (quantized, gp.dequantize(quantized)):
         assert gp.new_head(graph, 3).weights["head/weight"].shape == (48, 3)  # not (5, 3), on the old classes
+
+
+def test_a_scalar_input_holds_for_every_example_of_a_calibration(rng):
+    text = "g (float[n, 64] x, float gain) => (float[n, 64] y) { scaled = Mul(x, gain)  y = MatMul(scaled, w) }"
+    w = rng.normal(size=(64, 64)).astype("f")
+    data = {"x": rng.normal(size=(32, 64)).astype("f"), "gain": np.float32(5)}
+    found = gp.Session(gp.quantize(gp.load(model(text, w=w)), "static", calibration=data)).run(data)["y"]
+    expected = data["x"] * 5 @ w
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_ops_lists_what_each_format_covers(run):
