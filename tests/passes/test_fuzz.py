@@ -128,7 +128,7 @@ TENSORFLOW_STEPS = {
     "cumprod": lambda s: tf.math.cumprod(s.a, 1) + 1,
     "vector": lambda s: s.b + tf.linalg.matvec(s.a, tf.reduce_sum(s.b, 1), transpose_a=True),
     "roll": lambda s: tf.roll(s.a, 1, 0),
-    "gather": lambda s: tf.gather(s.a, tf.reduce_sum(s.k, 1) % 5 - 1),  # some are out of range
+    "gather": lambda s: tf.gather(s.a, (tf.reduce_sum(s.k, 1) + 1) % 5 - 1),  # some are out of range
     "branch": lambda s: tf.cond(tf.reduce_sum(s.k) > 0, lambda: tf.sigmoid(s.a), lambda: s.b * 2),
     "int_sum": lambda s: s.k + tf.reduce_sum(s.k, -1, keepdims=True),
     "int_product": lambda s: s.k - tf.reduce_prod(s.k % 1000003, 0),
