@@ -87,7 +87,8 @@ def loop_(
     stacked_gradients = [next(remaining) for _ in deferred]
     for use, g, partners in zip(deferred, stacked_gradients, remaining):
         part = use.gradient(g, partners)
-        totals[use.outer.value] = totals[use.outer.value] + part if use.outer.value in totals else part
+        source = use.outer.value
+        totals[source] = totals[source] + part if source in totals else part
     return [None, None, *map(of_first_states.get, range(count)), *map(totals.get, captured)]
 
 

@@ -53,7 +53,10 @@ def resize(
                 keep_aspect_ratio_policy=keep_aspect_ratio_policy,
             )
             return whole.mean([1, *others])
-        region = _only(roi[[i, i, i + len(axes), i + len(axes)]], 1, 2) if crops and roi is not None else None
+        region = None
+        if crops and roi is not None:
+            end = i + len(axes)
+            region = _only(roi[[i, i, end, end]], 1, 2)
         if scales is None:
             return resized(rows, region, None, vector(rows.dim(0), out.dim(axes[i])))
         return resized(rows, region, op.Pad(scales[i : i + 1], [1, 0], 1))

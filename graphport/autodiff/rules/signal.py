@@ -29,7 +29,9 @@ def dft(
 
     def resized(y: Tensor, cells: Tensor, parts: Tensor | int) -> Tensor:
         pads = vector(0, 0, cells - y.dims()[axis], parts - y.dim(-1))
-        return y if pads.const is not None and not pads.const.any() else op.Pad(y, pads, None, vector(axis, -1))
+        if pads.const is not None and not pads.const.any():
+            return y
+        return op.Pad(y, pads, None, vector(axis, -1))
 
     if not inverse:
         dx = op.DFT(resized(g, n, 2), None, axis, inverse=1) * n.astype(g.dtype)

@@ -245,9 +245,11 @@ class Reader:
         main = graph.model.graph
         found = set(found)
         inputs = [value for value in main.inputs if values.is_used(value) or not idle]
-        inputs.sort(key=lambda value: positions.get(str(value.name), len(positions)) if value.name in found else -1)
+        named = [value for value in inputs if value.name not in found]
+        others = [value for value in inputs if value.name in found]
+        others.sort(key=lambda value: positions.get(str(value.name), len(positions)))
         main.inputs.clear()
-        main.inputs.extend(inputs)
+        main.inputs.extend(named + others)
 
     # State
 

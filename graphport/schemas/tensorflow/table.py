@@ -97,12 +97,17 @@ def _decompress(data: bytes) -> bytes:
         width = (max(bits - 59, 0), 1, 2, 4)[kind]
         operand = int.from_bytes(data[position + 1 : position + 1 + width], "little")
         position += 1 + width
-        if kind == 0:
+        if kind == 0:  # a literal
             length = (operand if width else bits) + 1
             output += data[position : position + length]
             position += length
             continue
-        length, distance = (4 + (bits & 7), bits >> 3 << 8 | operand) if kind == 1 else (bits + 1, operand)
+        if kind == 1:  # a short copy, whose tag also holds the distance's top three bits
+            length = 4 + (bits & 7)
+            distance = ((bits >> 3) << 8) | operand
+        else:
+            length = bits + 1
+            distance = operand
         if not 0 < distance <= len(output):
             raise InvalidModel("a compressed block copies from before its start")
         start = len(output) - distance

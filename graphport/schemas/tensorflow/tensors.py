@@ -147,4 +147,7 @@ def _typed_values(proto: Message, dtype: np.dtype) -> np.ndarray:
         return np.frombuffer(proto.float8_val, dtype)
     field, item = _FIELDS.get(dtype.name, ("int_val", "int32"))
     values = np.array(getattr(proto, field), item)
-    return values[: len(values) // 2 * 2].view(dtype) if dtype.kind == "c" else values.astype(dtype, copy=False)
+    if dtype.kind == "c":  # real and imaginary parts alternate
+        pairs = len(values) // 2
+        return values[: 2 * pairs].view(dtype)
+    return values.astype(dtype, copy=False)

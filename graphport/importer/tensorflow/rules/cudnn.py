@@ -127,7 +127,10 @@ def rnn(
             x = op.Dropout(x, constant(dropout), constant(True))
         own = slice(first, first + count) if rows > count else slice(None)
         y, *last = _layer(mode, x, weights[own], [state[own] for state in states], lengths)
-        x = y.squeeze(1) if count == 1 else y.swapaxes(1, 2).reshape(x.dims(0, 2), 2 * (num_proj or units))
+        if count == 1:
+            x = y.squeeze(1)
+        else:  # the two directions' features lie side by side
+            x = y.swapaxes(1, 2).reshape(x.dims(0, 2), 2 * (num_proj or units))
         last_states.append(last)
     results = [x, *map(concat, zip(*last_states))]
     if not time_major:
