@@ -93,15 +93,19 @@ def _features(output: Tensor, builder: GraphBuilder) -> Tensor:
 
 def _last_product(output: Tensor) -> ir.Node | None:
     node = output.value.producer()
+    gives_classes = False  # a softmax shows that it does; a mean or a wide convolution may give features too
     while node is not None:
+        gives_classes |= node.op_type in ("LogSoftmax", "Softmax")
         operands = [value for value in node.inputs if value is not None]
         computed = [value for value in operands if not _is_stored(value)]
         if node.op_type in ("Gemm", "MatMul"):
             return node if computed == operands[:1] else None
         if node.op_type == "Conv":
-            is_classifier = output.rank == 2 and set(Tensor(operands[1]).shape[2:]) == {1}
+            is_pointwise = set(Tensor(operands[1]).shape[2:]) == {1}
+            is_classifier = output.rank == 2 and (is_pointwise or gives_classes)
             return node if is_classifier else None
-        if node.op_type in _AFTER_PRODUCT and not _is_rectifier(node):
+        pools_classes = gives_classes and node.op_type == "ReduceMean"
+        if pools_classes or (node.op_type in _AFTER_PRODUCT and not _is_rectifier(node)):
             node = operands[0].producer()
         elif node.op_type == "Add" and len(computed) == 1:
             node = computed[0].producer()

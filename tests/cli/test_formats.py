@@ -118,6 +118,11 @@ def test_a_new_head_replaces_the_classifier_of_a_quantized_model(shared):
         assert gp.new_head(graph, 3).weights["head/weight"].shape == (48, 3)  # not (5, 3), on the old classes
 
 
+def test_a_new_head_replaces_a_convolution_that_scores_the_classes(shared):
+    xception = gp.load(shared / "cases/real/h5_emotion_xception/model.h5")  # a 3×3 convolution, a mean and a softmax
+    assert gp.new_head(xception, 3).weights["head/weight"].shape == (128, 3)
+
+
 def test_a_scalar_input_holds_for_every_example_of_a_calibration(rng):
     text = "g (float[n, 64] x, float gain) => (float[n, 64] y) { scaled = Mul(x, gain)  y = MatMul(scaled, w) }"
     w = rng.normal(size=(64, 64)).astype("f")
