@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +20,6 @@ from graphport.training.resuming import begun_with
 from graphport.training.trainer import Trainer
 
 Sources = dict[str, arrays.Stored | Column]
-
-_WITH_METADATA = ("onnx", "gport")
 
 
 class Job:
@@ -59,16 +56,7 @@ class Job:
             raise Diverged(f"{error}. They are in {path}") from None
         tuned = self._tuned()
         exporter.save(tuned, path, format)
-        if format not in _WITH_METADATA:
-            self._say_what_is_not_kept()
         return tuned
-
-    def _say_what_is_not_kept(self) -> None:
-        log = logging.getLogger("graphport")
-        if self._trainer.labels:
-            log.warning("This format keeps no labels. In order, the classes are %s", ", ".join(self._trainer.labels))
-        if normalize := self._reader.preparation.normalize:
-            log.warning("This format does not record --normalize %s; the model needs its images scaled so", normalize)
 
     def _read(self, path: Path, name: str | None) -> Sources:
         if is_dataset(path):

@@ -142,3 +142,10 @@ def test_ops_says_that_backprop_ops_have_no_names(run):
     assert own["squaredsubtract"]["tensorflow"] == "SquaredDifference"
     assert "Conv2D" in listing["tensorflow_import"]
     assert "lrn_bp" in run("ops").stdout
+
+
+def test_a_format_without_metadata_says_which_labels_it_drops(run):
+    proto = perceptron(width=2)
+    proto.metadata_props.add(key="labels", value='["cat", "dog"]')
+    assert "cat, dog" in run("convert", saved(proto, "m.onnx"), "m.tflite").stderr
+    assert "cat, dog" not in run("convert", "m.onnx", "m.gport").stderr
