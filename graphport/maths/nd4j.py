@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from graphport.errors import Unsupported
 from graphport.ir import Tensor, op, where
 from graphport.maths.convolution import transposed_conv
 from graphport.maths.normalization import moments
@@ -50,6 +51,15 @@ def p_norm(x: Tensor, p: float, axes: Sequence[int], keepdims: bool = False) -> 
 def p_norm_pool(x: Tensor, p: float, kernel: Sequence[int], window: Window) -> Tensor:
     means = average_pool(abs(x) ** p, kernel, window, count_pads=True)
     return (means * math.prod(kernel)) ** (1 / p)
+
+
+def refuse_negative_padding(kernel: Sequence[int], sliding: Sliding) -> None:
+    """Where TensorFlow's same padding stops at 0, ND4J's goes below, and so moves the windows."""
+    if sliding.padding is not Padding.SAME:
+        return
+    for stride, span in zip(sliding.strides, extents(kernel, sliding.dilations)):
+        if stride - span >= 2:
+            raise Unsupported(f"ND4J's same padding can be negative for a window of {span} with a stride of {stride}")
 
 
 def deconvolve(x: Tensor, w: Tensor, sliding: Sliding, bias: Tensor | None) -> Tensor:

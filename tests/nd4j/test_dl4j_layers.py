@@ -74,7 +74,7 @@ ACTIVATIONS = [
 ]
 
 
-@pytest.mark.parametrize(("described", "function"), ACTIVATIONS, ids=lambda each: str(each)[-40:])
+@pytest.mark.parametrize(("described", "function"), ACTIVATIONS)
 def test_activation(check, described, function):
     x = 3 * torch.randn(5, 8)
     check(dense(8, 8, described, hasBias=False), [torch.eye(8)], x, function(x))
@@ -196,6 +196,13 @@ def test_causal_convolution(check):
         x,
         F.conv1d(F.pad(x, (4, 0)), w, None, 2, 0, 2),
     )
+
+
+def test_same_padding_that_would_be_negative_is_refused(check):
+    x, w, b = torch.randn(1, 1, 6, 6), torch.randn(1, 1, 1, 1), torch.randn(1)
+    described = layer("ConvolutionLayer", "Identity", nin=1, nout=1, **window([1, 1], [3, 3], convolutionMode="Same"))
+    with pytest.raises(gp.GraphportError, match="can be negative"):
+        check(described, [b, w], x, None)
 
 
 def test_a_strict_convolution_rejects_what_does_not_fit(check):

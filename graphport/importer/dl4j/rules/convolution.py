@@ -52,7 +52,9 @@ class Geometry:
         strides = whole_numbers(settings["stride"], rank, least=1)
         dilations = whole_numbers(settings.get("dilation") or [1] * rank, rank, least=1)
         padding = _PADDINGS.get(mode) or 2 * whole_numbers(settings["padding"], rank, least=0)
-        return cls(kernel, Sliding(strides, padding, dilations), settings["layout"], mode == "Strict")
+        sliding = Sliding(strides, padding, dilations)
+        nd4j.refuse_negative_padding(kernel, sliding)
+        return cls(kernel, sliding, settings["layout"], mode == "Strict")
 
     def enter(self, x: Tensor) -> Tensor:
         require_rank(x, len(self.kernel) + 2)
