@@ -62,6 +62,21 @@ def recurrent_layer(
     `states` is h, and an LSTM's c, each as [directions, batch, units] or None for zeros. A second direction runs
     backward. The results are all outputs, as [steps, directions, batch, units], and the last states.
     """
+    if len(directions) == 2:
+        attributes["direction"] = "bidirectional"
+    x, w, r, *rest = layer_operands(op_type, x, directions, states, lengths)
+    layer = getattr(op, op_type)
+    return layer(x, w, r, *rest, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
+
+
+def layer_operands(
+    op_type: str,
+    x: Tensor,
+    directions: Sequence[LayerWeights],
+    states: Sequence[Tensor | None],
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, *tuple[Tensor | None, ...]]:
+    """The inputs of the op that `recurrent_layer` makes."""
     wanted = _GATE_ORDERS[op_type]
 
     def ordered(part: Tensor | None, weights: LayerWeights) -> Tensor:
@@ -72,14 +87,11 @@ def recurrent_layer(
     w = stack([ordered(each.kernel, each) for each in directions])
     r = stack([ordered(each.recurrent, each) for each in directions])
     b = stack([concat([ordered(each.bias, each), ordered(each.recurrent_bias, each)]) for each in directions])
-    if len(directions) == 2:
-        attributes["direction"] = "bidirectional"
     if lengths is not None:
         lengths = lengths.astype(np.int32)
     peepholes = [each.peepholes for each in directions if each.peepholes]
     p = stack([concat([each.input, each.output, each.forget]) for each in peepholes]) if peepholes else None
-    layer = getattr(op, op_type)
-    return layer(x, w, r, b, lengths, *states, p, hidden_size=r.shape[2], outputs=1 + len(states), **attributes)
+    return x, w, r, b, lengths, *states, p
 
 
 def projected_lstm(

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, where, zeros_like
+from graphport.errors import InvalidModel
+from graphport.ir import Tensor, any_of, arange, concat, constant, dims, full, loop, op, where, zeros_like
 from graphport.maths.axes import Size
+from graphport.maths.checks import checked
 from graphport.maths.complex import adjoint, conj, imag, is_complex, modulus, real, squared_modulus
 
+SINGULAR = "the matrix is not invertible"
 _SWEEPS = 40  # Jacobi's method converges quadratically, and needs about ten
 _MOST_ROOT_STEPS = 200
 
@@ -118,6 +121,29 @@ def lu(a: Tensor) -> LU:
 
     start = [a, at.expand(a.dims(0, -1)), full(a.dims(0, -2), 1, a.dtype)]
     return LU(*_repeat(eliminate, start, a.dim(-1)))
+
+
+def invertible_lu(a: Tensor, is_adjoint: bool = False) -> LU:
+    factors = lu(doubled_square(a, is_adjoint))
+    is_regular = ~factors.is_singular(a.dtype)
+    return LU._make(checked(part, is_regular, SINGULAR) for part in factors)
+
+
+def doubled_matrix(x: Tensor) -> Tensor:
+    if x.rank < 2:
+        raise InvalidModel(f"it takes matrices, not {x}")
+    return doubled(x)
+
+
+def doubled_square(a: Tensor, is_adjoint: bool = False) -> Tensor:
+    """In double precision, and known to be square."""
+    wide = doubled_matrix(a)
+    rows, columns = a.shape[-2:]
+    if dims.is_static([rows, columns]) and rows != columns:
+        raise InvalidModel(f"it takes square matrices, not {a}")
+    size = a.dim(-1 if isinstance(columns, int) else -2)
+    wide = wide.reshape(a.dims(0, -2), size, size)
+    return adjoint(wide) if is_adjoint else wide
 
 
 def determinant(a: Tensor) -> Tensor:

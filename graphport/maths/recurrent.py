@@ -124,8 +124,12 @@ def lstm(
     h: Tensor | None = None,
     c: Tensor | None = None,
     p: Tensor | None = None,
+    *,
+    cell_clip: float = 0,
     **options: Unpack[Options],
 ) -> list[Tensor]:
+    """A positive `cell_clip` limits each new cell state. The IR's op has no such attribute."""
+
     def make_cell(direction: int, activations: Sequence[Activation]) -> _Cell:
         activate_gate, squash_candidate, squash_state = activations
         recurrent = r[direction].transpose()
@@ -141,6 +145,8 @@ def lstm(
             input_gate = gate("i", c)
             forget_gate = 1 - input_gate if options.get("input_forget") else gate("f", c)
             c = forget_gate * c + input_gate * squash_candidate(_clipped(sums["c"], options))
+            if cell_clip > 0:
+                c = op.Clip(c, -cell_clip, cell_clip)
             return [gate("o", c) * squash_state(c), c]
 
         return _Cell(_summed_biases(b, direction), step)

@@ -51,10 +51,19 @@ class FlatVariable:
 
 
 @dataclass
+class FlatProperty:
+    """A field of an op's Java class."""
+
+    name: str = slot(TEXT)
+    bools: tuple[bool, ...] = slot(Numbers(BOOL), 5)
+
+
+@dataclass
 class FlatNode:
     id: int = slot(INT32)
     name: str = slot(TEXT)
     op_number: int = slot(INT64, 3)
+    properties: list[FlatProperty] = slot(ListOf(Table(FlatProperty)))
     inputs: list[IntPair] = slot(ListOf(Table(IntPair)), 6)
     floats: tuple[float, ...] = slot(Numbers(FLOAT64), 8)
     ints: tuple[int, ...] = slot(Numbers(INT64))

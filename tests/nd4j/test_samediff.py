@@ -7,6 +7,7 @@ import pytest
 
 import graphport as gp
 from graphport.schemas.flatbuffer import Record, encode
+from graphport.schemas.samediff import FlatProperty
 from tests.nd4j.graphs import SameDiff
 
 torch = pytest.importorskip("torch")
@@ -54,12 +55,23 @@ def depthwise(x, w):
     return F.conv2d(x, w.permute(2, 3, 0, 1).reshape(-1, 1, *w.shape[:2]), groups=x.shape[1])
 
 
+def flags(**fields):
+    return [FlatProperty(name, (value,)) for name, value in fields.items()]
+
+
+def resized(x, size, mode, **options):
+    return last(F.interpolate(x, size, mode=mode, **options))
+
+
 SAME_NAME = (
     "abs acos asin asinh atan atanh ceil cos cosh digamma erf erfc exp expm1 floor lgamma log log1p neg reciprocal"
 )
 SAME_NAME += " round rsqrt selu sigmoid sign sin sinh sqrt square tan tanh isnan isinf isfinite"
 SPREAD = torch.randn(2, 3, 4, 2)
 POINTWISE = torch.randn(4, 8, 1, 1)
+SQUARES = torch.randn(2, 3, 3) + 3 * torch.eye(3)
+SIDES = torch.stack([A, B])
+UNSORTED = A.topk(3).indices.sort().values
 ROWS = [
     *(row(name, [P], getattr(torch, name)(P)) for name in SAME_NAME.split()),
     *(
@@ -174,6 +186,51 @@ ROWS = [
         floats=[0.01],
     ),
     row("reduce_sum", [A, np.int32([])], A),
+    row("reduce_logsumexp", [A, np.int32([])], A.logsumexp((0, 1))),
+    row("moments", [A, np.int32([1])], [A.mean(1, True), A.var(1, correction=0, keepdim=True)], bools=[True]),
+    row("var", [A], A.var(1), dimensions=[-1], properties=flags(biasCorrected=True, keepDims=False)),
+    row(
+        "std",
+        [A],
+        A.std((0, 1), correction=0, keepdim=True),
+        dimensions=[2**31 - 1],
+        properties=flags(biasCorrected=False, keepDims=True),
+    ),
+    row("reduce_variance", [IMAGES], IMAGES.var((0, 2), keepdim=True), ints=[0, 2], bools=[True, True]),
+    row("std", [A], A.std(), properties=flags(biasCorrected=True, keepDims=False)),
+    row("reduce_variance", [A], A.var(correction=0)),
+    row("cumsum", [A], A.flatten().cumsum(0).reshape(3, 4), ints=[0, 0]),
+    row("top_k", [A], [A.gather(1, UNSORTED), UNSORTED.int()], ints=[3], bools=[False]),
+    row("prelu", [IMAGES, BIAS], F.prelu(IMAGES, BIAS), ints=[-1, 0]),
+    row(
+        "softmax_cross_entropy_loss",
+        [A, P[:, :1], F.one_hot(IDS, 4)],
+        F.cross_entropy(A, IDS, reduction="none") @ P[:, 0],
+        ints=[1],
+        floats=[0],
+    ),
+    row("resize_bilinear", [last(IMAGES)], resized(IMAGES, (7, 4), "bilinear"), ints=[7, 4], bools=[False, True]),
+    row(
+        "resize_bilinear",
+        [last(IMAGES)[0], np.int32([3, 9])],
+        resized(IMAGES, (3, 9), "bilinear", align_corners=True)[0],
+        bools=[True],
+    ),
+    row("resize_nearest_neighbor", [last(IMAGES), np.int32([7, 4])], resized(IMAGES, (7, 4), "nearest")),
+    row(
+        "resize_nearest_neighbor",
+        [last(IMAGES)],
+        resized(IMAGES, (8, 8), "nearest-exact"),
+        ints=[8, 8],
+        bools=[False, True],
+    ),
+    row("matrix_inverse", [SQUARES], SQUARES.inverse()),
+    row("matrix_determinant", [SQUARES], SQUARES.det()),
+    row("log_matrix_determinant", [-SQUARES], SQUARES.slogdet().logabsdet),
+    row("cholesky", [SQUARES @ SQUARES.mT], torch.linalg.cholesky(SQUARES @ SQUARES.mT)),
+    row("solve", [SQUARES, SIDES], SQUARES.mT.inverse() @ SIDES, bools=[True]),
+    row("triangular_solve", [SQUARES, SIDES], SQUARES.tril().inverse() @ SIDES),
+    row("triangular_solve", [SQUARES, SIDES], SQUARES.triu().mT.inverse() @ SIDES, bools=[False, True]),
     row("listdiff", [torch.tensor([5, 2, 7]), IDS], [torch.tensor([5, 7]), torch.tensor([0, 2])]),
     row("layer_norm", [A, BIAS, B[0]], F.layer_norm(A, [4], BIAS, B[0], eps=0), ints=[1], bools=[False]),
 ]
@@ -199,7 +256,7 @@ def test_lstm(sd, results, direction):
         tensors = [each[direction] for each in tensors]
         last_h = last_h[direction]
     expected = [*y.chunk(2, 2), sum(y.chunk(2, 2)), y][direction]
-    flags = [True, False, True, True, False, True, True, False]
+    given = [True, False, True, True, False, True, True, False]
     fed = sd.placeholder("x", x.mT.numpy())
     sd.op(
         "lstmLayer",
@@ -208,10 +265,30 @@ def test_lstm(sd, results, direction):
         count=2,
         ints=[2, direction, 2, 0, 0],
         floats=[0],
-        bools=flags,
+        bools=given,
     )
     for found, wanted in zip(results(sd), [expected.mT, last_h], strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("direction", [0, 1, 3])
+def test_an_lstm_clips_its_cell_state_before_the_output_gate_sees_it(sd, results, direction):
+    x, w, r, p = torch.randn(5, 3, 4), torch.randn(2, 4, 8), torch.randn(2, 2, 8), torch.randn(2, 3, 2)
+    expected = torch.empty(2, 5, 3, 2)
+    for side, steps in enumerate([range(5), reversed(range(5))]):
+        h = c = torch.zeros(3, 2)
+        for t in steps:
+            i, f, candidate, o = (x[t] @ w[side] + h @ r[side]).chunk(4, 1)
+            c = (f + p[side, 1] * c).sigmoid() * c + (i + p[side, 0] * c).sigmoid() * candidate.tanh()
+            c = c.clamp(-0.3, 0.3)
+            h = expected[side, t] = (o + p[side, 2] * c).sigmoid() * F.softsign(c)
+    weights = [each.numpy() if direction == 3 else each[direction].numpy() for each in (w, r, p.flatten(1))]
+    given = [False, False, False, False, True, True, False, False]
+    sd.op(
+        "lstmLayer", sd.placeholder("x", x.numpy()), *weights, ints=[0, direction, 2, 0, 9], floats=[0.3], bools=given
+    )
+    wanted = torch.cat([*expected], 2) if direction == 3 else expected[direction]
+    np.testing.assert_allclose(results(sd)[0], wanted, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -317,6 +394,13 @@ def test_an_assertion_fails_what_waits_for_it(sd, results):
 # Refusals
 
 
+def test_a_quotient_of_integers_that_nd4j_may_round_either_way_fails_the_run(sd, results):
+    sd.op("floordiv", sd.placeholder("x", [7, -6]), 2)
+    assert results(sd)[0].tolist() == [3, -3]
+    with pytest.raises(gp.InvalidInput, match="floordiv"):
+        results(sd, x=np.array([7, -7]))
+
+
 def test_everything_in_the_way_is_named_at_once(sd, results):
     x = sd.placeholder("x", A.numpy())
     sd.op("sru", sd.op("tanh", sd.op("knn_mindistance", x), ints=[7]))
@@ -326,6 +410,25 @@ def test_everything_in_the_way_is_named_at_once(sd, results):
         results(sd)
     for cause in ("sru", "knn_mindistance", "ints=(7,)", "reads 1 of its arguments", "which side"):
         assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("op", "more", "arguments", "cause"),
+    [
+        ("maxpool2d", [], {"ints": [2, 2, 4, 4, 0, 0, 1, 1, 1, 0, 0]}, "can be negative"),
+        ("conv2d", [np.ones((1, 1, 4, 1), np.float32)], {"ints": [-1, -1, 3, 3, 0, 0, 1, 1, 1, 0]}, "can be negative"),
+        ("avgpool2d", [], {"ints": [2, 2, 1, 1, 0, 0, 1, 1, 2, 0, 0]}, "no causal padding"),
+        ("matmul", [IMAGES.numpy()], {"bools": [True, False]}, "only as bools"),
+        ("top_k", [], {"ints": [1, 2]}, "whether to sort"),
+        ("var", [], {"dimensions": [1]}, "corrects the bias"),
+        ("std", [np.int32([])], {"properties": flags(biasCorrected=True, keepDims=False)}, "empty tensor of axes"),
+        ("resize_nearest_neighbor", [], {"ints": [2, 3]}, "both orders"),
+    ],
+)
+def test_arguments_that_could_give_another_result_in_nd4j(sd, results, op, more, arguments, cause):
+    sd.op(op, sd.placeholder("x", IMAGES.numpy()), *more, **arguments)
+    with pytest.raises(gp.GraphportError, match=cause):
+        results(sd)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """The table of rules, and what a rule may ask for.
 
 ND4J's arguments are positional, and come as three tuples: `ints`, `floats` and `bools`. A node that has one which its
-rule does not take is refused. A rule may also name `dimensions`, `scalar`, `count` (of outputs) and `dtype` (of the
-first). Where a tensor and an argument give the same thing, the tensor counts.
+rule does not take is refused. A rule may also name `dimensions`, `scalar`, `count` (of outputs), `dtype` (of the
+first) and `flags` (the boolean fields of its Java class). Where a tensor and an argument give the same thing, the
+tensor counts.
 """
 
 from __future__ import annotations

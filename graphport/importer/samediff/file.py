@@ -123,6 +123,7 @@ def _node(flat: FlatNode, names: Mapping[tuple[int, int], str]) -> Node:
             "count": len(outputs),
             "dimensions": flat.dimensions,
             "dtype": _DTYPES.get(flat.output_types[0]) if flat.output_types else None,
+            "flags": {each.name: each.bools[0] for each in flat.properties if len(each.bools) == 1},
             "scalar": None if flat.scalar is None else _array(flat.scalar),
         }
     except GraphportError as error:

@@ -11,11 +11,22 @@ import numpy as np
 from graphport.importer.samediff.driver import RULES, Floats, Ints, padded
 from graphport.ir import Array, Tensor, constant, op, values, where
 from graphport.maths import activations, arithmetic, nd4j, special
+from graphport.maths.checks import checked
 from graphport.maths.elementary import round_half_away
 from graphport.schemas import nd4j as own
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def _floor_div(x: Tensor, y: Tensor) -> Tensor:
+    """Despite the name, ND4J's kernel may round a quotient of integers toward 0. So the two ways must agree."""
+    floored = arithmetic.floor_div(x, y)
+    if x.dtype.kind != "i":
+        return floored
+    is_certain = floored.eq(arithmetic.truncate_div(x, y))
+    return checked(floored, is_certain, "ND4J's floordiv of integers is not reliable for a negative, inexact quotient")
+
 
 _ON_FLOATS: dict[str, Unary] = {
     "acos": op.Acos,
@@ -78,7 +89,7 @@ _BINARY: dict[str, Binary] = {
     "add": operator.add,
     "divide": operator.truediv,
     "divide_no_nan": arithmetic.divide_no_nan,
-    "floordiv": arithmetic.floor_div,
+    "floordiv": _floor_div,
     "floormod": arithmetic.floor_mod,
     "maximum": op.Max,
     "minimum": op.Min,
@@ -191,8 +202,8 @@ def thresholded_relu(x: Tensor, *, floats: Floats = ()) -> Tensor:
 
 @RULES.on("prelu")
 def prelu(x: Tensor, slopes: Tensor, *, ints: Ints = ()) -> Tensor:
-    """`ints` are the axes that share a slope."""
-    shared = {axis % x.rank for axis in ints}
+    """`ints` are the axes that share a slope. Counted from the end, the last is 0 and not -1."""
+    shared = {axis if axis > 0 else axis + x.rank - 1 for axis in ints}
     return op.PRelu(x, slopes.reshape([1 if axis in shared else x.dim(axis) for axis in range(1, x.rank)]))
 
 

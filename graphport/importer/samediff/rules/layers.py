@@ -1,4 +1,4 @@
-"""Products, convolutions, pools, normalization and the LSTM."""
+"""Products, convolutions, pools, resizing, normalization and the LSTM."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
-from graphport.ir import Tensor, along_channels, concat, ones_like, op, zeros_like
+from graphport.importer.samediff.rules.elementwise import as_float
+from graphport.ir import Tensor, along_channels, concat, ones_like, op, vector, zeros_like
 from graphport.ir.own import OWN_OPS
 from graphport.ir.rules import Static
-from graphport.maths import convolution, nd4j, normalization, pooling
-from graphport.maths.cells import LayerWeights, Peepholes, recurrent_layer, split_gates
+from graphport.maths import convolution, nd4j, normalization, pooling, recurrent, resize
+from graphport.maths.cells import LayerWeights, Peepholes, layer_operands, recurrent_layer, split_gates
 from graphport.maths.reshaping import repeat
 from graphport.maths.windows import Layout, Padding, Sliding
 from graphport.schemas import nd4j as own
@@ -30,7 +33,9 @@ _STEPS_FIRST = [(0, 1, 2), (1, 0, 2), (2, 0, 1), (0, 1, 2)]  # by the number of 
 
 @RULES.on("mmul", "matmul")
 def matmul(a: Tensor, b: Tensor, *, ints: Ints = (), floats: Floats = (), bools: Bools = ()) -> Tensor:
-    flips_a, flips_b, flips_result = padded(ints or bools, 0, 0, 0)
+    if any(bools) and not ints:
+        raise Unsupported("it gives its transpositions only as bools, which ND4J's kernel does not read")
+    flips_a, flips_b, flips_result = padded(ints, 0, 0, 0)
     alpha, beta = padded(floats, 1.0, 0.0)
     if beta:
         raise Unsupported("it adds to whatever its result's memory held")
@@ -80,15 +85,24 @@ class Geometry:
     rest: Sequence[int]  # the ints after the padding's mode
 
     @classmethod
-    def of(cls, op_name: str, ints: Ints) -> Geometry:
-        """The ints begin with the kernel, strides, pads and dilations, each for all axes."""
+    def of(cls, op_name: str, ints: Ints, w: Tensor | None = None) -> Geometry:
+        """The ints begin with the kernel, strides, pads and dilations, each for all axes.
+
+        A kernel size that is not positive stands for that of the weights.
+        """
         rank = next(rank for rank in (1, 2, 3) if f"{rank}d" in op_name)
         kernel, strides, pads, dilations = (ints[part * rank : (part + 1) * rank] for part in range(4))
         mode, *rest = ints[4 * rank :]
         if min(*strides, *dilations) < 1 or min(pads) < 0:
             raise InvalidModel(f"its arguments {list(ints)} describe no window")
         paddings: dict[int, Padding | Sequence[int]] = {0: [*pads, *pads], 1: Padding.SAME, 2: Padding.CAUSAL}
-        return cls(kernel, Sliding(strides, paddings[mode], dilations), rest)
+        if mode == 2 and not op_name.startswith(("conv1d", "conv2d")):
+            raise Unsupported("ND4J has no causal padding for this op")
+        if w is not None:
+            kernel = [size if size > 0 else _known_size(w, axis) for axis, size in enumerate(kernel)]
+        sliding = Sliding(strides, paddings[mode], dilations)
+        nd4j.refuse_negative_padding(kernel, sliding)
+        return cls(kernel, sliding, rest)
 
     def convolution(self, w: Tensor) -> tuple[Layout, Tensor]:
         """Its layout, and its weights as [*kernel, in, out]."""
@@ -109,6 +123,12 @@ class Geometry:
         }
 
 
+def _known_size(w: Tensor, axis: int) -> int:
+    """The least that it can be, if it is not known."""
+    size = w.shape[axis]
+    return size if isinstance(size, int) else 1
+
+
 def _layout(is_channels_last: int) -> Layout:
     return Layout.CHANNELS_LAST if is_channels_last else Layout.CHANNELS_FIRST
 
@@ -121,14 +141,14 @@ def _vector(bias: Tensor | None) -> Tensor | None:
 def conv(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
     if op_name == "conv1d" and len(ints) < 6:
         raise Unsupported("the meaning of so few arguments depends on ND4J's version")
-    geometry = Geometry.of(op_name, ints)
+    geometry = Geometry.of(op_name, ints, w)
     layout, w = geometry.convolution(w)
     return layout.leave(convolution.conv(layout.enter(x), convolution.filters_first(w), geometry.sliding, _vector(b)))
 
 
 @RULES.on("conv2d_bp", "conv3dnew_bp")
 def conv_bp(*tensors: Tensor, op_name: str, ints: Ints) -> tuple[Tensor, ...]:
-    geometry = Geometry.of(op_name, ints)
+    geometry = Geometry.of(op_name, ints, tensors[1])
     is_channels_last, order = padded(geometry.rest, 0, 0)
     if order:
         raise Unsupported("graphport implements it only for weights as [*kernel, in, out]")
@@ -137,7 +157,7 @@ def conv_bp(*tensors: Tensor, op_name: str, ints: Ints) -> tuple[Tensor, ...]:
 
 @RULES.on("depthwise_conv2d")
 def depthwise_conv(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
-    geometry = Geometry.of(op_name, ints)
+    geometry = Geometry.of(op_name, ints, w)
     layout, w = geometry.convolution(w)
     return layout.leave(convolution.depthwise_conv(layout.enter(x), w, geometry.sliding, _vector(b)))
 
@@ -153,7 +173,7 @@ def separable_conv(x: Tensor, w: Tensor, *more: Tensor, op_name: str, ints: Ints
 
 @RULES.on("deconv2d", "deconv3d")
 def deconvolution(x: Tensor, w: Tensor, b: Tensor | None = None, *, op_name: str, ints: Ints) -> Tensor:
-    geometry = Geometry.of(op_name, ints)
+    geometry = Geometry.of(op_name, ints, w)
     layout, w = geometry.convolution(w)
     return layout.leave(nd4j.deconvolve(layout.enter(x), convolution.filters_first(w), geometry.sliding, _vector(b)))
 
@@ -191,6 +211,28 @@ def upsample(x: Tensor, *, ints: Ints) -> Tensor:
     return x
 
 
+@RULES.on("resize_bilinear", "resize_nearest_neighbor")
+def resize_images(
+    x: Tensor, size: Tensor | None = None, *, op_name: str, dtype: np.dtype | None, ints: Ints = (), bools: Bools = ()
+) -> Tensor:
+    """Channels come last, and the batch may be left out."""
+    align_corners, half_pixel_centers = padded(bools, False, False)
+    alignment = resize.Alignment.of(align_corners, half_pixel_centers)
+    if size is None:
+        height, width = ints
+        if op_name == "resize_nearest_neighbor" and height != width:
+            raise Unsupported("ND4J reads its two sizes in both orders, unless they are a tensor")
+        size = vector([height, width])
+    elif ints:
+        raise Unsupported("it has both ints and a tensor for its size")
+    images = x[None] if x.rank == 3 else x
+    if op_name == "resize_bilinear":
+        y = resize.bilinear(as_float(images, dtype), size, alignment)
+    else:
+        y = resize.nearest(images, size, alignment)
+    return y[0] if x.rank == 3 else y
+
+
 # Normalization
 
 
@@ -206,6 +248,8 @@ def local_response_norm(*tensors: Tensor, op_name: str, ints: Ints, floats: Floa
 def batch_norm(x: Tensor, mean: Tensor, variance: Tensor, *more: Tensor, ints: Ints, floats: Floats) -> Tensor:
     has_scale, has_offset, axis = padded(ints, 0, 0, -1)
     [epsilon] = floats
+    if mean.rank != 1:
+        raise Unsupported("graphport implements it only for statistics that are vectors")
     scale = more[0] if has_scale else ones_like(mean)
     offset = more[has_scale] if has_offset else zeros_like(mean)
     return normalization.batch_norm(x, scale, offset, mean, variance, epsilon, axis % x.rank)
@@ -246,8 +290,8 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Tensor, ints: Ints, floats: Flo
     clip, *parameters = floats
     given = iter(more)
     b, lengths, h, c, p = [next(given, None) if is_given else None for is_given in bools[:5]]
-    if clip or (lengths is not None and direction != 0):
-        raise Unsupported("graphport implements neither its cell clipping, nor its lengths when it runs backward")
+    if lengths is not None and direction != 0:
+        raise Unsupported("graphport does not implement its lengths when it runs backward")
     if direction < 2:
         w = w[None]
         r = r[None]
@@ -255,10 +299,14 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Tensor, ints: Ints, floats: Flo
 
     directions = [_lstm_weights(index, w, r, b, p) for index in range(1 if direction < 2 else 2)]
     attributes = _lstm_activations(activations, iter(parameters), len(directions))
-    if direction == 1:
-        attributes["direction"] = "reverse"
+    if direction > 0:
+        attributes["direction"] = "reverse" if direction == 1 else "bidirectional"
     steps = x.transpose(_STEPS_FIRST[layout])
-    y, last_h, last_c = recurrent_layer("LSTM", steps, directions, [h, c], lengths, **attributes)
+    if clip:  # of the cell state, whereas the IR's op clips the gates' sums
+        operands = layer_operands("LSTM", steps, directions, [h, c], lengths)
+        y, last_h, last_c = recurrent.lstm(*operands, cell_clip=clip, **attributes)
+    else:
+        y, last_h, last_c = recurrent_layer("LSTM", steps, directions, [h, c], lengths, **attributes)
     if direction < 4:
         joined = concat([y[:, 0], y[:, 1]], 2) if direction == 3 else y.sum(1)
         y = joined.transpose([_STEPS_FIRST[layout].index(axis) for axis in range(3)])
@@ -272,7 +320,7 @@ def _lstm_weights(index: int, w: Tensor, r: Tensor, b: Tensor | None, p: Tensor 
     return LayerWeights("ifco", w[index].transpose(), r[index].transpose(), bias, peepholes=peepholes)
 
 
-def _lstm_activations(numbers: Ints, parameters: Iterator[float], directions: int) -> dict[str, object]:
+def _lstm_activations(numbers: Ints, parameters: Iterator[float], directions: int) -> dict[str, Any]:
     """The IR's attributes for the activations of the gates, the candidate and the output."""
     names = []
     alphas = []
@@ -285,8 +333,5 @@ def _lstm_activations(numbers: Ints, parameters: Iterator[float], directions: in
         betas += given[1:]
     if names == ["Sigmoid", "Tanh", "Tanh"]:
         return {}
-    return {
-        "activations": names * directions,
-        "activation_alpha": alphas * directions or None,
-        "activation_beta": betas * directions or None,
-    }
+    lists: dict[str, list[Any]] = {"activations": names, "activation_alpha": alphas, "activation_beta": betas}
+    return {key: each * directions for key, each in lists.items() if each}

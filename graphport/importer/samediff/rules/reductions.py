@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from graphport.errors import Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
 from graphport.importer.samediff.rules.elementwise import as_float
-from graphport.ir import Tensor, constant, op, where
+from graphport.ir import Tensor, constant, op, vector, where
 from graphport.ir.rules import Static
 from graphport.maths import activations, reductions, segments, sorting
 from graphport.maths.arithmetic import divide_no_nan
@@ -52,6 +53,11 @@ def _axes(x: Tensor, given: Sequence[int] | None, otherwise: Sequence[int]) -> l
     return list(axes)
 
 
+def _listed_axes(x: Tensor, given: Sequence[int] | None, ints: Ints) -> list[int]:
+    """For the ops that have their axes among the ints. There an empty tensor means all axes too."""
+    return _axes(x, None, ints if given is None else given)
+
+
 @RULES.on(*_KEEPING_TYPE, *_GIVING_FLOATS)
 def reduce(
     x: Tensor,
@@ -71,17 +77,53 @@ def reduce(
 @RULES.on("reduce_logsumexp")
 def log_sum_exp(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = (), floats: Floats = ()) -> Tensor:
     [keeps_axes] = padded(floats, 0.0)
-    return x.reduce("ReduceLogSumExp", _axes(x, axes, ints), bool(keeps_axes))
+    return x.reduce("ReduceLogSumExp", _listed_axes(x, axes, ints), bool(keeps_axes))
 
 
 @RULES.on("moments")
 def mean_and_variance(
     x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints = (), floats: Floats = (), bools: Bools = ()
 ) -> list[Tensor]:
-    reduced = _axes(x, axes, ints)
+    reduced = _listed_axes(x, axes, ints)
     mean, _, variance = moments(x, reduced)
     keeps_axes = any(floats) or any(bools)
     return [each.astype(x.dtype).squeeze([] if keeps_axes else reduced) for each in (mean, variance)]
+
+
+@RULES.on("var", "std")
+def spread(
+    x: Tensor, axes: Static[list[int]] | None = None, *, op_name: str, dimensions: Ints, flags: Mapping[str, bool]
+) -> Tensor:
+    if not {"biasCorrected", "keepDims"} <= flags.keys():
+        raise Unsupported("the file does not say whether it corrects the bias and keeps the axes")
+    if axes == []:
+        raise Unsupported("graphport does not implement it for an empty tensor of axes")
+    variance = _variance(x, _axes(x, axes, dimensions), flags["keepDims"], flags["biasCorrected"])
+    return (op.Sqrt(variance) if op_name == "std" else variance).astype(x.dtype)
+
+
+@RULES.on("reduce_variance")
+def reduce_variance(
+    x: Tensor,
+    axes: Static[list[int]] | None = None,
+    *,
+    dtype: np.dtype | None,
+    ints: Ints = (),
+    floats: Floats = (),
+    bools: Bools = (),
+) -> Tensor:
+    keeps_axes, corrects_bias = padded(bools or [bool(each) for each in floats], False, False)
+    x = as_float(x, dtype)
+    return _variance(x, _listed_axes(x, axes, ints), keeps_axes, corrects_bias).astype(x.dtype)
+
+
+def _variance(x: Tensor, axes: list[int], keeps_axes: bool, corrects_bias: bool) -> Tensor:
+    """In at least 32 bits. That of a single element is 0 either way."""
+    _, _, variance = moments(x, axes)
+    if corrects_bias:
+        count = x.dims()[axes].prod().astype(variance.dtype)
+        variance = variance * count / op.Max(count - 1, 1)
+    return variance if keeps_axes else variance.squeeze(axes)
 
 
 @RULES.on("argmax", "argmin", "imax", "imin")
@@ -107,13 +149,23 @@ def arg_extreme(
 @RULES.on("cumsum")
 def cumulative_sum(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints) -> Tensor:
     exclusive, reverse, *listed = ints
+    if axes is None and not listed:  # it runs through all elements
+        return op.CumSum(x.reshape(-1), constant(0), exclusive=exclusive, reverse=reverse).reshape(x.dims())
     [axis] = axes or listed
     return op.CumSum(x, constant(axis), exclusive=exclusive, reverse=reverse)
 
 
-@RULES.on("top_k", ignores=["bools"])  # whether to sort, which is always allowed
-def top_k(x: Tensor, k: Tensor | None = None, *, ints: Ints = ()) -> list[Tensor]:
-    largest, positions = sorting.top_k(x, constant(ints[-1]) if k is None else scalar(k))
+@RULES.on("top_k")
+def top_k(x: Tensor, k: Tensor | None = None, *, ints: Ints = (), bools: Bools = ()) -> list[Tensor]:
+    """Unless they are sorted, they stay in the order that they have in x."""
+    if len(ints) > 1 or (ints and not bools):
+        raise Unsupported("which of its ints says whether to sort depends on ND4J's version")
+    [is_sorted] = padded(bools, True)
+    count = constant(padded(ints, 1)[0]) if k is None else scalar(k)
+    largest, positions = sorting.top_k(x, count)
+    if not is_sorted:
+        positions, _ = op.TopK(positions, vector(count), largest=0)
+        largest = op.GatherElements(x, positions, axis=-1)
     return [largest, positions.astype(np.int32)]
 
 
@@ -190,6 +242,8 @@ def softmax_cross_entropy(logits: Tensor, weights: Tensor, labels: Tensor, *, in
     if smoothing:
         labels = labels * (1 - smoothing) + smoothing / labels.dim(1).astype(logits.dtype)
     losses, _ = activations.cross_entropy(logits, labels)
+    if losses.rank == 1 and weights.rank > 1:  # a column or a row holds one weight for each example
+        weights = weights.reshape(-1)
     return _weighted(losses, weights, ints)
 
 

@@ -241,7 +241,7 @@ def strided_slice(x: Tensor, *ranges: Tensor, ints: Ints) -> Tensor:
     return slicing.strided_slice(x, begin, end, strides, masks)
 
 
-@RULES.on("gather")
+@RULES.on("gather", ignores=["bools"])  # whether to check the indices
 def gather(x: Tensor, indices: Tensor | None = None, axis: Static[int] | None = None, *, ints: Ints = ()) -> Tensor:
     """The ints are the axis, and then the indices."""
     if axis is None:
@@ -256,7 +256,7 @@ def embedding_lookup(table: Tensor, indices: Tensor) -> Tensor:
     return indexing.gather(table, indices)
 
 
-@RULES.on("gather_nd", ignores=["bools"])  # whether to check the indices
+@RULES.on("gather_nd", ignores=["bools"])
 def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
     return indexing.gather_nd(x, indices)
 
