@@ -51,3 +51,8 @@ def run(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Serialized messages differ from one process to the next, and every worker must collect the same names."""
+    return argname if isinstance(val, bytes) else None
