@@ -27,6 +27,7 @@ class Format:
     magic: tuple[int, bytes] | None = None  # an offset, and the bytes that lie there
     wraps: tuple[str, ...] = ()  # the formats that it is a container for, whose readers its own may import
     has_signatures: bool = False
+    holds_metadata: bool = False
 
     def load_reader(self) -> ModuleType:
         return importlib.import_module(f"graphport.{self.reader}")
@@ -36,7 +37,7 @@ class Format:
 
 
 _ROWS = (
-    Format("onnx", "importer.onnx", "exporter.onnx", suffixes=(".onnx", ".onnxtxt")),
+    Format("onnx", "importer.onnx", "exporter.onnx", suffixes=(".onnx", ".onnxtxt"), holds_metadata=True),
     Format("graphdef", "importer.tensorflow", "exporter.tensorflow", suffixes=(".pb", ".pbtxt")),
     Format("savedmodel", "importer.tensorflow", "exporter.tensorflow", files=SAVED_MODEL_FILES, has_signatures=True),
     Format("checkpoint", "importer.tensorflow", suffixes=(".meta",), has_signatures=True),
@@ -49,7 +50,7 @@ _ROWS = (
         wraps=("graphdef",),  # a Flex operator is a TensorFlow node
         has_signatures=True,
     ),
-    Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",)),
+    Format("gport", "importer.onnx", "exporter.gport", suffixes=(".gport",), holds_metadata=True),
     # A TensorFlow.js folder may hold a metadata.json too, so its row comes first.
     Format("tfjs", "importer.tfjs", suffixes=(".json",), files=("model.json",), wraps=("keras", "graphdef")),
     Format(

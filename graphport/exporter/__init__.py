@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 
 from graphport import atomic, destinations
@@ -24,6 +25,19 @@ def save(
     write = translate(graph, format, lower, opset)
     require_graph(graph)  # translating can take long enough for a mapped file to change
     write(path)
+    if not FORMATS[format].holds_metadata and graph.model.metadata_props:
+        _say_what_is_not_kept(graph)
+
+
+def _say_what_is_not_kept(graph: Graph) -> None:
+    from graphport.datasets.labels import labels_of
+    from graphport.datasets.reader import Preparation
+
+    log = logging.getLogger("graphport")
+    if labels := labels_of(graph):
+        log.warning("This format keeps no labels. In order, the classes are %s", ", ".join(labels))
+    if normalize := Preparation.of(graph).normalize:
+        log.warning("This format does not record --normalize %s; the model needs its images scaled so", normalize)
 
 
 def translate(graph: Graph, format: str, lower: bool = False, opset: int | None = None) -> Writer:
