@@ -91,7 +91,7 @@ def layer_operands(
         lengths = lengths.astype(np.int32)
     peepholes = [each.peepholes for each in directions if each.peepholes]
     p = stack([concat([each.input, each.output, each.forget]) for each in peepholes]) if peepholes else None
-    return x, w, r, b, lengths, *states, p
+    return x, w, r, b, lengths, *states, p  # type: ignore[return-value]
 
 
 def projected_lstm(
