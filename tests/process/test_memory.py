@@ -57,19 +57,18 @@ def test_small_models_share_a_collection(monkeypatch):
     assert [garbage.collector_for(tensors) is not None for _ in range(6)] == [False, False, True] * 2
 
 
-def test_the_pool_keeps_no_more_than_its_limit(monkeypatch):
-    monkeypatch.setattr(memory, "POOL_LIMIT", 1 << 20)
-    monkeypatch.setattr(memory, "_size_classes", {})
-
-    def idle():
-        return sum(each.size * len(each.idle) for each in memory._size_classes.values())
-
-    for size in 1 << 16, 1 << 17:
-        arrays = [memory.empty(size, "uint8") for _ in range(40)]
-        del arrays
-    assert idle() == 2 << 20  # each size on its own is held to the limit at once
-    memory.trim()
-    assert idle() <= 1 << 20
+def test_the_pool_lets_go_of_idle_memory_beyond_its_limit(monkeypatch):
+    pool = memory._Pool()
+    monkeypatch.setattr(memory, "_pool", pool)
+    monkeypatch.setattr(memory, "CHUNK", 1 << 20)
+    kept, *others = (memory.empty(1 << 18, "uint8") for _ in range(16))
+    kept[:] = 7
+    del others
+    memory.trim(4 << 20)
+    assert len(pool._chunks) == 4
+    memory.trim(1 << 20)
+    assert len(pool._chunks) == 1
+    assert (kept == 7).all()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
