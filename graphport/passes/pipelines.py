@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphport.errors import GraphportError, naming_file
+from graphport.errors import naming_file
 from graphport.ir import Graph
 from graphport.ir.graph import require_graph
 from graphport.ir.own import own
@@ -23,7 +23,7 @@ from graphport.passes.fusions.formulas import Formulas
 from graphport.passes.gradient_stops import is_stop, read_stops
 from graphport.passes.integers import suit_integer_kernels
 from graphport.passes.layout import cancel_transposes
-from graphport.passes.legalize import legalize, needs_repair
+from graphport.passes.legalize import legalize
 from graphport.passes.lower import is_backprop, keep_all, keep_none, lower, lower_keeping_stops
 from graphport.passes.opset import prefer_default_opset, suit_runtime
 from graphport.passes.patterns import NodeTest, first_of
@@ -45,18 +45,6 @@ def optimized(graph: Graph) -> Graph:
         read_stops(copy)
         optimize_for_inference(copy, keep_all, for_onnxruntime=False)  # it may yet be written in any format
     return copy.free_when_dropped()
-
-
-def runs_as_it_is(graph: Graph) -> bool:
-    """Whether onnxruntime, if it loads this graph at all, computes it rightly on this machine."""
-    if graph.analyzed:
-        return False
-    typed = graph.copy()
-    try:
-        prepare(typed)
-    except GraphportError:  # it could not be repaired either, and onnxruntime is more lenient than ONNX
-        return True
-    return not needs_repair(typed, portable=False)
 
 
 def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = False) -> None:

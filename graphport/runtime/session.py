@@ -11,10 +11,11 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from graphport import backend, sources
-from graphport.errors import InvalidInput, Unsupported, naming_file
+from graphport.errors import GraphportError, InvalidInput, Unsupported, naming_file
 from graphport.ir import Array, Graph, dims, garbage, values
 from graphport.ir.graph import require_graph
 from graphport.passes import pipelines
+from graphport.passes.legalize import needs_repair
 from graphport.passes.lower import backprop_ops
 from graphport.passes.prepare import prepare, without_declared_shapes
 from graphport.runtime.binary import feeds_for, takes_shortcut
@@ -55,7 +56,7 @@ class Session:
         self._mapped_files = sources.behind(graph.stored_arrays())
         self._loader = _Loader(threads, self.provider, profile)
         with naming_file(graph.source):
-            self._feeds, self._runners = self._loader.load(graph.copy(), like_backward)
+            self._feeds, self._runners = self._loader.load(graph, like_backward)
         self._collector = garbage.collector_for(graph.stored_tensors())  # last, so that it is dropped last
 
     @property
@@ -111,12 +112,19 @@ class _Loader:
     profile: str | None
     programs: list[backend.Program] = field(default_factory=list)
 
-    def load(self, graph: Graph, like_backward: bool) -> tuple[Feeds, _OneRunner | _RunnerBySize]:
-        """Changes the graph."""
-        program = None if like_backward else self._open_untouched(graph)
-        if program is not None:
-            return feeds_for(graph), _OneRunner(program)
-        prepare(graph)
+    def load(self, source: Graph, like_backward: bool) -> tuple[Feeds, _OneRunner | _RunnerBySize]:
+        """An ONNX model that onnxruntime runs rightly is handed over as it is. Any other is rewritten."""
+        may_hand_over = not (like_backward or source.analyzed)
+        graph = source.copy()
+        try:
+            prepare(graph)
+        except GraphportError:  # it cannot be repaired either, and onnxruntime is more lenient than ONNX
+            if may_hand_over and (untouched := self._hand_over(source)):
+                return untouched
+            raise
+        if may_hand_over and not needs_repair(graph, portable=False) and (untouched := self._hand_over(source)):
+            return untouched
+
         feeds = feeds_for(graph, fills_defaults=True)  # the rewrites may cut the graph up, and its defaults off
         if self.provider == backend.CPU and (like_backward or backprop_ops(graph)):
             return feeds, _RunnerBySize(graph, self)
@@ -127,14 +135,13 @@ class _Loader:
         self.programs.append(program)
         return program
 
-    def _open_untouched(self, graph: Graph) -> backend.Program | None:
-        """An ONNX model that onnxruntime runs rightly is handed over as it is."""
-        if not pipelines.runs_as_it_is(graph):
-            return None
+    def _hand_over(self, source: Graph) -> tuple[Feeds, _OneRunner] | None:
+        """None if onnxruntime does not load it."""
         try:
-            return self.open(without_declared_shapes(graph))
+            program = self.open(without_declared_shapes(source))
         except Unsupported:
             return None
+        return feeds_for(source), _OneRunner(program)
 
     def rewrite_and_open(self, graph: Graph, native: bool) -> Runner:
         """Changes the graph, which must be prepared."""
