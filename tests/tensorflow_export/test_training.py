@@ -10,7 +10,7 @@ from tests.export_cases.rows import LAYERS
 from tests.models import model, stock
 from tests.tensorflow_export.helper import loaded, ops_in, serve, tf
 
-QUICK = ("Conv", "ConvTranspose", "GRU", "LayerNormalization")
+QUICK = ("Conv", "ConvTranspose", "GRU", "LayerNormalization", "MaxPool")
 
 
 def assert_gradients_match_differences(saved, feeds, rng):

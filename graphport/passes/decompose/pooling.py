@@ -89,6 +89,8 @@ def _padded_for_maxima(x: Tensor, kernel: Sequence[int], window: Window) -> Tens
     # Every window that reaches into the padding holds the cell at the edge too.
     if _is_rectified(x):
         return pad_spatial(x, pads)
+    if len(kernel) > 2:  # TensorFlow's 3-D gradient goes to every maximum in a window, so a copy would count twice
+        return pad_spatial(x, pads, lowest(x.dtype))
     padded: Tensor = op.Pad(x, vector(0, 0, window.begins, 0, 0, window.ends), mode="edge")
     return padded
 
