@@ -25,6 +25,13 @@ _Typed = list[tuple[ir.DataType, Shape]]
 
 _MAY_HOLD_SIZES = (ir.DataType.INT32, ir.DataType.INT64)
 _PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
+_MISFITS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ir.serde.SerdeError,  # an attribute that 64 bits cannot hold
+    ValueError,
+    IndexError,
+)
 _CACHE_SIZE = 4096
 _cache: dict[Hashable, _Typed] = {}  # a deep model repeats the same few ops on the same few shapes
 
@@ -162,7 +169,7 @@ def _ask_onnx(
     try:
         # A sequence's type is hashable, though the protocol that it is declared as does not say so.
         results = _infer_cached(schema.name, schema.domain, opset, key, len(outputs), *operands)  # type: ignore[arg-type]
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, IndexError) as error:
+    except _MISFITS as error:
         cause = re.sub(r"\[\w+Error\] ", "", str(error)).strip()
         described = ", ".join(map(values.describe, inputs))
         raise InvalidModel(f"{schema.name} cannot take ({described}): {cause}") from None
