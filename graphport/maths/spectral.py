@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.ir import Tensor, arange, op, stack, where
-from graphport.maths.axes import Size
+from graphport.maths.axes import Size, ranked, single
 from graphport.maths.complex import complex_of, imag, real
 
 _MEL_CORNER = 700  # hertz, above which the mel scale turns from linear to logarithmic
@@ -43,11 +43,12 @@ def irfft(z: Tensor, lengths: Sequence[Size]) -> Tensor:
     return _dft(spectrum, z.rank - 1, inverse=True)[..., 0]
 
 
-def power_spectrogram(x: Tensor, window_size: int, stride: int) -> Tensor:
-    """From [samples, channels] to [channels, frames, bins] in double precision, with a periodic Hann window.
+def spectrogram(x: Tensor, window_size: int, stride: int, *, squared: bool) -> Tensor:
+    """From [samples, channels] to magnitudes [channels, frames, bins], with a periodic Hann window.
 
-    Frames are padded to a power of two.
+    Frames are padded to a power of two. The work is in double precision, and the result in single.
     """
+    x = ranked(x, 2)
     offsets = arange(window_size)
     starts = arange(0, x.dim(0) - window_size + 1, stride)
     window = 0.5 - 0.5 * op.Cos(offsets.astype(np.float64) * (2 * math.pi / window_size))
@@ -55,11 +56,12 @@ def power_spectrogram(x: Tensor, window_size: int, stride: int) -> Tensor:
     fft_length = 2 ** (window_size - 1).bit_length()
     padded = op.Pad(frames, [0, 0, 0, 0, 0, fft_length - window_size])
     pairs = _dft(padded[..., None], 2, onesided=True)
-    return (pairs * pairs).sum(3)
+    power = (pairs * pairs).sum(3)
+    return single(power if squared else op.Sqrt(power))
 
 
 def mfcc(power: Tensor, rate: Tensor, low_hertz: float, high_hertz: float, filters: int, coefficients: int) -> Tensor:
-    """Of a `power_spectrogram`: the cosine transform of the logarithms of triangular filters, evenly spaced in mels."""
+    """Of a squared `spectrogram`: the cosine transform of the logs of triangular filters, evenly spaced in mels."""
     power = power.astype(np.float64)
     bins = arange(power.dim(2)).astype(np.float64)
     bands = arange(filters).astype(np.float64)

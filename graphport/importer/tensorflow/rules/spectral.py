@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.ir import Tensor, op
+from graphport.ir import Tensor
 from graphport.maths import spectral
 from graphport.maths.axes import entries, ranked, single
 from graphport.maths.complex import angle, complex_of, conj, imag, modulus, real
@@ -48,8 +48,7 @@ def irfft(z: Tensor, lengths: Tensor) -> Tensor:
 
 @tf_rule("AudioSpectrogram")
 def audio_spectrogram(x: Tensor, *, window_size: int, stride: int, magnitude_squared: bool) -> Tensor:
-    power = spectral.power_spectrogram(ranked(x, 2), window_size, stride)
-    return single(power if magnitude_squared else op.Sqrt(power))
+    return spectral.spectrogram(x, window_size, stride, squared=magnitude_squared)
 
 
 @tf_rule("Mfcc")

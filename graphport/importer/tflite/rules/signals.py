@@ -21,8 +21,7 @@ def rfft_2d(x: Tensor, lengths: Tensor) -> Tensor:
 
 @RULES.on("AudioSpectrogram")
 def audio_spectrogram(x: Tensor, *, window_size: int, stride: int, magnitude_squared: bool = False) -> Tensor:
-    power = spectral.power_spectrogram(ranked(x, 2), window_size, stride)
-    return single(power if magnitude_squared else op.Sqrt(power))
+    return spectral.spectrogram(x, window_size, stride, squared=magnitude_squared)
 
 
 @RULES.on("Mfcc")
