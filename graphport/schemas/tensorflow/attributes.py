@@ -2,7 +2,7 @@
 
 | kind | Python |
 |---|---|
-| string | `str`; bytes that are not UTF-8 survive as surrogates (see `string_bytes`) |
+| string | `str`; bytes that are not UTF-8 survive as surrogates (see `encoded`) |
 | int, float, bool | the same |
 | type | a NumPy dtype |
 | shape | a tuple with None for an unknown size, or None for an unknown rank |
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from graphport.errors import InvalidModel
+from graphport.maths.text.strings import encoded
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.dtypes import decode_dtype, encode_dtype
 from graphport.schemas.tensorflow.messages import Message
@@ -30,11 +31,6 @@ class FunctionRef:
     attrs: Mapping[str, Message] = field(default_factory=dict)
 
 
-def string_bytes(text: str | bytes) -> bytes:
-    """The bytes that a string attribute holds in the file."""
-    return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
-
-
 class _Codec(NamedTuple):
     field: str
     decode: Callable[[Any], Any]
@@ -42,7 +38,7 @@ class _Codec(NamedTuple):
 
 
 _CODECS = {
-    "string": _Codec("s", lambda data: data.decode(errors="surrogateescape"), string_bytes),
+    "string": _Codec("s", lambda data: data.decode(errors="surrogateescape"), encoded),
     "int": _Codec("i", int, int),
     "float": _Codec("f", float, float),
     "bool": _Codec("b", bool, bool),

@@ -18,8 +18,9 @@ from graphport.maths.einsum import einsum
 from graphport.maths.hlo import elementwise, movement, products, reductions
 from graphport.maths.hlo.products import window_with
 from graphport.maths.hlo.reductions import Computation, Monoid
+from graphport.maths.text.strings import encoded
 from graphport.schemas.tensorflow import xla
-from graphport.schemas.tensorflow.attributes import FunctionRef, string_bytes
+from graphport.schemas.tensorflow.attributes import FunctionRef
 from graphport.schemas.tensorflow.messages import Message
 
 Ints = Sequence[int]
@@ -209,7 +210,7 @@ def barrier(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _parsed(kind: str, attribute: str) -> Message:
-    return xla.dimension_numbers(kind, string_bytes(attribute))
+    return xla.dimension_numbers(kind, encoded(attribute))
 
 
 def _computation(reference: FunctionRef, importer: Importer) -> Computation:
