@@ -32,6 +32,16 @@ def named_padding(x: Tensor, kernel: Sequence[Size], window: Window, auto_pad: s
     return "SAME" if window.is_static and list(window.pads) == same else None
 
 
+def named_pool_padding(
+    x: Tensor, kernel: Sequence[Size], window: Window, auto_pad: str, count_include_pad: int
+) -> str | None:
+    """As `named_padding`, for those formats' pools, which neither dilate nor count the padding in a mean."""
+    padding = named_padding(x, kernel, window, auto_pad)
+    if (padding == "SAME" and count_include_pad) or max(window.dilations) > 1:
+        return None
+    return padding
+
+
 def with_height(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes of a window over one axis, for the same window over an image of one row."""
     raised = dict(attributes)

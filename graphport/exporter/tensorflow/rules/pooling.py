@@ -11,7 +11,7 @@ from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import early_rule
 from graphport.ir import Tensor, channels_first, channels_last, values
 from graphport.maths.pooling import pooling_window
-from graphport.passes.decompose.windows import named_padding
+from graphport.passes.decompose.windows import named_pool_padding
 
 _MOST_LRN_CHANNELS = 384  # beyond this, TensorFlow may keep a sliding sum, which one large value ruins
 
@@ -36,8 +36,8 @@ def _pool(
     **attributes: Any,
 ) -> Tensor | None:
     window = pooling_window(x, kernel_shape, **attributes)
-    padding = named_padding(x, kernel_shape, window, attributes.get("auto_pad", "NOTSET"))
-    if padding is None or (padding == "SAME" and count_include_pad) or max(window.dilations) > 1:
+    padding = named_pool_padding(x, kernel_shape, window, attributes.get("auto_pad", "NOTSET"), count_include_pad)
+    if padding is None:
         return None
     if x.rank > 5 or not values.is_float(x.dtype) or x.dtype == np.float64:
         return None

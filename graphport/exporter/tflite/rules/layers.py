@@ -14,7 +14,7 @@ from graphport.maths.convolution import filters_last
 from graphport.maths.pooling import pooling_window
 from graphport.maths.windows import Window, extents, pad_spatial, sizes, transposed_window_of, window_of
 from graphport.passes.decompose.resize import Options, as_image_resize
-from graphport.passes.decompose.windows import named_padding
+from graphport.passes.decompose.windows import named_padding, named_pool_padding
 
 _AXES = {2: "hw", 3: "dhw"}  # as the options call them
 
@@ -110,8 +110,8 @@ def _pool(
     **attributes: Any,
 ) -> Tensor | None:
     window = pooling_window(x, kernel_shape, **attributes)
-    padding = named_padding(x, kernel_shape, window, attributes.get("auto_pad", "NOTSET"))
-    if padding is None or (padding == "SAME" and count_include_pad) or max(window.dilations) > 1:
+    padding = named_pool_padding(x, kernel_shape, window, attributes.get("auto_pad", "NOTSET"), count_include_pad)
+    if padding is None:
         return None
     if x.dtype != np.float32 or x.rank > 5:
         return None
