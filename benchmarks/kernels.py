@@ -1,6 +1,6 @@
 """Times the backprop ops beside PyTorch and TensorFlow, and checks every result against float64.
 
-    python benchmarks/kernels.py [--only GLOB] [--threads N]... [--against torch tensorflow]
+    python benchmarks/kernels.py [--only GLOB] [--threads N]... [--avx2] [--against torch tensorflow]
 
 graphport is called through `gp.ops`, so its times include the checks, the Session and the allocation of results. The
 peers are timed on their backward pass alone. Each library has a process to itself, bound to as many cores as it has
@@ -11,7 +11,6 @@ import argparse
 import json
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
@@ -20,7 +19,18 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
-from timing import best_time, duration, machine, run_isolated, table
+from timing import (
+    add_avx2_option,
+    best_time,
+    bind_to_cores,
+    clock_for,
+    duration,
+    hold_to_avx2,
+    import_tensorflow,
+    machine,
+    run_isolated,
+    table,
+)
 
 TOLERANCE = 5e-5
 PEER_TOLERANCE = 1e-3  # enough to show that a peer computed the same thing
@@ -173,8 +183,7 @@ def with_torch(case: Case, arrays: list[np.ndarray]) -> Contenders:
 
 
 def with_tensorflow(case: Case, arrays: list[np.ndarray]) -> Contenders:
-    import tensorflow as tf
-
+    tf = import_tensorflow()
     a = case.attributes
     first = a.get("data_format", "").startswith("NC")
     if first:  # TensorFlow's CPU kernels want channels last, so they get that for free
@@ -220,7 +229,7 @@ def write_references(cases: list[int], folder: Path) -> None:
 
 
 def measure(library: str, threads: int, cases: list[int], folder: Path) -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+    bind_to_cores(threads)
     for index in cases:
         case, expected = CASES[index], list(np.load(folder / f"{index}.npz").values())
         if library == "tensorflow" and case.attributes.get("data_format", "").startswith("NC"):
@@ -228,7 +237,7 @@ def measure(library: str, threads: int, cases: list[int], folder: Path) -> None:
         for name, run in LIBRARIES[library](case, operands(case)):
             pairs = [] if name == FLOOR else zip(listed(run()), expected, strict=True)
             error = max((float(abs(actual - exact).max() / abs(exact).max()) for actual, exact in pairs), default=0)
-            seconds = best_time(run, seconds=0.15, clock=time.process_time if threads == 1 else time.perf_counter)
+            seconds = best_time(run, seconds=0.15, clock=clock_for(threads))
             print(json.dumps({"case": index, "name": name, "seconds": seconds, "error": error}))
 
 
@@ -259,9 +268,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="*", metavar="GLOB", help="the ops to time")
     parser.add_argument("--threads", type=int, action="append", metavar="N", help="default: 1, then all cores")
+    add_avx2_option(parser)
     parser.add_argument("--against", nargs="+", choices=["torch", "tensorflow"], default=["torch", "tensorflow"])
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.avx2:
+        hold_to_avx2()
     cases = [index for index, case in enumerate(CASES) if fnmatch(case.op, options.only)]
     if options.worker:
         library, threads, folder = options.worker

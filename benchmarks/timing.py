@@ -1,5 +1,7 @@
 """What the benchmarks share: timing, tables, and running a heavy peer in a process of its own."""
 
+import argparse
+import ctypes
 import json
 import os
 import platform
@@ -11,6 +13,48 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+# What holds each library to AVX2. They read these as they load. onnxruntime has no such setting.
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
+    "ATEN_CPU_CAPABILITY": "avx2",  # PyTorch's own kernels, and the code that torch.compile writes
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",  # inside PyTorch, TensorFlow and OpenVINO
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+_BEYOND_AVX2 = range(29, 53)  # the flags for AVX-512, AVX10 and AMX in `struct cpuinfo_x86_isa`
+
+
+def add_avx2_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2 on a CPU that has AVX-512")
+
+
+def hold_to_avx2() -> None:
+    """For the libraries that are imported from now on, here and in child processes."""
+    os.environ.update(AVX2)
+
+
+def import_tensorflow() -> Any:
+    """XLA's products ignore its flag and ask the cpuinfo library, so under `hold_to_avx2` its answer is changed."""
+    import tensorflow as tf
+
+    if os.environ.get("XLA_FLAGS") == AVX2["XLA_FLAGS"]:
+        framework = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_framework.so.2")))
+        framework.cpuinfo_initialize()
+        features = (ctypes.c_bool * _BEYOND_AVX2.stop).in_dll(framework, "cpuinfo_isa")
+        for index in _BEYOND_AVX2:
+            features[index] = False
+    return tf
+
+
+def bind_to_cores(threads: int) -> None:
+    """XLA sizes its pool by this alone."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+
+
+def clock_for(threads: int) -> Callable[[], float]:
+    return time.process_time if threads == 1 else time.perf_counter
 
 
 def best_time(

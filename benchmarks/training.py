@@ -1,42 +1,57 @@
 """Times `Trainer.step` with AdamW against PyTorch and TensorFlow, and measures each one's peak memory.
 
-    python benchmarks/training.py [--only GLOB] [--compile] [--no-peers]
+    python benchmarks/training.py [--only GLOB...] [--threads N]... [--avx2] [--compile] [--peers FILE | --no-peers]
 
 graphport trains PyTorch's own ONNX export, and its first losses must match PyTorch's. TensorFlow trains the same
 architecture from Keras, whose loss must fall. Each library runs alone in a process of its own.
+`--products` prints how fast each library multiplies large matrices, which shows whether it obeys `--avx2`.
 """
 
 import argparse
-import fnmatch
 import json
 import math
 import os
 import statistics
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from networks import CLASSES, NETWORKS, USUAL, Network
-from timing import best_time, duration, machine, peak_megabytes, run_isolated, table
+from networks import CLASSES, NETWORKS, Network
+from timing import (
+    add_avx2_option,
+    best_time,
+    bind_to_cores,
+    clock_for,
+    duration,
+    hold_to_avx2,
+    import_tensorflow,
+    machine,
+    peak_megabytes,
+    run_isolated,
+    table,
+)
 
 LR = 1e-4
 CHECKED_STEPS = 4
+VARIANTS = ["graphport", "PyTorch", "PyTorch channels-last", "torch.compile", "TensorFlow", "XLA"]
+
+Results = dict[str, Any]  # by variant
 Variants = Iterator[tuple[str, Callable[[], float]]]
 
 
 def batch(network: Network) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    x = (
-        rng.integers(network.vocabulary, size=network.shape)
-        if network.vocabulary
-        else rng.standard_normal(network.shape, np.float32)
-    )
-    return x, rng.integers(CLASSES, size=len(x))
+    if network.vocabulary:
+        x = rng.integers(network.vocabulary, size=network.shape)
+    else:
+        x = rng.standard_normal(network.shape, np.float32)
+    pixels = x.shape[2:] if network.labels_pixels else ()
+    return x, rng.integers(CLASSES, size=(len(x), *pixels))
 
 
 def seeded(network: Network) -> Any:
@@ -109,8 +124,7 @@ def in_torch(name: str, threads: int, compiled: bool) -> Variants:
 
 
 def in_tensorflow(name: str, threads: int) -> Variants:
-    import tensorflow as tf
-
+    tf = import_tensorflow()
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     import keras
@@ -141,7 +155,7 @@ def in_tensorflow(name: str, threads: int) -> Variants:
 
 def work(library: str, name: str, threads: int, folder: Path, compiled: bool) -> None:
     """Print a JSON line for each of a library's ways to take the step."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # XLA sizes its pool by this alone
+    bind_to_cores(threads)
     variants = {
         "graphport": in_graphport(name, threads, folder),
         "torch": in_torch(name, threads, compiled),
@@ -151,84 +165,129 @@ def work(library: str, name: str, threads: int, folder: Path, compiled: bool) ->
     imports = peak_megabytes()
     for variant, step in variants:
         losses = [step() for _ in range(CHECKED_STEPS)]
-        seconds = best_time(step, seconds=1, clock=time.process_time if threads == 1 else time.perf_counter)
+        seconds = best_time(step, seconds=1, clock=clock_for(threads))
         peak = peak_megabytes()
         print(json.dumps({"variant": variant, "losses": losses, "seconds": seconds, "peak": peak, "imports": imports}))
 
 
-def measure(library: str, name: str, threads: int, folder: Path, compiled: bool = False) -> dict[str, Any]:
+def measure(library: str, name: str, threads: int, folder: Path, compiled: bool = False) -> Results:
     arguments = "--worker", library, name, threads, folder, *["--compile"] * compiled
     lines = run_isolated(__file__, *arguments, seconds=400, OMP_NUM_THREADS=str(threads), TF_CPP_MIN_LOG_LEVEL="3")
     return {line["variant"]: line for line in lines}
 
 
-def check(name: str, results: dict[str, Any]) -> None:
+def print_products() -> None:
+    bind_to_cores(1)
+    import torch
+
+    from graphport.runtime.kernels.matmul import matmul
+
+    tf = import_tensorflow()
+    a = np.random.default_rng(0).standard_normal((1024, 1024), np.float32)
+    in_torch = torch.from_numpy(a)
+    in_tensorflow = tf.constant(a)
+    squared_by_xla = tf.function(lambda x: x @ x, jit_compile=True)
+    products = {
+        "graphport": lambda: matmul(a, a),
+        "PyTorch's MKL": lambda: in_torch @ in_torch,
+        "PyTorch's oneDNN": lambda: torch.nn.functional.linear(in_torch.to_mkldnn(), in_torch),
+        "TensorFlow": lambda: in_tensorflow @ in_tensorflow,
+        "XLA": lambda: squared_by_xla(in_tensorflow).numpy(),
+    }
+    for name, product in products.items():
+        print(f"{name}: {2 * len(a) ** 3 / best_time(product, clock=clock_for(1)) / 1e9:.0f} GFLOP/s")
+
+
+def check(name: str, results: Results) -> None:
     expected = results.get("PyTorch", results["graphport"])["losses"]
     for variant, result in results.items():
         losses = result["losses"]
-        if losses[-1] >= losses[0] or (
-            variant not in ("TensorFlow", "XLA") and not np.allclose(losses, expected, 2e-3)
-        ):
+        has_own_weights = variant in ("TensorFlow", "XLA")
+        if losses[-1] >= losses[0] or not (has_own_weights or np.allclose(losses, expected, 2e-3)):
             sys.exit(f"{name}: the losses of {variant} are {losses}, and PyTorch's are {expected}")
 
 
-def report(results: dict[tuple[int, str], dict[str, Any]]) -> None:
-    for threads in sorted({threads for threads, _ in results}):
-        rows, ratios = [], []
-        measured = {name: found for (count, name), found in results.items() if count == threads}
-        variants = list(dict.fromkeys(sorted((v for found in measured.values() for v in found), key=_column)))
-        for name, found in measured.items():
-            fastest = min(
-                (result["seconds"] for variant, result in found.items() if variant != "graphport"), default=math.nan
-            )
-            ratios.append(fastest / found["graphport"]["seconds"])
-            times = (duration(found[variant]["seconds"]) if variant in found else "" for variant in variants)
-            rows.append([NETWORKS[name].label, "×".join(map(str, NETWORKS[name].shape)), *times, f"{ratios[-1]:.2f}×"])
-        rows.append(["Geometric mean", "", *[""] * len(variants), f"{statistics.geometric_mean(ratios):.2f}×"])
-        print(f"\nOne step on {threads} thread(s)\n")
-        print(table(["Network", "Batch", *variants, "Against the fastest"], rows))
-    variants = [variant for variant in ("graphport", "PyTorch", "TensorFlow") if variant in variants]
-    rows = [
-        [NETWORKS[name].label, *(_memory(found.get(variant)) for variant in variants)]
-        for name, found in measured.items()
-    ]
-    print("\nThe process's peak memory in MiB, and in brackets without its imports\n")
+def report_times(measured: dict[str, Results]) -> None:
+    variants = [variant for variant in VARIANTS if any(variant in found for found in measured.values())]
+    rows = []
+    ratios = {}
+    for name, found in measured.items():
+        peers = [result["seconds"] for variant, result in found.items() if variant != "graphport"]
+        ratios[name] = min(peers, default=math.nan) / found["graphport"]["seconds"]
+        times = [duration(found[variant]["seconds"]) if variant in found else "" for variant in variants]
+        rows.append([_label(name), "×".join(map(str, NETWORKS[name].shape)), *times, f"{ratios[name]:.2f}×"])
+    print(table(["Network", "Batch", *variants, "Against the fastest"], rows))
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}×")
+    if held_out := [ratio for name, ratio in ratios.items() if not NETWORKS[name].tuned]:
+        print(f"On the networks that nothing was tuned on (†): {statistics.geometric_mean(held_out):.2f}×")
+
+
+def report_memory(measured: dict[str, Results]) -> None:
+    variants = ["graphport", "PyTorch", "TensorFlow"]
+    rows = [[_label(name), *(_memory(found.get(variant)) for variant in variants)] for name, found in measured.items()]
     print(table(["Network", *variants], rows))
 
 
-def _column(variant: str) -> int:
-    return ["graphport", "PyTorch", "PyTorch channels-last", "torch.compile", "TensorFlow", "XLA"].index(variant)
+def _label(name: str) -> str:
+    return NETWORKS[name].label + " †" * (not NETWORKS[name].tuned)
 
 
 def _memory(result: Any) -> str:
     return f"{result['peak']:.0f} ({result['peak'] - result['imports']:.0f})" if result else ""
 
 
+def compare(names: list[str], options: argparse.Namespace, folder: Path) -> None:
+    known = json.loads(options.peers.read_text()) if options.peers and options.peers.exists() else {}
+
+    def peers(name: str, threads: int) -> Results:
+        key = f"{name} threads={threads} avx2={options.avx2} compile={options.compile}"
+        if key not in known:
+            in_torch = measure("torch", name, threads, folder, options.compile)
+            known[key] = in_torch | measure("tensorflow", name, threads, folder)
+            if options.peers:
+                options.peers.write_text(json.dumps(known))
+        return known[key]
+
+    for name in names:
+        measure("graphport", name, 1, folder)  # fills the kernels' cache, so that compiling is not counted
+    for threads in options.threads or sorted({1, len(os.sched_getaffinity(0))}):
+        measured = {}
+        for name in names:
+            measured[name] = measure("graphport", name, threads, folder)
+            if not options.no_peers:
+                measured[name] |= peers(name, threads)
+            check(name, measured[name])
+        print(f"\nOne step on {threads} thread(s)\n")
+        report_times(measured)
+        print("\nThe process's peak memory in MiB, and in brackets without its imports\n")
+        report_memory(measured)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", metavar="GLOB", help=f"among {', '.join(NETWORKS)}; by default, all but the last")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help=f"among {', '.join(NETWORKS)}")
+    parser.add_argument("--threads", type=int, action="append", metavar="N", help="default: 1, then all cores")
+    add_avx2_option(parser)
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which takes some minutes more")
+    parser.add_argument("--peers", type=Path, metavar="FILE", help="keep the peers' results here, and reuse them")
     parser.add_argument("--no-peers", action="store_true", help="measure graphport alone")
+    parser.add_argument("--products", action="store_true", help="time one large matrix product instead")
     parser.add_argument("--worker", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if options.avx2:
+        hold_to_avx2()
     if options.worker:
         library, name, threads, folder = options.worker
-        return work(library, name, int(threads), Path(folder), options.compile)
-    names = USUAL if options.only is None else fnmatch.filter(NETWORKS, options.only)
-    results: dict[tuple[int, str], dict[str, Any]] = {}
-    print(machine("graphport", "onnxruntime", "numba", "torch", "tensorflow"))
-    with tempfile.TemporaryDirectory() as folder:
-        export(names, Path(folder))
-        for name in names:
-            measure("graphport", name, 1, Path(folder))  # fills the kernels' cache, so that compiling is not counted
-            for threads in sorted({1, len(os.sched_getaffinity(0))}):
-                found = results[threads, name] = {}
-                for library in ["graphport"] if options.no_peers else ["graphport", "torch", "tensorflow"]:
-                    found |= measure(library, name, threads, Path(folder), options.compile)
-                check(name, found)
-                print(name, threads, {variant: duration(r["seconds"]) for variant, r in found.items()}, file=sys.stderr)
-    return report(results)
+        work(library, name, int(threads), Path(folder), options.compile)
+    elif options.products:
+        print_products()
+    else:
+        names = [name for name in NETWORKS if any(fnmatch(name, glob) for glob in options.only)]
+        print(machine("graphport", "onnxruntime", "numba", "torch", "tensorflow"))
+        with tempfile.TemporaryDirectory() as folder:
+            export(names, Path(folder))
+            compare(names, options, Path(folder))
 
 
 if __name__ == "__main__":
