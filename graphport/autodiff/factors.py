@@ -1,36 +1,42 @@
-"""The product of all factors but one, which is the gradient of a product, where some factors may be zero."""
+"""The product of all factors but one, which is the gradient of a product.
+
+Dividing the whole product by that factor would fail at zeros, and where the whole overflows or vanishes. These only
+multiply, so their own derivatives are right too, to any order.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphport.ir import Tensor, where
+from graphport.maths.axes import Size
+from graphport.maths.cumulative import doubling, shifted
+from graphport.maths.rows import inverse_permutation, stable_order
 
 
-@dataclass(frozen=True)
-class Factors:
-    """Describes each cell of a tensor, or each group of cells that are multiplied together."""
-
-    nonzero: Tensor  # the product of the factors that are not zero
-    zero_count: Tensor
-    zero_sum: Tensor  # always 0, but it carries the zeros' slopes to the second derivative
-
-    @staticmethod
-    def of(x: Tensor) -> Factors:
-        is_zero = x.eq(0)
-        return Factors(where(is_zero, 1, x), is_zero.astype(x.dtype), where(is_zero, x, 0))
-
-    def without(self, one: Factors) -> Tensor:
-        """The product of a group's factors, leaving this one out."""
-        zeros = product_of_zeros(self.zero_count - one.zero_count, self.zero_sum - one.zero_sum)
-        return self.nonzero / one.nonzero * zeros
+def others_along_first_axis(x: Tensor) -> Tensor:
+    return _one_side(x, None, backward=False) * _one_side(x, None, backward=True)
 
 
-def product_of_zeros(count: Tensor, total: Tensor) -> Tensor:
-    """The product of `count` zeros whose sum is `total`, with the right value and slope.
+def others_in_group(x: Tensor, groups: Tensor) -> Tensor:
+    """`groups` has the shape of x, and the number of each element's group."""
+    groups = groups.reshape(x.size())
+    order = stable_order(groups)
+    factors = x.reshape(x.size())[order]
+    groups = groups[order]
+    others = _one_side(factors, groups, backward=False) * _one_side(factors, groups, backward=True)
+    return others[inverse_permutation(order)].reshape(x.dims())
 
-    The curvature of two or more cannot be told from their sum. That of the power 1.5 is not finite, so a third
-    derivative that depends on it is not finite either, rather than wrong.
-    """
-    several = where(count > 1, total, 1) ** 1.5
-    return where(count.eq(1), total, several)
+
+def _one_side(x: Tensor, sorted_groups: Tensor | None, *, backward: bool) -> Tensor:
+    """The product of the rows of its group that lie before each row, or after it."""
+
+    def neighbors(rows: Tensor, distance: Size) -> Tensor:
+        moved = shifted(rows, distance, 1, backward=backward)
+        if sorted_groups is None:
+            return moved
+        is_same_group = shifted(sorted_groups, distance, -1, backward=backward).eq(sorted_groups)
+        return where(is_same_group, moved, 1)
+
+    def one_round(distance: Size, products: Tensor) -> list[Tensor]:
+        return [products * neighbors(products, distance)]
+
+    return doubling(one_round, [neighbors(x, 1)], x.dim(0) - 1)[0]

@@ -1,7 +1,7 @@
 """The IR: an `onnx_ir` graph of standard ops plus our own, and the vocabulary in which rules build it."""
 
 from graphport.ir.builder import GraphBuilder, weight
-from graphport.ir.control import cond, loop
+from graphport.ir.control import Iteration, cond, loop
 from graphport.ir.dims import Dim, Shape
 from graphport.ir.functions import (
     along_channels,
@@ -30,6 +30,7 @@ __all__ = [
     "Dim",
     "Graph",
     "GraphBuilder",
+    "Iteration",
     "Port",
     "Shape",
     "Tensor",

@@ -16,7 +16,8 @@ from graphport.ir.prune import detach, prune
 from graphport.ir.tensor import Operand, Tensor, as_dtype, builder_of, constant, op
 
 Branch = Callable[[], Sequence[Tensor]]
-Body = Callable[..., tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]]
+Iteration = tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]  # whether to go on, the state, what to stack
+Body = Callable[..., Iteration]
 
 
 def cond(condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.ir import Dim, Tensor, cond, constant, full, op, rank_of
+from graphport.ir import Dim, Tensor, arange, cond, constant, full, op, rank_of
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 from graphport.maths.checks import in_range
 
@@ -142,3 +142,8 @@ def align_front(small: Tensor, large: Tensor) -> Tensor:
 def flatten_front(x: Tensor, like: Tensor) -> Tensor:
     """Merge the leading axes of `x`, which are those of `like`, into one."""
     return x.reshape(like.size(), x.dims(like.rank))
+
+
+def numbered(shape: Tensor) -> Tensor:
+    """A tensor of this shape in which each element is its own place in row-major order."""
+    return arange(shape.prod()).reshape(shape)

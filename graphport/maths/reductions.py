@@ -1,17 +1,16 @@
-"""Reductions and running totals.
+"""Reductions.
 
 `axes` is a sequence or a vector, which may be computed as the graph runs. An empty one reduces nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, constant, loop, op, rank_of, vector, where
+from graphport.ir import Tensor, any_of, op, rank_of, vector, where
 from graphport.ir.values import is_float
-from graphport.maths.arithmetic import log_add_exp
 from graphport.maths.axes import from_front
 from graphport.maths.checks import checked, is_never_negative
 from graphport.maths.complex import squared_modulus
@@ -73,29 +72,6 @@ def argmax(x: Tensor, axis: int) -> Tensor:
 def argmin(x: Tensor, axis: int) -> Tensor:
     """The first of the smallest elements, NaNs aside."""
     return op.ArgMin(_without_nan(x, np.inf), axis=axis, keepdims=0)
-
-
-def cumulative_logsumexp(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    rows = x.moveaxis(axis, 0)
-    if reverse:
-        totals = _doubling_scan(log_add_exp, rows[::-1], exclusive, -np.inf)[::-1]
-    else:
-        totals = _doubling_scan(log_add_exp, rows, exclusive, -np.inf)
-    return totals.moveaxis(0, axis)
-
-
-def _doubling_scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, exclusive: bool, unit: float) -> Tensor:
-    """Running totals down the first axis, in log n steps."""
-
-    def delayed(rows: Tensor, by: Tensor | int) -> Tensor:
-        return op.Pad(rows, vector(by, 0), unit, [0])[: x.dim(0)].assume(x.shape)
-
-    def step(_: Tensor, totals: Tensor, reach: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        go_on = 2 * reach < x.dim(0)
-        return go_on, [combine(delayed(totals, reach), totals), 2 * reach], []
-
-    start = delayed(x, 1) if exclusive else x
-    return loop(step, [start, constant(1)])[0]
 
 
 def _without_nan(x: Tensor, replacement: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import warnings
 
 import numpy as np
@@ -39,12 +40,49 @@ def test_a_stopped_gradient_stays_stopped_in_the_second_derivative():
     np.testing.assert_allclose(slopes(first, X, of="x_grad"), 2 * X)
 
 
-def test_a_third_derivative_at_three_zeros_is_not_passed_off_as_zero():
-    graph = of_vector(lambda x: x.prod(), 3)
-    for of in ("y", "x_grad"):
+def scattered(x):
+    return op.ScatterElements(x[:2], [0, 1, 0, 0], x[2:], reduction="mul")
+
+
+def over_a_computed_axis(x):
+    return x.reshape(2, 3).prod((x.size() > 0).astype("int64") + (x.sum() > np.inf).astype("int64"))
+
+
+# Each function, and the factors of each of its results.
+PRODUCTS = {
+    "all": (lambda x: x.prod(), [range(6)]),
+    "axes": (lambda x: x.reshape(3, -1, 1).prod([0, -1]), [[0, 2, 4], [1, 3, 5]]),
+    "computed axis": (over_a_computed_axis, [[0, 1, 2], [3, 4, 5]]),
+    "running": (lambda x: op.CumProd(x, 0), [range(i + 1) for i in range(6)]),
+    "running back": (lambda x: op.CumProd(x, -1, exclusive=1, reverse=1), [range(i + 1, 6) for i in range(6)]),
+    "scatter": (scattered, [[0, 2, 4, 5], [1, 3]]),
+}
+
+
+def summed_derivatives(terms, x, order):
+    """For each x[i], the derivatives of this order that involve it, summed: those of a product leave factors out."""
+    totals = np.zeros(len(x))
+    for factors in terms:
+        for chosen in itertools.permutations(factors, order):
+            totals[chosen[0]] += np.prod([x[i] for i in factors if i not in chosen], dtype="float64")
+    return totals
+
+
+@pytest.mark.parametrize("size", [6, pytest.param("n", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_derivatives_of_products_are_exact_at_zeros(name, size):
+    function, terms = PRODUCTS[name]
+    graph = of_vector(function, size)
+    for order, of in enumerate(["y", "x_grad", "x_grad"], 1):
         graph = gp.lower(gp.grad(graph, of=of, wrt="x"))
-    np.testing.assert_allclose(slopes(graph, X, of="x_grad"), 2, rtol=1e-5)
-    assert not np.isfinite(slopes(graph, np.zeros(3, "f"), of="x_grad")).any()
+        session = gp.Session(graph)
+        for x in np.float32([[0, 0, 0, 2, 0, 3], [0, 5, 0, 0, 0, 0], [2, 0, 3, -1, 0.5, 4], [0, 0, 0, 0, 0, 0]]):
+            np.testing.assert_array_equal(session.run({"x": x})["x_grad"], summed_derivatives(terms, x, order))
+
+
+def test_the_gradient_of_a_product_that_vanishes():
+    x = np.float32([1e-30, 1e-30, 2])
+    np.testing.assert_allclose(slopes(of_vector(lambda x: x.prod()), x), [2e-30, 2e-30, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphport.autodiff.factors import Factors
+from graphport.autodiff.factors import others_in_group
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, where, zeros_like
-from graphport.maths.axes import Size
+from graphport.maths.axes import Size, numbered
 
 
 def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Size) -> Tensor:
@@ -24,7 +24,7 @@ def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Size) -> Tensor:
 
 def scatter_back(g: Tensor, x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     """The gradient of any op that only copies elements of x: `move` applies it to their positions."""
-    sources = move(_numbered(x.dims())).reshape(-1)
+    sources = move(numbered(x.dims())).reshape(-1)
     return op.ScatterElements(full(x.size(), 0, g.dtype), sources, g.reshape(-1), reduction="add").reshape(x.dims())
 
 
@@ -84,7 +84,7 @@ def scatter_elements(
 
     dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
     if reduction == "none":
-        order = _numbered(indices.dims())
+        order = numbered(indices.dims())
         last_writers = put(full(x.dims(), 0, np.int64), order, "none")
         dupdates = where(take(last_writers).eq(order), dupdates, 0)
     return dx, None, dupdates
@@ -102,7 +102,7 @@ def scatter_nd(
 
     dx, dupdates = _scattered(g, out, x, updates, reduction, put, take)
     if reduction == "none" and any(dim != 1 for dim in indices.shape[:-1]):
-        order = _numbered(indices.dims(0, -1))
+        order = numbered(indices.dims(0, -1))
         last_writers = put(full(x.dims()[: indices.dim(-1)], 0, np.int64), order, "none")
         stays = take(last_writers).eq(order)
         dupdates = where(stays.unsqueeze(range(indices.rank - 1, updates.rank)), dupdates, 0)
@@ -136,15 +136,8 @@ def _scattered(
     if reduction == "add":
         return g, take(g)
     if reduction == "mul":
-        old = Factors.of(x)
-        new = Factors.of(updates)
-        totals = Factors(
-            put(old.nonzero, new.nonzero, "mul"),
-            put(old.zero_count, new.zero_count, "add"),
-            put(old.zero_sum, new.zero_sum, "add"),
-        )
-        at_updates = Factors(take(totals.nonzero), take(totals.zero_count), take(totals.zero_sum))
-        return g * totals.without(old), take(g) * at_updates.without(new)
+        cells = take(numbered(x.dims()))
+        return g * put(ones_like(x), updates, "mul"), take(g * x) * others_in_group(updates, cells)
     # Those that count towards a mean, or that tie for a maximum or minimum, share its gradient.
     if reduction == "mean":
         x_counts = ones_like(x)
@@ -161,7 +154,3 @@ def _picked(g: Tensor, x: Tensor, indices: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         return scatter_add(g.assume([None]), indices, 0, x.size()).reshape(x.dims())
     return scatter_add(g.assume([None] * x.rank), indices, axis, x.dim(axis))
-
-
-def _numbered(shape: Tensor) -> Tensor:
-    return arange(shape.prod()).reshape(shape)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from graphport.autodiff.factors import Factors, product_of_zeros
+import numpy as np
+
+from graphport.autodiff.factors import others_along_first_axis, others_in_group
 from graphport.autodiff.registry import Gradients, gradient
-from graphport.ir import Tensor, constant, dims, op, where
+from graphport.ir import Tensor, op
+from graphport.maths.axes import Size, numbered
+from graphport.maths.cumulative import doubling, from_rows, rows_along, shifted
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,22 @@ class _Reduction:
         """Reduce another tensor over the same axes, keeping them."""
         return getattr(op, op_type)(x, self.axes, noop_with_empty_axes=self.noop_with_empty_axes or None)
 
+    def known_axes(self) -> list[int] | None:
+        """Counted from the front. None unless the rank is known too, and there is an axis."""
+        if not self.x.known_shape:
+            return None
+        if self.axes is None:
+            return None if self.noop_with_empty_axes else list(range(self.x.rank))
+        if self.axes.const is None:
+            return None
+        return np.unique(self.axes.const % self.x.rank).tolist()
+
     def count(self, out: Tensor) -> Tensor:
         """How many elements went into each one of `out`."""
-        shape = self.x.known_shape
-        axes = None if self.axes is None else self.axes.const
-        if shape is not None and axes is not None and axes.size:
-            reduced = [shape[axis] for axis in axes.flat]
-            return constant(math.prod(reduced)) if dims.is_static(reduced) else self.x.dims()[axes.ravel()].prod()
-        return self.x.size() / op.Max(out.size(), 1)
+        axes = self.known_axes()
+        if axes is None:
+            return self.x.size() / op.Max(out.size(), 1)
+        return self.x.dims()[axes].prod()
 
 
 _Rule = Callable[[Tensor, Tensor, Tensor, _Reduction], Tensor]
@@ -80,13 +91,14 @@ def reduce_extreme(g: Tensor, out: Tensor, x: Tensor, over: _Reduction) -> Tenso
 
 @_reduction("ReduceProd")
 def reduce_prod(g: Tensor, out: Tensor, x: Tensor, over: _Reduction) -> Tensor:
-    factors = Factors.of(x)
-    totals = Factors(
-        over.again("ReduceProd", factors.nonzero),
-        over.again("ReduceSum", factors.zero_count),
-        over.again("ReduceSum", factors.zero_sum),
-    )
-    return g * totals.without(factors)
+    axes = over.known_axes()
+    if axes is None:
+        groups = numbered(over.again("ReduceProd", x).dims())
+        return g * others_in_group(x, groups.expand(x.dims()))
+    order = axes + [axis for axis in range(x.rank) if axis not in axes]
+    moved = x.transpose(order)
+    rows = moved.reshape(moved.dims(0, len(axes)).prod(), moved.dims(len(axes)))
+    return g * others_along_first_axis(rows).reshape(moved.dims()).transpose(np.argsort(order))
 
 
 @_reduction("ReduceSumSquare")
@@ -121,19 +133,21 @@ def cumsum(g: Tensor, out: Tensor, x: Tensor, axis: Tensor, *, exclusive: int = 
 
 @gradient("CumProd")
 def cumprod(g: Tensor, out: Tensor, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Gradients:
-    def before(terms: Tensor) -> Tensor:
-        return op.CumSum(terms, axis, exclusive=exclusive, reverse=reverse)
+    """A factor's gradient is the product of those before it, times the sum s[i] = g[i] + x[i + 1] · s[i + 1]."""
 
-    def after(terms: Tensor) -> Tensor:
-        return op.CumSum(terms, axis, exclusive=exclusive, reverse=not reverse)
+    def later(rows: Tensor, distance: Size) -> Tensor:
+        return shifted(rows, distance, 0, backward=not reverse)
 
-    # Dividing by x will not do at a zero, for which the products are taken again without the zeros.
-    factors = Factors.of(x)
-    scaled = g * op.CumProd(factors.nonzero, axis, exclusive=exclusive, reverse=reverse)
-    other_zeros = before(factors.zero_count) - 1
-    with_own_zero = after(scaled * product_of_zeros(other_zeros, before(factors.zero_sum)))
-    own_zero = factors.zero_sum * after(where(other_zeros.eq(1), scaled, 0))
-    return (where(x.eq(0), with_own_zero - own_zero, after(g * out) / factors.nonzero),)
+    def one_round(distance: Size, sums: Tensor, links: Tensor) -> list[Tensor]:
+        return [sums + links * later(sums, distance), links * later(links, distance)]
+
+    factors = rows_along(x, axis)
+    incoming = rows_along(g, axis).assume(factors.shape)
+    if exclusive:
+        incoming = later(incoming, 1)
+    sums, _ = doubling(one_round, [incoming, later(factors, 1)], factors.dim(0))
+    earlier = out if exclusive else op.CumProd(x, axis, exclusive=1, reverse=reverse)
+    return (earlier * from_rows(sums, x),)
 
 
 @gradient("Softmax")

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, constant, loop, op, rank_of, values, vector, where, widened
+from graphport.ir import Tensor, arange, op, rank_of, values, vector, where, widened
 from graphport.ir.tensor import emit
+from graphport.maths import cumulative
 from graphport.passes.decompose.registry import DECOMPOSITIONS, PLAIN_FORMS, decomposition
 from graphport.schemas.nd4j import stop_gradient
 
@@ -90,6 +91,7 @@ def _reduce_by(
 
 DECOMPOSITIONS.add(
     {
+        "CumProd": cumulative.product,
         "ReduceL1": functools.partial(_reduce_by, _l1_norm),
         "ReduceL2": functools.partial(_reduce_by, _l2_norm),
         "ReduceLogSum": functools.partial(_reduce_by, _log_sum),
@@ -127,21 +129,3 @@ def along_last_axis(function: Callable[[Tensor], Tensor], x: Tensor, axis: int) 
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     places = arange(x.dim(axis)).unsqueeze(range(1, x.rank - axis % x.rank))
     return op.ArgMax(x, axis=axis).eq(places).astype(x.dtype)
-
-
-@decomposition("CumProd")
-def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    """Each round multiplies a cell by the one that lies twice as far back as in the round before."""
-    axes = vector(axis)
-    length = x.dims()[axes].reshape()
-
-    def delayed(y: Tensor, distance: Tensor) -> Tensor:
-        pads = vector(-distance, distance) if reverse else vector(distance, -distance)
-        return op.Pad(y, pads, 1, axes).assume(x.shape)
-
-    def step(_: Tensor, y: Tensor, distance: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        farther = 2 * distance
-        return farther < length, [y * delayed(y, distance), farther], []
-
-    first = delayed(x, constant(1)) if exclusive else x
-    return loop(step, [first, constant(1)], condition=length > 1)[0]

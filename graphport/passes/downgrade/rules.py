@@ -23,13 +23,12 @@ from graphport.ir import (
     stack,
     vector,
     where,
-    widened,
     zeros_like,
 )
 from graphport.ir.rules import RuleTable
 from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.tensor import emit
-from graphport.maths import elementary
+from graphport.maths import cumulative, elementary
 from graphport.maths.normalization import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
@@ -61,6 +60,7 @@ RULES[18].add(
         "Pad": LEGALIZING["Pad"],  # its axes
     }
 )
+RULES[26].add({"CumProd": cumulative.product})
 RULES[29].add({"Expm1": elementary.expm1, "Log1p": elementary.log1p, "MeanVarianceNormalization": mean_variance_norm})
 
 
@@ -293,27 +293,6 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 def _grid_sample(x: Tensor, grid: Tensor) -> None:
     if x.rank != 4:
         raise _needs(20, f"GridSample on a tensor of the shape {dims.show(x.shape)}")
-
-
-@RULES[26].on("CumProd")
-def _cumprod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = axis.reshape(()).astype(np.int64) % x.rank
-    outer = x.dims()[:axis].prod()
-    count = x.dims()[axis]
-    inner = x.dims()[axis + 1 :].prod()
-    rows = widened(x).reshape(outer, count, inner)
-
-    def step(i: Tensor, before: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
-        position = count - 1 - i if reverse else i
-        after = before * rows[:, position]
-        return None, [after], [before if exclusive else after]
-
-    ones = full(vector(outer, inner), 1, rows.dtype)
-    _, products = loop(step, [ones], trips=count)
-    products = products.reshape(count, outer, inner)
-    if reverse:
-        products = products[::-1]
-    return products.transpose([1, 0, 2]).reshape(x.dims()).astype(x.dtype)
 
 
 @RULES[28].on("Mod")

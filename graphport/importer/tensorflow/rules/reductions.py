@@ -4,7 +4,7 @@ import numpy as np
 
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.ir import Tensor, op
-from graphport.maths import reductions
+from graphport.maths import cumulative, reductions
 from graphport.maths.axes import along, scalar
 
 _REDUCTIONS = {
@@ -32,11 +32,11 @@ def arg_extreme(x: Tensor, axis: Tensor, *, op_name: str, output_type: np.dtype)
 
 
 @tf_rule("Cumsum", "Cumprod")
-def cumulative(x: Tensor, axis: Tensor, *, op_name: str, exclusive: bool, reverse: bool) -> Tensor:
+def running_total(x: Tensor, axis: Tensor, *, op_name: str, exclusive: bool, reverse: bool) -> Tensor:
     running = op.CumSum if op_name == "Cumsum" else op.CumProd
     return running(x, scalar(axis), exclusive=exclusive or None, reverse=reverse or None)
 
 
 @tf_rule("CumulativeLogsumexp")
 def cumulative_logsumexp(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> list[Tensor]:
-    return along(axis, x, lambda chosen: reductions.cumulative_logsumexp(x, chosen, exclusive, reverse))
+    return along(axis, x, lambda chosen: cumulative.log_sum_exp(x, chosen, exclusive, reverse))
