@@ -20,7 +20,7 @@ import onnx_ir as ir
 from graphport import cores, interrupts
 from graphport.errors import InvalidInput, Unsupported
 from graphport.ir import Array, Graph, values
-from graphport.ir.proto import Weights, to_proto, without_weights
+from graphport.ir.proto import Weights, forget_result_shapes, to_proto, without_weights
 from graphport.ir.signatures import tensor_types
 from graphport.maths.checks import failed_check
 
@@ -103,6 +103,8 @@ class Program:
     ) -> None:
         """`alone` says that nothing else needs the cores or memory between runs; `profile` begins a trace's name."""
         proto, weights = to_proto(graph)
+        if not graph.analyzed:
+            forget_result_shapes(proto)
         options = _options(proto, threads or _default_threads())
         if not alone:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")

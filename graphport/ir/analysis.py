@@ -98,8 +98,7 @@ class _Analysis:
             inferred = dims.named([None] * len(stated))
         output.type = result.type or output.type
         output.const_value = result.const_value
-        output.meta.pop("items", None)
-        output.meta.update(result.meta)
+        values.track_items(output, values.tracked_items(result))
         values.set_shape(output, inferred)
 
     def _enter(self, node: ir.Node) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import dims, values
+from graphport.ir.attributes import decode
 from graphport.ir.dims import Dim
 from graphport.ir.values import Array
 
@@ -22,10 +23,12 @@ _LARGEST = 4096  # elements that a fold may add to a graph
 
 
 def fold(
-    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, object], outputs: Sequence[ir.Value]
+    op_type: str, inputs: Sequence[ir.Value | None], given: Mapping[str, ir.Attr], outputs: Sequence[ir.Value]
 ) -> None:
     """Record on the typed `outputs` whatever is known of their contents."""
-    results = _evaluate(op_type, inputs, attributes, outputs)
+    if op_type not in _OF_SHAPES and not _may_be_known(inputs):
+        return
+    results = _evaluate(op_type, inputs, decode(given), outputs)
     if not isinstance(results, list):
         results = [] if results is None else [results]
     for output, result in zip(outputs, results):
@@ -35,10 +38,16 @@ def fold(
         dtype = output.dtype.numpy()
         holds_items = result.dtype == object and dtype != values.STRING
         if holds_items and not all(type(item) is int for item in result.flat):
-            output.meta["items"] = result
+            values.track_items(output, result)
         else:
             output.const_value = values.stored(result.astype(dtype, copy=False))
         values.set_shape(output, result.shape)
+
+
+def _may_be_known(inputs: Sequence[ir.Value | None]) -> bool:
+    """A quick test that spares most of a network's nodes the rest."""
+    first = inputs[0] if inputs else None
+    return first is not None and (first.const_value is not None or values.items(first) is not None)
 
 
 def _evaluate(

@@ -108,7 +108,7 @@ class Graph:
                 value.shape = None if shape is None else ir.Shape(shape)
                 if value.producer() is not None:
                     value.const_value = None
-                    value.meta.pop("items", None)
+                    values.track_items(value, None)
         self.analyzed = False
 
     def copy(self) -> Graph:

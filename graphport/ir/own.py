@@ -132,8 +132,8 @@ def _stand_in(value: ir.Value) -> ir.Value:
     array = values.const(value)
     if array is not None:
         copy.const_value = values.stored(array)
-    elif "items" in value.meta:
-        copy.meta["items"] = value.meta["items"]
+    else:
+        values.track_items(copy, values.tracked_items(value))
     return copy
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import copyreg
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,29 +28,49 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, Weights]:
     """The model, in which the main graph's large initializers have no data, and those tensors by name."""
     main = graph.model.graph
     large = _large_initializers(main)
-    try:
-        for name, tensor in large.items():
-            hollow = ir.ExternalTensor(
-                "weights", None, None, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
-            )
-            hollow.doc_string = tensor.doc_string
-            hollow.metadata_props.update(tensor.metadata_props)
-            main.initializers[name].const_value = hollow
-        with _naming_damage():
-            proto = ir.serde.serialize_model(graph.model)
-    finally:
-        for name, tensor in large.items():
-            main.initializers[name].const_value = tensor
+    with _naming_damage():
+        proto = ir.serde.serialize_model(_hollowed(graph.model, large))
     for value, info in zip(main.outputs, proto.graph.output):
         if graph.analyzed and isinstance(value.type, ir.TensorType):
             info.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.dtype, graph.public_shape(value)))
     for info in _value_infos(proto.graph):
         if info.type.opaque_type.domain == _CARRIER:
             info.type.ParseFromString(bytes.fromhex(info.type.opaque_type.name))
-        for dim in _dims(info.type) if graph.analyzed else ():
-            if dims.is_generated(dim.dim_param):
-                dim.ClearField("dim_param")
+        if graph.analyzed:
+            _clear_generated_names(info.type)
     return proto, large
+
+
+def _hollowed(model: ir.Model, large: Weights) -> ir.Model:
+    """A view of the model without the data of these weights. The model is not touched: other threads may read it."""
+    main = model.graph
+    initializers = []
+    for name, value in main.initializers.items():
+        initializers.append(_hollow(value, large[name]) if name in large else value)
+    view = copy.copy(model)
+    view.graph = ir.GraphView(  # type: ignore[assignment]
+        main.inputs,
+        main.outputs,
+        nodes=main,
+        initializers=initializers,
+        doc_string=main.doc_string,
+        opset_imports=main.opset_imports,
+        name=main.name,
+        metadata_props=main.metadata_props,
+    )
+    return view
+
+
+def _hollow(weight: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+    shape = ir.Shape(tensor.shape.numpy())
+    absent = ir.ExternalTensor("weights", None, None, tensor.dtype, shape=shape, name=str(weight.name))
+    absent.doc_string = tensor.doc_string
+    absent.metadata_props.update(tensor.metadata_props)
+    hollow = ir.Value(name=weight.name, type=weight.type, shape=weight.shape, const_value=absent)
+    hollow.doc_string = weight.doc_string
+    hollow.metadata_props.update(weight.metadata_props)
+    hollow.meta.update(weight.meta)
+    return hollow
 
 
 def _large_initializers(graph: ir.Graph) -> Weights:
@@ -77,7 +98,7 @@ def from_proto(proto: onnx.ModelProto, weights: Weights | None = None) -> ir.Mod
 def _pickle(graph: Graph) -> tuple[Any, ...]:
     """As a ModelProto and arrays: the linked nodes would exceed the recursion limit."""
     require_graph(graph)
-    proto, weights = to_proto(graph.copy())
+    proto, weights = to_proto(graph)
     arrays = {name: tensor.numpy() for name, tensor in weights.items()}
     return _unpickle, (proto.SerializeToString(), arrays, graph.source, graph.origin, graph.analyzed, graph.verbatim)
 
@@ -97,16 +118,26 @@ copyreg.pickle(Graph, _pickle)
 
 def without_weights(proto: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
     """A copy in which the large weights are inputs, for tools that need only their types."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    graph = copy.graph
+    light = copy.deepcopy(proto)
+    graph = light.graph
     inputs = {info.name for info in proto.graph.input}
     del graph.initializer[:]
     graph.initializer.extend(tensor for tensor in proto.graph.initializer if tensor.name not in weights)
     for name, tensor in weights.items():
         if name not in inputs:
             graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype, tensor.shape.numpy()))
-    return copy
+    return light
+
+
+def forget_result_shapes(proto: onnx.ModelProto) -> None:
+    """Clear the declared shapes of what nodes give. Editors leave stale ones, and onnxruntime folds `Shape` by them."""
+    for body in bodies_of(proto):
+        for graph in graph_protos(body):
+            results = {name for node in graph.node for name in node.output}
+            outputs = graph.output if isinstance(graph, onnx.GraphProto) else ()
+            for info in (*graph.value_info, *outputs):
+                if info.name in results and _tensor_type(info.type).HasField("shape"):
+                    _tensor_type(info.type).ClearField("shape")
 
 
 def bodies_of(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
@@ -150,8 +181,15 @@ def _value_infos(root: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
         yield from (*graph.input, *graph.output, *graph.value_info)
 
 
-def _dims(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:
+def _clear_generated_names(kind: onnx.TypeProto) -> None:
+    for dim in _tensor_type(kind).shape.dim:
+        if dims.is_generated(dim.dim_param):
+            dim.ClearField("dim_param")
+
+
+def _tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+    """That of a tensor, or of the tensors in a sequence or an optional."""
     field = kind.WhichOneof("value")
     if field in ("sequence_type", "optional_type"):
-        return _dims(getattr(kind, field).elem_type)
-    return list(kind.tensor_type.shape.dim)
+        return _tensor_type(getattr(kind, field).elem_type)
+    return kind.tensor_type

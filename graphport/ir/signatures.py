@@ -16,7 +16,7 @@ OPSET = 21  # what rules are written in; every later opset only adds to it
 NEWEST_OPSET = 28  # that onnxruntime loads
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signature:
     schema: onnx.defs.OpSchema
     inputs: tuple[str, ...]  # the type variable of each; a variadic's stands for all that follow

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ IN_SIGNATURE = "in_signature"  # in the metadata of an input that has a default,
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
+_ITEMS = "items"  # in a value's `meta`
 _MOST_ITEMS = 64  # no shape is longer
-_INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+_INDEX_TYPES = (*_SIZE_TYPES, ir.DataType.BOOL)
 
 
 def data_type(dtype: DTypeLike) -> ir.DataType:
@@ -88,10 +90,6 @@ def holding(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
     return ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
 
 
-def typed(dtype: ir.DataType, shape: Shape) -> ir.Value:
-    return ir.Value(type=ir.TensorType(dtype), shape=_shared_shape(shape))
-
-
 def shape_of(value: ir.Value) -> Shape | None:
     """The value's shape, or that of its elements if it is a sequence."""
     shape = value.shape
@@ -106,7 +104,7 @@ def plain_dim(dim: int | ir.SymbolicDim) -> dims.Dim | None:
     return dim if isinstance(dim, int) else dim.value
 
 
-def set_shape(value: ir.Value, shape: Shape | None) -> None:
+def set_shape(value: ir.Value, shape: Iterable[dims.Dim | None] | None) -> None:
     value.shape = None if shape is None else _shared_shape(dims.named(shape))
 
 
@@ -143,9 +141,9 @@ def const(value: ir.Value) -> Array | None:
 
 def items(value: ir.Value) -> Array | None:
     """The elements of a short integer scalar or vector, each an int, a dimension's name or None."""
-    if value.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+    if value.dtype not in _SIZE_TYPES:
         return None
-    tracked = value.meta.get("items")
+    tracked = tracked_items(value)
     if tracked is not None:
         return tracked
     if value.shape is None or len(value.shape) > 1 or not value.shape.is_static():
@@ -155,6 +153,21 @@ def items(value: ir.Value) -> Array | None:
         return None
     array = const(value)
     return np.full(shape, None, object) if array is None else array.astype(object)
+
+
+def tracked_items(value: ir.Value) -> Array | None:
+    """The `items` that inference followed through shape arithmetic, where they are no constant."""
+    return value.meta.get(_ITEMS) if value.dtype in _SIZE_TYPES else None
+
+
+def track_items(value: ir.Value, items: Array | None) -> None:
+    """Record them, or with None forget them."""
+    if value.dtype not in _SIZE_TYPES:
+        return
+    if items is None:
+        value.meta.pop(_ITEMS, None)
+    else:
+        value.meta[_ITEMS] = items
 
 
 def describe(value: ir.Value | None) -> str:

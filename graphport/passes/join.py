@@ -13,7 +13,7 @@ from graphport.ir.graph import require_graph
 from graphport.ir.metadata import LABELS, PREPARATION
 from graphport.ir.names import resolve
 from graphport.maths.checks import checked
-from graphport.passes.prepare import prepare
+from graphport.passes.prepare import prepared
 
 Values = dict[str, ir.Value]
 
@@ -24,8 +24,10 @@ def join(first: Graph, second: Graph, connect: Mapping[str, str] | None = None) 
     By default those with equal names are connected or, if there are none, all of them in order. An input that both
     models have is shared. The outputs are those of `second`, then those of `first` that feed nothing.
     """
-    front = _prepared(first)
-    back = _prepared(second)
+    require_graph(first)
+    require_graph(second)
+    front = prepared(first)
+    back = prepared(second)
     offered = _by_name(front.model.graph.outputs)
     needed = _by_name(back.model.graph.inputs)
     results = _by_name(back.model.graph.outputs)
@@ -56,13 +58,6 @@ def join(first: Graph, second: Graph, connect: Mapping[str, str] | None = None) 
     _merge_metadata(front.model.metadata_props, back.model.metadata_props)
     analyze(front)
     return front
-
-
-def _prepared(graph: Graph) -> Graph:
-    require_graph(graph)
-    copy = graph.copy()
-    prepare(copy)
-    return copy
 
 
 def _merge_metadata(front: dict[str, str], back: Mapping[str, str]) -> None:

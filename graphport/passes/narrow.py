@@ -12,7 +12,7 @@ from graphport.ir import Graph, values
 from graphport.ir.analysis import analyze
 from graphport.ir.own import own
 from graphport.passes.lower import is_backprop, lower
-from graphport.passes.prepare import prepare
+from graphport.passes.prepare import prepare, prepared
 
 _NARROWER = {ir.DataType.DOUBLE: ir.DataType.FLOAT, ir.DataType.COMPLEX128: ir.DataType.COMPLEX64}
 _NAMING_A_TYPE = ("to", "dtype", "output_datatype", "stash_type")  # attributes
@@ -20,8 +20,7 @@ _NAMING_A_TYPE = ("to", "dtype", "output_datatype", "stash_type")  # attributes
 
 def narrow_to_float32(graph: Graph) -> None:
     """A graph that has no float64 stays as it is."""
-    typed = graph if graph.analyzed else graph.copy()
-    prepare(typed)
+    typed = graph if graph.analyzed else prepared(graph)
     if next(_wide_values(typed), None) is None:
         return
     prepare(graph)

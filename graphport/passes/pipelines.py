@@ -27,7 +27,7 @@ from graphport.passes.legalize import legalize
 from graphport.passes.lower import is_backprop, keep_all, keep_none, lower, lower_keeping_stops
 from graphport.passes.opset import prefer_default_opset, suit_runtime
 from graphport.passes.patterns import NodeTest, first_of
-from graphport.passes.prepare import prepare
+from graphport.passes.prepare import prepare, prepared
 from graphport.passes.shaping import Sizes, fixed_reshapes, merged_reshapes
 from graphport.passes.short_maps import reject_short_maps
 from graphport.passes.simplify import chosen_branch, redundant, sharing
@@ -39,9 +39,8 @@ _ELEMENTWISE_OWN_OPS = ("cube", "erfc", "squaredsubtract", "stop_gradient")
 def optimized(graph: Graph) -> Graph:
     """The same function in fewer and faster nodes. Weights are folded together, so train before this."""
     require_graph(graph)
-    copy = graph.copy()
     with naming_file(graph.source):
-        prepare(copy)
+        copy = prepared(graph)
         read_stops(copy)
         optimize_for_inference(copy, keep_all, for_onnxruntime=False)  # it may yet be written in any format
     return copy.free_when_dropped()

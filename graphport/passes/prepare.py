@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx
 import onnx.version_converter
@@ -13,11 +14,19 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.analysis import analyze
-from graphport.ir.proto import from_proto, graph_protos, to_proto, without_weights
+from graphport.ir.proto import from_proto, node_protos, to_proto, without_weights
 from graphport.ir.signatures import NEWEST_OPSET, OPSET, signature
 
 _ASIDE = "graphport.aside"  # a domain in which ops wait while ONNX's converter runs
 _FIRST_WITH_FREE_WEIGHTS = 4  # the IR version before which every weight had to be listed as an input
+
+
+def prepared(graph: Graph) -> Graph:
+    """A prepared copy."""
+    is_rebuilt = 0 < graph.opset < OPSET and not graph.model.functions  # raising the opset makes a new model
+    copy = dataclasses.replace(graph, declared=dict(graph.declared)) if is_rebuilt else graph.copy()
+    prepare(copy)
+    return copy
 
 
 def prepare(graph: Graph, *, trust_names: bool = False) -> None:
@@ -87,7 +96,7 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """onnxruntime's optimizer writes ops such as LayerNormalization into opsets that lack them; those are kept."""
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
     model.opset_import.add(domain=_ASIDE, version=1)
-    for node in _nodes(model):
+    for node in node_protos(model.graph):
         if not node.domain and signature(node.op_type, opset) is None:
             node.domain = _ASIDE
     try:
@@ -95,16 +104,11 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = re.sub(r"^.*failed: ", "", str(error), flags=re.DOTALL)
         raise Unsupported(f"The model cannot be taken from opset {opset} to {OPSET}: {cause}") from None
-    for node in _nodes(converted):
+    for node in node_protos(converted.graph):
         if node.domain == _ASIDE:
             node.domain = ""
     converted.opset_import.remove(next(entry for entry in converted.opset_import if entry.domain == _ASIDE))
     return converted
-
-
-def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for graph in graph_protos(model.graph):
-        yield from graph.node
 
 
 def _name_uniquely(main: ir.Graph) -> None:

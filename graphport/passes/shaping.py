@@ -37,7 +37,7 @@ class Sizes:
     def __call__(self, node: ir.Node) -> Tensor | None:
         if node.domain or node.op_type not in _MEASURING or node.outputs[0].dtype != ir.DataType.INT64:
             return None
-        items = node.outputs[0].meta.get("items")
+        items = values.tracked_items(node.outputs[0])
         if items is None or items.ndim > 1 or node.graph is None:
             return None
         sizes = tuple(items.flat)

@@ -13,7 +13,7 @@ from graphport.ir import Graph, dims
 from graphport.ir.names import resolve
 from graphport.passes.batch.rebuild import Batch, rebuild
 from graphport.passes.batch.trial import require_same_results
-from graphport.passes.prepare import prepare
+from graphport.passes.prepare import prepared
 
 
 def free_batch(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -> Graph:
@@ -21,8 +21,7 @@ def free_batch(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -
     batch = _wanted(graph, shapes)
     if batch is None:
         return graph
-    fixed = graph.copy()
-    prepare(fixed)
+    fixed = prepared(graph)
     free = fixed.copy()
     try:
         rebuild(free, batch)

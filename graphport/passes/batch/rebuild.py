@@ -29,7 +29,7 @@ def rebuild(graph: Graph, batch: Batch) -> None:
         for value in node.outputs if node.op_type != "Constant" else ():
             value.shape = None
             value.const_value = None
-            value.meta.pop("items", None)
+            values.track_items(value, None)
     for value in main.inputs:
         if value.name in batch.axes:
             shape = list(Tensor(value).shape)

@@ -23,8 +23,8 @@ def pass_on_facts(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
     """Tell `new`, which is about to replace the node's output `old`, what is known of that."""
     if new.const_value is not None or old.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
         return
-    if "items" in old.meta:
-        new.meta.setdefault("items", old.meta["items"])
+    if values.tracked_items(new) is None:
+        values.track_items(new, values.tracked_items(old))
     if is_never_negative(Tensor(old)):
         assume_never_negative(Tensor(new))
     multiple = min(_multiple_in(old), _multiple_from(node))
