@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -133,6 +134,17 @@ def test_tensorflow_2_0_saved_functions_as_graph_nodes(tmp_path):
 
 
 # Refusals
+
+
+@pytest.mark.parametrize("layout", ["earliest", "latest"])
+@pytest.mark.parametrize("value", ["x" * 1234, ["y", "x" * 1234]], ids=["one", "list"])
+def test_a_string_that_claims_gigabytes_is_refused_before_they_are_allocated(layout, value, tmp_path):
+    path = tmp_path / "model.h5"
+    with h5py.File(path, "w", libver=layout) as file:
+        file.attrs["model_config"] = value
+    path.write_bytes(path.read_bytes().replace(struct.pack("<IH", 1234, 2048), struct.pack("<IH", 1 << 31, 2048)))
+    with pytest.raises(gp.InvalidModel, match="a string is longer than the file"):
+        gp.load(path)
 
 
 def altered_h5(folder, change):

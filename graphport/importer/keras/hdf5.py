@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import math
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,17 @@ DEEPEST = 100  # groups inside one another
 # Any other filter would make the library look for a plugin.
 _FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
 _HEAP_HEADER = 16  # bytes, of a heap and of each object in it
+# An attribute of strings of any length, from its type up to its data. That has a length and a place in a heap for each.
+_STRINGS = re.compile(
+    rb"""
+    \x19..\0 \x10\0\0\0 \x10.{11} (?:\0{4})?  # the type, which old files pad
+    (?: \x01\0.{6} | \x02\0..  # the shape of a scalar, in the two versions
+      | (?:\x01\x01\x01.{5} | \x02\x01\x01.) (?P<count>.{8}) .{8}  # or that of a vector
+    )""",
+    re.DOTALL | re.VERBOSE,
+)
+_LONGEST_MATCH = 48
+_STRING_ENTRY = np.dtype([("length", "<u4"), ("place", "V12")])
 _DAMAGE = (AttributeError, OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
 
 
@@ -152,6 +164,7 @@ class _Stream(io.RawIOBase):
         piece = self._contents[self._position : self._position + len(target)]
         if piece[:4] == b"GCOL":
             _check_heap(self._contents[self._position :])
+        _check_string_lengths(self._contents, self._position, self._position + len(piece))
         memoryview(target).cast("B")[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
@@ -173,6 +186,15 @@ def _check_heap(heap: memoryview) -> None:
             is_sound = position <= size
         if not is_sound:
             raise ValueError("a heap of strings is inconsistent")
+
+
+def _check_string_lengths(contents: memoryview, start: int, end: int) -> None:
+    """For the attributes that begin in this range. The library allocates a string before it looks into the heap."""
+    for match in _STRINGS.finditer(contents, start, end + _LONGEST_MATCH):
+        count = int.from_bytes(match["count"], "little") if match["count"] else 1
+        entries = np.frombuffer(contents, _STRING_ENTRY, count, match.end())
+        if (entries["length"] > len(contents)).any():
+            raise ValueError("a string is longer than the file")
 
 
 def _dtype_of(dataset: h5py.Dataset, path: str) -> np.dtype:
