@@ -20,29 +20,35 @@ def hsv_to_rgb(hsv: Tensor) -> Tensor:
 
 
 def adjust_hue(rgb: Tensor, delta: Tensor) -> Tensor:
-    hue, chroma, value = _hue_chroma_value(rgb)
-    turned = hue + delta
-    return value - chroma * (1 - _pure(turned - op.Floor(turned)))
+    """A pixel without a hue, as one with a NaN is, becomes its largest channel, its smallest, and NaN."""
+    red, green, blue = _channels(rgb)
+    # The channels are ordered by comparisons, each of which a NaN fails.
+    is_greener = red < green
+    high = where(is_greener, green, red)
+    low = where(is_greener, red, green)
+    largest = where(blue > high, blue, high)
+    smallest = where(blue < low, blue, low)
+    chroma = largest - smallest
+    turned = _hue(red, green, blue, largest, chroma) + delta
+    adjusted = largest - chroma * (1 - _pure(turned - op.Floor(turned)))
+    has_no_hue = op.IsNaN(red + green + blue) & ~chroma.eq(0)
+    return where(has_no_hue, concat([largest, smallest, red + green + blue], -1), adjusted)
 
 
 def adjust_saturation(rgb: Tensor, scale: Tensor) -> Tensor:
-    hue, chroma, value = _hue_chroma_value(rgb)
+    """A NaN in green or blue makes a pixel gray, at the level that its smallest channel would get."""
+    red, green, blue = _channels(rgb)
+    value = _larger(_larger(blue, green), red)
+    chroma = value + _larger(_larger(-blue, -green), -red)
     saturation = op.Clip(_saturation(chroma, value) * scale, 0, 1)
-    return value - saturation * value * (1 - _pure(hue))
+    pure = where(op.IsNaN(green + blue), 0, _pure(_hue(red, green, blue, value, chroma)))
+    return value - saturation * value * (1 - pure)
 
 
 def adjust_contrast(images: Tensor, factor: Tensor) -> Tensor:
     """Scale the distances from each channel's mean over an image."""
     mean = images.mean([images.rank - 3, images.rank - 2], keepdims=True)
     return (images - mean) * factor + mean
-
-
-def _hue_chroma_value(rgb: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The value is the largest channel, and the chroma is that less the smallest."""
-    red, green, blue = _channels(rgb)
-    value = op.Max(red, green, blue)
-    chroma = value - op.Min(red, green, blue)
-    return _hue(red, green, blue, value, chroma), chroma, value
 
 
 def _hue(red: Tensor, green: Tensor, blue: Tensor, value: Tensor, chroma: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Numeric ops on inputs that TensorFlow rejects, on missing values, and where the last bit shows."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -119,6 +121,12 @@ def test_max_pool_passes_over_gaps(dice):
 @sweep()
 def test_hsv_of_gaps(dice):
     return tf.image.rgb_to_hsv, abs(with_gaps(dice, 40, 3))
+
+
+@pytest.mark.parametrize("adjust", [tf.image.adjust_hue, tf.image.adjust_saturation])
+def test_color_adjustments_of_gaps(adjust):
+    pixels = list(itertools.product([np.nan, -0.3, 0, 0.2, 0.5, 0.9], repeat=3))
+    check(lambda x: adjust(x, 0.4), floats(pixels), shapes=["static"])
 
 
 def test_feature_maps_keep_the_fast_ops():
