@@ -8,9 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphport.errors import Unsupported
 from graphport.importer.samediff.driver import RULES, Floats, Ints, padded
-from graphport.ir import Array, Tensor, constant, op, values, where
+from graphport.ir import Array, Tensor, constant, dims, op, values, where
 from graphport.maths import activations, arithmetic, nd4j, special
+from graphport.maths.axes import align_front
 from graphport.maths.checks import checked
 from graphport.maths.elementary import round_half_away
 from graphport.schemas import nd4j as own
@@ -26,6 +28,15 @@ def _floor_div(x: Tensor, y: Tensor) -> Tensor:
         return floored
     is_certain = floored.eq(arithmetic.truncate_div(x, y))
     return checked(floored, is_certain, "ND4J's floordiv of integers is not reliable for a negative, inexact quotient")
+
+
+def _truncate_div(x: Tensor, y: Tensor) -> Tensor:
+    """ND4J truncates the operands too, to 32-bit integers."""
+    return (x.astype(np.int32) / y.astype(np.int32)).astype(x.dtype)
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    return op.Reciprocal(x) if values.is_float(x.dtype) else 1 / x
 
 
 _ON_FLOATS: dict[str, Unary] = {
@@ -52,8 +63,6 @@ _ON_FLOATS: dict[str, Unary] = {
     "mish": nd4j.mish,
     "precise_gelu": nd4j.precise_gelu,
     "rational_tanh": nd4j.rational_tanh,
-    "Reciprocal": op.Reciprocal,
-    "reciprocal": op.Reciprocal,
     "rectified_tanh": nd4j.rectified_tanh,
     "rint": op.Round,
     "rsqrt": arithmetic.rsqrt,
@@ -81,6 +90,8 @@ _UNARY: dict[str, Unary] = {
     "isnan": op.IsNaN,
     "neg": operator.neg,
     "oneminus": lambda x: 1 - x,
+    "Reciprocal": _reciprocal,
+    "reciprocal": _reciprocal,
     "round": round_half_away,
     "sign": op.Sign,
     "square": arithmetic.square,
@@ -101,12 +112,9 @@ _BINARY: dict[str, Binary] = {
     "squaredsubtract": own.squaredsubtract,
     "subtract": operator.sub,
     "tf_atan2": special.atan2,
-    "truncatediv": arithmetic.truncate_div,
+    "truncatediv": _truncate_div,
 }
 _COMPARING: dict[str, Binary] = {
-    "boolean_and": lambda x, y: x.astype(bool) & y.astype(bool),
-    "boolean_or": lambda x, y: x.astype(bool) | y.astype(bool),
-    "boolean_xor": lambda x, y: x.astype(bool) ^ y.astype(bool),
     "equals": Tensor.eq,
     "greater": operator.gt,
     "greater_equal": operator.ge,
@@ -114,6 +122,7 @@ _COMPARING: dict[str, Binary] = {
     "less_equal": operator.le,
     "not_equals": lambda x, y: ~x.eq(y),
 }
+_LOGICAL: dict[str, Binary] = {"boolean_and": operator.and_, "boolean_or": operator.or_, "boolean_xor": operator.xor}
 # Their second operand is part of the node.
 _WITH_SCALAR: dict[str, Binary] = {
     "add_scalar": operator.add,
@@ -169,6 +178,13 @@ def compare(x: Tensor, y: Tensor, *, op_name: str) -> Tensor:
     return _COMPARING[op_name](x.astype(common), y.astype(common))
 
 
+@RULES.on(*_LOGICAL)
+def logical(x: Tensor, y: Tensor, *, op_name: str) -> Tensor:
+    if x.dtype != bool or y.dtype != bool:
+        raise Unsupported("its operands are not booleans, and ND4J would combine them bit by bit")
+    return _LOGICAL[op_name](x, y)
+
+
 @RULES.on(*_WITH_SCALAR, ignores=["floats"])  # which repeat the scalar
 def with_scalar(x: Tensor, *, op_name: str, scalar: Array) -> Tensor:
     return _WITH_SCALAR[op_name](x, constant(scalar.reshape(()).astype(x.dtype)))
@@ -220,9 +236,9 @@ def clip(x: Tensor, *bounds: Tensor, floats: Floats = ()) -> Tensor:
 
 @RULES.on("select")
 def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """A vector of conditions picks rows."""
-    if condition.rank == 1 and x.rank > 1:
-        condition = condition.unsqueeze(range(1, x.rank))
+    """Conditions that have another shape than x pick its rows, even if they are a row or a column."""
+    if condition.known_shape and not dims.may_equal(condition.shape, x.shape):
+        condition = align_front(condition.reshape(-1), x)
     return where(condition.astype(bool), x, y)
 
 

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Sequence
 
 import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
-from graphport.ir import Tensor, concat, constant, ones_like, rank_of, stack, vector, where, zeros_like
+from graphport.importer.samediff.rules.elementwise import select
+from graphport.ir import Tensor, concat, constant, ones_like, rank_of, stack, vector, zeros_like
 from graphport.ir.rules import Static
 from graphport.maths import blocks, diagonals, indexing, pad, reshaping, slicing, sorting
-from graphport.maths.axes import align_front, scalar
+from graphport.maths.axes import scalar
 
 _C_ORDER = -ord("c")  # which may come before a reshape's sizes
 _F_ORDER = -ord("f")
-_COMBINATIONS = {"update": "update", "upd": "update", **{how: how for how in ("add", "sub", "mul", "max", "min")}}
+_SCATTERS: dict[str, indexing.Combination] = {
+    "scatter_add": "add",
+    "scatter_max": "max",
+    "scatter_min": "min",
+    "scatter_mul": "mul",
+    "scatter_sub": "sub",
+    "scatter_upd": "update",
+}
+_ND_SCATTERS: dict[str, indexing.Combination] = {
+    "scatter_nd_add": "add",
+    "scatter_nd_sub": "sub",
+    "scatter_nd_update": "update",
+}
 
 
 def _given(tensor: Tensor | None, otherwise: Sequence[int]) -> Tensor:
@@ -266,18 +278,17 @@ def scatter_into_zeros(indices: Tensor, updates: Tensor, shape: Tensor) -> Tenso
     return indexing.scatter_nd(reshaping.fill(shape, constant(0, updates.dtype)), indices, updates, "add")
 
 
-@RULES.on("scatter_nd_update", "scatter_nd_add", "scatter_nd_sub", ignores=["bools"])
+@RULES.on(*_ND_SCATTERS, ignores=["bools"])
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, op_name: str) -> Tensor:
-    return indexing.scatter_nd(x, indices, updates, _combination(op_name))
+    return indexing.scatter_nd(x, indices, updates, _ND_SCATTERS[op_name])
 
 
-@RULES.on(*(f"scatter_{how}" for how in _COMBINATIONS), ignores=["bools"])
+@RULES.on(*_SCATTERS, ignores=["bools"])
 def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, *, op_name: str) -> Tensor:
-    return indexing.scatter_rows(x, rows, updates, _combination(op_name))
-
-
-def _combination(op_name: str) -> indexing.Combination:
-    return typing.cast(indexing.Combination, _COMBINATIONS[op_name.rpartition("_")[2]])
+    """A row or a column of indices counts as a vector, if the updates are laid out for one."""
+    if rows.rank == 2 and updates.rank == x.rank:
+        rows = rows.reshape(-1)
+    return indexing.scatter_rows(x, rows, updates, _SCATTERS[op_name])
 
 
 @RULES.on("Where")
@@ -285,8 +296,7 @@ def choose(condition: Tensor, *choices: Tensor) -> Tensor:
     """Without two tensors to choose from, the coordinates of what is true."""
     if not choices:
         return indexing.argwhere(condition)
-    x, y = choices
-    return where(align_front(condition.astype(bool), x), x, y)
+    return select(condition, *choices)
 
 
 @RULES.on("listdiff")
