@@ -1,4 +1,7 @@
-"""The IR's RNN, GRU and LSTM as loops of plain ops. Each function has its op's signature and results."""
+"""The IR's RNN, GRU and LSTM as loops of plain ops, or fused for training.
+
+Each function has its op's signature and results.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TypedDict, Unpack
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, full, loop, op, stack, where
 from graphport.maths.cells import Activation, split_gates
-from graphport.maths.lstm import lstm_cells
+from graphport.maths.lstm import gru_cells, lstm_cells, rnn_cells
 
 
 class Options(TypedDict, total=False):
@@ -32,11 +35,12 @@ class _Cell:
 
     bias: Tensor | None  # to add to what the input gives the gates
     step: Callable[..., list[Tensor]] | None = None  # from those sums and the state, to the new state
-    recurrent: Tensor | None = None  # in place of `step`: the weights for `lstm_cells`
+    fused: Callable[..., Sequence[Tensor]] | None = None  # in place of `step`: all of them at once, as `lstm_cells`
 
 
 _CellMaker = Callable[[int, Sequence[Activation]], _Cell]  # takes the direction's number and its activations
 
+_GRU_ACTIVATIONS = ["Sigmoid", "Tanh"]
 _LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 # Each activation, with the defaults of the parameters that it takes.
@@ -92,11 +96,10 @@ def gru(
         gate, squash = activations
         for_gates = r[direction][: 2 * units].transpose()
         for_candidate = r[direction][2 * units :].transpose()
+        bias: Tensor | None
         candidate_bias = None
         if b is not None and resets_late:  # then the reset gate scales the candidate's recurrent bias too
-            input_bias, recurrent_bias = _halves(b[direction])
-            candidate_bias = recurrent_bias[2 * units :]
-            bias = input_bias + op.Pad(recurrent_bias[: 2 * units], stack([0 * units, units]))
+            bias, candidate_bias = _gru_biases(b[direction], units)
         else:
             bias = _summed_biases(b, direction)
 
@@ -112,7 +115,7 @@ def gru(
 
         return _Cell(bias, step)
 
-    return _layer(make_cell, x, w, r, lengths, [h], ["Sigmoid", "Tanh"], options)
+    return _layer(make_cell, x, w, r, lengths, [h], _GRU_ACTIVATIONS, options)
 
 
 def lstm(
@@ -154,6 +157,59 @@ def lstm(
     return _layer(make_cell, x, w, r, lengths, [h, c], _LSTM_ACTIVATIONS, options)
 
 
+def fused_rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    **options: Unpack[Options],
+) -> list[Tensor] | None:
+    """`rnn` by `rnn_cells`, or None if the cell is not a usual one."""
+    relu = not _is_plain(options, ["Tanh"])
+    if relu and not _is_plain(options, ["Relu"]):
+        return None
+
+    def make_cell(direction: int, _: Sequence[Activation]) -> _Cell:
+        def all_steps(given: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            return rnn_cells(given, r[direction], *rest, relu=relu)
+
+        return _Cell(_summed_biases(b, direction), fused=all_steps)
+
+    return _layer(make_cell, x, w, r, lengths, [h], ["Tanh"], options)
+
+
+def fused_gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    **options: Unpack[Options],
+) -> list[Tensor] | None:
+    """`gru` by `gru_cells`, or None if the cell is not the usual one."""
+    if not _is_plain(options, _GRU_ACTIVATIONS):
+        return None
+    resets_late = bool(options.get("linear_before_reset"))
+    units = r.dim(2)
+
+    def make_cell(direction: int, _: Sequence[Activation]) -> _Cell:
+        if b is None:
+            bias = None
+            candidate_bias = full([units], 0, x.dtype)
+        else:
+            bias, candidate_bias = _gru_biases(b[direction], units)
+
+        def all_steps(given: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            return gru_cells(given, r[direction], candidate_bias, *rest, resets_late=resets_late)
+
+        return _Cell(bias, fused=all_steps)
+
+    return _layer(make_cell, x, w, r, lengths, [h], _GRU_ACTIVATIONS, options)
+
+
 def fused_lstm(
     x: Tensor,
     w: Tensor,
@@ -166,15 +222,22 @@ def fused_lstm(
     **options: Unpack[Options],
 ) -> list[Tensor]:
     """`lstm`, with `lstm_cells` in place of the loop if the cell is the usual one."""
-    activations = list(options.get("activations", _LSTM_ACTIVATIONS))
-    has_usual_activations = activations in (_LSTM_ACTIVATIONS, _LSTM_ACTIVATIONS * 2)
-    if not has_usual_activations or p is not None or "clip" in options or options.get("input_forget"):
+    if not _is_plain(options, _LSTM_ACTIVATIONS) or p is not None or options.get("input_forget"):
         return lstm(x, w, r, b, lengths, h, c, p, **options)
 
     def make_cell(direction: int, _: Sequence[Activation]) -> _Cell:
-        return _Cell(_summed_biases(b, direction), recurrent=r[direction])
+        def all_steps(given: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            return lstm_cells(given, r[direction], *rest)
+
+        return _Cell(_summed_biases(b, direction), fused=all_steps)
 
     return _layer(make_cell, x, w, r, lengths, [h, c], _LSTM_ACTIVATIONS, options)
+
+
+def _is_plain(options: Options, activations: list[str]) -> bool:
+    """Whether each direction has these activations, as it has if none are named, and nothing is clipped."""
+    named = list(options.get("activations", activations))
+    return named in (activations, activations * 2) and "clip" not in options
 
 
 def _layer(
@@ -237,11 +300,11 @@ def _one_way(
             new = [where(moves, after, before) for after, before in zip(new, old)]
         return None, new, new[:1]
 
-    if cell.recurrent is None:
+    if cell.fused is None:
         *last, y = loop(body, state, trips=steps)
     else:
         masks = [] if is_live is None else [in_running_order(is_live)]
-        y, *last = lstm_cells(in_running_order(from_inputs), cell.recurrent, *state, *masks)[:3]
+        y, *last = cell.fused(in_running_order(from_inputs), *state, *masks)[: 1 + len(state)]
     y = in_running_order(y)
     if is_live is None:
         return [y, *last]
@@ -268,6 +331,13 @@ def _summed_biases(b: Tensor | None, direction: int) -> Tensor | None:
         return None
     input_bias, recurrent_bias = _halves(b[direction])
     return input_bias + recurrent_bias
+
+
+def _gru_biases(b: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+    """What is added to the input's part of the gates, and what to the candidate's recurrent product."""
+    input_bias, recurrent_bias = _halves(b)
+    for_gates = op.Pad(recurrent_bias[: 2 * units], stack([0 * units, units]))
+    return input_bias + for_gates, recurrent_bias[2 * units :]
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:

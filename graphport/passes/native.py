@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, concat, op, values
 from graphport.ir.rewrite import Results, Rewriter, call
+from graphport.ir.rules import RuleFunction
 from graphport.maths import linalg, recurrent
 from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
 from graphport.passes.patterns import (
@@ -27,6 +29,14 @@ from graphport.passes.patterns import (
 )
 from graphport.passes.simplify import idle_dropout
 from graphport.schemas.layers import dot_product_attention, scatter_add
+
+_FUSED_LAYERS: dict[str, RuleFunction] = {
+    "LSTM": recurrent.fused_lstm,
+    "GRU": recurrent.fused_gru,
+    "RNN": recurrent.fused_rnn,
+}
+
+_MOST_JOINED = 8
 
 _cheap_gradient = Patterns()
 _fusible = Patterns()
@@ -64,8 +74,10 @@ def _before_softmax(x: Tensor) -> Tensor | None:
 
 
 def _keeping_gates(node: ir.Node) -> Results | None:
-    """onnxruntime's LSTM forgets its gates, so the gradient would have to compute them again."""
-    return call(recurrent.fused_lstm, node) if (node.domain, node.op_type) == ("", "LSTM") else None
+    """onnxruntime's recurrent layers forget their gates, so the gradient would have to compute them again."""
+    if node.domain or node.op_type not in _FUSED_LAYERS:
+        return None
+    return call(_FUSED_LAYERS[node.op_type], node)
 
 
 @_cheap_gradient.on("MaxPool")
@@ -194,13 +206,27 @@ class _Padding(NamedTuple):
 @_fusible.on("Add")
 def _joined_pads(y: Tensor, *_: Tensor) -> Tensor | None:
     """The gradients of neighboring slices are each padded with zeros and then added. They may simply be joined."""
-    for a, b in either_way(y, "Add"):
-        left = _Padding.of(a)
-        right = _Padding.of(b)
-        if left is None or right is None or a.shape != b.shape or left.axis != right.axis:
-            continue
-        if left.source.shape[left.axis] == right.before - left.before:
-            pads = np.zeros((2, y.rank), np.int64)
-            pads[:, left.axis] = left.before, right.after
-            return op.Pad(concat(left.parts() + right.parts(), left.axis), pads.ravel())
-    return None
+    terms = _terms(y)
+    paddings = [padding for padding in map(_Padding.of, terms) if padding is not None]
+    if len(paddings) < len(terms) or any(term.shape != y.shape for term in terms):
+        return None
+    paddings.sort(key=lambda padding: padding.before)
+    for left, right in pairwise(paddings):
+        if left.axis != right.axis or left.source.shape[left.axis] != right.before - left.before:
+            return None
+    axis = paddings[0].axis
+    joined = concat([part for padding in paddings for part in padding.parts()], axis)
+    pads = np.zeros((2, y.rank), np.int64)
+    pads[:, axis] = paddings[0].before, paddings[-1].after
+    return op.Pad(joined, pads.ravel()) if pads.any() else joined
+
+
+def _terms(total: Tensor) -> list[Tensor]:
+    """What some Adds sum up. A long chain is cut short, as each of its links is tried in turn."""
+    terms = made_by(total, "Add")
+    while len(terms) < _MOST_JOINED:
+        partial_sum = next((term for term in terms if op_of(term) == "Add" and is_private(term)), None)
+        if partial_sum is None:
+            break
+        terms = [term for term in terms if term is not partial_sum] + made_by(partial_sum, "Add")
+    return terms

@@ -19,7 +19,9 @@ from graphport.training.objective import Computation, drop_unused_inputs
 
 CACHE_BYTES = 1 << 30
 
-_COSTLY = op_set("Attention Conv ConvTranspose Einsum GRU Gemm LSTM Loop MatMul RNN Scan lstm_cells")
+_COSTLY = op_set(
+    "Attention Conv ConvTranspose Einsum GRU Gemm LSTM Loop MatMul RNN Scan gru_cells lstm_cells rnn_cells"
+)
 _REARRANGING = op_set("Expand Flatten Identity Reshape Squeeze Transpose Unsqueeze")
 _WORTHWHILE_SHARE = 0.2  # of the costly nodes
 _PREFIX_BATCH = 16  # larger ones are no faster, and take more memory

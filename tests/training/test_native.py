@@ -118,6 +118,7 @@ def slices(x, y):
         padded,
         op.Pad(x, [1, -1, -2, 3], 2.5),
         op.Pad(x, [0, 5, 0, 2]) + op.Pad(y, [0, 0, 0, 7]),
+        op.Pad(x, [0, 8, 0, 0]) + op.Pad(y, [0, 0, 0, 8]) + op.Pad(x * y, [0, 4, 0, 4]),
         concat([x.transpose(), y.transpose()], 1),
         x[1],
         x[[2, 0, -1]],
@@ -213,6 +214,21 @@ def test_lstm_kernels_against_their_lowerings(rng, thread_count, steps, size, ma
 
     arrays = normal(rng, (steps, 7, 4 * size), (4 * size, size), (7, size), (7, size), (steps, 7, size))
     check(function, arrays + [rng.random((steps, 7, 1)) < 0.6] * masked, thread_count, ["lstm_cells", "lstm_cells_bp"])
+
+
+@pytest.mark.parametrize(("steps", "size", "masked"), [(5, 19, False), (4, 70, True), (0, 3, False)])
+@pytest.mark.parametrize("variant", [False, True])
+def test_gru_and_rnn_kernels_against_their_lowerings(rng, thread_count, steps, size, masked, variant):
+    def function(given, r, bias, h, dy, *valid):
+        r *= 0.2
+        y, last_h, gates = lstm.gru_cells(given, r, bias, h, *valid, resets_late=variant)
+        of_gru = y, last_h, *lstm.gru_cells_bp(gates, r, h, y, dy, h, *valid, resets_late=variant)
+        y, last_h = lstm.rnn_cells(given[..., :size], r[:size], h, *valid, relu=variant)
+        return *of_gru, y, last_h, *lstm.rnn_cells_bp(y, r[:size], h, dy, h, *valid, relu=variant)
+
+    arrays = normal(rng, (steps, 7, 3 * size), (3 * size, size), (size,), (7, size), (steps, 7, size))
+    arrays += [rng.random((steps, 7, 1)) < 0.6] * masked
+    check(function, arrays, thread_count, ["gru_cells", "gru_cells_bp", "rnn_cells", "rnn_cells_bp"])
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,11 @@ def recurrent(x, layer, head):
     return head(outputs[:, -1] + outputs.mean(1)) + state[-1].sum((0, 2))[:, None] * torch.arange(5) / 50
 
 
+def last_output(x, layer, head):
+    outputs, state = layer(x)
+    return head(outputs[:, -1]) + state.sum((0, 2))[:, None] * torch.arange(5) / 50
+
+
 def encoder():
     layer = nn.TransformerEncoderLayer(12, 3, 20, 0, "gelu", batch_first=True)
     return Apply(
@@ -150,6 +155,17 @@ NETWORKS = {
     "transformer": (encoder, (7,), ()),
     "lstm": (
         lambda: Apply(recurrent, nn.LSTM(3, 9, 2, batch_first=True, bidirectional=True), nn.Linear(18, 5)),
+        (6, 3),
+        (),
+    ),
+    "gru": (
+        lambda: Apply(last_output, nn.GRU(3, 9, 2, batch_first=True, bidirectional=True), nn.Linear(18, 5)),
+        (6, 3),
+        (),
+    ),
+    "rnn": (lambda: Apply(last_output, nn.RNN(3, 18, 2, batch_first=True), nn.Linear(18, 5)), (6, 3), ()),
+    "rnn with relu": (
+        lambda: Apply(last_output, nn.RNN(3, 7, 1, "relu", False, batch_first=True), nn.Linear(7, 5)),
         (6, 3),
         (),
     ),
