@@ -1,4 +1,4 @@
-"""Convert, run, differentiate and fine-tune ONNX and TensorFlow models, with no framework installed.
+"""Convert, run, shrink, differentiate and fine-tune models, with no framework installed.
 
 Importing the package loads nothing heavy: each name brings in its own module on first use.
 """
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from graphport.training.heads import extend, new_head
     from graphport.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Graph": "ir:Graph",
