@@ -168,3 +168,37 @@ def test_a_variational_autoencoder_draws_its_noise(tmp_path):
     graph = gp.load(save(keras.Model(mean, draws), "tf_keras.h5", tmp_path))
     normal, uniform = gp.Session(graph).run({"mean": np.full((2, 5000), 7, np.float32)}).values()
     assert [normal.mean(), normal.std(), uniform.min(), uniform.max()] == pytest.approx([7, 2, 1, 3], abs=0.15)
+
+
+@pytest.mark.parametrize("writer", ["keras.keras", pytest.param("tf_keras.h5", marks=pytest.mark.slow)])
+def test_no_gradient_passes_a_stop(writer, tmp_path):
+    keras = library(writer)
+    functions = keras.ops if writer in KERAS_3 else pytest.importorskip("tensorflow")
+    x = keras.Input((3,), name="x")
+    graph = gp.load(save(keras.Model(x, x * functions.stop_gradient(x)), writer, tmp_path))
+    point = np.float32([[1, -2, 3]])
+    slopes = gp.Session(gp.grad(graph, wrt="x")).run({"x": point})["x_grad"]
+    np.testing.assert_array_equal(slopes, point)
+
+
+@pytest.mark.slow
+def test_padding_with_a_computed_value(tmp_path):
+    keras = library("keras.keras")
+    x = keras.Input((3,))
+    check(keras.Model(x, keras.ops.pad(x, [[0, 0], [1, 2]], constant_values=keras.ops.max(x))), "keras.keras", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda tf, x: tf.nn.max_pool(x, [1, 1, 1, 3], [1, 1, 1, 3], "VALID"), "across channels"),
+        (lambda tf, x: tf.image.rgb_to_grayscale(tf.cast(x, "uint8")), "not for uint8"),
+    ],
+)
+def test_a_variant_that_is_not_implemented_is_refused(function, message, tmp_path):
+    keras = library("tf_keras.h5")
+    x = keras.Input((2, 2, 3))
+    model = keras.Model(x, function(pytest.importorskip("tensorflow"), x))
+    with pytest.raises(gp.Unsupported, match=message):
+        gp.load(save(model, "tf_keras.h5", tmp_path))

@@ -37,6 +37,7 @@ NUMPY_ROWS = [
     ),
     ("CONCATENATE", [X, Y], np.hstack([X, Y]), {"dimension": 1}),
     ("CONVERT", [X * 9], (X * 9).astype(I32), {}),
+    ("CONVERT", [F([np.nan, 3e9, -np.inf])], I32([0, 2**31 - 1, -(2**31)]), {}),
     ("COSINE", [X], np.cos(X), {}),
     ("DIVIDE", [WHOLE, 2], I32([-3, 4, 6, 0]), {}),
     (
@@ -62,6 +63,7 @@ NUMPY_ROWS = [
     ("NEGATE", [X], -X, {}),
     ("OR", [X > 0, Y > 0], (X > 0) | (Y > 0), {}),
     ("POWER", [abs(X), Y], abs(X) ** Y, {}),
+    ("POWER", [I32([3, 2, -1]), I32([19, -1, -3])], I32([3**19, 0, -1]), {}),
     ("REMAINDER", [WHOLE, 4], np.fmod(WHOLE, 4), {}),
     ("RESHAPE", [X], X.reshape(2, 10), {}),
     ("RSQRT", [abs(X)], abs(X) ** -0.5, {}),

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 
 from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
-from graphport.ir.rules import RuleTable
+from graphport.ir.rules import RuleFunction, RuleTable
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 Part: TypeAlias = Callable[..., Nest]  # a layer inside another, to be called as in Keras
@@ -46,3 +46,10 @@ RULES = RuleTable(
     )
 )
 rule = RULES.on
+
+
+def enter_rows(rows: dict[str, RuleFunction], adapt: Callable[..., RuleFunction] = lambda same: same) -> None:
+    """A key holds names between spaces: `Abs` for Keras's op, and `math.abs` for TensorFlow's function."""
+    for names, function in rows.items():
+        kinds = [f"ops.{name}" if name[0].isupper() else f"tf.{name}" for name in names.split()]
+        RULES.add(dict.fromkeys(kinds, adapt(function)))

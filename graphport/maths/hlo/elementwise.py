@@ -1,14 +1,19 @@
-"""The elementwise operations that XLA defines for every input, where the IR's ops fail or are undefined."""
+"""StableHLO's elementwise operations. XLA defines them for every input, also where the IR's ops fail."""
 
 from __future__ import annotations
+
+import operator
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, constant, op, values, where
-from graphport.maths import arithmetic, bits, wrapping
-from graphport.maths.complex import is_complex, real
+from graphport.maths import arithmetic, bits, special, wrapping
+from graphport.maths.complex import complex_of, imag, is_complex, modulus, real
+from graphport.maths.elementary import round_half_away
+from graphport.maths.hlo.reductions import Monoid
 
 _FLOAT_TYPES = {(5, 10): np.float16, (8, 7): ml_dtypes.bfloat16, (8, 23): np.float32, (11, 52): np.float64}
 
@@ -50,6 +55,17 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.kind == "u":
         return wrapping.power(x, y)
     return where((y < 0) & ~abs(x).eq(1), 0, wrapping.power(x, abs(y)))
+
+
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    if x.rank == 0 and Monoid.MAX.is_neutral(x):
+        return y
+    is_relu = values.is_float(x.dtype) and y.const is not None and y.rank == 0 and y.const == 0
+    return op.Relu(x) if is_relu else Monoid.MAX.combine(x, y)
+
+
+def clamp(low: Tensor, x: Tensor, high: Tensor) -> Tensor:
+    return op.Min(op.Max(x, low), high)
 
 
 def cbrt(x: Tensor) -> Tensor:
@@ -109,3 +125,59 @@ def _or_zero(is_kept: Tensor, x: Tensor) -> Tensor:
 
 def _as_kind(x: Tensor, kind: str) -> Tensor:
     return x.astype(f"{kind}{x.dtype.itemsize}")
+
+
+# By the name of the operation. These take no attributes.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "abs": modulus,
+    "add": Monoid.ADD.combine,
+    "and": operator.and_,
+    "atan2": special.atan2,
+    "cbrt": cbrt,
+    "ceil": op.Ceil,
+    "clamp": clamp,
+    "complex": complex_of,
+    "cosine": op.Cos,
+    "count_leading_zeros": count_leading_zeros,
+    "divide": divide,
+    "exponential": op.Exp,
+    "exponential_minus_one": arithmetic.expm1,
+    "floor": op.Floor,
+    "imag": imag,
+    "is_finite": arithmetic.is_finite,
+    "log": op.Log,
+    "log_plus_one": arithmetic.log1p,
+    "logistic": op.Sigmoid,
+    "maximum": maximum,
+    "minimum": Monoid.MIN.combine,
+    "multiply": Monoid.MUL.combine,
+    "negate": operator.neg,
+    "not": operator.invert,
+    "or": operator.or_,
+    "power": power,
+    "real": real,
+    "remainder": remainder,
+    "round_nearest_afz": round_half_away,
+    "round_nearest_even": op.Round,
+    "rsqrt": arithmetic.rsqrt,
+    "select": where,
+    "shift_left": shift_left,
+    "shift_right_arithmetic": shift_right_arithmetic,
+    "shift_right_logical": shift_right_logical,
+    "sign": op.Sign,
+    "sine": op.Sin,
+    "sqrt": op.Sqrt,
+    "subtract": operator.sub,
+    "tan": op.Tan,
+    "tanh": op.Tanh,
+    "xor": operator.xor,
+}
+
+COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "EQ": Tensor.eq,
+    "NE": lambda x, y: ~x.eq(y),
+    "GE": operator.ge,
+    "GT": operator.gt,
+    "LE": operator.le,
+    "LT": operator.lt,
+}

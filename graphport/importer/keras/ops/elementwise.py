@@ -12,24 +12,19 @@ import numpy as np
 from graphport.errors import InvalidModel
 from graphport.importer.keras import activations
 from graphport.importer.keras.promotion import Operand, as_float, as_tensor, promoted
-from graphport.importer.keras.registry import RULES, rule
+from graphport.importer.keras.registry import enter_rows, rule
 from graphport.importer.keras.values import dtype_named
 from graphport.ir import Tensor, op, where
-from graphport.ir.rules import RuleFunction
+from graphport.ir.values import is_float
 from graphport.maths import activations as maths
 from graphport.maths import arithmetic, bits, elementary, special
 from graphport.maths import complex as complex_numbers
+from graphport.maths.hlo.elementwise import cbrt
 from graphport.maths.indexing import argwhere
+from graphport.schemas.nd4j import stop_gradient
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
-
-
-def enter_rows(rows: dict[str, RuleFunction], adapt: Callable[..., RuleFunction] = lambda same: same) -> None:
-    """A key holds names between spaces: `Abs` for Keras's op, and `math.abs` for TensorFlow's function."""
-    for names, function in rows.items():
-        kinds = [f"ops.{name}" if name[0].isupper() else f"tf.{name}" for name in names.split()]
-        RULES.add(dict.fromkeys(kinds, adapt(function)))
 
 
 def _unary(function: Unary) -> Unary:
@@ -54,6 +49,10 @@ def _logical(function: Binary) -> Binary:
 
 def _truncate(x: Tensor) -> Tensor:
     return x if x.dtype.kind in "iu" else where(x < 0, op.Ceil(x), op.Floor(x))
+
+
+def _without_gradient(x: Tensor) -> Tensor:
+    return stop_gradient(x) if is_float(x.dtype) else x
 
 
 def _true_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -85,7 +84,8 @@ enter_rows(
         "Conj Conjugate math.conj": complex_numbers.conj,
         "BitwiseInvert BitwiseNot bitwise.invert": operator.invert,
         "LogicalNot math.logical_not": lambda x: ~x.astype(bool),
-        "Copy StopGradient identity stop_gradient": lambda x: x,
+        "Copy identity": lambda x: x,
+        "StopGradient stop_gradient": _without_gradient,
     },
     _unary,
 )
@@ -94,7 +94,7 @@ enter_rows(
         "Fabs": abs,
         "Sqrt math.sqrt": op.Sqrt,
         "Rsqrt math.rsqrt": arithmetic.rsqrt,
-        "Cbrt": lambda x: op.Sign(x) * abs(x) ** (1 / 3),
+        "Cbrt": cbrt,
         "Reciprocal math.reciprocal": op.Reciprocal,
         "Exp math.exp": op.Exp,
         "Exp2": lambda x: 2**x,
@@ -219,9 +219,6 @@ enter_rows(
         "nn.log_softmax": lambda x, axis=None: activations.log_softmax(x, -1 if axis is None else axis),
         "Threshold": lambda x, threshold, default_value: where(x > threshold, x, default_value),
         "Clip": lambda x, x_min, x_max: arithmetic.clip(*promoted(x, x_min, x_max)),
-        "clip_by_value": lambda x, clip_value_min, clip_value_max: arithmetic.clip(
-            *promoted(x, clip_value_min, clip_value_max)
-        ),
         "math.atan2": lambda y, x: special.atan2(*promoted(y, x)),
         "dtypes.complex": lambda real, imag: complex_numbers.complex_of(*promoted(real, imag)),
     }
@@ -236,6 +233,11 @@ def compare(x: Tensor, other: Operand = None, *, kind: str) -> Tensor:
         )
     is_equal = Tensor.eq(*promoted(x, other))
     return is_equal if kind.endswith("eq") else ~is_equal
+
+
+@rule("tf.clip_by_value")
+def clip_by_value(x: Operand, clip_value_min: Operand, clip_value_max: Operand) -> Tensor:
+    return arithmetic.clip(*promoted(x, clip_value_min, clip_value_max))
 
 
 @rule("tf.math.add_n")

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphport.errors import Unsupported
 from graphport.importer.keras.layers import convolution as layers
 from graphport.importer.keras.layers.convolution import PerAxis, layout_of, per_axis, sliding_of
 from graphport.importer.keras.layers.images import as_channels_last, from_channels_last, resized
 from graphport.importer.keras.layers.normalization import spread_over
-from graphport.importer.keras.ops.elementwise import enter_rows
 from graphport.importer.keras.promotion import Operand, as_float, promoted
 from graphport.importer.keras.registry import rule
 from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor, channels_first, op, vector
+from graphport.ir.values import is_float
 from graphport.maths import blocks, color
 from graphport.maths.axes import from_front
 from graphport.maths.convolution import conv, depthwise_conv, filters_first
@@ -33,7 +34,13 @@ def _spatial(given: PerAxis, x: Tensor, data_format: str) -> PerAxis:
         return given
     if len(given) == 1:
         return given[0]
-    return given[2:] if data_format == "channels_first" else given[1:-1]
+    if data_format == "channels_first":
+        batch, channels, *spatial = given
+    else:
+        batch, *spatial, channels = given
+    if batch != 1 or channels != 1:
+        raise Unsupported("graphport does not implement a pool across channels or across the batch")
+    return spatial
 
 
 @rule("ops.Conv", "ops.DepthwiseConv")
@@ -124,6 +131,8 @@ def tf_extract_patches(
 
 @rule("ops.RGBToGrayscale", "tf.image.rgb_to_grayscale")
 def to_grayscale(images: Tensor, *, data_format: str | None = None) -> Tensor:
+    if not is_float(images.dtype):
+        raise Unsupported(f"graphport implements it for floats, not for {images.dtype}")
     gray = as_channels_last(images, data_format) @ np.array(_LUMINANCE, images.dtype)[:, None]
     return from_channels_last(gray, data_format)
 
@@ -134,28 +143,24 @@ def convert_colors(images: Tensor, *, data_format: str | None = None, kind: str)
     return from_channels_last(convert(as_channels_last(images, data_format)), data_format)
 
 
-def _is_last(data_format: str) -> bool:
-    return data_format in ("NHWC", "channels_last")
+@rule("ops.DepthToSpace", "tf.nn.depth_to_space")
+def depth_to_space(x: Tensor, block_size: int, data_format: str | None = None) -> Tensor:
+    return blocks.depth_to_space(x, block_size, data_format not in ("NCHW", "channels_first"))
 
 
-enter_rows(
-    {
-        "nn.depth_to_space": lambda x, block_size, data_format="NHWC": blocks.depth_to_space(
-            x, block_size, _is_last(data_format)
-        ),
-        "nn.space_to_depth": lambda x, block_size, data_format="NHWC": blocks.space_to_depth(
-            x, block_size, _is_last(data_format)
-        ),
-        "DepthToSpace": lambda x, block_size, data_format: from_channels_last(
-            blocks.depth_to_space(as_channels_last(x, data_format), block_size), data_format
-        ),
-        "SpaceToDepth": lambda x, block_size, data_format: from_channels_last(
-            blocks.space_to_depth(as_channels_last(x, data_format), block_size), data_format
-        ),
-        "image.flip_left_right": lambda images: images[..., ::-1, :],
-        "image.flip_up_down": lambda images: images[..., ::-1, :, :],
-    }
-)
+@rule("ops.SpaceToDepth", "tf.nn.space_to_depth")
+def space_to_depth(x: Tensor, block_size: int, data_format: str | None = None) -> Tensor:
+    return blocks.space_to_depth(x, block_size, data_format not in ("NCHW", "channels_first"))
+
+
+@rule("tf.image.flip_left_right")
+def flip_left_right(images: Tensor) -> Tensor:
+    return images[..., ::-1, :]
+
+
+@rule("tf.image.flip_up_down")
+def flip_up_down(images: Tensor) -> Tensor:
+    return images[..., ::-1, :, :]
 
 
 @rule("tf.nn.bias_add")

@@ -10,9 +10,9 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.core import EPSILON
 from graphport.importer.keras.layers.normalization import Axes, axes_of
-from graphport.importer.keras.ops.elementwise import cast, enter_rows
+from graphport.importer.keras.ops.elementwise import cast
 from graphport.importer.keras.promotion import Operand, as_float, as_tensor, promoted
-from graphport.importer.keras.registry import rule
+from graphport.importer.keras.registry import enter_rows, rule
 from graphport.importer.keras.values import Nest, dtype_named
 from graphport.ir import Tensor, constant, op
 from graphport.maths import linalg, reductions

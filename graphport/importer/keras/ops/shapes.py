@@ -9,9 +9,9 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.keras.layers.normalization import Axes, axes_of
-from graphport.importer.keras.ops.elementwise import cast, enter_rows
+from graphport.importer.keras.ops.elementwise import cast
 from graphport.importer.keras.promotion import Operand, as_tensor, promoted
-from graphport.importer.keras.registry import rule
+from graphport.importer.keras.registry import enter_rows, rule
 from graphport.importer.keras.values import Nest, dtype_named
 from graphport.ir import Tensor, concat, constant, op, stack, vector, zeros
 from graphport.maths import diagonals, indexing, pad, reshaping, slicing
@@ -59,6 +59,10 @@ def _roll(x: Tensor, shift: Nest, axis: Axes | None = None) -> Tensor:
     return slicing.roll(x, shifts.tolist(), axes.tolist())
 
 
+def _band_part(x: Tensor, num_lower: Operand, num_upper: Operand) -> Tensor:
+    return diagonals.band_part(x, as_tensor(num_lower), as_tensor(num_upper))
+
+
 enter_rows(
     {
         "Reshape": lambda x, newshape: reshaping.reshape(as_tensor(x), _sizes(newshape)),
@@ -86,9 +90,7 @@ enter_rows(
         "Roll roll": _roll,
         "Tril": lambda x, k=0: op.Trilu(x, k, upper=0),
         "Triu": lambda x, k=0: op.Trilu(x, k),
-        "linalg.band_part": lambda x, num_lower, num_upper: diagonals.band_part(
-            x, as_tensor(num_lower), as_tensor(num_upper)
-        ),
+        "linalg.band_part": _band_part,
         "shape": lambda x, out_type=None: cast(x.dims(), out_type or "int32"),
         "size": lambda x, out_type=None: cast(x.size(), out_type or "int32"),
         "rank": lambda x: constant(x.rank, np.int32),
@@ -167,7 +169,8 @@ def differences(x: Tensor, *, n: int = 1, axis: int = -1) -> Tensor:
 
 @rule("ops.Pad")
 def keras_pad(x: Tensor, constant_values: Operand = None, *, pad_width: Nest, mode: str = "constant") -> Tensor:
-    return tf_pad(x, np.broadcast_to(pad_width, (x.rank, 2)).tolist(), mode, constant_values or 0)
+    paddings = np.broadcast_to(pad_width, (x.rank, 2)).tolist()
+    return tf_pad(x, paddings, mode, 0 if constant_values is None else constant_values)
 
 
 @rule("tf.pad")

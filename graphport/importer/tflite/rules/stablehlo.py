@@ -1,6 +1,6 @@
 """StableHLO's operators, which the converters for JAX and PyTorch leave in a model, and the builtins made like them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -8,61 +8,33 @@ import numpy as np
 from graphport.errors import Unsupported
 from graphport.importer.program import Program
 from graphport.importer.tflite.driver import RULES, Operation, TFLiteDriver
-from graphport.ir import Tensor, arange, concat, constant, op, stack, where
+from graphport.ir import Tensor, arange, concat, constant, stack, where
 from graphport.ir.rules import Static
-from graphport.maths import arithmetic, bits, philox
+from graphport.maths import bits, philox
 from graphport.maths.axes import entries, scalar
-from graphport.maths.hlo import movement, products, reductions
+from graphport.maths.hlo import elementwise, movement, products, reductions
 from graphport.maths.hlo.reductions import Monoid
-from graphport.maths.indexing import Combination
+from graphport.schemas.tflite.operators import CODES
 
 Ints = Sequence[int]
 
-_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    "ABS": op.Abs,
-    "ADD": Monoid.ADD.combine,
-    "AND": lambda x, y: x & y,
-    "CBRT": lambda x: op.Sign(x) * abs(x) ** (1 / 3),
-    "CLAMP": lambda low, x, high: op.Min(op.Max(x, low), high),
-    "COSINE": op.Cos,
-    "DIVIDE": op.Div,
-    "EXPONENTIAL": op.Exp,
-    "FLOOR": op.Floor,
-    "LOG": op.Log,
-    "LOGISTIC": op.Sigmoid,
-    "MAXIMUM": Monoid.MAX.combine,
-    "MINIMUM": Monoid.MIN.combine,
-    "MULTIPLY": Monoid.MUL.combine,
-    "NEGATE": op.Neg,
-    "OR": lambda x, y: x | y,
-    "POWER": op.Pow,
-    "REMAINDER": arithmetic.truncate_mod,
-    "RSQRT": arithmetic.rsqrt,
-    "SELECT": where,
-    "SUBTRACT": op.Sub,
-    "TANH": op.Tanh,
-}
-_COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "EQ": op.Equal,
-    "NE": lambda x, y: ~x.eq(y),
-    "GE": op.GreaterOrEqual,
-    "GT": op.Greater,
-    "LE": op.LessOrEqual,
-    "LT": op.Less,
+_ELEMENTWISE = {
+    f"STABLEHLO_{name.upper()}": function
+    for name, function in elementwise.FUNCTIONS.items()
+    if f"STABLEHLO_{name.upper()}" in CODES
 }
 # By the name of an operator, less "STABLEHLO_", or of REDUCE_WINDOW's function.
 _MONOIDS = {
-    **dict.fromkeys(["ADD"], Monoid.ADD),
+    "ADD": Monoid.ADD,
     **dict.fromkeys(["MUL", "MULTIPLY"], Monoid.MUL),
     **dict.fromkeys(["MAXIMUM", "ANY", "LOGICAL_OR"], Monoid.MAX),
     **dict.fromkeys(["MINIMUM", "ALL", "LOGICAL_AND"], Monoid.MIN),
 }
-_COMBINATIONS: dict[Monoid, Combination] = {Monoid.ADD: "add", Monoid.MUL: "mul", Monoid.MAX: "max", Monoid.MIN: "min"}
 
 
-@RULES.on(*(f"STABLEHLO_{name}" for name in _ELEMENTWISE))
-def elementwise(*inputs: Tensor, op_name: str) -> Tensor:
-    return _ELEMENTWISE[op_name.removeprefix("STABLEHLO_")](*inputs)
+@RULES.on(*_ELEMENTWISE)
+def apply_elementwise(*inputs: Tensor, op_name: str) -> Tensor:
+    return _ELEMENTWISE[op_name](*inputs)
 
 
 @RULES.on("STABLEHLO_COMPARE")
@@ -70,7 +42,7 @@ def compare(x: Tensor, y: Tensor, *, comparison_direction: str, compare_type: st
     if compare_type == "FLOAT_TOTAL_ORDER":
         x = _ordered_bits(x)
         y = _ordered_bits(y)
-    return _COMPARISONS[comparison_direction](x, y)
+    return elementwise.COMPARISONS[comparison_direction](x, y)
 
 
 def _ordered_bits(x: Tensor) -> Tensor:
@@ -79,15 +51,9 @@ def _ordered_bits(x: Tensor) -> Tensor:
     return where(signed < 0, signed ^ np.iinfo(signed.dtype).max, signed)
 
 
-@RULES.on("STABLEHLO_SHIFT_LEFT")
-def shift_left(x: Tensor, distance: Tensor) -> Tensor:
-    is_within = (distance >= 0) & (distance < 8 * x.dtype.itemsize)
-    return where(is_within, bits.shift_left(x, where(is_within, distance, 0)), 0)
-
-
 @RULES.on("STABLEHLO_CONVERT")
 def convert(x: Tensor, *, node: Operation) -> Tensor:
-    return x if node.results[0].quantization else x.astype(np.dtype(node.results[0].dtype))
+    return x if node.results[0].quantization else elementwise.convert(x, np.dtype(node.results[0].dtype))
 
 
 # Shapes. These take that of their result from the file.
@@ -203,7 +169,7 @@ def scatter(
     if monoid is None and update_computation.nodes:
         raise Unsupported("it neither replaces, adds, multiplies, nor takes the larger or smaller element")
     slices = movement.Slices(update_window_dims, inserted_window_dims, scatter_dims_to_operand_dims, index_vector_dim)
-    return movement.scatter(x, indices, updates, slices, "update" if monoid is None else _COMBINATIONS[monoid])
+    return movement.scatter(x, indices, updates, slices, "update" if monoid is None else monoid.value)
 
 
 # Products
