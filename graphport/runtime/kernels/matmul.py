@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
 from graphport.runtime.kernels import memory, threads
 from graphport.runtime.kernels.compiler import (
@@ -28,18 +27,38 @@ from graphport.runtime.kernels.compiler import (
     when,
 )
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
-from graphport.runtime.kernels.vector import lanes, load, maximum, minimum, part, splat, store, transposed
+from graphport.runtime.kernels.vector import (
+    lanes,
+    load,
+    maximum,
+    minimum,
+    part,
+    prefetch,
+    splat,
+    store,
+    transposed,
+    where,
+)
 
 # The rows of a register tile, by its width in vectors.
 TILE_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if VECTOR_REGISTERS == 32 else {1: 8, 2: 6}
 PANEL_VECTORS = max(TILE_ROWS)
+SHORT_TILE_ROWS = 4  # of another tile as wide as a panel; with both, any even number of rows is covered exactly
 STRIP_ROWS = 48  # rows that meet every panel before the next rows are read; a multiple of each tile's
 BLOCK_DEPTH = 384  # a packed block of the right operand has at most this many rows ...
 BLOCK_VECTORS = 16  # ... of this many vectors, to stay in the level-2 cache
+FAR_APART = 2048  # bytes; rows at such a distance share too few cache sets, and no CPU fetches them ahead
+AHEAD = 16  # rows between the one being copied and the one being fetched
+CACHE_LINE = 64  # bytes
 FLOPS_PER_NANOSECOND = 150
 SHARED_TABLE = 1 << 16  # entries in the longest table of offsets that is cached
 
 Sizes = tuple[int, ...]
+
+# The tables of a strip of the left operand, once it has been transposed into scratch space.
+_STRIP_PITCH = BLOCK_DEPTH + 16
+_STRIP_ROWS = np.arange(STRIP_ROWS) * _STRIP_PITCH
+_STRIP_COLUMNS = np.arange(BLOCK_DEPTH)
 
 
 class Matrices(NamedTuple):
@@ -125,8 +144,8 @@ def product(
     partial_sums: list[np.ndarray] = []
 
     def call(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> Call:
-        panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * size, dtype)
-        return a, b, c, memory.flat(biases), accumulate, relu, panels
+        panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * size + STRIP_ROWS * _STRIP_PITCH, dtype)
+        return a, b, c, memory.flat(biases), accumulate, relu, panels, _STRIP_ROWS, _STRIP_COLUMNS
 
     def some_matrices(start: int, stop: int) -> Call:
         own_biases = biases[start:stop] if len(biases) > 1 else biases
@@ -206,9 +225,11 @@ _shared_tables = lru_cache(maxsize=512)(_tables)
 
 @compiled
 def _multiply_stacks(
-    mailbox: Mailbox, a: Matrices, b: Matrices, c: Matrices, bias: Floats, accumulate: bool, relu: bool, panels: Floats
-) -> None:
+    mailbox: Mailbox, a: Matrices, b: Matrices, c: Matrices, bias: Floats, accumulate: bool, relu: bool,
+    panels: Floats, strip_rows: Offsets, strip_columns: Offsets,
+) -> None:  # fmt: skip
     offer(mailbox)
+    height = len(a.rows)
     depth = len(b.rows)
     width = len(b.columns)
     row_step = b.rows[1] - b.rows[0] if depth > 1 else 1
@@ -216,27 +237,73 @@ def _multiply_stacks(
     bias_step = width if len(bias) > width else 0
     block_width = BLOCK_VECTORS * lanes(panels)
     blocks = maximum(-(-depth // BLOCK_DEPTH), 1)
+    strip = part(panels, BLOCK_DEPTH * block_width)
+    a_step = _step_if_transposed(a.rows, a.columns)
+    # Packing does not pay for a few rows.
+    suits_in_place = height <= STRIP_ROWS and row_step * panels.itemsize < FAR_APART
     for s in range(len(c.starts)):
         for left in range(0, width, block_width):
             columns = minimum(block_width, width - left)
-            pitch = panel_pitch(panels, columns)
-            is_a_panel = column_step == 1 and row_step == columns == pitch
+            is_a_panel = row_step == columns == panel_pitch(panels, columns)
+            in_place = column_step == 1 and columns % lanes(panels) == 0 and (is_a_panel or suits_in_place)
+            copies_a = a_step * panels.itemsize >= FAR_APART and columns > PANEL_VECTORS * lanes(panels)
             for block in range(blocks):
                 top = depth * block // blocks
                 terms = depth * (block + 1) // blocks - top
-                packed = part(b.data, b.starts[s] + b.rows[top] + b.columns[left]) if terms else panels
-                if not is_a_panel:
-                    pack(packed, row_step, column_step, terms, columns, panels)
-                    packed = panels
+                right = part(b.data, b.starts[s] + b.rows[top] + b.columns[left]) if terms else panels
+                pitch = row_step
+                packed_rows = 1
+                if not in_place:
+                    pack(right, row_step, column_step, terms, columns, panels)
+                    right = panels
+                    pitch = panel_pitch(panels, columns)
+                    packed_rows = terms
                 # The first block of terms adds the bias, and the last one clips.
                 adds_bias = block == 0 and len(bias) > 0
                 addend = part(bias, s * bias_step + left, columns if adds_bias else 0)
-                multiply(
-                    part(a.data, a.starts[s]), a.rows, part(a.columns, top, terms),
-                    packed, pitch, terms,
-                    part(c.data, c.starts[s] + c.columns[left]), c.rows, columns,
-                    addend, accumulate or block > 0, relu and block == blocks - 1,
-                )  # fmt: skip
+                for first in range(0, height, STRIP_ROWS):
+                    count = minimum(STRIP_ROWS, height - first)
+                    data = part(a.data, a.starts[s])
+                    rows = part(a.rows, first, count)
+                    own_terms = part(a.columns, top, terms)
+                    if copies_a:
+                        _transpose_strip(part(data, rows[0] + own_terms[0]), a_step, count, terms, strip)
+                        data = strip
+                        rows = part(strip_rows, 0, count)
+                        own_terms = part(strip_columns, 0, terms)
+                    multiply(
+                        data, rows, own_terms,
+                        right, pitch, packed_rows,
+                        part(c.data, c.starts[s] + c.columns[left]), part(c.rows, first, count), columns,
+                        addend, accumulate or block > 0, relu and block == blocks - 1,
+                    )  # fmt: skip
+
+
+@compiled
+def _step_if_transposed(rows: Offsets, columns: Offsets) -> int:
+    """The distance between a matrix's columns, if they are evenly spaced and its rows are adjacent, or else 0."""
+    step = columns[1] - columns[0] if len(columns) > 1 else 0
+    if step <= 1:
+        return 0
+    for i in range(1, len(rows)):
+        if rows[i] != rows[i - 1] + 1:
+            return 0
+    for k in range(1, len(columns)):
+        if columns[k] != columns[k - 1] + step:
+            return 0
+    return step
+
+
+@compiled
+def _transpose_strip(a: Floats, step: int, rows: int, terms: int, strip: Floats) -> None:
+    size = lanes(a)
+    for k in range(0, terms, size):
+        for ahead in range(k + AHEAD, k + AHEAD + size):
+            for i in range(0, STRIP_ROWS, CACHE_LINE // a.itemsize):
+                prefetch(a, ahead * step + i)
+        for i in range(0, rows, size):
+            target = part(strip, i * _STRIP_PITCH + k)
+            transpose_block(part(a, k * step + i), step, terms - k, rows - i, target, _STRIP_PITCH, size)
 
 
 @primitive(lambda like, width: width)
@@ -261,10 +328,13 @@ def pack(b: Floats, row_step: int, column_step: int, depth: int, width: int, pan
     if column_step == 1:
         for k in range(depth):
             for j in range(0, width, size):
+                prefetch(b, (k + AHEAD // 2) * row_step + j)
                 store(panels, (j & -panel) * depth + k * pitch + j % panel, load(b, k * row_step + j, width - j))
     else:
         for j in range(0, width, size):
             for k in range(0, depth, size):
+                for ahead in range(j + size, j + 2 * size):
+                    prefetch(b, ahead * column_step + k)
                 target = part(panels, (j & -panel) * depth + k * pitch + j % panel)
                 transpose_block(part(b, j * column_step + k), column_step, width - j, depth - k, target, pitch, size)
 
@@ -302,25 +372,13 @@ def multiply(
     panel = PANEL_VECTORS * lanes(b)
     for top in range(0, len(a_rows), STRIP_ROWS):
         rows = minimum(STRIP_ROWS, len(a_rows) - top)
-        step = panel // 2 if _suits_halves(rows) else panel
-        for left in range(0, width, step):
+        for left in range(0, width, panel):
             _strip(
                 a, part(a_rows, top, rows), a_columns,
-                part(b, (left & -panel) * b_height + left % panel), b_pitch,
-                part(c, left), part(c_rows, top, rows), minimum(step, width - left),
+                part(b, left * b_height), b_pitch,
+                part(c, left), part(c_rows, top, rows), minimum(panel, width - left),
                 part(bias, left), accumulate, relu,
             )  # fmt: skip
-
-
-@primitive(lambda rows: types.boolean)
-def _suits_halves(rows: Scalar) -> Scalar:
-    """Whether these rows fill the tiles of half a panel so much better that it makes up for their extra loads."""
-
-    def computed_rows(vectors: int) -> Scalar:
-        height = TILE_ROWS[vectors]
-        return (rows + height - 1) // height * height
-
-    return 11 * computed_rows(PANEL_VECTORS // 2) < 10 * computed_rows(PANEL_VECTORS)
 
 
 class _Column(NamedTuple):
@@ -339,11 +397,10 @@ def _strip(
 ) -> None:  # fmt: skip
     """Multiply some rows by one panel, with the tile that fits the panel's width."""
     size = lanes(b)
-    for vectors, height in TILE_ROWS.items():
-        last = (vectors - 1) * size
-        columns = [_Column(left, None) for left in range(0, last, size)]
-        columns.append(_Column(last, width - last))
-        with when((width > last) & (width <= last + size)), loop(a_rows.size, height) as top:
+
+    def tiles(first: Operand, count: Scalar, height: int, columns: list[_Column]) -> None:
+        with loop(count, height) as done:
+            top = done + first
             # Past the end, the last row is computed again and dropped.
             rows = [part(a, a_rows[minimum(top + i, a_rows.size - 1)]) for i in range(height)]
             tile = _start_tile(bias, columns, height)
@@ -357,6 +414,27 @@ def _strip(
             for i, sums in enumerate(tile):
                 with when(top + i < a_rows.size):
                     _write_row(part(c, c_rows[top + i]), sums, columns, accumulate, relu)
+
+    for vectors, height in TILE_ROWS.items():
+        last = (vectors - 1) * size
+        columns = [_Column(left, None) for left in range(0, last, size)]
+        columns.append(_Column(last, width - last))
+        with when((width > last) & (width <= last + size)):
+            if vectors < PANEL_VECTORS:
+                tiles(0, a_rows.size, height, columns)
+                continue
+            tall = _rows_in_tall_tiles(a_rows.size)
+            tiles(0, tall, height, columns)
+            tiles(tall, a_rows.size - tall, SHORT_TILE_ROWS, columns)
+
+
+def _rows_in_tall_tiles(rows: Scalar) -> Scalar:
+    """Short tiles take the others: 3 or 4 rows in one, and 7 or 8 in two."""
+    height = TILE_ROWS[PANEL_VECTORS]
+    whole = rows // height * height
+    rest = rows - whole
+    fewer = where((rest > 0) & (rest + height <= 2 * SHORT_TILE_ROWS), maximum(whole - height, 0), whole)
+    return where(rest > SHORT_TILE_ROWS, rows, fewer)
 
 
 def _start_tile(bias: Memory, columns: list[_Column], height: int) -> list[list[Variable]]:
