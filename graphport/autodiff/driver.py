@@ -18,7 +18,7 @@ from graphport.autodiff.registry import (
     Update,
 )
 from graphport.errors import GraphportError, NotDifferentiable
-from graphport.ir import Tensor, arange, dims, full, loop, op, rank_of, values, vector, where, zeros_like
+from graphport.ir import Iteration, Tensor, arange, dims, full, loop, op, rank_of, values, vector, where, zeros_like
 from graphport.ir.own import OWN_OPS, own
 from graphport.ir.rewrite import Results, as_list, call, expand, outputs_of
 from graphport.ir.tensor import builder_of
@@ -115,7 +115,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     if not is_sequence(a):
         return a + b
 
-    def append(i: Tensor, total: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def append(i: Tensor, total: Tensor) -> Iteration:
         return None, [op.SequenceInsert(total, op.SequenceAt(a, i) + op.SequenceAt(b, i))], []
 
     return loop(append, [op.SequenceEmpty(dtype=a.dtype)], trips=op.SequenceLength(a))[0]

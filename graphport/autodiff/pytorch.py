@@ -14,6 +14,7 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from graphport.ir import Graph, values
+from graphport.ir.shapes import PRODUCTS
 
 PARAMETER = "parameter"  # in a weight's metadata: its name in PyTorch, if the file calls it something else
 
@@ -135,7 +136,7 @@ def _name_by_scope(main: ir.Graph) -> None:
     for weight in filter(_is_anonymous, main.initializers.values()):
         for node, slot in weight.uses():
             module = _module_of(node.name or "")
-            if module and node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            if module and node.op_type in PRODUCTS:
                 weight.metadata_props.setdefault(PARAMETER, f"{module}.{'bias' if slot == 2 else 'weight'}")
 
 

@@ -21,7 +21,7 @@ _Typed = tuple[Type | None, shapes.Guess]  # None stands for a size that nothing
 
 _SINGLE_VALUED = (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
 _CACHE_SIZE = 4096
-_cache: dict[Hashable, list[_Typed]] = {}  # a deep model repeats the same few ops on the same few shapes
+_cache: dict[tuple[object, ...], list[_Typed]] = {}  # a deep model repeats the same few ops on the same few shapes
 
 
 def infer(

@@ -14,7 +14,7 @@ from graphport import progress
 from graphport.errors import GraphportError, raise_all
 from graphport.ir import attributes, dims, rules, values
 from graphport.ir.builder import GraphBuilder, weight
-from graphport.ir.control import cond, loop, subgraph, type_scan_inputs
+from graphport.ir.control import Iteration, cond, loop, subgraph, type_scan_inputs
 from graphport.ir.graph import Graph
 from graphport.ir.own import own
 from graphport.ir.prune import detach, prune
@@ -151,7 +151,7 @@ def repeat(node: ir.Node, inputs: Sequence[Any], outer: Mapping[ir.Value, Tensor
         return cond(inputs[0], lambda: replay(then, [], outer), lambda: replay(otherwise, [], outer))
     if (node.domain, node.op_type) == ("", "Loop"):
 
-        def body(i: Tensor, *state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        def body(i: Tensor, *state: Tensor) -> Iteration:
             go_on, *results = replay(given["body"].value, [i, constant(True), *state], outer)
             return go_on, results[: len(state)], results[len(state) :]
 

@@ -30,6 +30,12 @@ ELEMENTWISE = BROADCASTING | op_set(
     "HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign "
     "Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
 )
+# Each element of their results is one of their first input's.
+COPYING = op_set(
+    "Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape ReverseSequence Slice "
+    "SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+)
+PRODUCTS = op_set("Conv ConvTranspose Gemm MatMul")
 REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, overload
 
 import numpy as np
 import onnx_ir as ir
@@ -352,7 +352,23 @@ class OpNamespace:
         return functools.partial(self._add_op, op_type)
 
 
-op = OpNamespace(emit)
+class _Op(Protocol):
+    @overload
+    def __call__(self, *inputs: object, outputs: int, **attributes: object) -> tuple[Tensor, ...]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *inputs: object, **attributes: object) -> Tensor: ...
+
+
+class _StandardOps(Protocol):
+    # These always have several results.
+    DynamicQuantizeLinear: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    StringSplit: Callable[..., tuple[Tensor, Tensor]]
+    TopK: Callable[..., tuple[Tensor, Tensor]]
+
+    def __getattr__(self, op_type: str) -> _Op: ...
+
+
+op: _StandardOps = OpNamespace(emit)
 
 
 def _newer(op_type: str, builder: Emitter) -> Signature:

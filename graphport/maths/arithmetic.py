@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import numpy as np
 
 from graphport.ir import Tensor, op, where
 from graphport.ir.values import is_float
 from graphport.maths import elementary
-from graphport.maths.checks import is_never_negative
 from graphport.maths.complex import conj, is_complex
+from graphport.maths.signs import is_never_negative
+
+
+def sum_of(*terms: Tensor) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
+def mean_of(*terms: Tensor) -> Tensor:
+    return sum_of(*terms) / len(terms)
 
 
 def floor_div(x: Tensor, y: Tensor) -> Tensor:
@@ -91,6 +102,11 @@ def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
 
 def is_finite(x: Tensor) -> Tensor:
     return abs(x) < np.inf
+
+
+def only_nans(x: Tensor) -> Tensor:
+    """Zeros but for the NaNs, which subtracting it spreads to another tensor."""
+    return where(op.IsNaN(x), np.array(np.nan, x.dtype), np.zeros((), x.dtype))
 
 
 def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.ir import Dim, Tensor, arange, cond, constant, full, op, rank_of
+from graphport.ir import Dim, Tensor, arange, cond, constant, full, op, rank_of, where
 from graphport.ir.rewrite import as_list, attributes_of, inputs_of
 from graphport.maths.checks import in_range
 
@@ -147,3 +147,19 @@ def flatten_front(x: Tensor, like: Tensor) -> Tensor:
 def numbered(shape: Tensor) -> Tensor:
     """A tensor of this shape in which each element is its own place in row-major order."""
     return arange(shape.prod()).reshape(shape)
+
+
+def along_axis(x: Tensor, like: Tensor, axis: int) -> Tensor:
+    """A vector with an entry for each place along an axis of `like`, made to broadcast against that."""
+    return x.unsqueeze(range(1, like.rank - axis % like.rank))
+
+
+def places_along(x: Tensor, axis: int) -> Tensor:
+    """Counts along one axis of `x`, and broadcasts against it."""
+    return along_axis(arange(x.dim(axis)), x, axis)
+
+
+def strides_of(shape: Tensor) -> Tensor:
+    """How many elements lie between neighbors along each axis, in row-major order."""
+    axes = arange(shape.size())
+    return where(axes > axes[:, None], shape, 1).prod(1)

@@ -83,3 +83,28 @@ def depth_to_space(x: Tensor, block: int, is_channels_last: bool = True) -> Tens
     if is_channels_last:
         return channels_last(op.DepthToSpace(channels_first(x), blocksize=block))
     return op.DepthToSpace(x, blocksize=block)
+
+
+# The IR's two ops, with their signatures, as reshapes around a Transpose.
+
+
+def space_to_depth_by_transpose(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch = x.dim(0)
+    channels = x.dim(1)
+    height = x.dim(2) / blocksize
+    width = x.dim(3) / blocksize
+    blocks = x.reshape(batch, channels, height, blocksize, width, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape(batch, channels * blocksize**2, height, width)
+
+
+def depth_to_space_by_transpose(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch = x.dim(0)
+    channels = x.dim(1) / blocksize**2
+    height = x.dim(2)
+    width = x.dim(3)
+    if mode == "DCR":
+        blocks = x.reshape(batch, blocksize, blocksize, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(batch, channels, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, channels, height * blocksize, width * blocksize)

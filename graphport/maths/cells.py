@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, concat, loop, op, stack, where, zeros
+from graphport.ir import Iteration, Tensor, arange, concat, loop, op, stack, where, zeros
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -108,7 +108,7 @@ def projected_lstm(
         assert weights.projection is not None
         projection = weights.projection.transpose()
 
-        def body(i: Tensor, h: Tensor, c: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+        def body(i: Tensor, h: Tensor, c: Tensor) -> Iteration:
             t = steps - 1 - i if backward else i
             step = lstm_step(split_gates(from_inputs[t] + h @ recurrent, weights.order), c)
             y = step.h @ projection

@@ -12,9 +12,9 @@ import re
 import numpy as np
 
 from graphport.errors import InvalidInput
-from graphport.ir import Dim, Tensor, constant, op, own_op, values, where, zero
-from graphport.ir.own import DOMAIN
+from graphport.ir import Tensor, constant, op, own_op, values, where, zero
 from graphport.ir.tensor import builder_of
+from graphport.maths.signs import is_never_negative
 
 _ALARM_NAME = re.compile(r"(?P<node>.*?)(?:/check(?:_\d+)?)?/?check failed \[(?P<cause>.*)\]", re.DOTALL)
 
@@ -26,8 +26,7 @@ def checked(x: Tensor, ok: Tensor, cause: str) -> Tensor:
     """
     if _is_proven(ok):
         return x
-    result: Tensor = check(x, ok, cause=cause)
-    return result
+    return check(x, ok, cause=cause)
 
 
 def non_negative(x: Tensor, what: str) -> Tensor:
@@ -77,61 +76,6 @@ def failed_check(node_name: str | None) -> InvalidInput | None:
     return InvalidInput(f"The model rejects these inputs: {match['cause']}", op="check", node=match["node"] or None)
 
 
-def is_never_negative(x: Tensor, depth: int = 10) -> bool:
-    """Whether constants, or the ops that make these integers, rule out a negative one. Overflow is not considered."""
-    if x.dtype.kind in "bu":
-        return True
-    if x.dtype.kind != "i":
-        return False
-    if x.known is not None:
-        return bool((x.known >= 0).all())
-    if x.items is not None and all(map(_is_size, x.items.flat)):
-        return True
-    if depth == 0:
-        return False
-    if x.value.meta.get(_NEVER_NEGATIVE):
-        return True
-    node = x.value.producer()
-    if node is None or node.domain not in ("", DOMAIN):
-        return False
-    if node.op_type in _COUNTING or (node.op_type in _INDEXING and x.value is not node.outputs[0]):
-        return True
-    operands = [Tensor(value) for value in node.inputs if value is not None]
-    if node.op_type == "Max":
-        return any(is_never_negative(operand, depth - 1) for operand in operands)
-    if node.op_type == "Mod" and not node.attributes.get_int("fmod"):
-        operands = operands[1:]  # the result has the divisor's sign
-    elif node.op_type == "Where":
-        operands = operands[1:]
-    elif node.op_type in _MOVING:
-        operands = operands[:1]
-    elif node.op_type == "Range":
-        operands = operands[::2]  # the start and the step
-    elif node.op_type not in _KEEPING_SIGN:
-        return False
-    return all(is_never_negative(operand, depth - 1) for operand in operands)
-
-
-def assume_never_negative(x: Tensor) -> Tensor:
-    """Record what the caller knows of these integers, beyond what their ops show."""
-    x.value.meta[_NEVER_NEGATIVE] = True
-    return x
-
-
-_NEVER_NEGATIVE = "never_negative"  # in a value's `meta`
-_COUNTING = ("Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size")
-_INDEXING = ("TopK", "Unique")  # all outputs but the first
-_MOVING = (
-    "Compress", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Reshape", "Slice", "Split", "Squeeze",
-    "ReduceProd", "ReduceSum", "Tile", "Transpose", "Unsqueeze", "check",
-)  # fmt: skip
-_KEEPING_SIGN = ("Add", "Cast", "Concat", "CumSum", "Div", "Min", "Mul", "Sum")
-
-
-def _is_size(item: Dim | None) -> bool:
-    return isinstance(item, str) or (item is not None and item >= 0)
-
-
 def _is_proven(ok: Tensor) -> bool:
     return ok.const is not None and bool(ok.const.all())
 
@@ -144,7 +88,7 @@ def _count(mask: Tensor) -> Tensor:
 
 def _alarm(failures: Tensor, dtype: np.dtype[np.generic], cause: str) -> Tensor:
     """A zero, which cannot be read if there are any failures."""
-    alarm: Tensor = op.Gather(constant([0], dtype), failures)
+    alarm = op.Gather(constant([0], dtype), failures)
     node = alarm.value.producer()
     if node is not None:
         node.name = builder_of([alarm]).new_name(f"check failed [{cause}]")

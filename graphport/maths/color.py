@@ -71,5 +71,5 @@ def _pure(hue: Tensor) -> Tensor:
     return op.Clip(distances * constant([1, -1, -1], hue.dtype) + constant([-1, 2, 2], hue.dtype), 0, 1)
 
 
-def _channels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _channels(x: Tensor) -> tuple[Tensor, ...]:
     return op.Split(x, [1, 1, 1], axis=-1, outputs=3)

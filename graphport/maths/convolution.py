@@ -5,11 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.ir import Tensor, along_channels, arange, channels_first, channels_last, concat, full, op
 from graphport.maths.axes import Size
-from graphport.maths.windows import Sliding, Window, extents, has_zero, pad_spatial, patches, sizes
+from graphport.maths.windows import (
+    Sliding,
+    Window,
+    extents,
+    has_zero,
+    pad_spatial,
+    patch_columns,
+    sizes,
+    transposed_window_of,
+)
 
 _WIDE = 16  # channels, from which on gathering pixels is cheap
 _MOST_TAPS = 64
@@ -95,16 +105,28 @@ def convolve(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Tensor:
 
 def convolve_patches(x: Tensor, w: Tensor, b: Tensor | None, window: Window) -> Tensor:
     """Without a Conv: one matrix product of the weights with every window's elements."""
-    columns = patches(x, sizes(w, 2), window)
-    kernel_axes = range(3, columns.rank, 2)
-    output_axes = range(2, columns.rank, 2)
-    columns = columns.transpose(0, 1, *kernel_axes, *output_axes)
+    columns = patch_columns(x, sizes(w, 2), window)
     batch = x.dims(0, 1)
     out = columns.dims(x.rank)
     depth = w.dims(1).prod()
     filters = w.reshape(window.group, w.dim(0) / window.group, depth)
     y = filters @ columns.reshape(batch, window.group, depth, out.prod())
     return _biased(y.reshape(batch, w.dims(0, 1), out), b)
+
+
+def conv_transpose_by_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+    """The IR's ConvTranspose: spread the input out with zeros, then convolve with the reversed kernel."""
+    kernel = sizes(w, 2)
+    window = transposed_window_of(x, kernel, **attributes)
+    for axis, stride in enumerate(window.strides, 2):
+        if stride > 1:
+            spread = op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1])
+            x = spread.reshape(x.dims(0, axis), x.dim(axis) * stride, x.dims(axis + 1))
+    spans = extents(kernel, window.dilations)
+    begins = [span - 1 - pad for span, pad in zip(spans, window.begins)]
+    ends = [span - stride - pad for span, stride, pad in zip(spans, window.strides, window.ends)]
+    padded = pad_spatial(x, begins + ends)
+    return op.Conv(padded, reversed_kernel(w, window.group), b, dilations=window.dilations, group=window.group)
 
 
 def input_gradient(g: Tensor, w: Tensor, spatial: Sequence[Size], window: Window) -> Tensor:

@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
+from graphport.ir import Iteration, Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
 from graphport.maths.arithmetic import log_add_exp
 from graphport.maths.axes import Size, index
 from graphport.maths.checks import checked
-
-Step = tuple[Tensor | None, list[Tensor], list[Tensor]]  # what a loop's body returns
 
 _IMPOSSIBLE = -1e30  # as a log probability; unlike -inf, it has gradients
 _PRIME = 2**31 - 1
@@ -96,7 +94,7 @@ class Lattice:
         """The log probability of being in each state: after the last step, and after every step."""
         emitted = self._emitted()
 
-        def step(t: Tensor, old: Tensor) -> Step:
+        def step(t: Tensor, old: Tensor) -> Iteration:
             skipping = _only(self.may_skip_to, _shifted(old, 2, _IMPOSSIBLE))
             arrived = _log_sum(_only(self.may_stay, old), _shifted(old, 1, _IMPOSSIBLE), skipping)
             new = where(self.is_live[t], arrived + emitted[t], old).assume(old.shape)
@@ -109,7 +107,7 @@ class Lattice:
         """The log probability of the steps that follow each step and state."""
         emitted = self._emitted()
 
-        def step(done: Tensor, later: Tensor) -> Step:
+        def step(done: Tensor, later: Tensor) -> Iteration:
             t = emitted.dim(0) - 1 - done
             skipping = _shifted(_only(self.may_skip_to, later), -2, _IMPOSSIBLE)
             rest = _log_sum(_only(self.may_stay, later), _shifted(later, -1, _IMPOSSIBLE), skipping)
@@ -187,7 +185,7 @@ def beam_search(
     absent = full([batch, width], -1, np.int64)
     start = _Beam(only_first, nothing, only_first, absent, absent + 1, absent)
 
-    def step(t: Tensor, *state: Tensor) -> Step:
+    def step(t: Tensor, *state: Tensor) -> Iteration:
         beam, sources, added = _advance(_Beam._make(state), log_probabilities[t], width)
         return None, [new.assume(old.shape) for new, old in zip(beam, state)], [sources, added]
 
@@ -265,7 +263,7 @@ def _dropped_early(
     is_at_risk = has_parent & (parent < places)
 
     # Each depends only on the prefixes before it, so this settles.
-    def settle(_: Tensor, is_dropped: Tensor) -> Step:
+    def settle(_: Tensor, is_dropped: Tensor) -> Iteration:
         better = better_anyway + where(is_dropped[:, None], 0, better_by_prefix).sum(2)
         now_dropped = is_at_risk & ~_pick(is_dropped, parent) & (better >= width)
         return any_of(now_dropped ^ is_dropped), [now_dropped.assume(is_dropped.shape)], []
@@ -284,7 +282,7 @@ def _trace_back(sources: Tensor, added: Tensor, paths: int, merge_repeated: bool
     steps = sources.dim(0)
     shape = vector(sources.dim(1), paths)
 
-    def step(done: Tensor, places: Tensor, next_label: Tensor) -> Step:
+    def step(done: Tensor, places: Tensor, next_label: Tensor) -> Iteration:
         t = steps - 1 - done
         label = _pick(added[t], places)
         kept = where(label.eq(next_label), -1, label) if merge_repeated else label

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
+from graphport.ir import Iteration, Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
 from graphport.maths.axes import single
 
 
@@ -114,7 +114,7 @@ def _select_greedily(
 ) -> tuple[Tensor, Tensor]:
     """The chosen boxes and their final scores. `effect(box)` gives the others' score factors, and which stay."""
 
-    def choose(_: Tensor, current: Tensor, alive: Tensor, kept: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def choose(_: Tensor, current: Tensor, alive: Tensor, kept: Tensor) -> Iteration:
         # Lowering a negative score raises it, but that does not move the box up the queue.
         best = op.ArgMax(where(alive, op.Min(scores, current), -np.inf), keepdims=0)
         factors, stays = effect(best)
@@ -135,7 +135,7 @@ def draw(images: Tensor, boxes: Tensor, color_of: Callable[[Tensor], Tensor]) ->
     last_pixel = single(images.dims()[[1, 2, 1, 2]] - 1)
     corners = (boxes * last_pixel).astype(np.int64)
 
-    def draw_one(i: Tensor, canvas: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def draw_one(i: Tensor, canvas: Tensor) -> Iteration:
         top, left, bottom, right = (corners[:, i, k, None, None, None] for k in range(4))
         is_within = (rows >= top) & (rows <= bottom) & (columns >= left) & (columns <= right)
         is_on_edge = rows.eq(top) | rows.eq(bottom) | columns.eq(left) | columns.eq(right)

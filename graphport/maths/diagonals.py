@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphport.ir import Tensor, arange, op, where
+from graphport.ir import Tensor, arange, op, where, zero
 from graphport.maths import linalg
 from graphport.maths.axes import Size, index, scalar
 
@@ -77,3 +77,16 @@ def band_part(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
             reach = where(count < 0, x.dim(-1) + x.dim(-2), count)
             x = op.Trilu(x, -reach if upper else reach, upper=upper)
     return x
+
+
+def diagonal_numbers(x: Tensor) -> Tensor:
+    """The number of the diagonal on which each cell lies."""
+    return arange(x.dim(-1)) - arange(x.dim(-2))[:, None]
+
+
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    """The IR's Trilu."""
+    offset = 0 if k is None else scalar(k)
+    numbers = diagonal_numbers(x)
+    is_kept = numbers >= offset if upper else numbers <= offset
+    return where(is_kept, x, zero(x.dtype))

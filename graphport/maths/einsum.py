@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from graphport.ir import Tensor, arange, op, where
+from graphport.maths.axes import along_axis
 
 
 def einsum(equation: str, inputs: Sequence[Tensor]) -> Tensor:
@@ -31,7 +32,7 @@ def _labels(term: str) -> list[str]:
 
 def _on_diagonal(x: Tensor, axis: int, new_axis: int) -> Tensor:
     """Add a later axis as long as `axis`, with zeros wherever the two differ."""
-    positions = arange(x.dim(axis))
     x = x.unsqueeze(new_axis)
-    is_diagonal = positions.unsqueeze(range(1, x.rank - axis)).eq(positions.unsqueeze(range(1, x.rank - new_axis)))
+    places = arange(x.dim(axis))
+    is_diagonal = along_axis(places, x, axis).eq(along_axis(places, x, new_axis))
     return where(is_diagonal, x, 0)

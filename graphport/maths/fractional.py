@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, concat, constant, loop, op, stack, vector
+from graphport.ir import Iteration, Tensor, arange, concat, constant, loop, op, stack, vector
 from graphport.maths import pooling
 from graphport.maths.resize import Taps
 
@@ -27,7 +27,7 @@ def random_edges(size: Tensor, count: Tensor, words: Tensor) -> Tensor:
     """The edges of narrow regions and ones that are 1 wider, shuffled by `count` random words."""
     widths = size / count + (arange(count) < size % count).astype(np.int64)
 
-    def swap(i: Tensor, widths: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def swap(i: Tensor, widths: Tensor) -> Iteration:
         pair = stack([i, i + words[i].astype(np.int64) % (count - i)])
         return None, [op.ScatterElements(widths, pair, widths[pair[::-1]])], []
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport.ir import Tensor, any_of, arange, concat, constant, full, op, vector, where, zero, zeros
 from graphport.ir.values import SMALL
-from graphport.maths.axes import align_front, flatten_front, index, scalar
+from graphport.maths.axes import align_front, along_axis, flatten_front, index, places_along, scalar, strides_of
 from graphport.maths.rows import inverse_permutation
 
 Combination = Literal["update", "add", "sub", "mul", "max", "min"]  # how a scatter joins an update to what is there
@@ -104,12 +104,18 @@ def invert_permutation(order: Tensor) -> Tensor:
 
 def unravel_index(indices: Tensor, sizes: Tensor) -> Tensor:
     """The coordinates of flat indices, along a new first axis."""
-    is_later = arange(sizes.size())[:, None] < arange(sizes.size())
-    strides = where(is_later, sizes, 1).prod(1)
     spread = range(1, indices.rank + 1)
-    strides = strides.unsqueeze(spread)
-    sizes = sizes.unsqueeze(spread)
-    return indices / strides % sizes
+    return indices / strides_of(sizes).unsqueeze(spread) % sizes.unsqueeze(spread)
+
+
+def cache_places(cache: Tensor, update: Tensor, starts: Tensor | None, axis: int, mode: str) -> Tensor:
+    """Where along `axis` of the cache a TensorScatter puts each element of the update."""
+    places = places_along(update, axis)
+    if starts is not None:
+        places = places + along_axis(starts, cache, 0)
+    if mode == "circular":
+        places = places % cache.dim(axis)
+    return places.expand(update.dims())
 
 
 def partition(x: Tensor, parts: Tensor, count: int) -> list[Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphport.ir import Array, Shape, Tensor, arange, constant, dims, op, own_op, values
+from graphport.maths.axes import along_axis
 from graphport.maths.quantization import saturate
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -123,7 +124,7 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
         return parameter.reshape()
     if block_size:
         return op.Gather(parameter, arange(x.dim(axis)) / block_size, axis=axis)
-    return parameter.unsqueeze(range(1, x.rank - axis % x.rank))
+    return along_axis(parameter, x, axis)
 
 
 @own_op()

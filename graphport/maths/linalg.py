@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel
-from graphport.ir import Tensor, any_of, arange, concat, constant, dims, full, loop, op, where, zeros_like
+from graphport.ir import Iteration, Tensor, any_of, arange, concat, constant, dims, full, loop, op, where, zeros_like
 from graphport.maths.axes import Size
 from graphport.maths.checks import checked
 from graphport.maths.complex import adjoint, conj, imag, is_complex, modulus, real, squared_modulus
@@ -171,7 +171,7 @@ def square_root(a: Tensor) -> Tensor:
     def is_near(x: Tensor, y: Tensor, tolerance: float) -> Tensor:
         return _matrix_sums(modulus(x - y)) <= _matrix_sums(modulus(y)) * tolerance
 
-    def step(_: Tensor, root: Tensor, inverse_root: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def step(_: Tensor, root: Tensor, inverse_root: Tensor) -> Iteration:
         new_root = ((root + lu(inverse_root).inverse()) / 2).assume(a.shape)
         new_inverse_root = ((inverse_root + lu(root).inverse()) / 2).assume(a.shape)
         is_lost = op.IsNaN(_matrix_sums(modulus(new_root)))
@@ -288,7 +288,7 @@ def _jacobi(step: Callable[..., tuple[Tensor, list[Tensor]]], state: Sequence[Te
     In round r, i and j are partners if i + j ≡ r: the pairs of a round are disjoint, and `size` rounds meet them all.
     """
 
-    def one_round(r: Tensor, calm_rounds: Tensor, *state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def one_round(r: Tensor, calm_rounds: Tensor, *state: Tensor) -> Iteration:
         partners = (r - arange(size)) % op.Max(size, 1)
         turning, following = step(partners, *state)
         calm_rounds = where(any_of(turning), 0, calm_rounds + 1)

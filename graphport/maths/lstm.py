@@ -6,7 +6,7 @@ candidate, and a GRU's update, reset and candidate. Where `valid` is false, a sa
 
 from __future__ import annotations
 
-from graphport.ir import Tensor, concat, loop, op, own_op, where
+from graphport.ir import Iteration, Tensor, concat, loop, op, own_op, where
 from graphport.maths.cells import LSTMStep, lstm_step, lstm_step_gradients, split_gates
 from graphport.maths.operands import require_floats, require_shape
 
@@ -20,7 +20,7 @@ def lstm_cells(given: Tensor, r: Tensor, h: Tensor, c: Tensor, valid: Tensor | N
     _require_states(h, c=c)
     steps = given.dim(0)
 
-    def body(t: Tensor, h: Tensor, c: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(t: Tensor, h: Tensor, c: Tensor) -> Iteration:
         step = lstm_step(split_gates(given[t] + h @ r.transpose(), _ORDER), c)
         gates = concat([step.input, step.output, step.forget, step.candidate], 1)
         h = _held(valid, t, step.h, h)
@@ -52,7 +52,7 @@ def lstm_cells_bp(
     steps = gates.dim(0)
     old_c = concat([c[None], cells])
 
-    def body(done: Tensor, dh: Tensor, dc: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(done: Tensor, dh: Tensor, dc: Tensor) -> Iteration:
         t = steps - 1 - done
         gate = split_gates(gates[t], _ORDER)
         step = LSTMStep(gate["i"], cells[t], gate["f"], gate["o"], gate["c"], op.Tanh(cells[t]), y[t])
@@ -81,7 +81,7 @@ def gru_cells(
     steps = given.dim(0)
     weights = split_gates(r, "zrh", axis=0)
 
-    def body(t: Tensor, h: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(t: Tensor, h: Tensor) -> Iteration:
         sums = split_gates(given[t], "zrh")
         update = op.Sigmoid(sums["z"] + h @ weights["z"].transpose())
         reset = op.Sigmoid(sums["r"] + h @ weights["r"].transpose())
@@ -118,7 +118,7 @@ def gru_cells_bp(
     old_h = _earlier(h, y)
     weights = split_gates(r, "zrh", axis=0)
 
-    def body(done: Tensor, dh: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(done: Tensor, dh: Tensor) -> Iteration:
         t = steps - 1 - done
         update, reset, candidate, kept = split_gates(gates[t], "zrhk").values()
         dh = dh + dy[t]
@@ -153,7 +153,7 @@ def rnn_cells(
     steps = given.dim(0)
     activation = op.Relu if relu else op.Tanh
 
-    def body(t: Tensor, h: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(t: Tensor, h: Tensor) -> Iteration:
         h = _held(valid, t, activation(given[t] + h @ r.transpose()), h)
         return None, [h], [h]
 
@@ -171,7 +171,7 @@ def rnn_cells_bp(
     _require_series(y, h, dy=dy)
     steps = y.dim(0)
 
-    def body(done: Tensor, dh: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(done: Tensor, dh: Tensor) -> Iteration:
         t = steps - 1 - done
         dh = dh + dy[t]
         dsums = where(y[t] > 0, dh, 0) if relu else dh * (1 - y[t] * y[t])

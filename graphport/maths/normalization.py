@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphport.ir import Tensor, along_channels, dims, full, op, widened
+from graphport.maths.axes import along_axis
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,6 @@ def trailing_axes(x: Tensor, first: int) -> range:
     return range(first, 0 if first < 0 else x.rank)
 
 
-def per_channel(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A vector with an entry for each channel, made to broadcast against `x`, which has them along `axis`."""
-    return parameter.unsqueeze(range(1, x.rank - axis % x.rank))
-
-
 def moments(x: Tensor, axes: Sequence[int] | None) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, x less the mean, and the variance, in at least 32 bits. E[x²] - E[x]² would lose digits."""
     wide = widened(x)
@@ -136,7 +132,7 @@ def normalize_batch(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, ax
     axes = beside_channels(x, axis)
     count = x.dims()[axes].prod().astype(x.dtype)
     mean = x.sum(axes) / count
-    centered = x - per_channel(mean, x, axis)
+    centered = x - along_axis(mean, x, axis)
     variance = (centered * centered).sum(axes) / count
     spatial = x.shape[2:]
     if axis == 1 and x.shape[0] == 1 and dims.static_size(spatial):  # with one sample, this is a layer norm
@@ -145,7 +141,7 @@ def normalize_batch(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float, ax
     else:
         normal = centered
         factor = scale / op.Sqrt(variance + epsilon)
-    y = normal * per_channel(factor, x, axis) + per_channel(offset, x, axis)
+    y = normal * along_axis(factor, x, axis) + along_axis(offset, x, axis)
     return BatchNormalized(y, mean, variance, count)
 
 
@@ -173,11 +169,9 @@ def batch_norm_gradient(
     In training, the mean and the reciprocal deviation are those of x over `axes`, and so depend on it.
     """
     normal = centered * reciprocal
-    projected = g * normal
-    through = g
-    if training:
-        through = g - g.mean(axes, keepdims=True) - normal * projected.mean(axes, keepdims=True)
-    return through * (scale * reciprocal), projected.sum(axes), g.sum(axes)
+    slope = scale * reciprocal
+    dx = standardized_gradient(g, normal, slope, axes) if training else g * slope
+    return dx, (g * normal).sum(axes), g.sum(axes)
 
 
 # These have the signatures of the IR's ops.

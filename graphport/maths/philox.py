@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, constant, loop, op, stack
+from graphport.ir import Iteration, Tensor, arange, constant, loop, op, stack
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -15,7 +15,7 @@ def words(key: Tensor, counter: Tensor, count: Tensor) -> Tensor:
     low, high = advanced(counter, arange((count + 3) / 4))
     state = [*_halves(low), *_halves(high), *_halves(key)]
 
-    def one_round(_: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def one_round(_: Tensor, *state: Tensor) -> Iteration:
         a, b, c, d, *keys = state
         low_a, high_a = _halves(a * _MULTIPLIERS[0])
         low_c, high_c = _halves(c * _MULTIPLIERS[1])

@@ -9,8 +9,8 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from graphport.ir import Tensor, arange, constant, full, op, values, vector, where, zeros_like
-from graphport.maths.axes import Size
+from graphport.ir import Tensor, arange, constant, full, op, values, where, zeros_like
+from graphport.maths.axes import Size, numbered
 from graphport.maths.convolution import input_gradient
 from graphport.maths.provenance import may_mark_gaps
 from graphport.maths.windows import Window, extents, has_zero, pad_spatial, patches, sizes, window_of
@@ -96,6 +96,14 @@ def average_pool(x: Tensor, kernel: Sequence[int], window: Window, count_pads: b
     if count_pads:
         return padded_means
     return padded_means / _coverage(sizes(x, 2), kernel, window, x.dtype)
+
+
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(range(2, x.rank), keepdims=True)
+
+
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.max(range(2, x.rank), keepdims=True)
 
 
 def max_positions(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
@@ -184,7 +192,7 @@ def _raised_windows(x: Tensor, w: Tensor, window: Window) -> tuple[Tensor, Tenso
         found = patches(image, kernel, window, fill).swapaxes(3, 4)
         return found.reshape(found.dims(0, 4), w.dim(0) * w.dim(1))
 
-    positions = taps(arange(x.dims(2).prod()).reshape(1, 1, x.dims(2)), -1)
+    positions = taps(numbered(x.dims(2)).unsqueeze(0, 1), -1)
     raised = taps(x, 0) + w.moveaxis(2, 0).reshape(w.dim(2), 1, 1, w.dim(0) * w.dim(1))
     return where(positions < 0, _lowest_finite(x.dtype), raised), positions
 
@@ -213,4 +221,4 @@ def _attributes(kernel: Sequence[int], window: Window, pads: bool = True) -> dic
 
 
 def _flat(x: Tensor) -> Tensor:
-    return x.reshape(x.dims(0, 2), vector(x.dims(2)).prod())
+    return x.reshape(x.dims(0, 2), x.dims(2).prod())

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from graphport.ir import Tensor
+from graphport.ir.shapes import PRODUCTS
 from graphport.ir.values import is_float
 
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FARTHEST = 64  # nodes
 
 
@@ -20,7 +20,7 @@ def may_mark_gaps(x: Tensor) -> bool:
         node = x.value.producer()
         if node is None:
             return True
-        if node.op_type in _LAYERS:
+        if node.op_type in PRODUCTS:
             return False
         sources = [Tensor(value) for value in node.inputs if value is not None and value.const_value is None]
         floats = [source for source in sources if source.value.dtype is not None and is_float(source.dtype)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from graphport.ir import Tensor, any_of, constant, full, loop, op, stack, vector, where
+from graphport.ir import Iteration, Tensor, any_of, constant, full, loop, op, stack, vector, where
 from graphport.maths import philox, special
 from graphport.maths.arithmetic import is_finite
 from graphport.maths.axes import Size, index
@@ -163,7 +163,7 @@ def _bisected(is_enough: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, 
     """The least value above `low`, and up to `high`, that is enough: a quantile, if that compares a distribution."""
     resolution = 1 if whole else 1e-9
 
-    def halve(_: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def halve(_: Tensor, low: Tensor, high: Tensor) -> Iteration:
         middle = (low + high) / 2
         if whole:
             middle = op.Ceil(middle)

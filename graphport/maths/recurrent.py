@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 from graphport.errors import InvalidModel
-from graphport.ir import Tensor, arange, full, loop, op, stack, where
+from graphport.ir import Iteration, Tensor, arange, full, loop, op, stack, where
 from graphport.maths.cells import Activation, split_gates
 from graphport.maths.lstm import gru_cells, lstm_cells, rnn_cells
 
@@ -291,7 +291,7 @@ def _one_way(
     def in_running_order(series: Tensor) -> Tensor:
         return series[::-1] if is_backward else series
 
-    def body(i: Tensor, *old: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def body(i: Tensor, *old: Tensor) -> Iteration:
         assert cell.step is not None
         t = steps - 1 - i if is_backward else i
         new = cell.step(from_inputs[t], *old)
@@ -349,5 +349,5 @@ def _clipped(x: Tensor, options: Options) -> Tensor:
     return x if limit is None else op.Clip(x, -limit, limit)
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+def _halves(x: Tensor) -> tuple[Tensor, ...]:
     return op.Split(x, axis=-1, num_outputs=2, outputs=2)

@@ -12,8 +12,9 @@ import numpy as np
 from graphport.ir import Tensor, any_of, op, rank_of, vector, where
 from graphport.ir.values import is_float
 from graphport.maths.axes import from_front
-from graphport.maths.checks import checked, is_never_negative
+from graphport.maths.checks import checked
 from graphport.maths.complex import squared_modulus
+from graphport.maths.signs import is_never_negative
 
 Axes = Tensor | Sequence[int]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.ir import Tensor, arange, channels_first, channels_last, constant, dims, full, op, stack, vector, where
-from graphport.maths.axes import single
+from graphport.maths.axes import along_axis, single
 from graphport.maths.checks import checked
 from graphport.maths.elementary import lerp, round_half_away
 from graphport.maths.filters import Filter, keys_cubic
@@ -272,7 +272,7 @@ def _resize_op(x: Tensor, size: Tensor, **attributes: str) -> Tensor:
 
 def _add_at(x: Tensor, pixels: Tensor, axis: int, size: Tensor) -> Tensor:
     blank = full([x.dims(0, axis), size, x.dims(axis + 1)], 0, x.dtype)
-    pixels = pixels.unsqueeze(range(1, x.rank - axis)).expand(x.dims())
+    pixels = along_axis(pixels, x, axis).expand(x.dims())
     return op.ScatterElements(blank, pixels, x, axis=axis, reduction="add")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from graphport.ir import Tensor, loop
+from graphport.ir import Iteration, Tensor, loop
 from graphport.ir.rewrite import replay
 
 
@@ -28,7 +28,7 @@ def scan(
         scanned[i] = _moved(scanned[i], axis, 0)
     scanned = _directed(scanned, scan_input_directions)
 
-    def step(i: Tensor, *state: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def step(i: Tensor, *state: Tensor) -> Iteration:
         results = replay(body, [*state, *(row(x, i) for x in scanned)])
         return None, results[:states], results[states:]
 

@@ -43,13 +43,8 @@ def reduce_unsorted_segments(how: Reduction, x: Tensor, ids: Tensor, count: Tens
 
 def combine_rows(how: Reduction, rows: Tensor, ids: Tensor, count: Size, start: float) -> Tensor:
     """Fold each row into the result's row that its id names, which begins as `start`."""
-    shape = vector(count, rows.dims(1))
-    ids = ids.unsqueeze(1)
-    y = op.ScatterND(full(shape, start, rows.dtype), ids, rows, reduction=_SCATTERS[how])
-    if how in ("max", "min") and is_float(rows.dtype):  # onnxruntime forgets a NaN at the next row
-        magnitudes = op.ScatterND(full(shape, 0, rows.dtype), ids, abs(rows), reduction="add")
-        y = where(op.IsNaN(magnitudes), np.nan, y)
-    return y
+    starts = full([count, rows.dims(1)], start, rows.dtype)
+    return op.ScatterND(starts, ids.unsqueeze(1), rows, reduction=_SCATTERS[how])
 
 
 def normalized(how: Reduction, sums: Tensor, sizes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.ir import Dim, Tensor, arange, concat, full, op, rank_of, vector, where
-from graphport.maths.axes import Size, entries, from_front, index, is_known, length, ranked
+from graphport.maths.axes import Size, entries, from_front, index, is_known, length, numbered, ranked
 
 _END = np.iinfo(np.int64).max
 
@@ -130,8 +130,7 @@ def _bounds(size: Tensor, start: Size | None, stop: Size | None, step: Size) -> 
 
 def strided_slice_update(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks: Masks, value: Tensor) -> Tensor:
     """`x` with `value`, which broadcasts, in place of the slice."""
-    numbered = arange(x.size()).reshape(x.dims())
-    places = strided_slice(numbered, begin, end, strides, masks)
+    places = strided_slice(numbered(x.dims()), begin, end, strides, masks)
     updates = value.expand(places.dims()).reshape(-1)
     return op.ScatterElements(x.reshape(-1), places.reshape(-1), updates).reshape(x.dims())
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, concat, constant, full, loop, op, vector, where
+from graphport.ir import Iteration, Tensor, any_of, arange, concat, constant, full, loop, op, vector, where
 from graphport.ir.values import is_float
 from graphport.maths.axes import index, ranked, scalar
 from graphport.maths.rows import positions
@@ -49,7 +49,7 @@ def search(table: Tensor, values: Tensor, *, right: bool) -> Tensor:
     if size.const is not None and size.const <= _FEW:
         return is_before(table.unsqueeze(-2), values.unsqueeze(-1)).astype(np.int64).sum(values.rank)
 
-    def halve(_: Tensor, first: Tensor, span: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def halve(_: Tensor, first: Tensor, span: Tensor) -> Iteration:
         half = (span + 1) / 2
         probed = op.GatherElements(table, first + (half - 1), axis=-1)
         first = where(is_before(probed, values), first + (span - span / 2), first)

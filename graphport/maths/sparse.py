@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from graphport.ir import Tensor, arange, concat, full, op, vector, where
-from graphport.maths.axes import index, length, ranked
+from graphport.maths.axes import index, length, ranked, strides_of
 from graphport.maths.rows import Rows, distinct, inverse_permutation, positions, stable_order, totals
 
 SetOperation = Literal["a-b", "b-a", "intersection", "union"]
@@ -190,13 +190,8 @@ def _members(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def ravel(indices: Tensor, shape: Tensor) -> Tensor:
     """The row-major position of each row of coordinates."""
-    return (index(indices) * _strides(vector(shape))).sum(1)
+    return (index(indices) * strides_of(vector(shape))).sum(1)
 
 
 def unravel(cells: Tensor, shape: Tensor) -> Tensor:
-    return cells[:, None] / op.Max(_strides(shape), 1) % op.Max(shape, 1)
-
-
-def _strides(shape: Tensor) -> Tensor:
-    axes = arange(shape.size())
-    return where(axes > axes[:, None], shape, 1).prod(1)
+    return cells[:, None] / op.Max(strides_of(shape), 1) % op.Max(shape, 1)

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, loop, ones_like, op, own_op, where, widened, zeros_like
+from graphport.ir import Iteration, Tensor, any_of, loop, ones_like, op, own_op, where, widened, zeros_like
 from graphport.maths import elementary
 from graphport.maths.polynomials import polynomial
 
@@ -133,7 +133,7 @@ def zeta(x: Tensor, q: Tensor) -> Tensor:
     """Hurwitz's Σ (q + k)⁻ˣ: the first terms one by one, and the rest by the Euler-Maclaurin formula."""
     x, q = _broadcast(x, q)
 
-    def add(k: Tensor, total: Tensor, w: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def add(k: Tensor, total: Tensor, w: Tensor) -> Iteration:
         return (k < _FAR) | any_of(w < _FAR), [total + w**-x, w + 1], []
 
     total, w = loop(add, [zeros_like(q), where(q > -_MOST_TERMS, q, np.nan)], trips=_MOST_TERMS + _FAR)
@@ -167,7 +167,7 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
     low = where(is_low, x, 0)
     high = where(is_low, a + 1e9, x)
 
-    def add(i: Tensor, total: Tensor, term: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def add(i: Tensor, total: Tensor, term: Tensor) -> Iteration:
         term = term * low / (a + (i + 1).astype(a.dtype))
         return any_of(term > total * 1e-17), [total + term, term], []
 
@@ -207,7 +207,7 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
     """b₀ + a₁ / (b₁ + a₂ / ...) by Lentz's method, where `terms(n)` is (aₙ, bₙ)."""
 
-    def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, live: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, live: Tensor) -> Iteration:
         a, b = terms((i + 1).astype(first.dtype))
         c = b + a / c
         d = b + a * d

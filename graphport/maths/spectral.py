@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, op, stack, where
-from graphport.maths.axes import Size, ranked, single
+from graphport.ir import Tensor, arange, op, stack, where, widened
+from graphport.maths.axes import Size, index, ranked, scalar, single
 from graphport.maths.complex import complex_of, imag, real
 
 _MEL_CORNER = 700  # hertz, above which the mel scale turns from linear to logarithmic
@@ -41,6 +41,22 @@ def irfft(z: Tensor, lengths: Sequence[Size]) -> Tensor:
     signs = where((2 * bins > last)[:, None], np.array([1, -1], pairs.dtype), 1)
     spectrum = pairs[..., op.Min(bins, last - bins), :] * signs
     return _dft(spectrum, z.rank - 1, inverse=True)[..., 0]
+
+
+def stft(
+    x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1
+) -> Tensor:
+    """The IR's STFT, as the DFT of its frames."""
+    if x.rank == 2:
+        x = x.unsqueeze(-1)
+    if length is None:
+        length = x.dim(1) if window is None else window.dim(0)
+    length = index(scalar(length))
+    starts = arange(0, x.dim(1) - length + 1, scalar(step))
+    frames = widened(x[:, starts[:, None] + arange(length)])
+    if window is not None:
+        frames = frames * widened(window)[:, None]
+    return op.DFT(frames, None, -2, onesided=onesided).astype(x.dtype)
 
 
 def spectrogram(x: Tensor, window_size: int, stride: int, *, squared: bool) -> Tensor:

@@ -9,8 +9,8 @@ from enum import IntEnum
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.ir import Array, Tensor, any_of, arange, concat, constant, full, loop, op, where
-from graphport.maths.checks import assume_never_negative
+from graphport.ir import Array, Iteration, Tensor, any_of, arange, concat, constant, full, loop, op, where
+from graphport.maths.signs import assume_never_negative
 
 DEEPEST = 4096
 LARGEST_TABLE = 1 << 28  # nodes times targets
@@ -65,12 +65,12 @@ def forest_scores(x: Tensor, forest: Forest, reduction: str = "Sum") -> Tensor:
     row_starts = (arange(rows) * columns.dim(1)).astype(np.int32)
     group = op.Max(_WALKS_AT_ONCE / op.Max(rows, 1), 1)
 
-    def descend(_: Tensor, nodes: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def descend(_: Tensor, nodes: Tensor) -> Iteration:
         cell = _take(cells, _take(column_table, nodes) + row_starts)
         says_yes = cell <= _take(limit_table, nodes)
         return None, [_take(child_table, nodes + says_yes.astype(np.int32))], []
 
-    def add_group(number: Tensor, total: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def add_group(number: Tensor, total: Tensor) -> Iteration:
         first = number * group
         starts = roots[first : first + group][:, None].expand(1, rows)
         (leaves,) = loop(descend, [starts], trips=depth_of[first])

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
-Operand: TypeAlias = Any  # a tensor, an array, a register or a number: whatever has arithmetic operators
+
+class Operand(Protocol):
+    """A tensor, an array, a register or a number. A formula mixes those of one kind, and numbers."""
+
+    def __add__(self, other: Any, /) -> Operand: ...
+    def __sub__(self, other: Any, /) -> Operand: ...
+    def __mul__(self, other: Any, /) -> Operand: ...
+    def __truediv__(self, other: Any, /) -> Operand: ...
+
+
+_Kind = TypeVar("_Kind", bound=Operand)
 Operands: TypeAlias = Sequence[Operand]
-Root: TypeAlias = Callable[[Operand], Operand]
+Root: TypeAlias = Callable[[Any], Operand]  # the square root for that kind
 
 COEFFICIENTS = 8  # the most that an updater takes
 MOMENTS = 2  # the most that one keeps
@@ -19,10 +29,10 @@ class Updater:
     formula: Callable[[Operand, Operand, Operands, Operands, Root], list[Operand]]
     moments: tuple[str, ...] = ()  # the names of what it keeps for each weight
 
-    def __call__(self, w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:
+    def __call__(self, w: _Kind, g: _Kind, moments: Sequence[_Kind], coefficients: Operands, sqrt: Root) -> list[_Kind]:
         """The new weight, then its new moments. The first coefficient scales the gradient, as clipping does."""
         scale, *others = coefficients
-        return self.formula(w, _times(scale, g), moments, others, sqrt)
+        return cast(list[_Kind], self.formula(w, _times(scale, g), moments, others, sqrt))
 
 
 def _descent(w: Operand, g: Operand, moments: Operands, coefficients: Operands, sqrt: Root) -> list[Operand]:

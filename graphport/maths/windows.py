@@ -55,6 +55,10 @@ class Window:
     def is_padded(self) -> bool:
         return not all(has_zero(pad) for pad in self.pads)
 
+    def beyond(self, pads: Sequence[Size]) -> Window:
+        """The same window, over an input that already has these pads."""
+        return replace(self, pads=[whole - part for whole, part in zip(self.pads, pads)], is_same=False)
+
     def output_sizes(self, spatial: Sequence[Size], kernel: Sequence[Size]) -> list[Size]:
         """How many windows fit along each axis."""
         spans = extents(kernel, self.dilations)
@@ -145,6 +149,14 @@ def patches(x: Tensor, kernel: Sequence[Size], window: Window, fill: float | Non
         starts = arange(0, spatial[axis] - (kernel[axis] - 1) * dilation, window.strides[axis])
         x = op.Gather(x, starts[:, None] + arange(kernel[axis]) * dilation, axis=2 + axis)
     return x
+
+
+def patch_columns(x: Tensor, kernel: Sequence[Size], window: Window) -> Tensor:
+    """The same elements as [batch, channels, *kernel, *out]."""
+    cells = patches(x, kernel, window)
+    kernel_axes = range(3, cells.rank, 2)
+    output_axes = range(2, cells.rank, 2)
+    return cells.transpose(0, 1, *kernel_axes, *output_axes)
 
 
 def folded(positions: Tensor, length: Tensor, mode: str) -> Tensor:

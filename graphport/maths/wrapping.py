@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphport.ir import Tensor, any_of, arange, constant, full, loop, op
+from graphport.ir import Iteration, Tensor, any_of, constant, full, loop, op
 from graphport.ir.tensor import Sizes
+from graphport.maths.axes import numbered
 
 
 def total(x: Tensor, axes: Sizes | None, keepdims: bool) -> Tensor:
@@ -21,7 +22,7 @@ def product(x: Tensor, axes: Sizes | None, keepdims: bool) -> Tensor:
     """Scattering, unlike reducing, multiplies integers as they are."""
     wide = x.astype(np.int64)
     kept = wide.prod(axes, keepdims=True).dims()
-    groups = arange(kept.prod()).reshape(kept).expand(x.dims())
+    groups = numbered(kept).expand(x.dims())
     ones = full(kept.prod(), 1, np.int64)
     products = op.ScatterElements(ones, groups.reshape(x.size()), wide.reshape(x.size()), reduction="mul")
     return products.reshape(wide.prod(axes, keepdims).dims()).astype(x.dtype)
@@ -30,7 +31,7 @@ def product(x: Tensor, axes: Sizes | None, keepdims: bool) -> Tensor:
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     """By squaring and multiplying. The exponent holds whole numbers that are not negative."""
 
-    def step(_: Tensor | None, result: Tensor, base: Tensor, bits: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def step(_: Tensor | None, result: Tensor, base: Tensor, bits: Tensor) -> Iteration:
         factor = 1 + (base - 1) * (bits % 2).astype(base.dtype)
         higher = bits / 2
         return any_of(higher > 0), [result * factor, base * base, higher], []
@@ -43,7 +44,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     if known is None:
         return loop(step, state)[0]
     for _ in range(int(known.max(initial=0)).bit_length()):
-        state = step(None, *state)[1]
+        state = list(step(None, *state)[1])
     return state[0]
 
 

@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, zero
 from graphport.ir.graph import require_graph
-from graphport.ir.own import DOMAIN, own
+from graphport.ir.own import own
 from graphport.ir.rewrite import inputs_of, outputs_of, rewrite
 from graphport.maths.checks import check, is_alarm
+from graphport.passes.lower import drop_unused_domain
 from graphport.passes.prepare import prepare
 
 
@@ -19,15 +20,13 @@ def strip_checks(graph: Graph) -> Graph:
     if any(own(node) is check or is_alarm(node.name) for node in copy.nodes()):
         prepare(copy)
         rewrite(copy, _unchecked)
-    if not any(map(own, copy.nodes())):
-        copy.model.opset_imports.pop(DOMAIN, None)
+    drop_unused_domain(copy)
     return copy
 
 
 def _unchecked(node: ir.Node) -> Tensor | None:
     if own(node) is check:
-        guarded: Tensor = inputs_of(node)[0]
-        return guarded
+        return inputs_of(node)[0]
     if is_alarm(node.name):  # a lowered check, as in an ONNX file that graphport wrote
         return zero(outputs_of(node)[0].dtype)
     return None

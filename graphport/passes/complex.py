@@ -13,10 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.errors import Unsupported
-from graphport.ir import Array, Graph, Tensor, cond, constant, full, loop, op, values, weight, where
+from graphport.ir import Array, Graph, Iteration, Tensor, cond, constant, full, loop, op, values, weight, where
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.ir.rules import RuleFunction, RuleTable, op_set
+from graphport.ir.shapes import COPYING
 from graphport.maths import linalg
 from graphport.maths.checks import check
 from graphport.maths.complex import (
@@ -33,10 +34,8 @@ from graphport.maths.complex import (
 from graphport.passes.prepare import prepare
 
 # Ops that do the same to each part.
-_LINEAR = op_set(
-    "Add Compress Concat CumSum DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Neg Pad "
-    "ReduceMean ReduceSum Reshape ReverseSequence ScatterElements ScatterND Slice SpaceToDepth Split Squeeze Sub Sum "
-    "Tile Transpose Trilu Unsqueeze Where"
+_LINEAR = COPYING | op_set(
+    "Add Concat CumSum Neg Pad ReduceMean ReduceSum ScatterElements ScatterND Sub Sum Trilu Where"
 )
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _BILINEAR = ("Mul", "MatMul", "Einsum")
@@ -206,7 +205,7 @@ def _if(condition: Tensor, *, then_branch: ir.Graph, else_branch: ir.Graph) -> l
 
 @_RULES.on("Loop")
 def _loop(trips: Tensor | None, condition: Tensor | None, *state: Tensor, body: ir.Graph) -> list[Tensor]:
-    def step(i: Tensor, *parts: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def step(i: Tensor, *parts: Tensor) -> Iteration:
         go_on, *results = replay(body, [i, constant(True), *_together(parts, body.inputs[2:])])
         return go_on, _apart(results[: len(state)]), _apart(results[len(state) :])
 

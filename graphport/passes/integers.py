@@ -11,18 +11,14 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, Tensor, constant, op
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat, rewrite
-from graphport.ir.rules import op_set
+from graphport.ir.shapes import COPYING, PRODUCTS
 from graphport.maths.integers import spread
 from graphport.passes.freeze import derived
 from graphport.passes.patterns import before, made_by, op_of, scalar, source_of
 
 # Each element of their results is one of their first input's, or for Pad its third.
-MOVES = op_set("""
-    Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool Pad Reshape ReverseSequence
-    Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
-""")
+MOVES = COPYING | {"MaxPool", "Pad"}
 SIGNED_WEIGHTS = (np.int8, ml_dtypes.int4)
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def suit_integer_kernels(graph: Graph) -> None:
@@ -54,7 +50,7 @@ class _UnsignedActivations:
             return None
         if node.op_type == "QuantizeLinear" and _is_signed_as_a_whole(node):
             x, scale, zero_point = inputs_of(node)
-            twin = _Unsigned(_quantized(x, scale, _shifted(zero_point)), scale, zero_point)
+            twin = _Unsigned(_quantized(x, scale, unsigned(zero_point)), scale, zero_point)
             return self._record(node, [twin])
         if node.op_type == "DequantizeLinear" and _is_signed_as_a_whole(node):
             return self._dequantize(node)
@@ -66,20 +62,20 @@ class _UnsignedActivations:
 
     def _dequantize(self, node: ir.Node) -> Tensor | None:
         x, scale, zero_point = inputs_of(node)
-        unsigned_zero = _shifted(zero_point)
+        unsigned_zero = unsigned(zero_point)
         if x.value in self._twins:
             return op.DequantizeLinear(self._twins[x.value].stored, scale, unsigned_zero)
         if x.known is not None:
-            is_weight = any(user.op_type in _PRODUCTS and position == 1 for user, position in node.outputs[0].uses())
-            return None if is_weight else op.DequantizeLinear(_shifted(x), scale, unsigned_zero)
-        unsigned = op.QuantizeLinear(op.DequantizeLinear(x, scale, zero_point), scale, unsigned_zero)
-        return op.DequantizeLinear(unsigned, scale, unsigned_zero)
+            is_weight = any(user.op_type in PRODUCTS and position == 1 for user, position in node.outputs[0].uses())
+            return None if is_weight else op.DequantizeLinear(unsigned(x), scale, unsigned_zero)
+        stored = op.QuantizeLinear(op.DequantizeLinear(x, scale, zero_point), scale, unsigned_zero)
+        return op.DequantizeLinear(stored, scale, unsigned_zero)
 
     def _move(self, node: ir.Node, source: _Unsigned) -> Results | None:
         inputs = [source.stored, *inputs_of(node)[1:]]
         if node.op_type == "Pad":
             inputs += [None] * (3 - len(inputs))
-            inputs[2] = _shifted(constant(0, np.int8) if inputs[2] is None else inputs[2])
+            inputs[2] = unsigned(constant(0, np.int8) if inputs[2] is None else inputs[2])
         moved = [y for y in repeat(node, inputs) if y.dtype == np.uint8]
         return self._record(node, [source._replace(stored=y) for y in moved])
 
@@ -90,8 +86,9 @@ class _UnsignedActivations:
             self._twins[old] = twin
             results.append(None)
             if old.is_graph_output():
-                real = op.DequantizeLinear(twin.stored, twin.scale, _shifted(twin.zero_point))
-                results[-1] = signed = op.QuantizeLinear(real, twin.scale, twin.zero_point)
+                real = op.DequantizeLinear(twin.stored, twin.scale, unsigned(twin.zero_point))
+                signed = op.QuantizeLinear(real, twin.scale, twin.zero_point)
+                results[-1] = signed
                 self._twins[signed.value] = twin
         return results if any(result is not None for result in results) else None
 
@@ -113,7 +110,7 @@ def _quantized(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return op.QuantizeLinear(x, scale, zero_point)
 
 
-def _shifted(x: Tensor) -> Tensor:
+def unsigned(x: Tensor) -> Tensor:
     """x + 128, as uint8."""
     if x.known is None:
         return (x.astype(np.int32) + 128).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Rewrites graphport's own ops into standard ones, and names those that a format cannot take."""
+"""Rewrites graphport's own ops into standard ones."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ from graphport.ir.rewrite import Results, call, rewrite
 from graphport.passes.gradient_stops import is_stop, write_stops
 from graphport.passes.patterns import NodeTest
 from graphport.passes.prepare import prepare
+
+LOWER_ADVICE = (
+    "Export backprop ops with --lower (lower=True), which rewrites them into standard ops, or save as .gport."
+)
 
 
 def keep_none(node: ir.Node) -> bool:
@@ -42,7 +46,7 @@ def lower_keeping_stops(graph: Graph) -> None:
     """As `lower`, for a result that may yet be differentiated."""
     lower(graph, is_stop)
     write_stops(graph)
-    lower(graph)  # which now only drops our domain, if nothing is left in it
+    drop_unused_domain(graph)
 
 
 def lower(graph: Graph, keep: NodeTest = keep_none) -> None:
@@ -59,6 +63,11 @@ def lower(graph: Graph, keep: NodeTest = keep_none) -> None:
     if any(map(lowers, graph.nodes())):
         prepare(graph)
         rewrite(graph, rule, again=True)
+    drop_unused_domain(graph)
+
+
+def drop_unused_domain(graph: Graph) -> None:
+    """Stop importing our domain once no node is in it."""
     if not any(map(own, graph.nodes())):
         graph.model.opset_imports.pop(DOMAIN, None)
 
@@ -69,11 +78,6 @@ def backprop_ops(graph: Graph) -> dict[str, list[str]]:
     for node in filter(is_backprop, graph.nodes()):
         found[node.op_type].append(str(node.name))
     return found
-
-
-LOWER_ADVICE = (
-    "Export backprop ops with --lower (lower=True), which rewrites them into standard ops, or save as .gport."
-)
 
 
 def unnamed_in_onnx(graph: Graph, lowering: bool) -> NoOpNameFound | None:
@@ -119,8 +123,7 @@ def _cut_advice(graph: Graph) -> str:
 
 
 def _reads_bytes(node: ir.Node) -> bool:
-    declared = own(node)
-    if declared is not None and declared.compute is not None:
+    if _has_no_lowering(node):
         return any(value is not None and value.dtype == ir.DataType.STRING for value in node.inputs)
     return any(_reads_bytes(inner) for body in values.subgraphs(node) for inner in body)
 

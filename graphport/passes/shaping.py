@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphport.ir import Dim, Tensor, op, values, vector
+from graphport.maths.axes import is_known
 from graphport.passes.patterns import Patterns, is_private, made_by, op_of, producer_attributes
 
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -116,10 +117,7 @@ def _only_relabels(x: Tensor) -> bool:
 
 def _is_settled(y: Tensor) -> bool:
     """Whether the shape of `y` follows from the graph. Otherwise a Reshape's target is data that it must check."""
-    if op_of(y) != "Reshape":
-        return True
-    target = made_by(y, "Reshape")[1].items
-    return target is not None and None not in target
+    return op_of(y) != "Reshape" or is_known(made_by(y, "Reshape")[1])
 
 
 @merged_reshapes.on(*_RESHAPING)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphport.ir import Array, Tensor, constant, dims, op, values
 from graphport.ir.rewrite import Results, Rewriter, inputs_of, outputs_of, repeat, replay
 from graphport.ir.tensor import emit
+from graphport.maths.axes import is_known
 from graphport.passes.patterns import (
     Patterns,
     before,
@@ -90,10 +91,6 @@ def chosen_branch(node: ir.Node) -> Results | None:
     return replay(node.attributes["then_branch" if condition.all() else "else_branch"].as_graph(), [])
 
 
-def _has_known_sizes(shape: Tensor) -> bool:
-    return shape.items is not None and None not in shape.items
-
-
 @redundant.on("Identity")
 def _identity(y: Tensor, x: Tensor) -> Tensor | None:
     return x if x.shape == y.shape or y.value.is_graph_output() else None
@@ -149,7 +146,7 @@ def _only_row(y: Tensor, rows: Tensor, index: Tensor, *, axis: int = 0) -> Tenso
 
 @redundant.on("Expand")
 def _expand(y: Tensor, x: Tensor, shape: Tensor) -> Tensor | None:
-    return x if x.shape == y.shape and _has_known_sizes(shape) else None
+    return x if x.shape == y.shape and is_known(shape) else None
 
 
 @redundant.on("And")
@@ -166,7 +163,7 @@ def _broadcast_anyway(y: Tensor, *operands: Tensor) -> Tensor | None:
     """An Expand is needless where the other operands have its sizes."""
     for index, operand in enumerate(operands):
         source, shape = parts_of(operand, 2, "Expand")
-        if source is None or not _has_known_sizes(shape):
+        if source is None or not is_known(shape):
             continue
         smaller = [*operands[:index], source, *operands[index + 1 :]]
         if dims.broadcast(*(x.shape for x in smaller)) == y.shape:

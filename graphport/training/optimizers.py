@@ -6,16 +6,19 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from graphport.errors import InvalidInput
-from graphport.ir import Array
+from graphport.ir import Array, Tensor
 from graphport.maths import updaters
-from graphport.maths.updaters import Operand, Updater
+from graphport.maths.updaters import Updater
 from graphport.training.checks import non_negative, row_of
 
 Setting = float | Sequence[float]
+
+_Number = TypeVar("_Number", float, Tensor)
 
 _GENTLE_RATE = 0.01
 
@@ -29,7 +32,7 @@ class Optimizer(ABC):
     def updater(self) -> Updater: ...
 
     @abstractmethod
-    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+    def coefficients(self, lr: _Number, step: _Number) -> list[_Number | float]:
         """What the updater's formula takes at this step, counting from 1. Both may be floats or float64 tensors."""
 
     def idle_factor(self, lr: float) -> float | None:
@@ -52,7 +55,7 @@ class SGD(Optimizer):
     def updater(self) -> Updater:
         return updaters.MOMENTUM if self.momentum else updaters.DESCENT
 
-    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+    def coefficients(self, lr: _Number, step: _Number) -> list[_Number | float]:
         return [lr, self.weight_decay, self.momentum]
 
 
@@ -65,11 +68,12 @@ class Adam(Optimizer):
     def updater(self) -> Updater:
         return updaters.ADAM
 
-    def coefficients(self, lr: Operand, step: Operand) -> list[Operand]:
+    def coefficients(self, lr: _Number, step: _Number) -> list[_Number | float]:
         first, second = self.betas
         rate = lr / (1 - first**step)
         correction = (1 - second**step) ** -0.5
-        return [rate, *self._decay_and_shrink(lr), 1 - first, 1 - second, correction, self.eps]
+        decay, shrink = self._decay_and_shrink(lr)
+        return [rate, decay, shrink, 1 - first, 1 - second, correction, self.eps]
 
     def can_undo(self, lr: float) -> bool:
         # Adam moves a weight by about `lr` whatever the gradient, so a gentle step swamps none of its digits.
@@ -78,7 +82,7 @@ class Adam(Optimizer):
     def undo(self, weight: Array, moments: Sequence[Array], coefficients: Sequence[float]) -> Array:
         return np.asarray(updaters.before_adam(weight, moments, coefficients, np.sqrt))
 
-    def _decay_and_shrink(self, lr: Operand) -> tuple[Operand, Operand]:
+    def _decay_and_shrink(self, lr: _Number) -> tuple[float, _Number | float]:
         return self.weight_decay, 1.0
 
 
@@ -89,7 +93,7 @@ class AdamW(Adam):
     def idle_factor(self, lr: float) -> float | None:
         return 1 - lr * self.weight_decay
 
-    def _decay_and_shrink(self, lr: Operand) -> tuple[Operand, Operand]:
+    def _decay_and_shrink(self, lr: _Number) -> tuple[float, _Number | float]:
         return 0.0, 1 - lr * self.weight_decay
 
 

@@ -13,7 +13,7 @@ from graphport.autodiff.registry import Gradients, Incoming, definition, gradien
 from graphport.autodiff.rules.indexing import scatter_add
 from graphport.autodiff.tape import Tape
 from graphport.errors import Unsupported
-from graphport.ir import Tensor, cond, loop, op, values, vector
+from graphport.ir import Iteration, Tensor, cond, loop, op, values, vector
 from graphport.ir.rewrite import inputs_of, replay
 from graphport.ir.tensor import builder_of
 from graphport.maths.scan import scan
@@ -67,7 +67,7 @@ def loop_(
     deferred_values = {use.outer.value for use in deferred}
     summed = [Tensor(value) for value in outer if value not in deferred_values]
 
-    def step(j: Tensor, *running: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def step(j: Tensor, *running: Tensor) -> Iteration:
         i = tape.count - 1 - j
         seeds = [(Tensor(y), _as(g, y)) for y, g in zip(next_states, running)]
         seeds += [(Tensor(y), _as(g[i], y)) for y, g in stacked]

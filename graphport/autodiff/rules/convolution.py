@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, channels_first, channels_last, op
 from graphport.ir.rewrite import attributes_of, inputs_of
-from graphport.maths.convolution import channel_sums, convolve, input_gradient, weight_gradient
-from graphport.maths.windows import Window, pad_spatial, patches, sizes, transposed_window_of, window_of
+from graphport.maths.convolution import (
+    channel_sums,
+    convolve,
+    filters_first,
+    filters_last,
+    input_gradient,
+    weight_gradient,
+)
+from graphport.maths.windows import Window, pad_spatial, patch_columns, sizes, transposed_window_of, window_of
 from graphport.schemas.arguments import LAYOUTS
 from graphport.schemas.layers import CONVOLUTION_BP
 
@@ -41,7 +49,7 @@ def conv_transpose(
     padded = g
     if not all(isinstance(pad, int) and pad >= 0 for pad in window.pads):
         padded = pad_spatial(g, window.pads)
-        window = Window(window.strides, [0] * len(window.pads), window.dilations, window.group)
+        window = replace(window, pads=[0] * len(window.pads))
     if _has_op(window):
         _, dw = _fused(x, padded, w, None, window)
     else:
@@ -52,8 +60,8 @@ def conv_transpose(
 @gradient("Col2Im")
 def col2im(g: Tensor, out: Tensor, x: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Gradients:
     kernel = [block[axis] for axis in range(g.rank - 2)]
-    cells = patches(g, kernel, window_of(g, kernel, **attributes))
-    return (op.Reshape(cells.transpose(0, 1, *range(3, cells.rank, 2), *range(2, cells.rank, 2)), x.dims()),)
+    columns = patch_columns(g, kernel, window_of(g, kernel, **attributes))
+    return (op.Reshape(columns, x.dims()),)
 
 
 def _has_op(window: Window) -> bool:
@@ -64,7 +72,7 @@ def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) ->
     source = before_channels_first(x)
     rank = w.rank - 2
     last_format, first_format = LAYOUTS[rank]
-    kernel = w.transpose(*range(2, w.rank), 1, 0)
+    kernel = filters_last(w)
     if source is not None:
         x = source
         g = channels_last(g)
@@ -83,4 +91,4 @@ def _fused(g: Tensor, x: Tensor, w: Tensor, b: Tensor | None, window: Window) ->
     )
     if source is not None:
         dx = channels_first(dx)
-    return dx, dw.transpose(rank + 1, rank, *range(rank)), *db
+    return dx, filters_first(dw), *db

@@ -8,8 +8,9 @@ import numpy as np
 
 from graphport.autodiff.factors import others_in_group
 from graphport.autodiff.registry import Gradients, gradient
-from graphport.ir import Tensor, arange, concat, full, ones_like, op, vector, where, zeros_like
-from graphport.maths.axes import Size, numbered
+from graphport.ir import Tensor, concat, full, ones_like, op, vector, where, zeros_like
+from graphport.maths.axes import Size, numbered, places_along
+from graphport.maths.indexing import cache_places
 
 
 def scatter_add(g: Tensor, indices: Tensor, axis: int, size: Size) -> Tensor:
@@ -51,7 +52,7 @@ def gather_elements(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, axis:
 @gradient("GatherND")
 def gather_nd(g: Tensor, out: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Gradients:
     # ScatterND has no batch axes, so their positions become part of each index.
-    batch = [arange(x.dim(axis)).unsqueeze(range(1, indices.rank - axis)) for axis in range(batch_dims)]
+    batch = [places_along(indices, axis) for axis in range(batch_dims)]
     columns = [positions.expand(indices.dims(0, -1), 1) for positions in batch]
     whole = concat([*columns, indices.astype(np.int64)], -1)
     return (op.ScatterND(zeros_like(x), whole, g, reduction="add"),)
@@ -111,14 +112,17 @@ def scatter_nd(
 
 @gradient("TensorScatter")
 def tensor_scatter(
-    g: Tensor, out: Tensor, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, **mode: str
+    g: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
 ) -> Gradients:
-    axis %= cache.rank
-    positions = arange(update.dim(axis)).unsqueeze(range(1, cache.rank - axis))
-    if starts is not None:
-        positions = (positions + starts.unsqueeze(range(1, cache.rank))) % cache.dim(axis)
-    dcache = op.TensorScatter(g, zeros_like(update), starts, axis=axis, **mode)
-    return dcache, op.GatherElements(g, positions.expand(update.dims()), axis=axis)
+    dcache = op.TensorScatter(g, zeros_like(update), starts, axis=axis, mode=mode)
+    return dcache, op.GatherElements(g, cache_places(cache, update, starts, axis, mode), axis=axis)
 
 
 def _scattered(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphport.autodiff.registry import Gradients, gradient
-from graphport.ir import Tensor, arange, loop, op, where
+from graphport.ir import Iteration, Tensor, arange, loop, op, where
 from graphport.ir.shapes import subscripts_of
+from graphport.maths.axes import places_along
 
 
 @gradient("MatMul")
@@ -68,7 +69,7 @@ def det(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
     positions = arange(x.dim(-1))
     units = positions[:, None, None].eq(positions).astype(x.dtype)
 
-    def cofactors(i: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def cofactors(i: Tensor) -> Iteration:
         return None, [], [op.Det(where(positions[:, None].eq(i), units, x.unsqueeze(-3)))]
 
     (rows,) = loop(cofactors, [], trips=x.dim(-1))
@@ -92,10 +93,5 @@ def _contract(g: Tensor, result: str, x: Tensor, term: str, others: list[Tensor]
     for axis, letter in enumerate(term):
         first = term.index(letter)
         if first != axis:
-            dx = dx * _positions(x, first).eq(_positions(x, axis)).astype(x.dtype)
+            dx = dx * places_along(x, first).eq(places_along(x, axis)).astype(x.dtype)
     return dx.expand(x.dims()).sum_like(x)
-
-
-def _positions(x: Tensor, axis: int) -> Tensor:
-    """Counts along one axis, and broadcasts against x."""
-    return arange(x.dim(axis)).unsqueeze(range(1, x.rank - axis))

@@ -10,6 +10,7 @@ from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.indexing import scatter_add, scatter_back
 from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where, zeros_like
 from graphport.maths.axes import Size
+from graphport.maths.blocks import space_to_depth_by_transpose
 
 
 @gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -111,15 +112,13 @@ def trilu(g: Tensor, out: Tensor, x: Tensor, k: Tensor | None = None, *, upper: 
 
 
 @gradient("ReverseSequence")
-def reverse_sequence(g: Tensor, out: Tensor, x: Tensor, lengths: Tensor, **axes: int) -> Gradients:
+def reverse_sequence(g: Tensor, out: Tensor, x: Tensor, lengths: Tensor, **axes: object) -> Gradients:
     return (op.ReverseSequence(g, lengths, **axes),)
 
 
 @gradient("DepthToSpace")
 def depth_to_space(g: Tensor, out: Tensor, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Gradients:
-    blocks = g.reshape(g.dims(0, 2), x.dim(2), blocksize, x.dim(3), blocksize)
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return (blocks.transpose(order).reshape(x.dims()),)
+    return (space_to_depth_by_transpose(g, blocksize=blocksize, mode=mode),)  # older opsets' op has no mode
 
 
 @gradient("SpaceToDepth")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from graphport.autodiff.registry import Gradients, gradient
@@ -38,8 +37,8 @@ def average_pool(
     # The stated padding counts like x itself, but what `ceil_mode` adds does not.
     stated = window_of(x, kernel_shape, **attributes).pads
     padded = [size + begin + end for size, begin, end in zip(spatial, stated, stated[len(spatial) :])]
-    overhang = replace(window, pads=[pad - part for pad, part in zip(window.pads, stated)])
-    return (pad_spatial(pooling.average_pool_gradient(g, padded, kernel_shape, overhang), [-pad for pad in stated]),)
+    dpadded = pooling.average_pool_gradient(g, padded, kernel_shape, window.beyond(stated))
+    return (pad_spatial(dpadded, [-pad for pad in stated]),)
 
 
 @gradient("LpPool")

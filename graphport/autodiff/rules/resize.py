@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -32,35 +31,33 @@ def resize(
     *,
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
-    **attributes: Any,
+    **attributes: object,
 ) -> Gradients:
     axes = [axis % x.rank for axis in axes] or range(x.rank)
     crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     scales = None if sizes is not None and sizes.known_shape != (0,) else scales
     keeps_aspect = scales is None and keep_aspect_ratio_policy != "stretch"
+    region = roi if crops else None
+    linear = attributes | {"extrapolation_value": 0.0}
 
-    def respond(i: int, rows: Tensor, **overrides: Any) -> Tensor:
-        resized = functools.partial(op.Resize, **attributes | overrides | {"extrapolation_value": 0.0})
-        if keeps_aspect:  # the scale then depends on the other axes too
-            others = [2 + k for k in range(len(axes)) if k != i]
-            block = rows.unsqueeze(1, others).expand(1, 1, x.dims()[list(axes)])
-            whole = resized(
-                block,
-                _only(roi, i, len(axes)) if crops and roi is not None else None,
-                None,
-                sizes,
-                axes=range(2, block.rank),
-                keep_aspect_ratio_policy=keep_aspect_ratio_policy,
-            )
-            return whole.mean([1, *others])
-        region = None
-        if crops and roi is not None:
+    def respond_alone(i: int, rows: Tensor, **overrides: object) -> Tensor:
+        bounds = None
+        if region is not None:
             end = i + len(axes)
-            region = _only(roi[[i, i, end, end]], 1, 2)
+            bounds = _only(region[[i, i, end, end]], 1, 2)
         if scales is None:
-            return resized(rows, region, None, vector(rows.dim(0), out.dim(axes[i])))
-        return resized(rows, region, op.Pad(scales[i : i + 1], [1, 0], 1))
+            return op.Resize(rows, bounds, None, vector(rows.dim(0), out.dim(axes[i])), **linear | overrides)
+        return op.Resize(rows, bounds, op.Pad(scales[i : i + 1], [1, 0], 1), **linear | overrides)
 
+    def respond_with_others(i: int, rows: Tensor, **overrides: object) -> Tensor:
+        """Where the aspect ratio is kept, the scale depends on the other axes too."""
+        others = [2 + k for k in range(len(axes)) if k != i]
+        block = rows.unsqueeze(1, others).expand(1, 1, x.dims()[list(axes)])
+        bounds = None if region is None else _only(region, i, len(axes))
+        policy = {"axes": range(2, block.rank), "keep_aspect_ratio_policy": keep_aspect_ratio_policy}
+        return op.Resize(block, bounds, None, sizes, **linear | overrides | policy).mean([1, *others])
+
+    respond = respond_with_others if keeps_aspect else respond_alone
     for i, axis in enumerate(axes):
         is_unscaled = scales is None or (scales.known is not None and scales.known[i] == 1)
         if is_unscaled and x.shape[axis] == out.shape[axis] and not crops:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from graphport.autodiff.driver import zeros
 from graphport.autodiff.registry import Gradients, gradient
-from graphport.ir import Tensor, constant, loop, op
+from graphport.ir import Iteration, Tensor, constant, loop, op
 
 
 @gradient("Optional", "OptionalGetElement")
@@ -58,7 +58,7 @@ def concatenate(g: Tensor, out: Tensor, sequence: Tensor, *, axis: int, new_axis
 def split(
     g: Tensor, out: Tensor, x: Tensor, lengths: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Gradients:
-    def append(i: Tensor, whole: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def append(i: Tensor, whole: Tensor) -> Iteration:
         return None, [op.SequenceInsert(whole, _element(g, i, op.SequenceAt(out, i)))], []
 
     (whole,) = loop(append, [op.SequenceEmpty(dtype=x.dtype)], trips=op.SequenceLength(g))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.ir import Tensor, arange, constant, op, vector, where
+from graphport.maths import spectral
 
 
 @gradient("DFT")
@@ -44,14 +45,4 @@ def dft(
     return (resized(dx, size, x.dim(-1)),)
 
 
-@definition("STFT")
-def stft(
-    signal: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1
-) -> Tensor:
-    signal = signal.unsqueeze(-1) if signal.rank == 2 else signal
-    if length is None:
-        length = signal.dim(1) if window is None else window.dim(0)
-    length = vector(length)[0]
-    starts = arange(0, signal.dim(1) - length + 1, vector(step)[0])
-    frames = op.Gather(signal, starts[:, None] + arange(length), axis=1)
-    return op.DFT(frames if window is None else frames * window[:, None], onesided=onesided)
+definition("STFT")(spectral.stft)

@@ -10,7 +10,7 @@ from graphport.exporter.tflite.retyping import MOVING, ORDERING, data_inputs, in
 from graphport.ir import Tensor, constant
 from graphport.ir.rewrite import attributes_of, inputs_of
 from graphport.ir.rules import op_set
-from graphport.maths.checks import is_never_negative
+from graphport.maths.signs import is_never_negative
 from graphport.passes.decompose.facts import gives_size
 
 # These give no integer that lies beyond their inputs' range.

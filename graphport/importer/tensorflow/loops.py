@@ -26,7 +26,7 @@ from graphport.importer.tensorflow.values import Composite, Failed, Reference, R
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
 from graphport.ir.builder import placeholder
 from graphport.maths.axes import dimension
-from graphport.maths.checks import assume_never_negative
+from graphport.maths.signs import assume_never_negative
 from graphport.schemas.tensorflow.opdefs import find_op
 
 

@@ -18,7 +18,8 @@ from graphport.importer.driver import pass_on_failure
 from graphport.importer.program import Node, Program
 from graphport.ir import Array, Tensor, concat, loop, op, vector, zeros
 from graphport.maths.axes import scalar
-from graphport.maths.checks import assume_never_negative, checked
+from graphport.maths.checks import checked
+from graphport.maths.signs import assume_never_negative
 
 
 class _RowWrite(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.ir import Tensor, any_of, arange, concat, cond, constant, full, loop, op, values, where
+from graphport.ir import Iteration, Tensor, any_of, arange, concat, cond, constant, full, loop, op, values, where
 from graphport.maths import pooling
 from graphport.maths.axes import Size, index
 from graphport.maths.hlo.movement import aligned, pad
@@ -72,7 +72,7 @@ def reduce_by(
     rows = [x.transpose([*axes, *kept]).reshape(count, shape) for x in inputs]
     rows = [concat([blank, x]) for blank, x in zip(blanks, rows)]
 
-    def halve(_: Tensor, *rows: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def halve(_: Tensor, *rows: Tensor) -> Iteration:
         paired = rows[0].dim(0) / 2 * 2
         firsts = [x[0:paired:2] for x in rows]
         seconds = [x[1:paired:2] for x in rows]
@@ -257,7 +257,7 @@ def order_by(inputs: Sequence[Tensor], axis: int, is_less: Computation) -> Tenso
         pairs = [op.GatherElements(x, order, axis=axis) for x in inputs for order in (ours, theirs)]
         return is_less(pairs)[0]
 
-    def exchange(step: Tensor, order: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def exchange(step: Tensor, order: Tensor) -> Iteration:
         partners = places ^ constant(masks)[step]
         partners = where(partners < size, partners, places)
         theirs = op.Gather(order, partners, axis=axis)

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphport.ir import Tensor, constant, full, loop, op, vector, where
+from graphport.ir import Iteration, Tensor, constant, full, loop, op, vector, where
 from graphport.maths.axes import Size
 from graphport.maths.text.spelling import Bytes
-from graphport.maths.text.strings import Iteration
 
 _K0 = 0xC3A5C85C97CB3127
 _K1 = 0xB492B66FBE98F273

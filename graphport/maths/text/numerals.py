@@ -8,12 +8,12 @@ from typing import Literal
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.ir import Array, Tensor, concat, constant, full, loop, native_op, op, opaque, where
+from graphport.ir import Array, Iteration, Tensor, concat, constant, full, loop, native_op, op, opaque, where
 from graphport.ir.values import is_float
 from graphport.maths.checks import checked
 from graphport.maths.elementary import has_sign_bit
 from graphport.maths.text.editing import byte_lengths
-from graphport.maths.text.strings import Iteration, join_columns, joined, literal
+from graphport.maths.text.strings import join_columns, joined, literal
 
 Notation = Literal["f", "e", "g"]
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.ir import Tensor, arange, constant, full, loop, op, where
+from graphport.ir import Iteration, Tensor, arange, constant, full, loop, op, where
 from graphport.maths.rows import Rows, positions
 from graphport.maths.text import regex_syntax as syntax
 from graphport.maths.text.regex_syntax import Assertion, Atom, Group, Node, Repeat
 from graphport.maths.text.spelling import characters
-from graphport.maths.text.strings import Iteration, encoded, join_rows, joined, literal, split
+from graphport.maths.text.strings import encoded, join_rows, joined, literal, split
 
 _MOST_STEPS = 20_000  # of a matcher
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphport.ir import Tensor, concat, constant, full, loop, op, stack, where
+from graphport.ir import Iteration, Tensor, concat, constant, full, loop, op, stack, where
 from graphport.maths.rows import Rows, distinct, positions
-from graphport.maths.text.strings import Iteration, is_empty, join_rows, joined, literal, split
+from graphport.maths.text.strings import is_empty, join_rows, joined, literal, split
 
 
 @dataclass(frozen=True)

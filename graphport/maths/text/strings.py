@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from graphport.ir import Tensor, arange, concat, constant, full, loop, op, vector, where
+from graphport.ir import Iteration, Tensor, arange, concat, constant, full, loop, op, vector, where
 from graphport.maths.axes import from_front, index
 from graphport.maths.rows import Rows, positions, stable_order
 
 Text = str | bytes  # in a str, surrogate escapes stand for bytes that are not UTF-8
-Iteration = tuple[Tensor | None, list[Tensor], list[Tensor]]  # what the body of a `loop` returns
 
 
 def encoded(text: Text) -> bytes:

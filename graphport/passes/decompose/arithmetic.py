@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from graphport.ir import Tensor, full, op, values, where
 from graphport.ir.rewrite import inputs_of
 from graphport.maths import elementary
-from graphport.maths.checks import is_never_negative
+from graphport.maths.arithmetic import mean_of, sum_of
+from graphport.maths.signs import is_never_negative
 from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, fixed, plain_form
 from graphport.passes.patterns import made_by
 
@@ -24,7 +24,9 @@ DECOMPOSITIONS.add(
         "Erf": elementary.erf,
         "Expm1": elementary.expm1,
         "Log1p": elementary.log1p,
+        "Mean": mean_of,
         "Sinh": elementary.sinh,
+        "Sum": sum_of,
         "Tan": elementary.tan,
     }
 )
@@ -42,16 +44,6 @@ def maximum_of_two(*xs: Tensor) -> Tensor | None:
 @plain_form("Min")
 def minimum_of_two(*xs: Tensor) -> Tensor | None:
     return None if len(xs) == 2 else functools.reduce(op.Min, xs)
-
-
-@decomposition("Sum")
-def total(*xs: Tensor) -> Tensor:
-    return functools.reduce(operator.add, xs)
-
-
-@decomposition("Mean")
-def mean(*xs: Tensor) -> Tensor:
-    return total(*xs) / len(xs)
 
 
 @decomposition("Clip")
@@ -164,8 +156,7 @@ def atan_of_no_direction(outputs: Sequence[Tensor], slope: Tensor) -> Tensor | N
         return None
     y, x = operands
     is_origin = x.eq(0) & y.eq(0)
-    result: Tensor = op.Atan(op.Identity(y / where(is_origin, 1, x)))  # the Identity marks it as mended
-    return result
+    return op.Atan(op.Identity(y / where(is_origin, 1, x)))  # the Identity marks it as mended
 
 
 def _is_turned_where_negative(angle: Tensor, x: Tensor) -> bool:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from graphport.ir import Tensor, concat, constant, full, loop, op, stack
+from graphport.ir import Iteration, Tensor, concat, constant, full, loop, op, stack
 from graphport.passes.decompose.registry import fixed, plain_form
 
 
@@ -38,7 +36,7 @@ def suppress_within_one_class(
         rows = op.NonMaxSuppression(boxes[image].unsqueeze(0), class_scores, *limits)
         return rows + stack([image, label, constant(0)])
 
-    def step(i: Tensor, found: Tensor) -> tuple[None, Sequence[Tensor], Sequence[Tensor]]:
+    def step(i: Tensor, found: Tensor) -> Iteration:
         return None, [concat([found, selected(i)])], []
 
     trips = scores.dim(0) * classes
@@ -53,5 +51,4 @@ def _limit(given: Tensor | None, default: float) -> Tensor:
 
 def as_selection(kept: Tensor) -> Tensor:
     """The result of the plain form, from the numbers of the boxes that are kept."""
-    rows: Tensor = op.Pad(kept.astype(np.int64).unsqueeze(1), [0, 2, 0, 0])
-    return rows
+    return op.Pad(kept.astype(np.int64).unsqueeze(1), [0, 2, 0, 0])

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, values
 from graphport.ir.rules import op_set
-from graphport.maths.checks import assume_never_negative, is_never_negative
+from graphport.ir.shapes import COPYING
+from graphport.maths.signs import assume_never_negative, is_never_negative
 
 _MULTIPLE = "multiple_of_an_axis"  # in a value's `meta`: at most so many times the length of an axis
 _LARGEST_MULTIPLE = 8
 _LARGEST_TERM = 2**24
 
-_MOVING = op_set("Expand Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze")
 _NOT_GROWING = op_set("Abs Cast Clip Concat Div Max Min Mod Neg Range")
 
 
@@ -53,7 +53,7 @@ def _multiple_from(node: ir.Node) -> float:
     operands = [value for value in node.inputs if value is not None]
     if node.op_type == "Shape":
         return 1
-    if node.op_type in _MOVING:
+    if node.op_type in COPYING:
         return _multiple_in(operands[0])
     if node.op_type in _NOT_GROWING:
         return max(map(_multiple_in, operands))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from graphport.ir import Tensor, arange, constant, full, loop, op, values, vector, where
-from graphport.maths.checks import assume_never_negative, in_range, is_never_negative
+from graphport.ir import Iteration, Tensor, arange, constant, full, loop, op, values, vector, where
+from graphport.maths.arithmetic import only_nans
+from graphport.maths.axes import along_axis, strides_of
+from graphport.maths.checks import in_range
+from graphport.maths.indexing import cache_places
+from graphport.maths.signs import assume_never_negative, is_never_negative
 from graphport.passes.decompose.registry import decomposition, plain_form
 
 _ON_BOOLS = {"add": "max", "mul": "min"}
@@ -54,7 +56,7 @@ def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     for other in range(x.rank):
         if other != axis:
             steps = arange(indices.dim(other)) * x.dims(other + 1).prod()
-            offsets = offsets + steps.unsqueeze(range(1, x.rank - other))
+            offsets = offsets + along_axis(steps, x, other)
     return assume_never_negative(offsets)
 
 
@@ -68,8 +70,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_whole_rows(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor | None:
     """The indices are one column, and so name rows."""
     if x.dtype == np.bool_ and reduction in _ON_BOOLS:
-        result: Tensor = op.ScatterND(x, indices, updates, reduction=_ON_BOOLS[reduction])
-        return result
+        return op.ScatterND(x, indices, updates, reduction=_ON_BOOLS[reduction])
     if reduction == "mean":
         counts = op.ScatterND(full(x.dims(), 1, x.dtype), indices, full(updates.dims(), 1, x.dtype), reduction="add")
         return op.ScatterND(x, indices, updates, reduction="add") / counts
@@ -86,9 +87,7 @@ def _as_rows(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tenso
         return x, indices.astype(np.int64).squeeze(-1)
     end = indices.dim(-1) + batch_dims
     spanned = x.dims()[batch_dims:end]
-    axes = arange(spanned.size())
-    strides = where(axes.unsqueeze(1) < axes, spanned, 1).prod(1)
-    offsets = (valid_indices(indices, spanned) * strides).sum(-1)
+    offsets = (valid_indices(indices, spanned) * strides_of(spanned)).sum(-1)
     if batch_dims:
         batch = x.dims(0, batch_dims)
         firsts = arange(batch.prod()) * spanned.prod()
@@ -100,34 +99,22 @@ def _as_rows(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tenso
 def scatter_rows(x: Tensor, places: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     """Combine `updates[i]` with `x[places[i]]`."""
     column = places.astype(np.int64).unsqueeze(1).assume([None, 1])
-    result: Tensor = op.ScatterND(x, column, updates, reduction=reduction)
-    return result
+    return op.ScatterND(x, column, updates, reduction=reduction)
 
 
 def with_scattered_nans(y: Tensor, x: Tensor, column: Tensor, updates: Tensor) -> Tensor:
     """The result of scattering maxima or minima into `x`, from that of a kernel which lets NaN lose."""
     if not values.is_float(x.dtype):
         return y
-    marks = op.ScatterND(_nans_of(x), column, _nans_of(updates), reduction="add")
+    marks = op.ScatterND(only_nans(x), column, only_nans(updates), reduction="add")
     return where(op.IsNaN(marks), np.nan, y)
-
-
-def _nans_of(x: Tensor) -> Tensor:
-    return where(op.IsNaN(x), x, 0)
 
 
 @decomposition("TensorScatter")
 def tensor_scatter(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
-    axis %= cache.rank
-    places = arange(update.dim(axis)).unsqueeze(range(1, cache.rank - axis))
-    if starts is not None:
-        places = places + starts.unsqueeze(range(1, cache.rank))
-    if mode == "circular":
-        places = places % cache.dim(axis)
-    result: Tensor = op.ScatterElements(cache, places.expand(update.dims()), update, axis=axis)
-    return result
+    return op.ScatterElements(cache, cache_places(cache, update, starts, axis, mode), update, axis=axis)
 
 
 @decomposition("OneHot")
@@ -144,8 +131,7 @@ def non_zero_of_flags(x: Tensor) -> Tensor | None:
     """The input holds booleans, and if its rank is known, that is from 1 to 5."""
     if x.dtype != np.bool_:
         flags = ~x.eq(b"") if x.dtype == values.STRING else x.astype(bool)
-        found: Tensor = op.NonZero(flags)
-        return found
+        return op.NonZero(flags)
     if x.known_shape is None or 1 <= x.rank <= 5:
         return None
     strides = vector([x.dims(axis + 1).prod() for axis in range(x.rank)])
@@ -159,8 +145,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
         x = x.reshape(-1)
         axis = 0
     flags = condition[: x.dim(axis)].assume([None])
-    kept: Tensor = op.Gather(x, op.NonZero(flags).squeeze(0), axis=axis)
-    return kept
+    return op.Gather(x, op.NonZero(flags).squeeze(0), axis=axis)
 
 
 @plain_form("TopK", ignores=["sorted"])
@@ -202,7 +187,7 @@ def _sorting_order(rows: Tensor) -> Tensor:
         _, places = op.TopK(rows[:, column][order], count, largest=0)
         return order[places]
 
-    def step(i: Tensor, order: Tensor) -> tuple[None, Sequence[Tensor], Sequence[Tensor]]:
+    def step(i: Tensor, order: Tensor) -> Iteration:
         return None, [sorted_by(-1 - i, order)], []
 
     start = arange(rows.dim(0))

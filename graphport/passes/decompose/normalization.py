@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphport.ir import Tensor, along_channels, op, where, widened
+from graphport.ir import Tensor, along_channels, where, widened
 from graphport.maths import normalization
+from graphport.maths.arithmetic import rsqrt
 from graphport.maths.normalization import moments, scaled_by_channel, trailing_axes
 from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition
 
@@ -18,11 +19,6 @@ DECOMPOSITIONS.add(
         "MeanVarianceNormalization": normalization.mean_variance_norm,
     }
 )
-
-
-def _inverse_root(x: Tensor) -> Tensor:
-    result: Tensor = op.Reciprocal(op.Sqrt(x))
-    return result
 
 
 @decomposition("BatchNormalization")
@@ -40,7 +36,7 @@ def batch_normalization(
     if training_mode:
         return normalization.training_batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
     wide = widened(x)
-    factor = scale.astype(wide.dtype) * _inverse_root(variance.astype(wide.dtype) + epsilon)
+    factor = scale.astype(wide.dtype) * rsqrt(variance.astype(wide.dtype) + epsilon)
     centered = wide - along_channels(mean, wide)
     return [scaled_by_channel(centered, factor, bias).astype(x.dtype)]
 
@@ -49,7 +45,7 @@ def batch_normalization(
 def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
     grouped = x.reshape(x.dim(0), num_groups, x.dim(1) / num_groups, x.dims(2))
     _, centered, variance = moments(grouped, range(2, grouped.rank))
-    normal = centered * _inverse_root(variance + epsilon)
+    normal = centered * rsqrt(variance + epsilon)
     return scaled_by_channel(normal.reshape(x.dims()), scale, bias).astype(x.dtype)
 
 
@@ -64,7 +60,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
 ) -> list[Tensor]:
     mean, centered, variance = moments(x, trailing_axes(x, axis))
-    inverse_deviation = _inverse_root(variance + epsilon)
+    inverse_deviation = rsqrt(variance + epsilon)
     y = (centered * inverse_deviation).astype(x.dtype) * scale
     if bias is not None:
         y = y + bias

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphport.ir import Array, Tensor, arange, op, values, zero
-from graphport.maths.checks import is_never_negative
+from graphport.maths.signs import is_never_negative
 from graphport.maths.windows import folded, pads_for_all_axes
 from graphport.passes.decompose.registry import decomposition, plain_form
 
@@ -22,16 +22,14 @@ def pad_every_axis_outward(
     outward = op.Max(pads, 0)
     if mode == "constant":  # cropping comes last, since it may reach into the other side's padding
         return _cropped(op.Pad(x, outward, value), pads)
-    padded: Tensor = op.Pad(_cropped(x, pads), outward, mode=mode)
-    return padded
+    return op.Pad(_cropped(x, pads), outward, mode=mode)
 
 
 def _cropped(x: Tensor, pads: Tensor) -> Tensor:
     if is_never_negative(pads):
         return x
     sides = pads.reshape(2, -1)
-    cropped: Tensor = op.Slice(x, op.Max(-sides[0], 0), x.dims() + op.Min(sides[1], 0))
-    return cropped
+    return op.Slice(x, op.Max(-sides[0], 0), x.dims() + op.Min(sides[1], 0))
 
 
 @decomposition("Pad")

@@ -9,22 +9,14 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, arange, full, op, values, vector, where, widened
-from graphport.maths.pooling import lowest, pooling_window
+from graphport.maths.pooling import global_average_pool, global_max_pool, lowest, pooling_window
 from graphport.maths.windows import Window, pad_spatial, patches, sizes, window_of
 from graphport.passes.decompose.indexing import scatter_rows
-from graphport.passes.decompose.registry import decomposition, plain_form
+from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 from graphport.passes.decompose.windows import with_height
 from graphport.passes.patterns import made_by
 
-
-@decomposition("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return x.mean(range(2, x.rank), keepdims=True)
-
-
-@decomposition("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    return x.max(range(2, x.rank), keepdims=True)
+DECOMPOSITIONS.add({"GlobalAveragePool": global_average_pool, "GlobalMaxPool": global_max_pool})
 
 
 @decomposition("GlobalLpPool")
@@ -76,8 +68,7 @@ def max_pool(x: Tensor, *, kernel_shape: Sequence[int], **attributes: Any) -> Te
     if _is_unpadded(window):
         return _cells(x, kernel_shape, window).max(-1)
     padded = _padded_for_maxima(x, kernel_shape, window)
-    y: Tensor = op.MaxPool(padded, kernel_shape=kernel_shape, strides=window.strides, dilations=window.dilations)
-    return y
+    return op.MaxPool(padded, kernel_shape=kernel_shape, strides=window.strides, dilations=window.dilations)
 
 
 def _padded_for_maxima(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
@@ -91,8 +82,7 @@ def _padded_for_maxima(x: Tensor, kernel: Sequence[int], window: Window) -> Tens
         return pad_spatial(x, pads)
     if len(kernel) > 2:  # TensorFlow's 3-D gradient goes to every maximum in a window, so a copy would count twice
         return pad_spatial(x, pads, lowest(x.dtype))
-    padded: Tensor = op.Pad(x, vector(0, 0, window.begins, 0, 0, window.ends), mode="edge")
-    return padded
+    return op.Pad(x, vector(0, 0, window.begins, 0, 0, window.ends), mode="edge")
 
 
 def _is_rectified(x: Tensor) -> bool:
@@ -110,7 +100,7 @@ def average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: i
     means = _means(x, kernel_shape, window)
     # The stated padding may count, but never what `ceil_mode` adds.
     counted = window_of(x, kernel_shape, **attributes).pads if count_include_pad else [0] * len(window.pads)
-    beyond = Window(window.strides, [pad - part for pad, part in zip(window.pads, counted)], window.dilations)
+    beyond = window.beyond(counted)
     if _is_unpadded(beyond):
         return means
     ones = pad_spatial(full([1, 1, x.dims(2)], 1, x.dtype), counted, 1)
@@ -143,8 +133,7 @@ def _is_unpadded(window: Window) -> bool:
 def _means(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     """Of each window, with zeros for padding."""
     padded = pad_spatial(x, window.pads)
-    y: Tensor = op.AveragePool(padded, kernel_shape=kernel, strides=window.strides, dilations=window.dilations)
-    return y
+    return op.AveragePool(padded, kernel_shape=kernel, strides=window.strides, dilations=window.dilations)
 
 
 def _cells(x: Tensor, kernel: Sequence[int], window: Window, fill: float | None = None) -> Tensor:

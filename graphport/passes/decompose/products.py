@@ -58,8 +58,7 @@ def einsum_of_pairs(*xs: Tensor, equation: str) -> Tensor | None:
 def _einsum(operands: Sequence[_Operand], result: str) -> Tensor:
     left = ",".join(operand.labels for operand in operands)
     equation = f"{left}->{result}".replace(_DOTS, "...")
-    y: Tensor = op.Einsum(*(operand.tensor for operand in operands), equation=equation)
-    return y
+    return op.Einsum(*(operand.tensor for operand in operands), equation=equation)
 
 
 def _without_broadcasting(operands: Sequence[_Operand]) -> list[_Operand]:

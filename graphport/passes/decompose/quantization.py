@@ -29,8 +29,7 @@ def _saturated(steps: Tensor, zero: Tensor | None, dtype: DTypeLike, saturate: i
     if zero is not None:
         y = y + zero.astype(y.dtype)
     if is_float:
-        narrow: Tensor = op.Cast(y, to=np.dtype(dtype), saturate=saturate)
-        return narrow
+        return op.Cast(y, to=np.dtype(dtype), saturate=saturate)
     limits = ml_dtypes.iinfo(dtype)
     return op.Clip(y, int(limits.min), int(limits.max)).astype(dtype)
 
@@ -131,8 +130,7 @@ def conv_integer(
         for w_digit, w_unit in _digits(_centered(w, w_zero, dtype), short_sums > EXACT_IN_FLOAT32):
             sums = op.Conv(x_digit, w_digit, **attributes).astype(np.int32)
             parts.append(sums if x_unit * w_unit == 1 else sums * (x_unit * w_unit))
-    total: Tensor = op.Sum(*parts)
-    return total
+    return op.Sum(*parts)
 
 
 def _digits(x: Tensor, is_split: bool) -> list[tuple[Tensor, int]]:

@@ -17,14 +17,12 @@ def seed_pair(seed: float | None) -> dict[str, int]:
 
 @decomposition("RandomUniform")
 def uniform(*, shape: Sequence[int], dtype: int = 1, **distribution: float) -> Tensor:
-    result: Tensor = op.RandomUniformLike(zeros(shape, bool), dtype=dtype, **distribution)
-    return result
+    return op.RandomUniformLike(zeros(shape, bool), dtype=dtype, **distribution)
 
 
 @decomposition("RandomNormal")
 def normal(*, shape: Sequence[int], dtype: int = 1, **distribution: float) -> Tensor:
-    result: Tensor = op.RandomNormalLike(zeros(shape, bool), dtype=dtype, **distribution)
-    return result
+    return op.RandomNormalLike(zeros(shape, bool), dtype=dtype, **distribution)
 
 
 @plain_form("RandomUniformLike")
@@ -33,7 +31,7 @@ def uniform_below_one(
 ) -> Tensor | None:
     if (low, high) == (0, 1):
         return None
-    unit: Tensor = op.RandomUniformLike(like, dtype=dtype, seed=seed)
+    unit = op.RandomUniformLike(like, dtype=dtype, seed=seed)
     return unit * (high - low) + low
 
 
@@ -43,5 +41,5 @@ def standard_normal(
 ) -> Tensor | None:
     if (mean, scale) == (0, 1):
         return None
-    unit: Tensor = op.RandomNormalLike(like, dtype=dtype, seed=seed)
+    unit = op.RandomNormalLike(like, dtype=dtype, seed=seed)
     return unit * scale + mean

@@ -10,6 +10,7 @@ import numpy as np
 from graphport.ir import Tensor, arange, op, rank_of, values, vector, where, widened
 from graphport.ir.tensor import emit
 from graphport.maths import cumulative
+from graphport.maths.axes import places_along
 from graphport.passes.decompose.registry import DECOMPOSITIONS, PLAIN_FORMS, decomposition
 from graphport.schemas.nd4j import stop_gradient
 
@@ -127,5 +128,4 @@ def along_last_axis(function: Callable[[Tensor], Tensor], x: Tensor, axis: int) 
 
 @decomposition("Hardmax")
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    places = arange(x.dim(axis)).unsqueeze(range(1, x.rank - axis % x.rank))
-    return op.ArgMax(x, axis=axis).eq(places).astype(x.dtype)
+    return op.ArgMax(x, axis=axis).eq(places_along(x, axis)).astype(x.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphport.ir import Tensor, arange, constant, op, values, vector, where
+from graphport.maths.axes import along_axis
 from graphport.maths.filters import keys_cubic
 from graphport.maths.windows import folded
 from graphport.passes.decompose.registry import decomposition, fixed
@@ -187,7 +188,7 @@ def resize(x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
             y = _interpolated(y, stretch, positions, options)
         if stretch.region is not None:
             is_beyond = (positions < 0) | (positions > (stretch.old - 1).astype(np.float32))
-            outside.append(is_beyond.unsqueeze(range(1, x.rank - stretch.axis)))
+            outside.append(along_axis(is_beyond, x, stretch.axis))
     for mask in outside:
         y = where(mask, constant(options.extrapolation_value).astype(y.dtype), y)
     if y.dtype != x.dtype and not values.is_float(x.dtype):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from graphport.ir import Tensor, arange, cond, loop, op, vector, where
-from graphport.maths.checks import assume_never_negative
+from graphport.ir import Iteration, Tensor, arange, cond, loop, op, vector, where
 from graphport.maths.scan import scan
+from graphport.maths.signs import assume_never_negative
 from graphport.passes.decompose.indexing import from_the_front
 from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 
@@ -18,7 +18,7 @@ from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, p
 def sequence_of(count: Tensor, element: Callable[[Tensor], Tensor], dtype: DTypeLike) -> Tensor:
     """The sequence of `element(i)` for each i below `count`."""
 
-    def step(i: Tensor, items: Tensor) -> tuple[None, Sequence[Tensor], Sequence[Tensor]]:
+    def step(i: Tensor, items: Tensor) -> Iteration:
         return None, [op.SequenceInsert(items, element(i))], []
 
     return loop(step, [op.SequenceEmpty(dtype=dtype)], trips=count)[0]
@@ -26,7 +26,7 @@ def sequence_of(count: Tensor, element: Callable[[Tensor], Tensor], dtype: DType
 
 @decomposition("SequenceConstruct")
 def sequence_construct(*xs: Tensor) -> Tensor:
-    items: Tensor = op.SequenceEmpty(dtype=xs[0].dtype)
+    items = op.SequenceEmpty(dtype=xs[0].dtype)
     for x in xs:
         items = op.SequenceInsert(items, x)
     return items
@@ -63,8 +63,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     edges = vector(0, op.CumSum(split, 0)) if split.rank else arange(0, x.dim(axis) + split, split)
 
     def part(i: Tensor) -> Tensor:
-        piece: Tensor = op.Slice(x, vector(edges[i]), vector(edges[i + 1]), [axis])
-        return piece
+        return op.Slice(x, vector(edges[i]), vector(edges[i + 1]), [axis])
 
     return sequence_of(edges.size() - 1, part, x.dtype)
 

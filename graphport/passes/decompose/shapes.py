@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphport.ir import Tensor, arange, constant, full, op, rank_of, vector, where, widened, zero
-from graphport.passes.decompose.registry import decomposition, plain_form
+from graphport.ir import Tensor, arange, constant, full, op, rank_of, vector, where, widened
+from graphport.maths.diagonals import diagonal_numbers, trilu
+from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 
 _OPEN_END = 2**31 - 1  # a bound from here on is taken to mean "to the end", as exporters mean it
 
@@ -36,8 +37,7 @@ def reshape_literally(x: Tensor, target: Tensor, *, allowzero: int = 0) -> Tenso
         target = where(target.eq(0), own_sizes, target)
     else:
         target = vector([x.dim(axis) if size == 0 else size for axis, size in enumerate(target.const)])
-    result: Tensor = op.Reshape(x, target, allowzero=1)
-    return result
+    return op.Reshape(x, target, allowzero=1)
 
 
 def _is_literal(target: Tensor, x: Tensor) -> bool:
@@ -94,8 +94,7 @@ def split_by_lengths(
     each = (x.dim(axis) + count - 1) / count
     remaining = op.Max(x.dim(axis) - arange(count) * each, 0)
     lengths = op.Min(remaining, each)
-    parts: Sequence[Tensor] = op.Split(x, lengths, axis=axis, outputs=count)
-    return parts
+    return op.Split(x, lengths, axis=axis, outputs=count)
 
 
 @dataclass(frozen=True)
@@ -189,8 +188,7 @@ def reachable_limit(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     """A range that runs the wrong way is empty in ONNX, and an error elsewhere. With this limit it is empty there."""
     if delta.const is None:
         return where(delta > 0, op.Max(limit, start), op.Min(limit, start))
-    bound: Tensor = op.Max(limit, start) if delta.const > 0 else op.Min(limit, start)
-    return bound
+    return op.Max(limit, start) if delta.const > 0 else op.Min(limit, start)
 
 
 @decomposition("DepthToSpace")
@@ -201,8 +199,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor | 
     if mode == "DCR":
         return None
     order = arange(x.dim(1)).reshape(-1, blocksize**2).transpose().reshape(-1)
-    result: Tensor = op.DepthToSpace(x[:, order], blocksize=blocksize)
-    return result
+    return op.DepthToSpace(x[:, order], blocksize=blocksize)
 
 
 @decomposition("SpaceToDepth")
@@ -217,16 +214,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor | 
 
 @decomposition("EyeLike", ignores=["dtype"])
 def eye_like(outputs: Sequence[Tensor], x: Tensor, *, k: int = 0) -> Tensor:
-    return _diagonals(x).eq(k).astype(outputs[0].dtype)
+    return diagonal_numbers(x).eq(k).astype(outputs[0].dtype)
 
 
-@decomposition("Trilu")
-def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    offset = 0 if k is None else k.reshape()
-    is_kept = _diagonals(x) >= offset if upper else _diagonals(x) <= offset
-    return where(is_kept, x, zero(x.dtype))
-
-
-def _diagonals(x: Tensor) -> Tensor:
-    """The number of the diagonal on which each cell of the last two axes lies."""
-    return arange(x.dim(-1)) - arange(x.dim(-2)).unsqueeze(1)
+DECOMPOSITIONS.add({"Trilu": trilu})

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, arange, constant, op, stack, vector, where, widened
+from graphport.maths import spectral
 from graphport.passes.decompose.registry import decomposition, fixed
 
 _LONGEST_BY_MATRIX = 4096  # samples; the matrices of a longer transform would take more than 128 MiB
@@ -16,8 +17,7 @@ _LONGEST_BY_MATRIX = 4096  # samples; the matrices of a longer transform would t
 
 def fitted(x: Tensor, length: Tensor) -> Tensor:
     """The last axis cut, or padded with zeros, to this length."""
-    result: Tensor = op.Pad(x, vector(0, length - x.dim(-1)), None, [-1])
-    return result
+    return op.Pad(x, vector(0, length - x.dim(-1)), None, [-1])
 
 
 def transform_length(given: Tensor | None, samples: Tensor, inverse: int, onesided: int) -> Tensor:
@@ -71,19 +71,7 @@ def _fourier_matrices(length: int, inverse: bool, onesided: bool) -> tuple[np.nd
 def stft(
     x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None, *, onesided: int = 1
 ) -> Tensor:
-    if x.rank == 2:
-        x = x.unsqueeze(-1)
-    if length is not None:
-        length = length.reshape().astype(np.int64)
-    elif window is not None:
-        length = window.dim(0)
-    else:
-        length = x.dim(1)
-    starts = arange(0, x.dim(1) - length + 1, step.reshape())
-    frames = widened(x[:, starts[:, None] + arange(length)])
-    if window is not None:
-        frames = frames * widened(fixed(window))[:, None]
-    return op.DFT(frames, None, -2, onesided=onesided).astype(x.dtype)
+    return spectral.stft(x, step, None if window is None else fixed(window), length, onesided=onesided)
 
 
 @decomposition("MelWeightMatrix", ignores=["output_datatype"])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.ir import Array, Tensor, any_of, concat, constant, full, loop, op, where
+from graphport.ir import Array, Iteration, Tensor, any_of, concat, constant, full, loop, op, where
 from graphport.passes.decompose.estimators import as_rows, class_labels, post_transformed
 from graphport.passes.decompose.registry import decomposition
 
@@ -115,11 +115,11 @@ def _coupled(pairwise: Tensor, first: Array, second: Array) -> Tensor:
         qp = (q @ p[:, :, None]).squeeze(2)
         return (p * qp).sum(1, keepdims=True) - qp
 
-    def update(number: Tensor, p: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def update(number: Tensor, p: Tensor) -> Iteration:
         step = (gaps(p)[:, number] / q[:, number, number])[:, None]
         return None, [((p + step * identity[number]) / (1 + step)).assume(p.shape)], []
 
-    def sweep(_: Tensor, p: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def sweep(_: Tensor, p: Tensor) -> Iteration:
         is_unsettled = abs(gaps(p)).max(1, keepdims=True) >= 0.005 / count
         (better,) = loop(update, [p], trips=count)
         return any_of(is_unsettled), [where(is_unsettled, better, p).assume(p.shape)], []

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Array, Tensor, arange, concat, constant, full, op, values, where
 from graphport.ir.tensor import builder_of
-from graphport.maths.checks import assume_never_negative
+from graphport.maths.signs import assume_never_negative
 from graphport.passes.decompose.indexing import scatter_rows
 from graphport.passes.decompose.registry import decomposition, plain_form
 

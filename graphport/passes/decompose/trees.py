@@ -58,19 +58,14 @@ def classifier(
     scored = np.unique(columns["class_ids"])
     if count != 2 or len(scored) != 1:
         scores = forest_scores(x, forest) + base
-        return labels[op.ArgMax(scores, axis=1, keepdims=0)], post_transformed(scores, post_transform).astype(
-            np.float32
-        )
-
-    # Converters give two classes one score, that of the second: a probability, or a margin.
-    if base.size > 1 or post_transform not in ("NONE", "LOGISTIC"):
-        raise Unsupported("it has one score for two classes, and runtimes differ on what its attributes then mean")
-    score = forest_scores(x, forest)[:, scored] + base
-    if post_transform == "NONE" and (forest.weights >= 0).all():
-        scores = concat([1 - score, score], 1)
-    else:
-        scores = concat([-score, score], 1)
-    return labels[op.ArgMax(scores, axis=1, keepdims=0)], post_transformed(scores, post_transform).astype(np.float32)
+    else:  # converters give two classes one score, that of the second: a probability, or a margin
+        if base.size > 1 or post_transform not in ("NONE", "LOGISTIC"):
+            raise Unsupported("it has one score for two classes, and runtimes differ on what its attributes then mean")
+        score = forest_scores(x, forest)[:, scored] + base
+        is_probability = post_transform == "NONE" and (forest.weights >= 0).all()
+        scores = concat([1 - score if is_probability else -score, score], 1)
+    winners = op.ArgMax(scores, axis=1, keepdims=0)
+    return labels[winners], post_transformed(scores, post_transform).astype(np.float32)
 
 
 @decomposition("ai.onnx.ml.TreeEnsemble")

@@ -10,16 +10,13 @@ from graphport.maths import convolution
 from graphport.maths.axes import Size
 from graphport.maths.windows import (
     Window,
-    extents,
-    pad_spatial,
-    patches,
+    patch_columns,
     same_pads,
     sizes,
-    transposed_window_of,
     window_of,
 )
 from graphport.passes.decompose.indexing import scatter_rows
-from graphport.passes.decompose.registry import decomposition, plain_form
+from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 
 
 def named_padding(x: Tensor, kernel: Sequence[Size], window: Window, auto_pad: str = "NOTSET") -> str | None:
@@ -79,22 +76,7 @@ def conv_by_matmul(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: 
     return convolution.convolve_patches(x, w, b, window_of(x, sizes(w, 2), **attributes))
 
 
-@decomposition("ConvTranspose")
-def conv_transpose_by_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
-    """Spread the input out with zeros, then convolve with the reversed kernel."""
-    kernel = sizes(w, 2)
-    window = transposed_window_of(x, kernel, **attributes)
-    for axis, stride in enumerate(window.strides, 2):
-        if stride > 1:
-            spread = op.Pad(x.unsqueeze(axis + 1), [0, stride - 1], None, [axis + 1])
-            x = spread.reshape(x.dims(0, axis), x.dim(axis) * stride, x.dims(axis + 1))
-    spans = extents(kernel, window.dilations)
-    begins = [span - 1 - pad for span, pad in zip(spans, window.begins)]
-    ends = [span - stride - pad for span, stride, pad in zip(spans, window.strides, window.ends)]
-    padded = pad_spatial(x, begins + ends)
-    reversed_kernel = convolution.reversed_kernel(w, window.group)
-    y: Tensor = op.Conv(padded, reversed_kernel, b, dilations=window.dilations, group=window.group)
-    return y
+DECOMPOSITIONS.add({"ConvTranspose": convolution.conv_transpose_by_conv})
 
 
 @decomposition("Col2Im")
@@ -105,8 +87,7 @@ def col2im(columns: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> 
     kernel = [block[axis] for axis in range(rank)]
     count = image.prod()
     numbers = arange(1, count + 1).reshape(1, 1, image)
-    places = patches(numbers, kernel, window_of(numbers, kernel, **attributes))
-    places = places.transpose(0, 1, *range(3, places.rank, 2), *range(2, places.rank, 2)).reshape(-1)
+    places = patch_columns(numbers, kernel, window_of(numbers, kernel, **attributes)).reshape(-1)
     channels = columns.dim(1) / block.prod()
     planes = columns.reshape(columns.dim(0) * channels, places.size()).transpose()
     sums = scatter_rows(full([count + 1, planes.dim(1)], 0, columns.dtype), places, planes, "add")

@@ -14,13 +14,14 @@ import onnx_ir as ir
 from graphport.errors import Unsupported, naming_file, raise_all
 from graphport.ir import Graph, Tensor, op
 from graphport.ir.graph import require_graph
-from graphport.ir.own import DOMAIN, own
+from graphport.ir.own import own
 from graphport.ir.rewrite import inputs_of, rewrite
 from graphport.maths.integers import bias_scale, dequantized, hybrid_matmul
 from graphport.passes.contrib import expand_contrib
 from graphport.passes.dequantize.ports import real_inputs, real_outputs
 from graphport.passes.dequantize.realizer import INTEGER_PRODUCTS, Realizer
 from graphport.passes.freeze import Folding, inherit_names
+from graphport.passes.lower import drop_unused_domain
 from graphport.passes.patterns import first_of
 
 __all__ = ["dequantize", "quantized_advice"]
@@ -44,8 +45,7 @@ def dequantize(graph: Graph) -> Graph:
         rewrite(graph, Folding())
         raise_all(map(_refusal, graph.nodes()))
     inherit_names(graph)
-    if not any(map(own, graph.nodes())):
-        graph.model.opset_imports.pop(DOMAIN, None)
+    drop_unused_domain(graph)
     if changed:
         log.warning("These are now floats, the real values that their integers stood for: %s", ", ".join(changed))
     return graph

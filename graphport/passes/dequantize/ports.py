@@ -49,8 +49,9 @@ def real_outputs(graph: Graph) -> list[str]:
                 continue
             grid = Grid.of(producer(source))
             if source == y or grid.is_uniform:
-                layout = {"axis": grid.axis, "block_size": grid.block_size}
-                outputs[name] = op.DequantizeLinear(y, grid.scale, grid.zero_point, **layout)
+                outputs[name] = op.DequantizeLinear(
+                    y, grid.scale, grid.zero_point, axis=grid.axis, block_size=grid.block_size
+                )
                 changed.append(name)
         builder.set_outputs({name: y.value for name, y in outputs.items()})
     return changed

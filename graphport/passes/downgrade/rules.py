@@ -12,6 +12,7 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.ir import (
+    Iteration,
     Tensor,
     arange,
     concat,
@@ -23,12 +24,13 @@ from graphport.ir import (
     stack,
     vector,
     where,
-    zeros_like,
 )
 from graphport.ir.rules import RuleTable
 from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.tensor import emit
 from graphport.maths import cumulative, elementary
+from graphport.maths.axes import places_along
+from graphport.maths.diagonals import trilu
 from graphport.maths.normalization import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
 from graphport.passes.shaping import fixed_target
@@ -50,6 +52,7 @@ def _common_bits(a: Tensor, b: Tensor) -> Tensor:
     return op.Gather(op.CumSum(terms, -1), -1, axis=-1).astype(a.dtype)
 
 
+RULES[14].add({"Trilu": trilu})
 RULES[15].add({"CastLike": lambda x, like: x.astype(like.dtype)})
 RULES[18].add(
     {
@@ -77,14 +80,6 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor | None:
     return op.Reshape(op.Slice(op.Reshape(x, vector(-1, ones)), ends * 0, ends), shape)
 
 
-@RULES[14].on("Trilu")
-def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonals = arange(x.dim(-1)) - arange(x.dim(-2))[:, None]
-    first = 0 if k is None else k
-    is_kept = diagonals >= first if upper else diagonals <= first
-    return where(is_kept, x, zeros_like(x))
-
-
 @RULES[15].on("Shape")
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor | None:
     return None if (start, end) == (0, None) else op.Shape(x)[start:end]
@@ -109,7 +104,7 @@ def _scatter_nd_in_turn(
     places = indices.reshape(count, 1, indices.dim(-1))
     rows = updates.reshape(count, 1, updates.dims(indices.rank - 1))
 
-    def step(i: Tensor, y: Tensor) -> tuple[None, list[Tensor], list[Tensor]]:
+    def step(i: Tensor, y: Tensor) -> Iteration:
         place = places[i]
         combined = _COMBINING[reduction](op.GatherND(y, place), rows[i])
         return None, [op.ScatterND(y, place, combined)], []
@@ -122,9 +117,7 @@ def _scatter_elements_in_turn(
 ) -> Tensor | None:
     if reduction not in lacking:
         return None
-    coordinates = []
-    for each in range(x.rank):
-        coordinates.append(arange(indices.dim(each)).unsqueeze(range(1, x.rank - each)).expand(indices.dims()))
+    coordinates = [places_along(indices, each).expand(indices.dims()) for each in range(x.rank)]
     coordinates[axis] = indices.astype(np.int64)
     return _scatter_nd_in_turn(lacking, x, stack(coordinates, -1), updates, reduction=reduction)
 

@@ -11,7 +11,7 @@ from graphport.ir import Array, Tensor, op
 from graphport.ir.builder import frozen_weight
 from graphport.ir.proto import LARGE
 from graphport.ir.rewrite import repeat
-from graphport.ir.shapes import ELEMENTWISE
+from graphport.ir.shapes import ELEMENTWISE, PRODUCTS
 from graphport.ir.tensor import builder_of
 from graphport.passes.freeze import derived
 from graphport.passes.patterns import (
@@ -28,8 +28,6 @@ from graphport.passes.patterns import (
 
 rules = Patterns()
 squeezes = Patterns()  # a sweep earlier
-
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass
@@ -136,9 +134,9 @@ def _with_height(x: Tensor | None) -> Tensor | None:
 def _absorbs(x: Tensor) -> bool:
     """Whether `x` is a product whose weights can be changed."""
     op_type = op_of(x)
-    if op_type not in _PRODUCTS or x.dtype not in (np.float32, np.float64) or not is_private(x):
+    if op_type not in PRODUCTS or x.dtype not in (np.float32, np.float64) or not is_private(x):
         return False
-    _, w, *biases = made_by(x, *_PRODUCTS)
+    _, w, *biases = made_by(x, *PRODUCTS)
     if any(parameter.known is None for parameter in (w, *biases)):
         return False
     if op_type == "Gemm":

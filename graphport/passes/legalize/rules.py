@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from graphport.ir import Tensor, arange, full, op, values, where
+from graphport.ir import Tensor, full, op, values, where
 from graphport.ir.rules import RuleTable
-from graphport.maths import convolution, elementary, linalg, normalization
-from graphport.maths.pooling import lowest, pooling_window
+from graphport.maths import arithmetic, blocks, convolution, elementary, linalg, normalization
+from graphport.maths.axes import numbered
+from graphport.maths.pooling import global_average_pool, global_max_pool, lowest, pooling_window
 from graphport.maths.windows import Window, pad_spatial, pads_for_all_axes, patches, sizes, window_of
 
 RULES = RuleTable(
@@ -21,20 +19,23 @@ RULES = RuleTable(
     Asinh=elementary.asinh,
     Atan=elementary.atan,
     Atanh=elementary.atanh,
+    ConvTranspose=convolution.conv_transpose_by_conv,
     Cosh=elementary.cosh,
+    DepthToSpace=blocks.depth_to_space_by_transpose,
     Det=linalg.determinant,
     Erf=elementary.erf,
-    Sinh=elementary.sinh,
-    Softplus=elementary.softplus,
-    Tan=elementary.tan,
     Gemm=linalg.gemm,
-    GlobalAveragePool=lambda x: x.mean(range(2, x.rank), keepdims=True),
-    GlobalMaxPool=lambda x: x.max(range(2, x.rank), keepdims=True),
+    GlobalAveragePool=global_average_pool,
+    GlobalMaxPool=global_max_pool,
     InstanceNormalization=normalization.instance_norm,
     LRN=normalization.lrn,
-    Mean=lambda *xs: functools.reduce(operator.add, xs) / len(xs),
-    Sum=lambda *xs: functools.reduce(operator.add, xs),
+    Mean=arithmetic.mean_of,
     Relu=lambda x: where(x < 0, 0, x),
+    Sinh=elementary.sinh,
+    Softplus=elementary.softplus,
+    SpaceToDepth=blocks.space_to_depth_by_transpose,
+    Sum=arithmetic.sum_of,
+    Tan=elementary.tan,
 )
 
 
@@ -46,33 +47,10 @@ def pad(
         return op.Pad(x, pads_for_all_axes(x, pads, axes), value, mode=mode)
     if x.dtype != values.STRING:
         return None
-    positions = op.Pad(arange(x.size()).reshape(x.dims()), pads, -1, mode=mode)  # the last is the filler's
+    positions = op.Pad(numbered(x.dims()), pads, -1, mode=mode)  # the last is the filler's
     strings = x.reshape(x.size())
     filler = full(1, b"" if value is None else value, x.dtype)
     return op.Concat(strings, filler, axis=0)[positions]
-
-
-@RULES.on("SpaceToDepth")
-def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n = x.dim(0)
-    c = x.dim(1)
-    h = x.dim(2) / blocksize
-    w = x.dim(3) / blocksize
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return x.reshape(n, c, h, blocksize, w, blocksize).transpose(order).reshape(n, c * blocksize**2, h, w)
-
-
-@RULES.on("DepthToSpace")
-def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    n = x.dim(0)
-    c = x.dim(1) / blocksize**2
-    h = x.dim(2)
-    w = x.dim(3)
-    if mode == "DCR":
-        blocks = x.reshape(n, blocksize, blocksize, c, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = x.reshape(n, c, blocksize, blocksize, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(n, c, h * blocksize, w * blocksize)
 
 
 @RULES.on("Conv")
@@ -82,13 +60,6 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> T
     if attributes.get("auto_pad", "").startswith("SAME"):
         return convolution.convolve(x, w, b, window)
     return convolution.convolve_patches(x, w, b, window)
-
-
-@RULES.on("ConvTranspose")
-def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
-    from graphport.passes.decompose.windows import conv_transpose_by_conv  # that package is slow to load
-
-    return conv_transpose_by_conv(x, w, b, **attributes)
 
 
 @RULES.on("MaxPool")
@@ -105,7 +76,7 @@ def _average_pool(x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: 
     stated = window_of(x, kernel_shape, **attributes).pads
     if count_include_pad:  # the stated padding counts, but not what `ceil_mode` adds
         counted = pad_spatial(counted, stated, 1)
-        window = replace(window, pads=[pad - part for pad, part in zip(window.pads, stated)])
+        window = window.beyond(stated)
     return total / _window_sums(counted, kernel_shape, window)
 
 

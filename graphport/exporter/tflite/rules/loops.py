@@ -13,7 +13,7 @@ from graphport.exporter.tflite.registry import early_rule
 from graphport.ir import Shape, Tensor, concat, constant, loop, op, values, vector, zeros
 from graphport.ir.infer import never_stops
 from graphport.ir.rewrite import replay
-from graphport.maths.checks import assume_never_negative
+from graphport.maths.signs import assume_never_negative
 
 
 class _Stack(Protocol):

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphport.errors import Unsupported
+from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.core import biased, drop, masked_softmax
 from graphport.importer.keras.registry import Part, rule
 from graphport.importer.keras.values import Version
@@ -164,6 +164,8 @@ def attention(
     if kind == "AdditiveAttention":
         scores = (op.Tanh(_pairwise_sums(query, key)) * factor).sum(-1)
     elif score_mode == "concat":
+        if concat_score_weight is None:
+            raise InvalidModel("it has no weight for its concatenated scores")
         scores = op.Tanh(_pairwise_sums(query, key) * factor).sum(-1) * concat_score_weight
     else:
         scores = query @ key.swapaxes(-1, -2) * factor

@@ -15,6 +15,7 @@ from graphport.ir import Tensor, along_channels, concat, ones_like, op, vector, 
 from graphport.ir.own import OWN_OPS
 from graphport.ir.rules import Static
 from graphport.maths import convolution, nd4j, normalization, pooling, recurrent, resize
+from graphport.maths.axes import along_axis
 from graphport.maths.cells import LayerWeights, Peepholes, layer_operands, recurrent_layer, split_gates
 from graphport.maths.reshaping import repeat
 from graphport.maths.windows import Layout, Padding, Sliding
@@ -276,8 +277,8 @@ def standardize(x: Tensor, axes: Static[list[int]] | None = None, *, ints: Ints 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, *, ints: Ints, bools: Bools = ()) -> Tensor:
     [is_channels_first] = padded(bools, True)
     axis = 1 if is_channels_first else x.rank - 1
-    y = nd4j.standardize(x, ints) * normalization.per_channel(gain, x, axis)
-    return y if bias is None else y + normalization.per_channel(bias, x, axis)
+    y = nd4j.standardize(x, ints) * along_axis(gain, x, axis)
+    return y if bias is None else y + along_axis(bias, x, axis)
 
 
 # The LSTM

@@ -11,7 +11,7 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Value, resolved
 from graphport.ir import Tensor, dims, op, rank_of, vector
 from graphport.maths.axes import Size, index
-from graphport.maths.checks import is_never_negative
+from graphport.maths.signs import is_never_negative
 from graphport.schemas.tensorflow.tensors import Shape
 
 

@@ -85,7 +85,7 @@ class _Stack:
         for shapes in self.matrix_shapes():
             matrices.append([next(parts).reshape(shape) for shape in shapes])
         return [
-            LayerWeights(self.gates, kernel, recurrent, next(parts), next(parts), *projection)
+            LayerWeights(self.gates, kernel, recurrent, next(parts), next(parts), next(iter(projection), None))
             for kernel, recurrent, *projection in matrices
         ]
 

@@ -6,8 +6,8 @@ from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.rules.windows import DataFormat
 from graphport.ir import Tensor, constant, op
 from graphport.maths import normalization
-from graphport.maths.axes import ranked
-from graphport.maths.normalization import LocalResponse, batch_norm_gradient, beside_channels, per_channel
+from graphport.maths.axes import along_axis, ranked
+from graphport.maths.normalization import LocalResponse, batch_norm_gradient, beside_channels
 from graphport.maths.operands import checked_sizes
 
 
@@ -16,7 +16,7 @@ def bias_add(x: Tensor, bias: Tensor, *, data_format: str = "NHWC") -> Tensor:
     is_last = data_format == "NHWC"
     channels = x.dims(-1) if is_last else x.dims(1, 2)
     bias = checked_sizes(bias, bias.dims(), channels, "there must be a bias for each channel")
-    return x + (bias if is_last else per_channel(bias, x, 1))
+    return x + (bias if is_last else along_axis(bias, x, 1))
 
 
 @tf_rule("BiasAddGrad")
@@ -71,9 +71,9 @@ def batch_norm_grad(
     x, axis = _with_channel_axis(x, data_format)
     wide = x.astype(scale.dtype)
     reciprocal = 1 / op.Sqrt(variance + epsilon)
-    scale = per_channel(scale, x, axis)
-    mean = per_channel(mean, x, axis)
-    reciprocal = per_channel(reciprocal, x, axis)
+    scale = along_axis(scale, x, axis)
+    mean = along_axis(mean, x, axis)
+    reciprocal = along_axis(reciprocal, x, axis)
     dx, dscale, doffset = batch_norm_gradient(
         g.astype(wide.dtype), wide - mean, scale, reciprocal, beside_channels(x, axis), is_training
     )

@@ -7,8 +7,8 @@ from graphport.importer.tensorflow.rules.checks import require_at_most, require_
 from graphport.ir import Tensor, full, op, vector
 from graphport.maths import blocks, pad, slicing
 from graphport.maths.axes import entries, index, length, ranked
-from graphport.maths.checks import is_never_negative
 from graphport.maths.rows import positions
+from graphport.maths.signs import is_never_negative
 
 _MIRRORS: dict[str, pad.Mode] = {"REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 

@@ -8,8 +8,9 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.ir import Tensor, op, where
 from graphport.maths.axes import index, ranked
-from graphport.maths.checks import checked, in_range, is_never_negative
+from graphport.maths.checks import checked, in_range
 from graphport.maths.rows import Rows, positions
+from graphport.maths.signs import is_never_negative
 from graphport.maths.sparse import Sparse
 from graphport.maths.text import binary, editing, numerals, regex, strings, tokens, unicode
 from graphport.maths.text.spelling import Bytes, characters

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, arange, dims, op, values, where
+from graphport.ir import Tensor, dims, op, values
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.shapes import REDUCTIONS
+from graphport.maths.arithmetic import only_nans
+from graphport.maths.axes import numbered
 from graphport.passes.legalize.repairs.floats import gives_floats
 from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs, small_constant
 from graphport.passes.legalize.rules import pad
@@ -24,7 +26,7 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) 
     count = indices.dims(0, -1).prod()
     outer = x.dims()[:depth]
     width = x.dims()[depth:].prod()
-    rows = indices if depth.const == 1 else op.GatherND(arange(outer.prod()).reshape(outer), indices)
+    rows = indices if depth.const == 1 else op.GatherND(numbered(outer), indices)
     rows = rows.reshape(count, 1).expand(count, width)
     updates = updates.reshape(count, width)
     return op.ScatterElements(x.reshape(outer.prod(), width), rows, updates, reduction=reduction).reshape(x.dims())
@@ -49,11 +51,6 @@ def _scatter_extremes(x: Tensor, indices: Tensor, updates: Tensor, *, reduction:
     return extremes - nans
 
 
-def only_nans(x: Tensor) -> Tensor:
-    """Zeros but for the NaNs, which subtracting it spreads to another tensor."""
-    return where(op.IsNaN(x), np.array(np.nan, x.dtype), np.zeros((), x.dtype))
-
-
 def _gathers_rows_of_strings(node: ir.Node) -> bool:
     x = node.inputs[0]
     if x is None or x.dtype != ir.DataType.STRING:
@@ -66,7 +63,7 @@ def _gathers_rows_of_strings(node: ir.Node) -> bool:
 @repairs("Gather", when=_gathers_rows_of_strings)
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     """It copies only the first string of each row."""
-    positions = op.Gather(arange(x.size()).reshape(x.dims()), indices, axis=axis)
+    positions = op.Gather(numbered(x.dims()), indices, axis=axis)
     return op.Gather(x.reshape(x.size()), positions, axis=-1)
 
 
@@ -85,7 +82,7 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
 
 
 @repairs("Range", when=lambda node: any(value is not None and value.shape for value in node.inputs))
-def _range(*bounds: Tensor, **attributes: int) -> Tensor:
+def _range(*bounds: Tensor, **attributes: object) -> Tensor:
     """It takes a vector of one for a scalar, as exporters do, unless all of the bounds are constants."""
     return op.Range(*(bound.reshape([]) for bound in bounds), **attributes)
 

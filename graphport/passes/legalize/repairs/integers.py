@@ -8,14 +8,10 @@ import onnx_ir as ir
 from graphport.ir import Tensor, op, values, where
 from graphport.ir.rewrite import attributes_of, inputs_of
 from graphport.ir.rules import op_set
-from graphport.ir.shapes import subscripts_of
+from graphport.ir.shapes import COPYING, subscripts_of
 from graphport.maths import wrapping
 from graphport.passes.legalize.repairs.registry import Repair, add_repair, repairs, small_constant
 
-_MOVING = op_set(
-    "Compress Expand Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Tile "
-    "Transpose Unsqueeze"
-)
 _SIZE_ARITHMETIC = op_set("Abs Add Cast Concat Div Max Min Mod Mul Neg ReduceProd ReduceSum Sub Where")
 _REDUCTIONS = ("ReduceL1", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _WORDS = (ir.DataType.INT32, ir.DataType.INT64)  # what onnxruntime reduces at all
@@ -47,7 +43,7 @@ def _is_small(value: ir.Value | None, in_product: bool, depth: int = _DEEPEST) -
         return False
     if node.op_type in ("Shape", "Size"):
         return True
-    if node.op_type in _MOVING:
+    if node.op_type in COPYING:
         return _is_small(node.inputs[0], in_product, depth - 1)
     is_short = values.items(value) is not None or node.op_type == "Cast" or not in_product
     if node.op_type in _SIZE_ARITHMETIC and is_short:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graphport.ir import Tensor, dims, full, op, values
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.tensor import builder_of
-from graphport.passes.freeze import derived
+from graphport.passes.integers import unsigned
 from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs, small_constant
 
 SAFE_WEIGHT = 64  # 2 · 255 · 64 < 2¹⁵
@@ -85,9 +85,9 @@ def _with_unsigned_weights(node: ir.Node) -> list[Tensor]:
     inputs = inputs_of(node)
     for position, zero_position in _WEIGHTS[node.op_type].items():
         inputs += [None] * (zero_position + 1 - len(inputs))
-        inputs[position] = _unsigned(inputs[position])
+        inputs[position] = _shared_unsigned(inputs[position])
         if inputs[zero_position] is not None:
-            inputs[zero_position] = _unsigned(inputs[zero_position])
+            inputs[zero_position] = _shared_unsigned(inputs[zero_position])
         elif node.op_type == "DequantizeLinear":
             inputs[zero_position] = full(inputs[1].dims(), 128, np.uint8)
         else:
@@ -95,14 +95,13 @@ def _with_unsigned_weights(node: ir.Node) -> list[Tensor]:
     return repeat(node, inputs)
 
 
-def _unsigned(x: Tensor) -> Tensor:
-    """x + 128."""
-    if x.known is None:
-        return (x.astype(np.int32) + 128).astype(np.uint8)
-    shifted = x.value.meta.get("unsigned")  # a weight that is shared stays so
+def _shared_unsigned(x: Tensor) -> Tensor:
+    """A weight that several nodes share stays one."""
+    shifted = x.value.meta.get("unsigned")
     if shifted is None or shifted.graph is not builder_of(()).model.graph:
-        shifted = derived(np.asarray(x.known.view(np.uint8) ^ np.uint8(128)), [x.value]).value
-        x.value.meta["unsigned"] = shifted
+        shifted = unsigned(x).value
+        if x.known is not None:
+            x.value.meta["unsigned"] = shifted
     return Tensor(shifted)
 
 

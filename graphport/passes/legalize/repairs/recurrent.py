@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphport.ir import Tensor, arange, op, stack, vector, where
 from graphport.ir.rewrite import inputs_of, repeat
-from graphport.passes.legalize.repairs.indexing import only_nans
+from graphport.maths.arithmetic import only_nans
 from graphport.passes.legalize.repairs.registry import Repair, add_repair
 
 
