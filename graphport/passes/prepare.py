@@ -55,15 +55,6 @@ def inline_functions(graph: Graph) -> None:
         InlinePass()(graph.model)
 
 
-def without_declared_shapes(graph: Graph) -> Graph:
-    """A copy in which results have no shapes. Editors leave stale ones, and onnxruntime folds `Shape` by them."""
-    copy = graph.copy()
-    for node in copy.nodes():
-        for value in node.outputs:
-            value.shape = None
-    return copy
-
-
 def _raise_opset(graph: Graph) -> None:
     """Run ONNX's version converter, which sees no large weights, and give back the metadata that it drops."""
     if graph.opset < 9 and any(node.op_type == "Scan" for node in graph.nodes()):

@@ -25,6 +25,7 @@ class Engine(enum.Enum):
     ONNXRUNTIME = "one onnxruntime session for many nodes"
     KERNEL = "a row of the kernel table"
     FUSED = "one loop for many elementwise nodes"
+    TAPE = "kernel calls for many forward nodes, recorded once and played back"
     NUMPY = "a view, or arithmetic on sizes and indices"
     BYTES = "NumPy, for strings that may not be UTF-8"
     OWN_FUNCTION = "the function that an op without a lowering was declared with"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphport.ir import Shape, values
+from graphport.ir import Array, Shape, values
 from graphport.ir.rewrite import attributes_of
 
 _SUMS = ("ReduceSum", "ReduceMean")
@@ -142,6 +142,7 @@ _FORMULAS: dict[str, Callable[..., _Term]] = {
     "GreaterOrEqual": operator.ge,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: _clip(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "IsNaN": lambda x: 1 - _equal(x, x),
     "LeakyRelu": lambda x, alpha=0.01: _where(x < 0, x * alpha, x),
     "Less": operator.lt,
     "LessOrEqual": operator.le,
@@ -186,13 +187,18 @@ def loop_shape(node: ir.Node) -> Shape | None:
     return None if value is None else values.shape_of(value)
 
 
-def translate(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> tuple[Program, list[ir.Value]]:
-    """The program that computes these outputs of these nodes, and the values that it must be fed."""
+def translate(
+    nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], fixed: Callable[[ir.Value], Array | None] = values.const
+) -> tuple[Program, list[ir.Value]]:
+    """The program that computes these outputs of these nodes, and the values that it must be fed.
+
+    The scalars whose contents are `fixed` become its constants.
+    """
     terms: dict[ir.Value, _Term] = {}
     inputs: list[ir.Value] = []
 
     def outside(value: ir.Value) -> _Term:
-        number = values.const(value) if value.shape == () else None
+        number = fixed(value) if value.shape == () else None
         if number is not None:
             return _Number(float(number))
         inputs.append(value)

@@ -32,11 +32,18 @@ class Planner:
         self._constants: dict[str, Array] = {}
 
     def plan(self, native: bool = False) -> Plan:
-        nodes = [node for node in self._body if not self._is_constant(node.outputs[0])]
         movers = byte_movers(self._graph)
-        groups = list(schedule({node: engine_for(node, self._graph.opset, native, movers) for node in nodes}))
+        engines = {node: engine_for(node, self._graph.opset, native, movers) for node in self.nodes()}
+        return self.plan_of(list(schedule(engines)))
+
+    def nodes(self) -> list[ir.Node]:
+        """Those that have to be run."""
+        return [node for node in self._body if not self._is_constant(node.outputs[0])]
+
+    def plan_of(self, groups: Sequence[Group], open_tape: Callable[[Graph], Run] | None = None) -> Plan:
+        """`open_tape` makes the step for a group of `Engine.TAPE`."""
         handed_on = _crossing(groups) | set(self._body.outputs)
-        sequence = [self._step(group, handed_on) for group in groups]
+        sequence = [self._step(group, handed_on, open_tape) for group in groups]
         _release_after_last_use(sequence)
         self._keep_constants(self._body.outputs)
 
@@ -52,7 +59,7 @@ class Planner:
             shared={str(value.name) for value in self._body.outputs if _may_share_memory(value, engines)},
         )
 
-    def _step(self, group: Group, handed_on: Container[ir.Value]) -> Step:
+    def _step(self, group: Group, handed_on: Container[ir.Value], open_tape: Callable[[Graph], Run] | None) -> Step:
         engine, nodes = group
         first = nodes[0]
         label = "+".join(dict.fromkeys(node.op_type for node in nodes))
@@ -61,6 +68,10 @@ class Planner:
             label = "onnxruntime"
             inputs = [value for value in _read_by(nodes) if not self._is_constant(value)]
             run = steps.segment(self._open_segment(self._part(nodes, inputs, outputs)), _names(inputs))
+        elif engine is Engine.TAPE and open_tape is not None:
+            label = "kernels"
+            inputs = [value for value in _read_by(nodes) if not self._is_constant(value)]
+            run = open_tape(self._part(nodes, inputs, outputs))
         elif engine is Engine.FUSED:
             program, inputs = fusion.translate(nodes, outputs)
             run = steps.fused(first, program)
@@ -153,4 +164,4 @@ def _may_share_memory(output: ir.Value, engines: dict[ir.Node, Engine]) -> bool:
         if viewed is None or len(viewed.uses()) > 1 or viewed.is_graph_output():
             return True
         node = viewed.producer()
-    return node is None or engines.get(node) not in (Engine.ONNXRUNTIME, Engine.KERNEL, Engine.FUSED)
+    return node is None or engines.get(node) not in (Engine.ONNXRUNTIME, Engine.TAPE, Engine.KERNEL, Engine.FUSED)

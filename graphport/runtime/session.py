@@ -17,7 +17,7 @@ from graphport.ir.graph import require_graph
 from graphport.passes import pipelines
 from graphport.passes.legalize import needs_repair
 from graphport.passes.lower import backprop_ops
-from graphport.passes.prepare import prepare, without_declared_shapes
+from graphport.passes.prepare import prepared
 from graphport.runtime.binary import feeds_for, takes_shortcut
 from graphport.runtime.engines import Engine, engine_for, own_kernel
 from graphport.runtime.feeds import Feeds
@@ -115,9 +115,8 @@ class _Loader:
     def load(self, source: Graph, like_backward: bool) -> tuple[Feeds, _OneRunner | _RunnerBySize]:
         """An ONNX model that onnxruntime runs rightly is handed over as it is. Any other is rewritten."""
         may_hand_over = not (like_backward or source.analyzed)
-        graph = source.copy()
         try:
-            prepare(graph)
+            graph = prepared(source)
         except GraphportError:  # it cannot be repaired either, and onnxruntime is more lenient than ONNX
             if may_hand_over and (untouched := self._hand_over(source)):
                 return untouched
@@ -138,7 +137,7 @@ class _Loader:
     def _hand_over(self, source: Graph) -> tuple[Feeds, _OneRunner] | None:
         """None if onnxruntime does not load it."""
         try:
-            program = self.open(without_declared_shapes(source))
+            program = self.open(source)
         except Unsupported:
             return None
         return feeds_for(source), _OneRunner(program)

@@ -184,7 +184,7 @@ def test_an_install_with_nowhere_to_cache(tmp_path):
 
 
 def test_the_pool_never_lends_memory_twice_and_merges_what_comes_back(rng, monkeypatch):
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(memory, "_pool", memory.Pool())
     monkeypatch.setattr(memory, "CHUNK", 1 << 22)
     first = memory.empty(1 << 15, "uint8").ctypes.data
     held = {}

@@ -58,7 +58,7 @@ def test_small_models_share_a_collection(monkeypatch):
 
 
 def test_the_pool_lets_go_of_idle_memory_beyond_its_limit(monkeypatch):
-    pool = memory._Pool()
+    pool = memory.Pool()
     monkeypatch.setattr(memory, "_pool", pool)
     monkeypatch.setattr(memory, "CHUNK", 1 << 20)
     kept, *others = (memory.empty(1 << 18, "uint8") for _ in range(16))

@@ -16,6 +16,7 @@ from pathlib import Path
 import llvmlite
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.codegen import CPUCodegen
 from numba.core.serialize import dumps
 
 from graphport import atomic
@@ -29,9 +30,13 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 class KernelCache(FunctionCache):
     """Raises `RuntimeError` if there is no folder to write to, and `OSError` if the source is not in a file."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], source: Path) -> None:
         super().__init__(function)
-        self._cache_file = _Store(Path(self.cache_path), function)
+        self._cache_file = _Store(Path(self.cache_path), function, source)
+
+    def _index_key(self, signature: object, codegen: CPUCodegen) -> object:
+        """Numba's would pickle a closure's contents, which differ from one process to the next."""
+        return signature, codegen.magic_tuple()
 
     def save_overload(self, signature: object, compiled: object) -> None:
         with contextlib.suppress(OSError, WriteFailed):
@@ -41,9 +46,9 @@ class KernelCache(FunctionCache):
 class _Store:
     """A file for each signature and CPU. It starts with a seal: a digest of its contents and of their source code."""
 
-    def __init__(self, folder: Path, function: Callable[..., object]) -> None:
+    def __init__(self, folder: Path, function: Callable[..., object], source: Path) -> None:
         self._folder = folder
-        self._source_digest = _source_digest(Path(function.__code__.co_filename))  # now, before an upgrade replaces it
+        self._source_digest = _source_digest(source)  # now, before an upgrade replaces it
         self._name = re.sub(r"[^\w.]", "", f"{function.__module__}.{function.__qualname__}")
 
     def load(self, key: object) -> object | None:

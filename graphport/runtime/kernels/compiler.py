@@ -11,6 +11,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -56,11 +57,14 @@ VECTOR_BYTES = _vector_bytes(_features)
 VECTOR_REGISTERS = 32 if _features & {"+avx512f", "+neon"} else 16
 
 
-def compiled(function: Native) -> Native:
-    """Compile on first use, to code that releases the GIL and is cached on disk. It cannot allocate arrays."""
+def compiled(function: Native, written_in: Native | None = None) -> Native:
+    """Compile on first use, to code that releases the GIL and is cached on disk. It cannot allocate arrays.
+
+    A closure is known by its `__qualname__` alone, and is outdated by a change to the file that it is `written_in`.
+    """
     dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
     with suppress(RuntimeError, OSError):  # neither the package's folder nor the user's cache is writable
-        dispatcher._cache = KernelCache(function)
+        dispatcher._cache = KernelCache(function, Path((written_in or function).__code__.co_filename))
 
     # Numba would compile a callee anew for each constant that it is passed.
     resolve = dispatcher.get_call_template

@@ -37,7 +37,7 @@ class _Loan(weakref.ref):
     piece: _Piece
 
 
-class _Pool:
+class Pool:
     """Each change to the free list is one assignment, so a signal's exception can at worst lose a piece."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class _Pool:
         return self._cut(size)
 
 
-_pool = _Pool()
+_pool = Pool()
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:

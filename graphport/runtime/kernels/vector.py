@@ -138,12 +138,12 @@ def add_widened(sums: Memory, index: Scalar, vector: Register, count: Scalar) ->
 
 
 @primitive()
-def prefetch(array: Memory, index: Operand) -> None:
-    """Ask for `array[index]` to be brought into the cache. An index out of bounds does no harm."""
+def prefetch(array: Memory, index: Operand, level: int = 1) -> None:
+    """Ask for `array[index]` to be brought into this level of the cache. An index out of bounds does no harm."""
     builder = array.builder
     address = builder.bitcast(array.pointer(index, 0), cgutils.voidptr_t)
-    for_reading, all_levels, data_cache = map(cgutils.int32_t, (0, 3, 1))
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, all_levels, data_cache])
+    for_reading, locality, data_cache = map(cgutils.int32_t, (0, 4 - level, 1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, locality, data_cache])
 
 
 # Lanes

@@ -1,6 +1,5 @@
 """Along one axis: expanding lines into their values at Winograd's points, and contracting those into lines again."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ from numba import types
 from graphport.runtime.kernels.compiler import (
     Memory,
     Native,
-    Register,
     Scalar,
     Variable,
     either,
@@ -18,28 +16,11 @@ from graphport.runtime.kernels.compiler import (
     primitive,
     when,
 )
+from graphport.runtime.kernels.toom_cook import contracted, expanded, transforms
 from graphport.runtime.kernels.vector import lanes, load, maximum, splat, store, total, where
 from graphport.runtime.kernels.winograd.plan import FIELDS, OUTPUTS, POINTS, TAPS, Axis
 
-FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round several times less than 0, ±1, ±2
-
-
-def _evaluation(terms: int) -> np.ndarray:
-    """Takes a polynomial's coefficients to its values. That at infinity is the leading coefficient."""
-    return np.vstack([np.vander(FINITE_POINTS, terms, increasing=True), np.eye(terms)[-1]])
-
-
-def _vanishing_elsewhere(point: float) -> np.ndarray:
-    """The coefficients of the polynomial that is zero at every other finite point."""
-    roots = [other for other in FINITE_POINTS if other != point]
-    coefficients = np.poly(roots)[::-1]
-    return np.pad(coefficients, (0, POINTS - len(coefficients)))
-
-
-# What takes an image's lines, a filter's taps and an output's lines to the points (Toom-Cook).
-_IMAGE = np.array([_vanishing_elsewhere(point) for point in (*FINITE_POINTS, math.inf)])
-_FILTER = _evaluation(TAPS) / (_IMAGE * _evaluation(POINTS)).sum(axis=1, keepdims=True)
-_OUTPUT = _evaluation(OUTPUTS)
+_IMAGE, _FILTER, _OUTPUT = transforms(OUTPUTS, TAPS)
 
 
 class _Line(NamedTuple):
@@ -84,19 +65,6 @@ def _sweep(
         tile.value = where(ends_image, 0, tile.value + 1)
 
 
-def _apply(matrix: np.ndarray, vectors: Sequence[Register]) -> list[Register]:
-    """The matrix times a column of vectors, with no work for its zeros and ones."""
-    results = []
-    for row in matrix.tolist():
-        terms = [vector if factor == 1 else vector * factor for factor, vector in zip(row, vectors) if factor]
-        results.append(_sum(terms[::-1]))
-    return results
-
-
-def _sum(vectors: Sequence[Register]) -> Register:
-    return sum(vectors[1:], start=vectors[0])
-
-
 def _expansion(matrix: np.ndarray) -> Native:
     @primitive()
     def expand(source: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar) -> None:
@@ -105,7 +73,7 @@ def _expansion(matrix: np.ndarray) -> Native:
             for vector, line in zip(vectors, place.lines):
                 with when(line.is_inside):
                     vector.value = load(source, line.start + place.offset, place.line_lanes)
-            results = _apply(matrix, [vector.value for vector in vectors])
+            results = expanded(matrix, [vector.value for vector in vectors])
             for point, result in zip(place.points, results):
                 store(scratch, point + place.offset, result, place.point_lanes)
 
@@ -125,8 +93,8 @@ def _contraction(matrix: np.ndarray) -> Native:
 
         def step(place: _Place) -> None:
             count = place.line_lanes
-            results = _apply(matrix, [load(scratch, point + place.offset, count) for point in place.points])
-            poison.value += _sum(results) * 0
+            results = contracted(matrix, [load(scratch, point + place.offset, count) for point in place.points])
+            poison.value += sum(results[1:], start=results[0]) * 0
             for result, line in zip(map(Variable, results), place.lines):
                 at = line.start + place.offset
                 with when(line.is_inside):
@@ -136,7 +104,7 @@ def _contraction(matrix: np.ndarray) -> Native:
                         result.value += load(target, at, count)
                     store(target, at, where(relu, maximum(result.value, 0), result.value), count)
 
-        _sweep(target, axis, first, count, len(matrix), step)
+        _sweep(target, axis, first, count, matrix.shape[1], step)
         return total(poison.value)
 
     return contract
@@ -145,5 +113,5 @@ def _contraction(matrix: np.ndarray) -> Native:
 expand_image = _expansion(_IMAGE)
 expand_filter = _expansion(_FILTER)
 expand_output = _expansion(_OUTPUT)
-contract_output = _contraction(_OUTPUT.T)
-contract_flipped_filter = _contraction(_FILTER.T[::-1])
+contract_output = _contraction(_OUTPUT)
+contract_flipped_filter = _contraction(_FILTER[:, ::-1])
