@@ -1,7 +1,7 @@
 """Declarations: graphport's own ops, and the schemas of file formats. Importing this registers the own ops."""
 
 from graphport.maths import blocks, checks, complex, image_files, integers, lstm, quantization, special
-from graphport.maths.text import binary, numerals
+from graphport.maths.text import binary, numerals, regex
 from graphport.schemas import examples, layers, nd4j
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "nd4j",
     "numerals",
     "quantization",
+    "regex",
     "special",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.ir import Iteration, Tensor, arange, constant, full, loop, op, where
+from graphport.ir.own import own_op
 from graphport.maths.rows import Rows, positions
 from graphport.maths.text import regex_syntax as syntax
 from graphport.maths.text.regex_syntax import Assertion, Atom, Group, Node, Repeat
@@ -25,6 +26,12 @@ def full_match(x: Tensor, pattern: str) -> Tensor:
 
 def replace(x: Tensor, pattern: str, rewrite: str, everywhere: bool = True) -> Tensor:
     """In `rewrite`, a backslash and a digit stand for what that group matched."""
+    return regex_replace(x, pattern=pattern, rewrite=rewrite, replace_global=everywhere)
+
+
+@own_op(tensorflow="StaticRegexReplace")
+def regex_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: bool = True) -> Tensor:
+    """Each string with its matches of an RE2 pattern replaced, or only its first."""
     parser = syntax.Parser(pattern)
     flat = x.reshape(-1)
     tree = parser.parse()
@@ -33,12 +40,12 @@ def replace(x: Tensor, pattern: str, rewrite: str, everywhere: bool = True) -> T
     if groups[-1] > parser.groups:
         raise InvalidModel(f"its rewrite {rewrite!r} names a group that the pattern {pattern!r} lacks")
     delimiters = syntax.delimiters_of(tree)
-    if delimiters and "\\" not in rewrite and (everywhere or len(delimiters) == 1):  # splitting is far quicker
-        pieces, rows = split(flat, delimiters, keep_empty=bool(rewrite), most=None if everywhere else 1)
+    if delimiters and "\\" not in rewrite and (replace_global or len(delimiters) == 1):  # splitting is far quicker
+        pieces, rows = split(flat, delimiters, keep_empty=bool(rewrite), most=None if replace_global else 1)
         return join_rows(pieces, rows, rewrite).reshape(x.dims())
     if syntax.unrolled_size(tree) > _MOST_STEPS:
         raise Unsupported("its pattern is too large")
-    return Matcher(flat, groups).replace(tree, template, everywhere).reshape(x.dims())
+    return Matcher(flat, groups).replace(tree, template, replace_global).reshape(x.dims())
 
 
 class Matcher:
