@@ -1,13 +1,10 @@
-"""Arrays in files and on the command line: `.npy`, `.npz` and literals. Nothing is ever unpickled."""
+"""Reads and writes `.npy` and `.npz` files, which may be larger than memory. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import logging
 import lzma
 import math
-import re
 import shutil
 import tempfile
 import zipfile
@@ -21,13 +18,12 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 
 from graphport import atomic, sources
-from graphport.errors import InvalidInput, naming_file
-from graphport.ir import Array, Graph, Port, values
-from graphport.ir.names import resolve
+from graphport.errors import InvalidInput, reading
+from graphport.formats import PICTURE_MAGICS
+from graphport.ir import Array, Port, values
 
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK"
-_PICTURE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 
 # What zipfile raises, for damage and for members that are encrypted or compressed in an unknown way.
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError, RuntimeError)
@@ -136,26 +132,6 @@ def in_file(path: Path) -> dict[str, Stored]:
             return {member.removesuffix(".npy"): Stored(path, member) for member in archive.namelist()}
 
 
-def gather(specs: Iterable[str], graph: Graph, more_ports: Iterable[Port] = ()) -> dict[str, Stored | Array]:
-    """What `-i` options say: `FILE.npz`, `NAME=FILE.npy`, `NAME=LITERAL`, or `FILE.npy` for a sole input."""
-    ports = {str(value.name): graph.port(value) for value in graph.model.graph.inputs}
-    ports |= {port.name: port for port in more_ports}
-    found: dict[str, Stored | Array] = {}
-    for spec in specs:
-        path = atomic.as_path(spec)
-        if "=" in spec and not _is_numpy_file(path):
-            name, _, text = spec.partition("=")
-            port = ports[resolve(name.strip(), ports, "input")]
-            found[port.name] = _value(text, port)
-        elif path.suffix.lower() != ".npy":
-            found |= _matching(in_file(path), ports, path)
-        elif len(graph.inputs) == 1:
-            found[graph.inputs[0].name] = Stored(path)
-        else:
-            raise InvalidInput(f"Say which input {spec} is for, as NAME={spec}; the model has {', '.join(ports)}")
-    return found
-
-
 def loaded(data: Mapping[str, Source]) -> dict[str, Array]:
     return {name: source.load() if isinstance(source, Unread) else source for name, source in data.items()}
 
@@ -226,83 +202,6 @@ class _Column:
         return output
 
 
-def _is_numpy_file(path: Path) -> bool:
-    with contextlib.suppress(OSError):  # a literal may be too long for a name
-        return path.suffix.lower() in (".npy", ".npz") and path.is_file()
-    return False
-
-
-def _matching(stored: Mapping[str, Stored], ports: Mapping[str, Port], path: Path) -> dict[str, Stored]:
-    """A file's arrays that the model takes. It may hold others, such as labels."""
-    if len(ports) == 1 and list(stored) == ["arr_0"]:  # as `np.savez(path, x)` names it
-        return dict(zip(ports, stored.values()))
-    found = {}
-    others = []
-    for key, source in stored.items():
-        name = key if key in ports else f"{key}:0"
-        if name in ports:
-            found[name] = source
-        else:
-            others.append(key)
-    if others:
-        logging.getLogger("graphport").info("Left out %s of %s: the model has no such input", ", ".join(others), path)
-    return found
-
-
-def _value(text: str, port: Port) -> Stored | Array:
-    path = atomic.as_path(text)
-    if path.suffix.lower() == ".npy":
-        return Stored(path)
-    if path.suffix.lower() == ".npz":
-        return _member_for(port, path)
-    array = _text_literal(text, port) if port.dtype == values.STRING else _number_literal(text, port)
-    missing_axes = len(port.shape or ()) - array.ndim
-    return array.reshape((1,) * missing_axes + array.shape)
-
-
-def _member_for(port: Port, path: Path) -> Stored:
-    stored = in_file(path)
-    if len(stored) == 1:
-        return stored.popitem()[1]
-    with naming_file(path):
-        return stored[resolve(port.name.removesuffix(":0"), stored, "array")]
-
-
-def _text_literal(text: str, port: Port) -> Array:
-    """A JSON list of strings, or else one string, which may well start as `[CLS]` does."""
-    if not re.match(r"""\s*\[[\s\[]*["'\]]""", text):
-        return np.array(text)
-    with _parsing(text, port, example='["one", "two"]'):
-        return np.array(json.loads(text), object)
-
-
-def _number_literal(text: str, port: Port) -> Array:
-    """JSON, but for what people type: no outer brackets, Python's spellings, and "1." or ".5"."""
-    with _parsing(text, port, example="[[1, 2], [3, 4]]"):
-        bracketed = text.translate(str.maketrans("()", "[]"))
-        as_json = re.sub(r"[^\s,\[\]]+", _json_number, bracketed)
-        items = json.loads(f"[{as_json}]")
-        return np.array(items[0] if len(items) == 1 else items)
-
-
-def _json_number(match: re.Match[str]) -> str:
-    word = match[0].lower()
-    if word in ("true", "false"):
-        return word
-    is_integer = word.lstrip("+-").isdecimal()
-    return json.dumps(int(word) if is_integer else float(word))
-
-
-@contextlib.contextmanager
-def _parsing(text: str, port: Port, example: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError):
-        raise InvalidInput(
-            f"{text[:60]!r}, given for {port.name!r}, is neither a .npy file nor a literal such as {example}"
-        ) from None
-
-
 def _require_kind(file: IO[bytes], magic: bytes) -> None:
     """Say what a file is instead, where that is plain. It is left at its start."""
     head = file.read(len(_NPY_MAGIC))
@@ -315,7 +214,7 @@ def _require_kind(file: IO[bytes], magic: bytes) -> None:
         raise InvalidInput("This holds one array, as `np.save` writes it, so its name must end in .npy")
     if head.startswith(_ZIP_MAGIC):
         raise InvalidInput("This holds named arrays, as `np.savez` writes them, so its name must end in .npz")
-    if head.startswith(_PICTURE_MAGICS):
+    if head.startswith(PICTURE_MAGICS):
         raise InvalidInput("This is a picture, not a NumPy file; save its pixels with `np.save`")
     raise InvalidInput("This is not a NumPy file (.npy or .npz)")
 
@@ -339,10 +238,8 @@ def _read_header(file: IO[bytes]) -> _Header:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    with naming_file(path):
+    with reading(path):
         try:
             yield
-        except OSError as error:
-            raise InvalidInput(f"Cannot read the data: {error.strerror or error}") from None
         except _ZIP_FAULTS as error:
             raise InvalidInput(f"This is not a NumPy file, or it is damaged: {error}") from None

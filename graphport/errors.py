@@ -128,6 +128,16 @@ def naming_file(file: object) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def reading(file: object, what: str = "data") -> Iterator[None]:
+    """As `naming_file`, for a file other than a model. The system's failure to read it becomes a refusal too."""
+    with naming_file(file):
+        try:
+            yield
+        except OSError as error:
+            raise InvalidInput(f"Cannot read the {what}: {error.strerror or error}") from None
+
+
 def abridged(items: Sequence[str], most: int) -> str:
     """A list for a message, such as "a, b and 3 more"."""
     shown = ", ".join(items[:most])

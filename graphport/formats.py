@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from graphport.errors import InvalidInput, InvalidModel
+from graphport.errors import InvalidInput, InvalidModel, Unsupported
 
 LFS_POINTER = b"version https://git-lfs"
+PICTURE_MAGICS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
 
 
@@ -71,7 +72,6 @@ WRITABLE = tuple(row.name for row in _ROWS if row.writer)
 
 _ZIP = b"PK\x03\x04"
 _OTHER_ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd", b"Rar!")
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
 _TORCH = "torch.onnx.export(model, example_inputs, 'model.onnx')"
 _PICKLE = f"a PyTorch file, which is a pickle. Load it in PyTorch and export it first: {_TORCH}"
 _SAMEDIFF = "one of SameDiff's newer containers, which are not read. Load it in ND4J and call `asFlatFile` for a .fb"
@@ -119,6 +119,12 @@ def to_write(path: Path, format: str | None = None) -> str:
 def writable(format: str) -> str:
     _require(format, WRITABLE, "write")
     return format
+
+
+def require_compression(format: str, mode: str | None) -> None:
+    """Refuse a mode of `quantize` that would cost its error and save nothing."""
+    if (format, mode) == ("tflite", "int4"):
+        raise Unsupported("A TFLite file would hold these 4-bit blocks as float32; use --quantize dynamic")
 
 
 def refuse_impostor(path: Path) -> None:
@@ -177,7 +183,7 @@ def _refuse_impostor(head: bytes) -> None:
         raise InvalidModel("This is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         raise InvalidModel("This is a web page (HTML), not a model; download the raw file instead")
-    if head.startswith(_PICTURES):
+    if head.startswith(PICTURE_MAGICS):
         raise InvalidModel("This is a picture, not a model")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import io
 import logging
+import os
 import sys
 
 import click
@@ -73,6 +74,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     startup.is_command = True
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "22")  # 2²² cycles; NumPy's idle threads would spin for 0.1 s
     gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
     try:
         with stopping_on_signals():

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
-from graphport.cli.data import prepares_data
-from graphport.cli.options import PATH, Part, data_option, json_option, reads_model, seed_option, threads_option
+from graphport.cli.data import Preparing, data_option, prepares_data
+from graphport.cli.options import PATH, Part, command, json_option, reads_model, seed_option, threads_option
 from graphport.cli.printing import say
 
 
-@click.command()
+@command
 @click.argument("models", type=PATH, nargs=-1, required=True)
 @reads_model
 @data_option
@@ -25,7 +24,7 @@ def bench(
     models: Sequence[Path],
     part: Part,
     data: Sequence[str],
-    preparing: dict[str, Any],
+    preparing: Preparing,
     seed: int,
     threads: int | None,
     as_json: bool,

@@ -8,9 +8,13 @@ from typing import Any
 import click
 
 import graphport as gp
-from graphport.cli.data import prepares_data
+from graphport import formats
+from graphport.cli.data import Preparing, gather, prepares_data
+from graphport.cli.numbers import POSITIVE
 from graphport.cli.options import (
     PATH,
+    Part,
+    command,
     destinations,
     lower_option,
     names_option,
@@ -21,7 +25,7 @@ from graphport.cli.options import (
 from graphport.cli.printing import announce, say
 
 
-@click.command()
+@command
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
 @reads_model
@@ -41,15 +45,22 @@ from graphport.cli.printing import announce, say
 )
 @click.option("--optimize", is_flag=True, help="Simplify an ONNX model too, as other formats always are.")
 @click.option("--float16", is_flag=True, help="Store and compute in float16, where that cannot overflow. Lossy.")
-@click.option("--quantize", type=click.Choice(["dynamic", "static", "int4"]), help="Round to integers. Lossy.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["dynamic", "static", "int4"]),
+    help="Round to integers. Lossy. static: int8 for convolutional networks, with --calibration; "
+    "dynamic: int8 for transformers; int4: for language models.",
+)
 @click.option("--calibration", type=PATH, metavar="DATA", help="Examples to fit to: FILE.npz, FILE.csv or images.")
 @prepares_data
-@click.option("--max-error", type=float, metavar="E", help="Leave enough layers in float32 to stay under this error.")
+@click.option(
+    "--max-error", type=POSITIVE, metavar="E", help="Leave enough layers in float32 to stay under this error."
+)
 def convert(
     src: Path,
     dst: Path,
-    part: dict[str, Any],
-    preparing: dict[str, Any],
+    part: Part,
+    preparing: Preparing,
     to: str | None,
     lower: bool,
     opset: int | None,
@@ -60,43 +71,36 @@ def convert(
     quantize: str | None,
     calibration: Path | None,
     max_error: float | None,
-    **changes: Any,
+    **changes: list[str] | bool | None,
 ) -> None:
     """Convert a model to another format."""
+    from graphport.exporter import export
+
     mode = _lossy_mode(float16, quantize, calibration, max_error)
     to = destinations(src, calibration, preparing["tokenizer"]).model(dst, to)
-    if mode == "int4" and to == "tflite":
-        raise gp.Unsupported("A TFLite file would hold these 4-bit blocks as float32; use --quantize dynamic")
+    formats.require_compression(to, mode)
     graph = gp.load(src, **part, checks=not strip_checks)
     if dequantize:
         graph = gp.dequantize(graph)
-    if any(changes.values()):
-        graph = gp.adapt(graph, **{key: value for key, value in changes.items() if value})
+    asked: dict[str, Any] = {key: value for key, value in changes.items() if value}
+    if asked:
+        graph = gp.adapt(graph, **asked)
     if optimize:
         graph = gp.optimize(graph)
     report = None
     if mode is not None:
-        from graphport import compression
+        from graphport import arrays, compression
 
-        examples = None if calibration is None else _examples(calibration, graph, preparing)
+        examples = None if calibration is None else arrays.loaded(gather([str(calibration)], graph, preparing))
         graph, report = compression.compress(graph, mode, examples, max_error)
-    gp.save(graph, dst, to, lower, opset)
-    announce(dst, graph)
+    announce(export(graph, dst, to, lower, opset))
     if report is not None:
         say(str(report))
 
 
-def _examples(path: Path, graph: gp.Graph, preparing: dict[str, Any]) -> dict[str, Any]:
-    from graphport import arrays
-    from graphport.datasets.inputs import gather
-    from graphport.datasets.reader import Preparation
-
-    return arrays.loaded(gather([str(path)], graph, Preparation.of(graph, **preparing)))
-
-
 def _lossy_mode(float16: bool, quantize: str | None, calibration: Path | None, max_error: float | None) -> str | None:
     if float16 and quantize:
-        raise click.UsageError("Choose one of --float16 and --quantize")
+        raise click.UsageError("Choose one of --float16 and --quantize.")
     if not (float16 or quantize) and (calibration is not None or max_error is not None):
-        raise click.UsageError("--calibration and --max-error go with --quantize or --float16")
+        raise click.UsageError("--calibration and --max-error go with --quantize or --float16.")
     return "float16" if float16 else quantize

@@ -10,6 +10,8 @@ import click
 import graphport as gp
 from graphport.cli.options import (
     PATH,
+    Part,
+    command,
     destinations,
     lower_option,
     names_option,
@@ -20,7 +22,7 @@ from graphport.cli.options import (
 from graphport.cli.printing import announce
 
 
-@click.command()
+@command
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
 @reads_model
@@ -30,12 +32,11 @@ from graphport.cli.printing import announce
 @to_option
 @lower_option
 @opset_option
-def grad(
-    src: Path, dst: Path, part: dict[str, Any], to: str | None, lower: bool, opset: int | None, **options: Any
-) -> None:
+def grad(src: Path, dst: Path, part: Part, to: str | None, lower: bool, opset: int | None, **options: Any) -> None:
     """Write a model that also computes gradients."""
+    from graphport.exporter import export
+
     to = destinations(src).model(dst, to)
     with gp.errors.naming_file(src):
         graph = gp.grad(gp.load(src, **part), **options)
-    gp.save(graph, dst, to, lower, opset)
-    announce(dst, graph)
+    announce(export(graph, dst, to, lower, opset))

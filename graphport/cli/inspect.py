@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 import graphport as gp
-from graphport.cli.options import (
-    PATH,
-    destinations,
-    json_option,
-    reads_model,
-)
+from graphport.cli.options import PATH, Part, command, destinations, json_option, reads_model
 from graphport.cli.printing import say
 
 
-@click.command()
+@command
 @click.argument("model", type=PATH)
 @reads_model
 @click.option("--weights", is_flag=True, help="List the weights instead, and which of them are trained.")
@@ -26,13 +20,13 @@ from graphport.cli.printing import say
 @click.option(
     "--html", type=PATH, metavar="PAGE.html", help="Write an offline page with a searchable picture of the graph."
 )
-def inspect(model: Path, part: dict[str, Any], weights: bool, tensors: bool, as_json: bool, html: Path | None) -> None:
+def inspect(model: Path, part: Part, weights: bool, tensors: bool, as_json: bool, html: Path | None) -> None:
     """Show a model's inputs, outputs, ops and size."""
     from graphport import atomic
     from graphport.diagnostics import listing, page, text
 
     if html is not None and html.suffix.lower() not in (".html", ".htm"):  # such as a model given after --html
-        raise click.BadParameter("the page's name must end in .html", param_hint="--html")
+        raise click.BadParameter("the page's name must end in .html", param_hint="'--html'")
     if weights or tensors:
         if html is not None:
             raise click.UsageError("--html does not go with --weights or --tensors.")

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 import graphport as gp
-from graphport import startup
-from graphport.cli.options import PATH, destinations, lower_option, opset_option, to_option
+from graphport.cli.options import PATH, command, destinations, lower_option, opset_option, to_option
 from graphport.cli.printing import announce
 
 
@@ -23,7 +22,7 @@ def _connections(ctx: click.Context, parameter: click.Parameter, given: Sequence
     return connections
 
 
-@click.command()
+@command
 @click.argument("first", type=PATH)
 @click.argument("second", type=PATH)
 @click.argument("dst", type=PATH)
@@ -41,8 +40,8 @@ def join(
     first: Path, second: Path, dst: Path, connect: dict[str, str], to: str | None, lower: bool, opset: int | None
 ) -> None:
     """Feed one model's outputs to another, and write the two as one."""
-    startup.import_onnx_ir()
+    from graphport.exporter import export
+
     to = destinations(first, second).model(dst, to)
     graph = gp.join(gp.load(first), gp.load(second), connect)
-    gp.save(graph, dst, to, lower, opset)
-    announce(dst, graph)
+    announce(export(graph, dst, to, lower, opset))

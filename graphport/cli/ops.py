@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import click
-
-from graphport.cli.options import (
-    json_option,
-)
+from graphport.cli.options import command, json_option
 from graphport.cli.printing import say
 
 
-@click.command()
+@command
 @json_option
 def ops(as_json: bool) -> None:
     """List the ops that graphport knows."""

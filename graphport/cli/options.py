@@ -6,20 +6,39 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
 import graphport as gp
 from graphport import atomic, formats, sources, startup
+from graphport.cli.numbers import COUNT, POSITIVE_COUNT
 from graphport.destinations import Destinations
 
-Part = dict[str, Any]  # the keywords of `load` that choose a part of a model
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-POSITIVE = click.IntRange(min=1)
 
 # A comma ends a name, unless it is in a shape (`x[1,224]`) or in the order of a transposed tensor's axes (`x@0,2,1`).
 _NAME = re.compile(r"(?:\[[^\]]*\]|@\d(?:,\d\b)+|[^,])+")
+
+
+class Part(TypedDict):
+    """The keywords of `load` that choose a part of a model."""
+
+    inputs: list[str] | None
+    outputs: list[str] | None
+    shapes: dict[str, Sequence[int | str | None]]
+    signature: str | None
+    tag: str | None
+    format: str | None
+
+
+class _Command(click.Command):
+    def invoke(self, ctx: click.Context) -> object:
+        startup.import_onnx_ir()  # only now, since `--help` has no use for it
+        return super().invoke(ctx)
+
+
+command = click.command(cls=_Command)
 
 
 class _Path(click.ParamType):
@@ -53,21 +72,20 @@ def names_option(*declarations: str, help: str) -> Decorator:
     return click.option(*declarations, metavar="A,B", multiple=True, callback=split, help=help)
 
 
-def _shapes(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
-    startup.import_onnx_ir()  # every command that reads a model comes here first, and `--help` does not
+def _shapes(given: Sequence[str]) -> dict[str, Sequence[int | str | None]]:
     from graphport.importer.selection import parse_sizes
 
     if not all("=" in text for text in given):
-        raise click.BadParameter("write it as NAME=1,?,224")
+        raise click.BadParameter("write it as NAME=1,?,224", param_hint="'--shape'")
     try:
         pairs = [text.rsplit("=", 1) for text in given]
         return {name.strip(): parse_sizes(sizes) for name, sizes in pairs}
     except gp.InvalidInput as error:
-        raise click.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error), param_hint="'--shape'") from None
 
 
-def reads_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options that pick a part of a model. The command gets them as `part`, the keywords of `load`."""
+def reads_model(run: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that pick a part of a model. The command gets them as `part`."""
 
     @names_option("--inputs", help="Start at these tensors. NAME:0[1,224,224,3] gives a shape too.")
     @names_option("--outputs", help="End at these tensors, which may be inner ones.")
@@ -76,7 +94,6 @@ def reads_model(command: Callable[..., None]) -> Callable[..., None]:
         "shapes",
         metavar="NAME=1,?,224",
         multiple=True,
-        callback=_shapes,
         help="Fix an input's shape, or free its batch size with ?.",
     )
     @click.option(
@@ -86,29 +103,24 @@ def reads_model(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--from", "format", type=click.Choice(formats.READABLE), help="The format, if the name does not tell it."
     )
-    @functools.wraps(command)
+    @functools.wraps(run)
     def with_part(**options: Any) -> None:
-        part = {key: options.pop(key) for key in ("inputs", "outputs", "shapes", "signature", "tag", "format")}
-        command(part=part, **options)
+        part = {key: options.pop(key) for key in Part.__annotations__}
+        part["shapes"] = _shapes(part["shapes"])
+        run(part=part, **options)
 
     return with_part
 
 
 to_option = click.option(
-    "--to", type=click.Choice(formats.WRITABLE), help="The format to write, if the name does not tell it."
+    "--to",
+    type=click.Choice(formats.WRITABLE),
+    help="The format to write, if the name does not tell it. A SavedModel needs this.",
 )
 lower_option = click.option("--lower", is_flag=True, help="Rewrite backprop ops into standard ops.")
-opset_option = click.option("--opset", type=int, help="The ONNX opset to write, from 13 up.")
+opset_option = click.option("--opset", type=int, metavar="N", help="The ONNX opset to write, from 13 up.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-threads_option = click.option("--threads", type=POSITIVE, help="How many threads to use.  [default: the usable cores]")
-seed_option = click.option(
-    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds what is random."
+threads_option = click.option(
+    "--threads", type=POSITIVE_COUNT, help="How many threads to use.  [default: the usable cores]"
 )
-data_option = click.option(
-    "-i",
-    "--input",
-    "data",
-    metavar="DATA",
-    multiple=True,
-    help="FILE.npz, FILE.csv, images, NAME=FILE.npy or NAME=[[1,2],[3,4]].",
-)
+seed_option = click.option("--seed", type=COUNT, default=0, show_default=True, help="Seeds what is random.")

@@ -6,11 +6,14 @@ import contextlib
 import os
 import re
 import sys
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 import graphport as gp
+
+if TYPE_CHECKING:
+    from graphport.exporter import Written
 
 _LISTED_PORTS = 20
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -31,12 +34,12 @@ def say(text: str, *, err: bool = False) -> None:
         raise gp.WriteFailed(f"Cannot write to the standard output: {error.strerror}") from None
 
 
-def announce(path: Path, graph: gp.Graph) -> None:
-    lines = [f"in   {port}" for port in graph.inputs]
-    lines += [f"out  {port}" for port in graph.outputs]
+def announce(model: Written) -> None:
+    lines = [f"in   {port}" for port in model.inputs]
+    lines += [f"out  {port}" for port in model.outputs]
     if len(lines) > _LISTED_PORTS:
         lines[_LISTED_PORTS:] = [f"and {len(lines) - _LISTED_PORTS} more"]
-    say("\n  ".join([f"Wrote {path}", *lines]))
+    say("\n  ".join([f"Wrote {model.path}", *lines]))
 
 
 def drop_unwritten() -> None:

@@ -10,12 +10,11 @@ import click
 
 import graphport as gp
 from graphport import startup
-from graphport.cli.data import prepares_data
-from graphport.cli.options import PATH, POSITIVE, destinations, reads_model, seed_option, threads_option, to_option
+from graphport.cli.data import Preparing, prepares_data
+from graphport.cli.numbers import COUNT, NON_NEGATIVE, POSITIVE, POSITIVE_COUNT
+from graphport.cli.options import PATH, Part, command, destinations, reads_model, seed_option, threads_option, to_option
 from graphport.cli.printing import announce, say
 
-_NON_NEGATIVE = click.FloatRange(min=0)
-_ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
 _FOR_FIT = ("epochs", "batch_size", "schedule", "warmup", "patience", "history", "checkpoint")
 
 
@@ -35,7 +34,7 @@ def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | N
         raise click.BadParameter("write balanced, or a number for each class, such as 1,2.5,1") from None
 
 
-@click.command()
+@command
 @click.argument("src", type=PATH)
 @click.argument("dst", type=PATH)
 @reads_model
@@ -50,38 +49,56 @@ def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | N
 @prepares_data
 @click.option("--validation", metavar="DATA", multiple=True, help="Data to report on after each epoch.")
 @click.option("--validation-split", type=float, metavar="FRACTION", help="Hold out this share of the data for that.")
-@click.option("--new-head", type=POSITIVE, metavar="N", help="Put on a fresh classifier of N classes.")
+@click.option("--new-head", type=POSITIVE_COUNT, help="Put on a fresh classifier of N classes.")
 @click.option("--trainable", metavar="GLOB", multiple=True, help="Train only these weights or nodes.  [default: all]")
-@click.option("--lora", type=POSITIVE, metavar="RANK", help="Train adapters on the products, and merge them in.")
-@click.option("--lora-alpha", type=_ABOVE_ZERO, help="Scale the adapters by this over the rank.  [default: the rank]")
+@click.option("--lora", type=POSITIVE_COUNT, metavar="RANK", help="Train adapters on the products, and merge them in.")
+@click.option("--lora-alpha", type=POSITIVE, help="Scale the adapters by this over the rank.  [default: the rank]")
 @click.option("--train-mode/--no-train-mode", default=None, help="Dropout and batch statistics.  [default: on]")
 @click.option(
     "--loss",
     metavar="NAME",
     default="cross_entropy",
     show_default=True,
-    help="Or mse, binary_cross_entropy, an output.",
+    help="cross_entropy, binary_cross_entropy, mse, or the output that is the loss.",
 )
 @click.option(
-    "--of", "output", metavar="OUTPUT", help="The output that the loss is for.  [default: the only float one]"
+    "--of", "output", metavar="OUTPUT", help="The output that the loss is for.  [default: the only float output]"
 )
-@click.option("--class-axis", type=int, help="The axis of the classes.  [default: that of the last layer's features]")
+@click.option(
+    "--class-axis", type=int, metavar="N", help="The axis of the classes.  [default: that of the last layer's features]"
+)
 @click.option("--class-weight", metavar="balanced|W,W,...", callback=_class_weight, help="How much each class counts.")
-@click.option("--label-smoothing", type=_NON_NEGATIVE, default=0.0, help="Spread this share of a label over all.")
-@click.option("--ignore-label", type=int, default=-100, show_default=True, help="The label that counts for nothing.")
+@click.option("--label-smoothing", type=NON_NEGATIVE, default=0.0, help="Spread this share of a label over all.")
 @click.option(
-    "--optimizer", metavar="NAME", default="adamw", show_default=True, callback=_optimizer, help="Or adam, sgd."
+    "--ignore-label", type=int, metavar="N", default=-100, show_default=True, help="The label that counts for nothing."
 )
-@click.option("--lr", type=_NON_NEGATIVE, help="The learning rate.  [default: one that suits what is trained]")
-@click.option("--momentum", type=_NON_NEGATIVE, help="For sgd.  [default: 0]")
-@click.option("--weight-decay", type=_NON_NEGATIVE, help="[default: 0.01 for adamw, otherwise 0]")
-@click.option("--schedule", type=click.Choice(["constant", "linear", "cosine"]), default="constant", show_default=True)
-@click.option("--warmup", type=click.IntRange(min=0), default=0, metavar="STEPS", help="Raise the rate from 0 first.")
-@click.option("--clip-norm", type=_ABOVE_ZERO, help="Scale the gradients down to this norm.")
-@click.option("--accumulate", type=POSITIVE, default=1, metavar="N", help="Update once in N batches.")
-@click.option("--epochs", type=POSITIVE, default=1, show_default=True)
-@click.option("--patience", type=POSITIVE, metavar="EPOCHS", help="Stop when validation stalls, and keep the best.")
-@click.option("--batch-size", type=POSITIVE, help="[default: 32, or the size that the model fixes]")
+@click.option(
+    "--optimizer", metavar="NAME", default="adamw", show_default=True, callback=_optimizer, help="adamw, adam or sgd."
+)
+@click.option("--lr", type=NON_NEGATIVE, help="The learning rate.  [default: one that suits what is trained]")
+@click.option("--momentum", type=NON_NEGATIVE, help="For sgd.  [default: 0]")
+@click.option(
+    "--weight-decay",
+    type=NON_NEGATIVE,
+    help="Shrink the weights by this share of the rate.  [default: 0.01 for adamw, otherwise 0]",
+)
+@click.option(
+    "--schedule",
+    type=click.Choice(["constant", "linear", "cosine"]),
+    default="constant",
+    show_default=True,
+    help="How the rate falls.",
+)
+@click.option("--warmup", type=COUNT, default=0, metavar="STEPS", help="Raise the rate from 0 first.")
+@click.option("--clip-norm", type=POSITIVE, help="Scale the gradients down to this norm.")
+@click.option("--accumulate", type=POSITIVE_COUNT, default=1, help="Update once in N batches.")
+@click.option("--epochs", type=POSITIVE_COUNT, default=1, show_default=True, help="Passes over the data.")
+@click.option(
+    "--patience", type=POSITIVE_COUNT, metavar="EPOCHS", help="Stop when validation stalls, and keep the best."
+)
+@click.option(
+    "--batch-size", type=POSITIVE_COUNT, help="Samples in a batch.  [default: 32, or the size that the model fixes]"
+)
 @click.option("--history", type=PATH, metavar="FILE", help="Write each epoch's figures as a line of JSON.")
 @click.option("--checkpoint", type=PATH, metavar="FILE", help="Save the run here as it goes, and go on from it.")
 @click.option("--export-step", type=PATH, metavar="STEP.onnx", help="Also write the whole step as a standard model.")
@@ -91,8 +108,8 @@ def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | N
 def train(
     src: Path,
     dst: Path,
-    part: dict[str, Any],
-    preparing: dict[str, Any],
+    part: Part,
+    preparing: Preparing,
     data: Sequence[str],
     target: str | None,
     validation: Sequence[str],
@@ -124,8 +141,8 @@ def train(
     job = Job(trainer, preparation, target)
     samples = job.read(data)
     held_out = job.read(validation) if validation else validation_split
-    tuned = job.fit_and_save(samples, dst, to, validation=held_out, seed=options["seed"], report=_report, **run)
-    announce(dst, tuned)
+    written = job.fit_and_save(samples, dst, to, validation=held_out, seed=options["seed"], report=_report, **run)
+    announce(written)
     if export_step is not None:
         gp.save(trainer.step_graph(), export_step)
         say(f"Wrote {export_step}")

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
 import graphport as gp
 from graphport import formats
-from graphport.cli.options import (
-    PATH,
-    json_option,
-    lower_option,
-    opset_option,
-    reads_model,
-)
+from graphport.cli.options import PATH, Part, command, json_option, lower_option, opset_option, reads_model
 from graphport.cli.printing import say
 
 
-@click.command()
+@command
 @click.argument("model", type=PATH)
 @reads_model
 @click.option("--to", type=click.Choice(formats.WRITABLE), help="Check that it would convert to this format.")
 @lower_option
 @opset_option
 @json_option
-def validate(model: Path, part: dict[str, Any], to: str | None, lower: bool, opset: int | None, as_json: bool) -> None:
+def validate(model: Path, part: Part, to: str | None, lower: bool, opset: int | None, as_json: bool) -> None:
     """List everything in the way of running or converting a model."""
     from graphport.diagnostics import text
 

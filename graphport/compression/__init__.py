@@ -22,9 +22,11 @@ from graphport.compression.int4 import Int4
 from graphport.compression.method import Method
 from graphport.compression.static import Static
 from graphport.compression.trial import Trial
+from graphport.diagnostics.text import size
 from graphport.errors import InvalidInput, Unsupported, naming_file
 from graphport.ir import Graph, values
 from graphport.ir.graph import require_graph
+from graphport.ir.metadata import COMPRESSION
 from graphport.passes.dequantize import quantized_advice
 from graphport.passes.pipelines import for_compression
 from graphport.runtime.session import Session
@@ -46,7 +48,7 @@ class Report:
         worst = sorted(self.errors.items(), key=lambda entry: -entry[1])[:3]
         errors = ", ".join(f"{error:.2g} in {name!r}" for name, error in worst)
         return (
-            f"Size of the weights: {_size(self.bytes_before)} before, {_size(self.bytes_after)} after{kept}\n"
+            f"Size of the weights: {size(self.bytes_before)} before, {size(self.bytes_after)} after{kept}\n"
             f"Error (relative RMS) on {self.data}: {errors}"
         )
 
@@ -91,6 +93,7 @@ def compress(
             exact = _enough_to_stay_under(max_error, method, exact, trial)
         smaller = method.build(exact)
         errors = trial.errors(Session(smaller))
+    smaller.model.graph.meta[COMPRESSION] = mode
     report = Report(_bytes(graph), _bytes(smaller), errors, data.description, len(method.parts), len(exact))
     return smaller.free_when_dropped(), report
 
@@ -140,7 +143,3 @@ def _bytes(graph: Graph) -> int:
         tensors += [value.const_value for value in body.initializers.values()]
         tensors += [node.attributes.get_tensor("value") for node in body if node.op_type == "Constant"]
     return sum(tensor.nbytes for tensor in tensors if tensor is not None and not tensor.dtype.is_string())
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

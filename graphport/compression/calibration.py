@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,27 +58,42 @@ class Spread:
         return replace(self, low=low, high=self.high.max(keepdims=True), samples=self.samples.reshape(-1, 1))
 
 
-@dataclass
 class Moments:
     """Sums over rows of a layer's input, from which its mean and covariance follow."""
 
-    count: int = 0
-    total: Array = field(default_factory=lambda: np.zeros((), np.float32))  # [groups, inputs]
-    products: dict[range, Array] = field(default_factory=dict)  # for each block of inputs, [groups, block, block]
+    def __init__(self) -> None:
+        self.blocks: list[range] = []  # of the inputs
+        self._count = 0
+        self._total: Array = np.zeros((), np.float32)  # [groups, inputs]
+        self._products: dict[range, Array] = {}  # for each block, [groups, block, block]
+        self._pending: list[Array] = []  # rows that are not in the products yet
 
     def add(self, rows: Array) -> None:
-        self.count += rows.shape[1]
-        self.total = self.total + rows.sum(1)
-        for block in _blocks(rows.shape[2]):
-            part = np.ascontiguousarray(rows[:, :, block.start : block.stop])
-            self.products[block] = self.products.get(block, 0) + part.swapaxes(1, 2) @ part
+        """[groups, rows, inputs]. They wait to fill a square, since a product of a few rows is mostly copying."""
+        self.blocks = _blocks(rows.shape[2])
+        self._count += rows.shape[1]
+        self._total = self._total + rows.sum(1)
+        self._pending.append(rows)
+        if sum(each.shape[1] for each in self._pending) >= len(self.blocks[0]):
+            self._multiply_pending()
+
+    def _multiply_pending(self) -> None:
+        if not self._pending:
+            return
+        for block in self.blocks:
+            part = np.concatenate([rows[:, :, block.start : block.stop] for rows in self._pending], 1)
+            product = part.swapaxes(1, 2) @ part
+            product += self._products.get(block, 0)
+            self._products[block] = product
+        self._pending.clear()
 
     @property
     def mean(self) -> Array:
-        return self.total / max(self.count, 1)
+        return self._total / max(self._count, 1)
 
     def second(self, block: range, *, centered: bool) -> Array:
-        moments = self.products[block] / max(self.count, 1)
+        self._multiply_pending()
+        moments = self._products[block] / max(self._count, 1)
         if not centered:
             return moments
         mean = self.mean[:, block.start : block.stop]

@@ -78,7 +78,7 @@ def round_weights(matrices: Array, grid: Grid, moments: Moments, gains: Array | 
     scale, zero = grid.by_row(matrices.shape[1])
     levels = np.empty_like(matrices)
     error = 0.0
-    for block in moments.products:
+    for block in moments.blocks:
         rows = slice(block.start, block.stop)
         second = moments.second(block, centered=has_bias) * np.outer(gains[rows], gains[rows])
         levels[:, rows] = _compensated(matrices[:, rows] / scale[:, rows], scale[:, rows], zero[:, rows], second, grid)
@@ -95,10 +95,10 @@ def round_weights(matrices: Array, grid: Grid, moments: Moments, gains: Array | 
 def _compensated(steps: Array, scale: Array, zero: Array, second: Array, grid: Grid) -> Array:
     """`steps` are the weights in units of their scales. The strongest inputs go first, while most can still help."""
     order = np.argsort(-np.einsum("gii->i", second), kind="stable")
-    feedback = _feedback(second[:, order][:, :, order])
-    scale = scale[:, order]
-    zero = zero[:, order]
-    wanted = steps[:, order]
+    feedback = _feedback(second.take(order, 1).take(order, 2))
+    scale = scale.take(order, 1)  # which leaves each row contiguous, as indexing does not
+    zero = zero.take(order, 1)
+    wanted = steps.take(order, 1)
     levels = np.empty_like(wanted)
     lost = np.zeros_like(wanted)
     for start in range(0, len(order), _CHUNK):

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphport import atomic
 from graphport.datasets import images
-from graphport.errors import InvalidInput, naming_file
+from graphport.errors import InvalidInput, naming_file, reading
 from graphport.ir import Array, Graph, Port, values
 from graphport.ir.own import own
 from graphport.maths.image_files import decode_image, decode_jpeg
@@ -30,8 +30,10 @@ def read_encoded(spec: str, graph: Graph) -> dict[str, Array] | None:
     is_records = path.suffix.lower() in _RECORD_SUFFIXES
     if not is_records and not (_decodes_images(graph) and (images.is_image(path) or _is_folder(path))):
         return None
-    strings = [port for port in graph.inputs if port.dtype == values.STRING]
-    ports = {port.name: port for port in (record_ports(graph) if is_records else ()) or strings}
+    fitting = [port for port in graph.inputs if port.dtype == values.STRING]
+    if is_records:
+        fitting = record_ports(graph) or fitting
+    ports = {port.name: port for port in fitting}
     if equals:
         port = ports.get(name.strip()) or ports.get(f"{name.strip()}:0")
     elif len(ports) > 1:
@@ -58,10 +60,8 @@ def _is_folder(path: Path) -> bool:
 
 
 def _contents(path: Path, is_records: bool) -> list[bytes]:
-    with naming_file(path):
-        try:
-            if is_records:
-                return read_records(path.read_bytes())
-            return [file.read_bytes() for file in (images.images_in(path) if path.is_dir() else [path])]
-        except OSError as error:
-            raise InvalidInput(f"Cannot read the data: {error.strerror or error}") from None
+    with reading(path):
+        if is_records:
+            return read_records(path.read_bytes())
+        files = images.images_in(path) if path.is_dir() else [path]
+        return [file.read_bytes() for file in files]

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport import sources
 from graphport.datasets.columns import Lazy
-from graphport.errors import InvalidInput, naming_file
+from graphport.errors import InvalidInput, naming_file, reading
 from graphport.ir import Array, Port
 
 FORMATS = {
@@ -86,7 +86,8 @@ class Images(Lazy):
     def __init__(self, paths: Sequence[Path], port: Port, size: int | None, normalize: str | None) -> None:
         assert port.dtype is not None
         self.paths = paths
-        self._layout = layout = Layout.of(port, size)
+        layout = Layout.of(port, size)
+        self._layout = layout
         self._normalization = None if normalize is None else Normalization.parse(normalize)
         if self._normalization is not None:
             if port.dtype.kind in "iu":
@@ -129,10 +130,8 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def visible(folder: Path) -> list[Path]:
-    try:
+    with reading(folder, "folder"):
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    except OSError as error:
-        raise InvalidInput(f"Cannot read the folder {folder}: {error.strerror or error}") from None
 
 
 def _decoded(path: Path, layout: Layout) -> Array:
@@ -142,14 +141,15 @@ def _decoded(path: Path, layout: Layout) -> Array:
     with naming_file(path), warnings.catch_warnings(action="ignore"):
         try:
             # Only these formats, since Pillow hands some others to outside programs.
-            image = Image.open(io.BytesIO(sources.read(path)), formats=sorted(set(FORMATS.values())))
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # 16 bits, which Pillow would clip to 8
-                upright = Image.fromarray(np.rint(np.asarray(upright) / 257).clip(0, 255).astype(np.uint8))
-            if upright.mode == "F":
+            image: Image.Image = Image.open(io.BytesIO(sources.read(path)), formats=sorted(set(FORMATS.values())))
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I"):  # 16 bits, which Pillow would clip to 8
+                image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+            if image.mode == "F":
                 raise InvalidInput("The image holds floats, whose range is unknown; save it as a .npy file")
-            converted = upright.convert(_MODES[layout.channels])
-            resized = converted.resize((layout.width, layout.height), Image.Resampling.BILINEAR)
+            if image.mode != _MODES[layout.channels]:
+                image = image.convert(_MODES[layout.channels])
+            resized = image.resize((layout.width, layout.height), Image.Resampling.BILINEAR)
         except Image.UnidentifiedImageError:
             raise InvalidInput("This is not an image, or it is damaged") from None
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

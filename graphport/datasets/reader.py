@@ -17,7 +17,7 @@ from graphport.datasets.columns import Column
 from graphport.datasets.numerals import is_number
 from graphport.datasets.table import Table, listed, read_table
 from graphport.datasets.text import Text, tokenized
-from graphport.errors import InvalidInput, naming_file
+from graphport.errors import InvalidInput, naming_file, reading
 from graphport.ir import Array, Graph, Port, dims, values
 from graphport.ir.metadata import PREPARATION
 
@@ -154,7 +154,9 @@ class Reader:
             with_numbers = [name for name in left if any(map(is_number, table.texts(name)))]
             return with_numbers if len(with_numbers) == _width(port) else left
         named = table.find("text")
-        return [named] if named in left and named else [name for name in left if not table.is_numeric(name)]
+        if named is not None and named in left:
+            return [named]
+        return [name for name in left if not table.is_numeric(name)]
 
     def _from_columns(self, table: Table, columns: list[str], ports: list[Port], folder: Path) -> dict[str, Column]:
         """The inputs that no column is named after."""
@@ -201,11 +203,9 @@ def _stored(graph: Graph) -> Preparation:
 
 
 def _read_tokenizer(path: Path) -> str:
-    with naming_file(path):
+    with reading(path, "tokenizer"):
         try:
             return json.dumps(json.loads(bytes(sources.read(path))), ensure_ascii=False, separators=(",", ":"))
-        except OSError as error:
-            raise InvalidInput(f"Cannot read the tokenizer: {error.strerror or error}") from None
         except (ValueError, RecursionError):
             raise InvalidInput("The tokenizer is not JSON; give a tokenizer.json of Hugging Face's") from None
 

@@ -32,6 +32,12 @@ def predicted_labels(results: Mapping[str, Array], labels: Sequence[str] | None)
     return None
 
 
+def with_labels(results: Mapping[str, Array], labels: Sequence[str] | None) -> Mapping[str, Array]:
+    """The results, and the likeliest labels as one more if there are any."""
+    predicted = predicted_labels(results, labels)
+    return results if predicted is None else {**results, "predicted label": np.array(predicted, object)}
+
+
 def write_csv(
     path: Path, batches: Iterable[Mapping[str, Array]], labels: Sequence[str] | None, files: Sequence[Path] | None
 ) -> list[Port]:
@@ -46,7 +52,8 @@ def write_csv(
             columns = list[tuple[str, Sequence[object]]]()
             if files is not None and len(files) >= count + size:
                 columns.append(("file", files[count : count + size]))
-            if (predicted := predicted_labels(results, labels)) is not None:
+            predicted = predicted_labels(results, labels)
+            if predicted is not None:
                 columns.append(("label", predicted))
             for name, array in results.items():
                 columns += _columns(name, array, labels)

@@ -6,7 +6,6 @@ import contextlib
 import csv
 import io
 import itertools
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +17,14 @@ import numpy as np
 
 from graphport import sources
 from graphport.datasets import numerals
-from graphport.errors import InvalidInput, abridged
+from graphport.errors import InvalidInput, abridged, reading
 from graphport.ir import Array
 
 _DELIMITERS = "\t;|,"  # the comma is last, since it may also be the decimal mark
 _SAMPLED_ROWS = 200
+_SAMPLED_CHARACTERS = 1 << 22
 _SHOWN = 12
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789+-eE")
 
 
 class _Row(NamedTuple):
@@ -63,10 +64,12 @@ class Table:
     def numbers(self, name: str) -> Array:
         """As int64 if all are written as whole numbers, and otherwise as float64."""
         cells = self.texts(name)
-        joined = "".join(cells)
-        if re.fullmatch(r"[-+0-9.eE]*", joined) and ("." not in joined or self._notation is numerals.POINT):
-            with contextlib.suppress(ValueError):  # the slower way below names the cell
+        marks = set("".join(cells).translate(_WITHOUT_DIGITS))
+        with contextlib.suppress(ValueError):  # the slower way below names the cell
+            if not marks or (marks == {"."} and self._notation is numerals.POINT):
                 return _parsed(cells)
+            if marks == {","} and self._notation is numerals.COMMA:
+                return _parsed([cell.replace(",", ".") for cell in cells])
         return _parsed([self._plain(cell, name, line) for cell, line in zip(cells, self.lines)])
 
     def _plain(self, cell: str, name: str, line: int) -> str:
@@ -96,12 +99,11 @@ class Table:
 def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     """`expected` holds names that the header may have, which tell it from a title above it."""
     try:
-        text = str(sources.read(path), "utf-8-sig")
-    except OSError as error:
-        raise InvalidInput(f"Cannot read the data: {error.strerror or error}") from None
+        with reading(path):
+            text = str(sources.read(path), "utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInput('The table is not in UTF-8. In a spreadsheet, save it as "CSV UTF-8"') from None
-    delimiter = _delimiter(text)
+    delimiter = _delimiter(text[:_SAMPLED_CHARACTERS])
     rows = [row for row in _rows(text, delimiter, strict=True) if not row.cells[0].startswith("sep=")]
     if not rows:
         raise InvalidInput("The table is empty")
@@ -113,17 +115,26 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     if not body:
         raise InvalidInput("The table has no rows below its header")
     width = _width(header)
-    for row in body:
-        if _width(row) > width:
-            raise InvalidInput(
-                f"Line {row.line} has {_width(row)} cells, and the header {width}. "
-                f"A cell that holds {delimiter!r} must be in double quotes"
-            )
-    columns = itertools.zip_longest(*(row.cells[:width] for row in (header, *body)), fillvalue="")
-    # A column without a name is a margin, or the row numbers that pandas and R write.
-    named = [column for column in columns if column[0] and not column[0].startswith("Unnamed: ")]
-    lines = [row.line for row in body]
-    return Table([column[0] for column in named], [column[1:] for column in named], lines, delimiter)
+    cells = list(itertools.chain.from_iterable(_of_width(row, width, delimiter) for row in body))
+    names = []
+    columns: list[Sequence[str]] = []
+    for position, name in enumerate(header.cells[:width]):
+        if name and not name.startswith("Unnamed: "):  # or it is a margin, or the row numbers of pandas or R
+            names.append(name)
+            columns.append(cells[position::width])
+    return Table(names, columns, [row.line for row in body], delimiter)
+
+
+def _of_width(row: _Row, width: int, delimiter: str) -> list[str]:
+    """The row's cells, with empty ones added or dropped at its end."""
+    if len(row.cells) <= width:
+        return row.cells + [""] * (width - len(row.cells))
+    if _width(row) > width:
+        raise InvalidInput(
+            f"Line {row.line} has {_width(row)} cells, and the header {width}. "
+            f"A cell that holds {delimiter!r} must be in double quotes"
+        )
+    return row.cells[:width]
 
 
 def listed(names: Sequence[str]) -> str:
@@ -136,7 +147,7 @@ def _rows(text: str, delimiter: str, strict: bool) -> Iterator[_Row]:
     line = 1
     try:
         for cells in reader:
-            stripped = [cell.strip() for cell in cells]
+            stripped = list(map(str.strip, cells))
             if any(stripped):
                 yield _Row(line, stripped)
             line = reader.line_num + 1
@@ -179,6 +190,6 @@ def _width(row: _Row) -> int:
 
 def _parsed(numerals: Sequence[str]) -> Array:
     try:
-        return np.array([int(numeral) for numeral in numerals], np.int64)
+        return np.fromiter(map(int, numerals), np.int64)
     except (ValueError, OverflowError):
-        return np.array([float(numeral) for numeral in numerals])
+        return np.fromiter(map(float, numerals), np.float64)

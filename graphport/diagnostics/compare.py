@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import onnx_ir as ir
 
-from graphport import arrays, formats
 from graphport.diagnostics.difference import Difference, Tolerance, difference
-from graphport.diagnostics.divergence import Divergence, first_divergence, traced
+from graphport.diagnostics.divergence import Divergence, altered_once_folded, first_divergence, traced
 from graphport.diagnostics.layers import LayerError, is_lossy, worst_layers
+from graphport.diagnostics.matching import in_layouts_of, pair, random_nodes, seeded
 from graphport.diagnostics.reference import TensorFlow
 from graphport.diagnostics.samples import fill_in, owning_up
 from graphport.errors import InvalidInput, Unsupported, naming_file
-from graphport.importer import Source, identify, load
-from graphport.ir import Array, Graph, values
+from graphport.importer import Source, load
+from graphport.ir import Array, Graph
 from graphport.runtime.feeds import Feeds
 from graphport.runtime.session import Session
 
 RTOL = 1e-3
 ATOL = 1e-4
 
+_log = logging.getLogger("graphport")
 
 Results = dict[str, Array]
 
@@ -68,17 +66,17 @@ def compare(
     Inputs and outputs are paired by name, and those that remain by position. `max_error` judges each output by its
     relative RMS error, as suits a lossy model, rather than value by value. `reference` runs in place of `model`.
     """
-    first = _seeded(model, seed)
+    first = seeded(_as_graph(model), seed)
     feeds = feeds or {}
     tolerance = Tolerance(rtol, atol, max_error)
     if isinstance(other, Mapping):
         return _against_saved(first, other, feeds, reference, tolerance)
 
-    second = _seeded(other, seed)
+    second = in_layouts_of(first, seeded(_as_graph(other), seed))
     expected, actual = _run_both(first, second, feeds, seed, reference)
     unseen = {port.name for port in first.outputs} - set(expected.results)  # such as state, which TensorFlow keeps
     offered = [port.name for port in second.outputs if port.name not in unseen]
-    outputs = _pair(list(expected.results), offered, "outputs", partly=False)
+    outputs = pair(list(expected.results), offered, "outputs", partly=False)
     differences = [
         difference(ours, expected.results[ours], actual.results[theirs], tolerance) for ours, theirs in outputs.items()
     ]
@@ -91,15 +89,22 @@ def compare(
         return Comparison(differences, layers=_layers(expected, actual))
     if not failed:
         return Comparison(differences)
-    layers = _layers(expected, actual) if is_lossy(second) else []
+    layers = []
+    if is_lossy(second):
+        _log.info("The second model is lossy, so it cannot agree value by value; --max-error E judges its RMS error")
+        layers = _layers(expected, actual)
     return Comparison(differences, _divergence(expected, actual, failed, reference), layers)
+
+
+def _as_graph(model: Source | Graph) -> Graph:
+    return model if isinstance(model, Graph) else load(model)
 
 
 def _run_both(
     first: Graph, second: Graph, feeds: Mapping[str, Array], seed: int, reference: TensorFlow | None
 ) -> tuple[_Run, _Run]:
     fed = [str(value.name) for value in first.model.graph.inputs if not value.is_initializer() or value.name in feeds]
-    inputs = _pair([port.name for port in second.inputs], fed, "inputs", partly=True)
+    inputs = pair([port.name for port in second.inputs], fed, "inputs", partly=True)
     with naming_file(first.source):
         filled = fill_in(first, feeds, seed, {inputs[port.name]: port for port in second.inputs})
     with owning_up(feeds, filled):
@@ -123,7 +128,7 @@ def _divergence(
     wanted = dict(expected.results)
     with contextlib.suppress(Unsupported):  # TensorFlow cannot lay open every model, such as one with tables
         if reference is None:
-            wanted |= traced(expected.graph, expected.feeds, None)[1]
+            wanted |= traced(expected.graph, expected.feeds)[1]
         else:
             wanted |= reference.trace(expected.feeds, list(expected.results))
     wanted |= {name: expected.results[found.name] for name, found in failed.items()}
@@ -131,14 +136,22 @@ def _divergence(
     # A fault may be fainter where it arises than at the outputs, but rounding must not count as one.
     largest = max(found.max_rel or 1 for found in failed.values())
     tolerance = float(np.clip(largest / 30, 3e-5, 1e-3))
-    graph, trace = traced(actual.graph, actual.feeds, None)
-    return first_divergence(tensors, graph, trace, list(failed), tolerance)
+    graph, trace = traced(actual.graph, actual.feeds)
+    found = first_divergence(tensors, graph, trace, list(failed), tolerance)
+    if found is None or not found.weights:
+        return found
+    return replace(found, weights=altered_once_folded(found.weights, expected.graph, actual.graph, tolerance))
 
 
 def _layers(expected: _Run, actual: _Run) -> list[LayerError]:
-    graph, wanted = traced(expected.graph, expected.feeds, None)
-    _, found = traced(actual.graph, actual.feeds, None)
+    namesakes = _tensor_names(expected.graph) & _tensor_names(actual.graph)
+    graph, wanted = traced(expected.graph, expected.feeds, only=namesakes)
+    _, found = traced(actual.graph, actual.feeds, only=namesakes)
     return worst_layers(graph, wanted, found)
+
+
+def _tensor_names(graph: Graph) -> set[str | None]:
+    return {value.name for node in graph.nodes() for value in node.outputs}
 
 
 def _against_saved(
@@ -151,65 +164,17 @@ def _against_saved(
     if len(feeds) < len(graph.inputs):
         raise InvalidInput("Saved outputs need the inputs that they came from; give them all with -i")
     results = _run(graph, feeds, reference).results
-    pairs = _pair(list(saved), list(results), "outputs", partly=True)
+    pairs = pair(list(saved), list(results), "outputs", partly=True)
     comparison = Comparison([difference(ours, saved[key], results[ours], tolerance) for key, ours in pairs.items()])
     if not comparison.ok:
         _note_noise(graph)
     return comparison
 
 
-def is_data(path: Path) -> bool:
-    return path.suffix.lower() in (".npz", ".npy")
-
-
-def counterpart(path: Path, part: Mapping[str, Any]) -> Graph | dict[str, Array]:
-    """What to compare against: saved outputs, or a model, cut like the first as far as it has the same names."""
-    if is_data(path):
-        return arrays.loaded(
-            arrays.in_file(path) if path.suffix.lower() == ".npz" else {path.stem: arrays.Stored(path)}
-        )
-    keys = ["inputs", "outputs", "shapes"]
-    if formats.FORMATS[identify(path)].has_signatures:
-        keys += ["signature", "tag"]
-    with contextlib.suppress(InvalidInput):  # it may have been converted from that very part, under other names
-        return load(path, **{key: part[key] for key in keys})
-    return load(path)
-
-
-def _seeded(model: Source | Graph, seed: int) -> Graph:
-    """The model with a seed on each random node that lacks one, by its place, so that two models draw alike."""
-    graph = model if isinstance(model, Graph) else load(model)
-    graph = graph.copy() if _drawing(graph) else graph
-    for place, node in enumerate(_drawing(graph)):
-        number = (seed * 1000 + place) % 2**24  # which a float32 holds
-        attribute = ir.AttrInt64("seed", number) if node.op_type == "Dropout" else ir.AttrFloat32("seed", float(number))
-        node.attributes.setdefault("seed", attribute)
-    return graph
-
-
-def _drawing(graph: Graph) -> list[ir.Node]:
-    return [node for node in graph.nodes() if node.op_type in (*values.RANDOM, "Dropout") and values.is_random(node)]
-
-
 def _note_noise(graph: Graph) -> None:
-    if nodes := _drawing(graph):
-        logging.getLogger("graphport").info(
+    if nodes := random_nodes(graph):
+        _log.info(
             "The model draws random numbers, first at %s node %r, which alone may explain the difference",
             nodes[0].op_type,
             nodes[0].name or nodes[0].outputs[0].name,
         )
-
-
-def _pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: bool) -> dict[str, str]:
-    """Map each wanted name to an offered one. With `partly`, offered names may be left over."""
-    spellings = {name.removesuffix(":0"): name for name in offered} | {name: name for name in offered}
-    pairs = {}
-    for name in wanted:
-        if namesake := spellings.get(name) or spellings.get(name.removesuffix(":0")):
-            pairs[name] = namesake
-    unpaired = [name for name in wanted if name not in pairs]
-    spare = [name for name in offered if name not in pairs.values()]
-    if (len(unpaired) != len(spare) and (unpaired or not partly)) or (kind == "outputs" and not wanted):
-        raise InvalidInput(f"The {kind} do not pair up: {list(wanted)} and {list(offered)}; --{kind} picks among them")
-    pairs |= zip(unpaired, spare)
-    return {name: pairs[name] for name in wanted}

@@ -6,14 +6,16 @@ Tensors are paired by name where they can be. Converters rename, fuse and transp
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from graphport.diagnostics.difference import Difference, Tolerance, difference
+from graphport.errors import GraphportError
 from graphport.ir import Array, Graph, values
+from graphport.passes.pipelines import optimized
 from graphport.passes.prepare import inline_functions
 from graphport.runtime.session import Session
 
@@ -35,16 +37,16 @@ class Divergence:
     weights: list[str]  # those of the node's weights that differ too
 
 
-def traced(graph: Graph, feeds: Mapping[str, Array], threads: int | None) -> tuple[Graph, Trace]:
-    """Run the graph, keeping its weights and every tensor outside subgraphs."""
+def traced(graph: Graph, feeds: Mapping[str, Array], only: Container[str | None] | None = None) -> tuple[Graph, Trace]:
+    """Run the graph, keeping its weights and every tensor outside subgraphs, or `only` those with these names."""
     graph = graph.copy()
     inline_functions(graph)
     exposed = graph.copy()
     main = exposed.model.graph
     for node in main:
         inner = [value for value in node.outputs if value.name and value.uses() and not value.is_graph_output()]
-        main.outputs.extend(inner)
-    results = {**graph.weights, **feeds, **Session(exposed, threads).run(feeds)}
+        main.outputs.extend(value for value in inner if only is None or value.name in only)
+    results = {**graph.weights, **feeds, **Session(exposed).run(feeds)}
     return graph, {name: result for name, result in results.items() if isinstance(result, np.ndarray)}
 
 
@@ -75,10 +77,20 @@ def first_divergence(
         return None
     node, name = blamed
     counterpart = pairing.nearest(name)
-    weights = [str(v.name) for v in node.inputs if v and v.is_initializer() and pairing.is_altered(str(v.name))]
-    return Divergence(
-        str(node.name or name), node.op_type, name, counterpart, pairing.measure(name, counterpart), weights
-    )
+    weights = [str(value.name) for value in node.inputs if value is not None and value.is_initializer()]
+    altered = [weight for weight in weights if pairing.is_altered(weight)]
+    measured = pairing.measure(name, counterpart)
+    return Divergence(str(node.name or name), node.op_type, name, counterpart, measured, altered)
+
+
+def altered_once_folded(weights: list[str], first: Graph, second: Graph, tolerance: float) -> list[str]:
+    """Those of the weights that still differ when both models are optimized. Folding a batch norm changes a weight."""
+    try:
+        pairing = _Pairing(optimized(first).weights, optimized(second).weights, tolerance)
+    except GraphportError:
+        return weights
+    survivors = pairing.expected.keys() & pairing.actual.keys()
+    return [name for name in weights if name not in survivors or pairing.is_altered(name)]
 
 
 def _is_telling(array: Array) -> bool:
@@ -90,9 +102,8 @@ def _varying(main: ir.Graph) -> set[ir.Value]:
     """The tensors that depend on the inputs' values. Each converter has its own arithmetic on sizes and constants."""
     found = set(main.inputs)
     for node in main:
-        if values.is_random(node) or (
-            node.op_type not in ("Shape", "Size") and not found.isdisjoint(values.reads(node))
-        ):
+        reads_values = node.op_type not in ("Shape", "Size") and not found.isdisjoint(values.reads(node))
+        if reads_values or values.is_random(node):
             found.update(node.outputs)
     return found
 
@@ -112,20 +123,15 @@ class _Pairing:
     def agrees(self, name: str) -> bool:
         # Generated names such as "Add_3" can collide, so a namesake that differs is not the last word.
         array = self.actual[name]
-        if self.has_namesake(name) and any(self._close(view, array) for view in self._views(name, array)):
-            return True
-        if self.has_namesake(name) and (not _is_telling(array) or self.expected[name].shape == array.shape):
-            return False
-        return any(
-            self._close(view, array) for other in self._by_size[array.size] for view in self._views(other, array)
-        )
+        if self.has_namesake(name):
+            if self._matches(name, array):
+                return True
+            if not _is_telling(array) or self.expected[name].shape == array.shape:
+                return False
+        return any(self._matches(other, array) for other in self._by_size[array.size])
 
     def is_altered(self, name: str) -> bool:
-        return (
-            name in self.actual
-            and self.has_namesake(name)
-            and not any(self._close(view, self.actual[name]) for view in self._views(name, self.actual[name]))
-        )
+        return name in self.actual and self.has_namesake(name) and not self._matches(name, self.actual[name])
 
     def nearest(self, name: str) -> str | None:
         if self.has_namesake(name):
@@ -145,6 +151,9 @@ class _Pairing:
         view = min(self._views(counterpart, array), key=lambda view: _distance(view, array))
         tolerance = Tolerance(self.tolerance, self.tolerance * _scale(view))
         return difference(name, view.reshape(array.shape), array, tolerance)
+
+    def _matches(self, name: str, array: Array) -> bool:
+        return any(self._close(view, array) for view in self._views(name, array))
 
     def _views(self, name: str, like: Array) -> Iterator[Array]:
         return layouts(self.expected[name], like)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,14 +29,16 @@ def profile(graph: Graph, feeds: Mapping[str, Array], threads: int | None, provi
         session.run(feeds)
         session.run(feeds, seconds=steps)
         traces = [json.loads(Path(program.session.end_profiling()).read_bytes()) for program in session.programs]
-    seconds: Counter[tuple[str, str]] = Counter()
-    for op, node, duration in (event for trace in traces for event in _last_run(trace)):
-        seconds[op, node] += duration  # type: ignore[assignment]
+    seconds = defaultdict[tuple[str, str], float](float)
+    for trace in traces:
+        for op, node, duration in _last_run(trace):
+            seconds[op, node] += duration
     for label, duration in steps.items():
         op, _, node = label.partition(" ")
         if op != "onnxruntime":
-            seconds[op, node] += duration  # type: ignore[assignment]
-    return [Timing(op, node, duration) for (op, node), duration in seconds.most_common()]
+            seconds[op, node] += duration
+    timings = [Timing(op, node, duration) for (op, node), duration in seconds.items()]
+    return sorted(timings, key=lambda timing: -timing.seconds)
 
 
 def _last_run(trace: list[dict[str, Any]]) -> Iterator[tuple[str, str, float]]:

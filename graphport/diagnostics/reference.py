@@ -36,20 +36,13 @@ class TensorFlow:
             logging.getLogger(name).setLevel(logging.ERROR)
         self._tf = tf
         self._freeze = convert_variables_to_constants_v2
-        self._function = None
+        self._function: Any = None
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         with _reporting():
             if format == "savedmodel":
-                from graphport.importer.tensorflow.files import saved_model_file
-
-                tags = tag.split(",") if tag else None
-                self._model = tf.saved_model.load(str(saved_model_file(path).parent), tags)
-                keys = list(self._model.signatures)
-                default = keys[0] if len(keys) == 1 else "serving_default"
-                self._function = self._model.signatures[signature or default]
+                self._load_saved_model(path, signature, tag)
             elif format == "checkpoint":
-                with self._session.graph.as_default():
-                    tf.compat.v1.train.import_meta_graph(str(path)).restore(self._session, str(path.with_suffix("")))
+                self._restore_checkpoint(path)
             elif path.suffix.lower() == ".pbtxt":
                 self._import(text_format.Parse(path.read_text("utf-8-sig"), tf.compat.v1.GraphDef()))
             else:
@@ -73,6 +66,20 @@ class TensorFlow:
                 outputs = [tensor.name for tensor in frozen.outputs]
             tensors = {tensor.name: tensor for tensor in self._upstream(outputs, feeds)}
             return {name: np.asarray(array) for name, array in self._session.run(tensors, dict(feeds)).items()}
+
+    def _load_saved_model(self, path: Path, signature: str | None, tag: str | None) -> None:
+        from graphport.importer.tensorflow.files import saved_model_file
+
+        tags = tag.split(",") if tag else None
+        self._model = self._tf.saved_model.load(str(saved_model_file(path).parent), tags)  # it owns the variables
+        keys = list(self._model.signatures)
+        default = keys[0] if len(keys) == 1 else "serving_default"
+        self._function = self._model.signatures[signature or default]
+
+    def _restore_checkpoint(self, path: Path) -> None:
+        with self._session.graph.as_default():
+            saver = self._tf.compat.v1.train.import_meta_graph(str(path))
+            saver.restore(self._session, str(path.with_suffix("")))
 
     def _import(self, graph_def: Any) -> None:
         with self._session.graph.as_default():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -123,15 +123,16 @@ def outputs(results: Mapping[str, object]) -> str:
 
 def timings(found: Sequence[Timing]) -> str:
     total = sum(timing.seconds for timing in found) or 1
-    by_op = Counter[str]()
-    counts = Counter(t.op for t in found)
+    by_op = defaultdict[str, float](float)
     for timing in found:
-        by_op[timing.op] += timing.seconds  # type: ignore[assignment]
+        by_op[timing.op] += timing.seconds
+    counts = Counter(timing.op for timing in found)
 
     def cost(seconds: float) -> tuple[str, str]:
         return f"{seconds * 1e3:9.3f} ms", f"{seconds / total:6.1%}"
 
-    ops = table((*cost(seconds), op, f"× {counts[op]}") for op, seconds in by_op.most_common())
+    slowest_ops = sorted(by_op, key=by_op.__getitem__, reverse=True)
+    ops = table((*cost(by_op[op]), op, f"× {counts[op]}") for op in slowest_ops)
     nodes = table((*cost(timing.seconds), timing.op, timing.node) for timing in found[:_SLOWEST])
     return f"Time by op\n{ops}\n\nSlowest nodes\n{nodes}"
 

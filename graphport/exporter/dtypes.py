@@ -12,6 +12,7 @@ from graphport.ir import Tensor, values
 
 DType = np.dtype[np.generic]
 
+_INTEGERS: list[DType] = [np.dtype(np.int32), np.dtype(np.int64)]
 _BYTES = {
     ir.DataType.INT2: np.int8,
     ir.DataType.INT4: np.int8,
@@ -41,11 +42,10 @@ def wrapped_to_bits(x: Tensor, kind: ir.DataType) -> Tensor:
 def stand_in(dtype: DType, available: Collection[DType], ignores_sign: bool) -> DType | None:
     """`dtype` if it is available, or else one that holds all its values. With `ignores_sign`, all its bits will do."""
     candidates = [dtype]
-    if values.is_float(dtype):
-        candidates += [np.dtype(np.float32)] if dtype.itemsize < 4 else []
-    else:
-        integers: list[DType] = [np.dtype(np.int32), np.dtype(np.int64)]
-        fits = [wide for wide in integers if np.can_cast(dtype, wide)]
-        has_same_bits = [wide for wide in integers if dtype.kind == "u" and wide.itemsize == dtype.itemsize]
-        candidates += fits + has_same_bits if ignores_sign else fits
+    if not values.is_float(dtype):
+        candidates += [wide for wide in _INTEGERS if np.can_cast(dtype, wide)]
+    elif dtype.itemsize < 4:
+        candidates.append(np.dtype(np.float32))
+    if ignores_sign and dtype.kind == "u":
+        candidates += [signed for signed in _INTEGERS if signed.itemsize == dtype.itemsize]
     return next((candidate for candidate in candidates if candidate in available), None)

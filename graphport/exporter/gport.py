@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graphport import atomic
 from graphport.exporter import weights
-from graphport.exporter.request import Request, Writer
+from graphport.exporter.request import Request, Translation
 from graphport.ir import Graph
 from graphport.ir.proto import to_proto
 from graphport.passes.lower import lower_keeping_stops
@@ -15,12 +15,12 @@ from graphport.passes.opset import set_opset
 from graphport.schemas import gport
 
 
-def translate(graph: Graph, request: Request) -> Writer:
+def translate(graph: Graph, request: Request) -> Translation:
     if request.lower:
         lower_keeping_stops(graph)
     if request.opset is not None:
         set_opset(graph, request.opset)
-    return functools.partial(write, graph)
+    return Translation(functools.partial(write, graph))
 
 
 def write(graph: Graph, path: Path) -> None:

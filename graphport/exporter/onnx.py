@@ -14,7 +14,7 @@ import onnx
 from graphport import atomic, backend, progress
 from graphport.errors import InvalidModel, Unsupported, raise_all
 from graphport.exporter import weights
-from graphport.exporter.request import Request, Writer
+from graphport.exporter.request import Request, Translation
 from graphport.ir import Graph, dims, values
 from graphport.ir.analysis import analyze
 from graphport.ir.proto import Weights, to_proto, without_weights
@@ -99,8 +99,8 @@ class Model:
         return _field(graph, "initializer", len(head) + size) + head
 
 
-def translate(graph: Graph, request: Request) -> Writer:
-    return _model(graph, request.lower, request.opset).write
+def translate(graph: Graph, request: Request) -> Translation:
+    return Translation(_model(graph, request.lower, request.opset).write)
 
 
 def _model(graph: Graph, lowering: bool, opset: int | None) -> Model:

@@ -45,7 +45,7 @@ class Job:
             found |= new
         return found
 
-    def fit_and_save(self, data: Sources, path: Path, format: str, **options: Any) -> Graph:
+    def fit_and_save(self, data: Sources, path: Path, format: str, **options: Any) -> exporter.Written:
         """If the run diverges, the last good weights are written."""
         exporter.translate(self._tuned(), format)  # so that a model that cannot be written costs no training
         target = self._target or (self._usual_target if self._usual_target in data else None)
@@ -54,9 +54,7 @@ class Job:
         except Diverged as error:
             exporter.save(self._tuned(), path, format)
             raise Diverged(f"{error}. They are in {path}") from None
-        tuned = self._tuned()
-        exporter.save(tuned, path, format)
-        return tuned
+        return exporter.export(self._tuned(), path, format)
 
     def _read(self, path: Path, name: str | None) -> Sources:
         if is_dataset(path):

@@ -225,3 +225,34 @@ def test_images_are_prepared_as_the_options_say(run):
     np.savez("expected.npz", y=np.full((1, 16), 0.2, "f"))
     run("compare", "m.onnx", "expected.npz", "-i", "gray.png", "--normalize", "unit")
     assert "float32[1, 4, 4, 1]" in run("bench", "m.onnx", "-i", "gray.png", "--normalize", "unit").stdout
+
+
+def with_batch_norm(rng):
+    text = """g (float[n, 3, 6, 8] x) => (float[n, 4, 6, 8] y) {
+        c = Conv(x, kernel)  normal = BatchNormalization(c, gamma, beta, mean, variance)  y = Tanh(normal) }"""
+    statistics = {name: rng.uniform(1, 2, 4).astype("f") for name in ("gamma", "beta", "mean", "variance")}
+    return model(text, kernel=rng.normal(size=(4, 3, 1, 1)).astype("f"), **statistics)
+
+
+@pytest.mark.parametrize("altered", ["kernel", "beta"])
+def test_a_weight_that_was_only_folded_is_not_blamed(altered, run, rng):
+    run("convert", saved(with_batch_norm(rng), "m.onnx"), "folded.onnx", "--optimize")
+    folded = onnx.load("folded.onnx")
+    assert {tensor.name for tensor in folded.graph.initializer} == {"kernel", "beta"}
+    saved(scaled(folded, altered, 1.5), "bad.onnx")
+    assert first_divergence(run, "m.onnx", "bad.onnx")["weights"] == [altered]
+
+
+@pytest.mark.parametrize("models", [["m.onnx", "last.onnx"], ["last.onnx", "m.onnx"]])
+def test_channels_on_another_axis_are_moved(models, run, rng):
+    proto = with_batch_norm(rng)
+    layouts = ["--inputs-as-nhwc", "x", "--outputs-as-nhwc", "y"]
+    run("convert", saved(proto, "m.onnx"), "last.onnx", *layouts)
+    assert "The channels of 'x', 'y' are moved" in run("compare", *models).stderr
+    run("convert", saved(scaled(proto, "gamma", 1.5), "other.onnx"), "last.onnx", *layouts)
+    run("compare", *models, status=1)
+
+
+def test_a_lossy_model_is_pointed_to_max_error(run):
+    run("convert", saved(perceptron(), "m.onnx"), "small.onnx", "--quantize", "dynamic")
+    assert "--max-error" in run("compare", "m.onnx", "small.onnx", status=1).stderr

@@ -103,3 +103,8 @@ def test_random_inputs_keep_to_a_sum_of_dimensions(given, length, run):
     text = """g (float[n, new] x, float[n, "old + new"] mask, float[n, old] past) => (float[n, m] y) {
         all = Concat<axis = 1>(past, x) y = Mul(all, mask) }"""
     assert f", {length}]" in run("execute", saved(model(text), "m.onnx"), "--random", *given).stdout
+
+
+def test_missing_data_is_met_with_the_ways_to_give_it(run, x):
+    assert "Give it with -i, or make it up with --random" in run("execute", "m.onnx", status=1).stderr
+    assert "text=WORDS" in run("execute", "m.onnx", "-i", "What a lovely day", status=1).stderr

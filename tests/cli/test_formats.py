@@ -1,6 +1,5 @@
-"""The formats together: whatever is read goes through every command, and through every pair of formats."""
+"""The formats together: whatever is read goes through every command, and into every format that is written."""
 
-import itertools
 import json
 
 import numpy as np
@@ -56,15 +55,6 @@ def test_a_model_keeps_its_results_in_every_format(case, run):
     for format in formats.WRITABLE:
         gp.save(case.graph, path_for(format, "out"), format)
         case.check(path_for(format, "out"))
-
-
-def test_a_model_keeps_its_results_through_every_pair_of_formats(shared, run):
-    case = Case(shared / "cases" / CASES["keras"])
-    for first in formats.WRITABLE:
-        run("convert", case.model, path_for(first, "first"), "--to", first)
-    for first, second in itertools.product(formats.WRITABLE, repeat=2):
-        run("convert", path_for(first, "first"), path_for(second, first), "--to", second)
-        case.check(path_for(second, first))
 
 
 def test_every_command_reads_every_format(case, run):

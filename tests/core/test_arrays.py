@@ -8,6 +8,7 @@ import pytest
 
 import graphport as gp
 from graphport import arrays
+from graphport.datasets.inputs import gather
 from tests.models import model
 
 X = np.arange(24, dtype="f").reshape(4, 6)
@@ -15,7 +16,7 @@ X = np.arange(24, dtype="f").reshape(4, 6)
 
 def read(spec, kind="float[n, m]"):
     graph = gp.load(model(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}"))
-    return arrays.loaded(arrays.gather([spec], graph)).get("x")
+    return arrays.loaded(gather([spec], graph)).get("x")
 
 
 def written(save):

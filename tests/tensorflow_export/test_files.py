@@ -1,6 +1,7 @@
 """Names, containers, folders and refusals."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,3 +180,20 @@ def test_a_file_that_lists_all_its_weights_as_inputs_still_has_weights(tmp_path)
     saved = loaded(with_default("float[1, 2] start, float[2, 2] w"), tmp_path)
     assert sorted(variable.name for variable in saved.variables) == ["start:0", "w:0"]
     assert list(saved.signatures) == ["serving_default"]
+
+
+def test_the_summary_has_the_names_that_the_file_has(run):
+    gp.save(named(["in"], ["/out"]), "m.gport")
+    assert "in   in_: float32[n]\n  out  /out:" in run("convert", "m.gport", "m", "--to", "savedmodel").stdout
+    assert serve(tf.saved_model.load("m"), {"in_": np.float32([2])})["/out"] == 2
+    assert "in   in: float32[n]\n  out  out:0:" in run("convert", "m.gport", "m.pb").stdout
+    assert run_graphdef(Path("m.pb"), {"in": np.float32([2])}, ["out:0"])["out:0"] == 2
+
+
+def test_tensorflow_cannot_load_a_signature_whose_key_is_a_keyword(tmp_path):
+    """Which is why such an input is renamed."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32)
+        tf.compat.v1.saved_model.simple_save(session, str(tmp_path / "m"), {"in": x}, {"y": -x})
+    with pytest.raises(ValueError, match="'in' is not a valid parameter name"):
+        tf.saved_model.load(str(tmp_path / "m"))

@@ -240,3 +240,26 @@ def test_random_attributes(family, rng, tmp_path):
         for size in proto.graph.input[0].type.tensor_type.shape.dim:
             size.ClearField("dim_value")
         check(proto, feeds, tmp_path)
+
+
+@pytest.mark.parametrize("size", [256, "size"])
+@pytest.mark.parametrize(("op_type", "reduce"), [("ReduceMean", np.mean), ("ReduceSum", np.sum)])
+def test_a_sum_over_many_pixels_keeps_its_digits(op_type, reduce, size, tmp_path):
+    text = f"g (float[1, {size}, {size}, 16] x) => (float[1, 16] y) {{ y = {op_type}<keepdims=0>(x, axes) }}"
+    x = np.full((1, 256, 256, 16), 0.1, "f")  # on a flat picture, the errors of a running total all point one way
+    y = serve(loaded(model(text, axes=[1, 2]), tmp_path), {"x": x})["y"]
+    np.testing.assert_allclose(y, reduce(x, (1, 2), np.float64), rtol=1e-5)
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_a_regular_expression_stays_one_node(everywhere, tmp_path):
+    texts = np.array(["It's 5 o'clock, isn't it?", "", "naïve!"], object)
+    with tf.Graph().as_default() as source:
+        x = tf.compat.v1.placeholder(tf.string, [None], "x")
+        tf.identity(tf.strings.regex_replace(x, r"[!,?']|(\d)", r"<\1>", everywhere), "y")
+    (tmp_path / "source.pb").write_bytes(source.as_graph_def().SerializeToString())
+    gp.save(gp.load(tmp_path / "source.pb"), tmp_path / "m.gport")
+    gp.save(gp.load(tmp_path / "m.gport"), tmp_path / "m.pb")
+    assert set(ops_in(tmp_path / "m.pb")) == {"Placeholder", "StaticRegexReplace", "Identity"}
+    wanted, found = (run_graphdef(tmp_path / name, {"x": texts}, ["y"])["y"] for name in ("source.pb", "m.pb"))
+    assert found.tolist() == wanted.tolist()

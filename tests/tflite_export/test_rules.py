@@ -9,7 +9,8 @@ import graphport as gp
 from tests.export_cases.drawn import FAMILIES, drawn
 from tests.export_cases.one_op import each, floats, ints, model_of, row
 from tests.export_cases.rows import ARITHMETIC, LAYERS, MOVEMENT, QUANTIZED, RESIZING, whole
-from tests.tflite_export.helper import check, decoded, written
+from tests.models import model
+from tests.tflite_export.helper import check, decoded, runner, written
 
 NAN = np.nan
 STRING = 8
@@ -111,3 +112,12 @@ def test_random_attributes(family, rng, tmp_path):
         for size in proto.graph.input[0].type.tensor_type.shape.dim:
             size.ClearField("dim_value")
         check(proto, feeds, tmp_path)
+
+
+@pytest.mark.parametrize("size", [256, "size"])
+@pytest.mark.parametrize(("op_type", "reduce"), [("ReduceMean", np.mean), ("ReduceSum", np.sum)])
+def test_a_sum_over_many_pixels_keeps_its_digits(op_type, reduce, size, tmp_path):
+    text = f"g (float[1, {size}, {size}, 16] x) => (float[1, 16] y) {{ y = {op_type}<keepdims=0>(x, axes) }}"
+    x = np.full((1, 256, 256, 16), 0.1, "f")  # on a flat picture, the errors of a running total all point one way
+    y = runner(written(model(text, axes=[1, 2]), tmp_path))({"x": x})["y"]
+    np.testing.assert_allclose(y, reduce(x, (1, 2), np.float64), rtol=1e-5)

@@ -98,8 +98,17 @@ def test_a_calibrated_network_has_integer_convolutions(rng, tmp_path):
     assert_same(runner(path)(feeds), gp.Session(small).run(feeds), 0.05)
 
 
-def test_four_bit_weights_are_unpacked_with_a_word_about_it(caplog, tmp_path):
+def test_quantizing_to_four_bits_is_refused(tmp_path):
     small = gp.quantize(gp.load(perceptron()), "int4")
+    with pytest.raises(gp.Unsupported, match="4-bit blocks as float32"):
+        written(small, tmp_path)
+    assert not gp.validate(small, "tflite").ok
+    assert gp.validate(gp.dequantize(small), "tflite").ok
+
+
+def test_the_four_bit_weights_of_a_file_are_unpacked_with_a_word_about_it(caplog, tmp_path):
+    gp.save(gp.quantize(gp.load(perceptron()), "int4"), tmp_path / "small.onnx")
+    small = gp.load(tmp_path / "small.onnx")
     with caplog.at_level("INFO", "graphport"):
         path = written(small, tmp_path)
     assert "stored as float32" in caplog.text

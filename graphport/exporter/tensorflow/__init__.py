@@ -9,7 +9,7 @@ from __future__ import annotations
 from graphport.errors import raise_all
 from graphport.exporter.driver import Target, translate_ops
 from graphport.exporter.inputs import unlist_weights
-from graphport.exporter.request import Request, Writer
+from graphport.exporter.request import Request, Translation
 from graphport.exporter.scalars import inline_scalars
 from graphport.exporter.tensorflow import graphdef, ops, savedmodel, weights
 from graphport.exporter.tensorflow.empty_batches import ensure_output_shapes
@@ -36,7 +36,7 @@ def _arrange(graph: Graph) -> None:
 TARGET = Target(ops.DOMAIN, "TensorFlow", EARLY_RULES, LATE_RULES, _arrange)
 
 
-def translate(graph: Graph, request: Request) -> Writer:
+def translate(graph: Graph, request: Request) -> Translation:
     """Turn a graph, which is changed, into something that writes it; or raise everything that is in the way."""
     request.refuse_opset()
     backprop = request.unlowered_ops(graph)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphport import atomic, progress
 from graphport.errors import Unsupported, raise_all
-from graphport.exporter.request import Writer
+from graphport.exporter.request import Translation
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.model import assemble, serialize
@@ -39,11 +39,12 @@ def _size_as_constant(weight: ir.Value) -> int:
     return max(tensor.nbytes, tensor.size * dtype_of(weight).itemsize) + _NODE_OVERHEAD
 
 
-def build(graph: Graph) -> Writer:
+def build(graph: Graph) -> Translation:
     main = graph.model.graph
     slots = names.slots([str(value.name) for value in main.inputs], [str(value.name) for value in main.outputs])
     model = assemble(graph, messages.GraphDef(), slots, lambda scope, name, value: Ref(name, dtype_of(value)))
     raise_all([oversized(graph, model.proto.ByteSize())])
+    renamed = names.changed({port: model.tensor_name(port) for port in slots})
 
     def write(path: Path) -> None:
         as_text = path.suffix.lower() == ".pbtxt"
@@ -54,6 +55,6 @@ def build(graph: Graph) -> Writer:
                 holding(part.node.add(name=name), array_of(value))
                 file.write(serialize(part, as_text))
             file.write(serialize(model.proto, as_text))
-        names.report(model.slots, model.tensor_name)
+        names.report(renamed)
 
-    return write
+    return Translation(write, renamed, renamed)

@@ -6,7 +6,7 @@ import keyword
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 _SLOT = re.compile(r"(?P<node>[A-Za-z0-9.][A-Za-z0-9_./>-]*)(:(?P<index>0|[1-9][0-9]{0,3}))?")
@@ -59,7 +59,7 @@ def slots(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Slot]:
 
 
 def input_keys(names: Sequence[str]) -> dict[str, str]:
-    """A loaded signature turns its inputs' keys into Python parameters, which must be legal and stay distinct."""
+    """`tf.saved_model.load` makes Python parameters of a signature's keys, so they must be legal and differ."""
     keys: dict[str, str] = {}
     taken = {"self", *keyword.kwlist}
     for name in sorted(names, key=lambda name: _parameter(name) != name):
@@ -76,10 +76,14 @@ def input_keys(names: Sequence[str]) -> dict[str, str]:
     return keys
 
 
-def report(names: Iterable[str], renamed: Callable[[str], str]) -> None:
-    for name in names:
-        if renamed(name) not in (name, f"{name}:0"):
-            logging.getLogger("graphport").info("TensorFlow cannot take the name %r; it is now %r", name, renamed(name))
+def changed(names: Mapping[str, str]) -> dict[str, str]:
+    """The entries whose name in TensorFlow is really another: `n:0` is how a GraphDef spells `n`."""
+    return {old: new for old, new in names.items() if new not in (old, f"{old}:0")}
+
+
+def report(changes: Mapping[str, str]) -> None:
+    for old, new in changes.items():
+        logging.getLogger("graphport").info("TensorFlow cannot take the name %r; it is now %r", old, new)
 
 
 def _parameter(key: str) -> str:

@@ -82,8 +82,11 @@ def emit(op_type: str, *arguments: Any, **given: Any) -> Any:
     _add(op_type, operands, encode(op, attributes), results)
     tensors = [Tensor(result) for result in results]
     if isinstance(wanted, np.dtype) and wanted != attributes["T"]:
-        tensors = [emit("Cast", y, DstT=wanted) if arg.type_attr == "T" else y for y, (arg, _) in zip(tensors, slots)]
-    return tensors if len(op.outputs) > 1 or any(arg.is_list for arg in op.outputs) else tensors[0]
+        for index, (arg, _) in enumerate(slots):
+            if arg.type_attr == "T":
+                tensors[index] = emit("Cast", tensors[index], DstT=wanted)
+    may_have_several = len(op.outputs) > 1 or any(arg.is_list for arg in op.outputs)
+    return tensors if may_have_several else tensors[0]
 
 
 tf = OpNamespace(emit)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphport import atomic, progress
 from graphport.exporter.inputs import signatures
-from graphport.exporter.request import Writer
+from graphport.exporter.request import Translation
 from graphport.exporter.tensorflow import names, weights
 from graphport.exporter.tensorflow.kernels import dtype_of
 from graphport.exporter.tensorflow.model import Model, assemble, serialize
@@ -34,7 +34,7 @@ _SUPERSEDED = re.compile(
 )
 
 
-def build(graph: Graph) -> Writer:
+def build(graph: Graph) -> Translation:
     main = graph.model.graph
     saved = messages.SavedModel(saved_model_schema_version=1)
     meta = saved.meta_graphs.add(meta_info_def={"tags": ["serve"]})
@@ -49,12 +49,13 @@ def build(graph: Graph) -> Writer:
     for name, inputs in signatures(graph).items():
         keyed = {keys[str(value.name)]: value for value in inputs}
         _describe(meta.signature_def[name], model, keyed, main.outputs)
+    renamed = names.changed(keys)
 
     def write(path: Path) -> None:
         _write(saved, model, path)
-        names.report(keys, keys.__getitem__)
+        names.report(renamed)
 
-    return write
+    return Translation(write, input_names=renamed)
 
 
 def _describe(signature: Message, model: Model, inputs: Mapping[str, ir.Value], outputs: Sequence[ir.Value]) -> None:

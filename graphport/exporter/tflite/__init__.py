@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphport.errors import raise_all
 from graphport.exporter.driver import Target, translate_ops
 from graphport.exporter.inputs import unlist_weights
-from graphport.exporter.request import Request, Writer
+from graphport.exporter.request import Request, Translation
 from graphport.exporter.scalars import inline_scalars
 from graphport.exporter.tflite import file, kernels, ops, quantized_forms
 from graphport.exporter.tflite.halves import compute_in_float32
@@ -35,7 +35,7 @@ def _arrange(graph: Graph) -> None:
 TARGET = Target(ops.DOMAIN, "TFLite", EARLY_RULES, LATE_RULES, _arrange, kernels.within_limits, kernels.refuse_strings)
 
 
-def translate(graph: Graph, request: Request) -> Writer:
+def translate(graph: Graph, request: Request) -> Translation:
     """Turn a graph, which is changed, into something that writes it; or raise everything that is in the way."""
     request.refuse_opset()
     backprop = request.unlowered_ops(graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from graphport import atomic, progress
 from graphport.errors import Unsupported
 from graphport.exporter.inputs import signatures
-from graphport.exporter.request import Writer
+from graphport.exporter.request import Translation
 from graphport.exporter.tflite import ops
 from graphport.exporter.tflite.halves import losslessly_halved
 from graphport.exporter.tflite.int8 import Levels, levels_of
@@ -35,7 +36,7 @@ def unfit_ports(graph: Graph) -> Iterator[Unsupported]:
             yield Unsupported(f"A TFLite file cannot take or give {value.name!r}, which is {values.describe(value)}")
 
 
-def build(graph: Graph) -> Writer:
+def build(graph: Graph) -> Translation:
     main = graph.model.graph
     model = _Model(main)
     listed = []
@@ -49,7 +50,7 @@ def build(graph: Graph) -> Writer:
                 subgraph_index=subgraph.index,
             )
         )
-    return lambda path: model.write(listed, path)
+    return Translation(functools.partial(model.write, listed))
 
 
 def _keyed(ports: Sequence[ir.Value], tensors: Sequence[int]) -> list[tables.TensorMap]:
@@ -85,10 +86,9 @@ class _Model:
             subgraph.hide_shape(value)
         for node in graph:
             subgraph.add_node(node)
-        is_main = graph is self._main
-        subgraph.outputs = [
-            subgraph.result(y, copied=is_main and _may_turn_out_empty(y, inputs)) for y in graph.outputs
-        ]
+        for output in graph.outputs:
+            needs_copy = graph is self._main and _may_turn_out_empty(output, inputs)
+            subgraph.outputs.append(subgraph.result(output, copied=needs_copy))
         subgraph.outputs += [subgraph.tensor(value) for value in passed_on]
         return subgraph
 

@@ -67,8 +67,7 @@ _FIXED_RESULTS = {
 
 
 def levels_of(value: ir.Value) -> Levels | None:
-    levels: Levels | None = value.meta.get(_LEVELS)
-    return levels
+    return value.meta.get(_LEVELS)
 
 
 def with_levels(x: Tensor, levels: Levels | None) -> Tensor:
@@ -94,8 +93,11 @@ def quantized(x: Tensor, levels: Levels) -> Tensor:
     source = _as_int8(x)
     if source is not None:
         return requantized(source, levels)
-    result = _computed_in_int8(x, levels) if operator_of(x) and is_private(x) else None
-    return requantized(x, levels) if result is None else with_levels(result, levels)
+    if operator_of(x) and is_private(x):
+        result = _computed_in_int8(x, levels)
+        if result is not None:
+            return with_levels(result, levels)
+    return requantized(x, levels)
 
 
 def _as_int8(x: Tensor) -> Tensor | None:
@@ -124,7 +126,9 @@ def _computed_in_int8(x: Tensor, levels: Levels) -> Tensor | None:
         return again(x, [quantized(operands[0], levels), *operands[1:]], np.int8)
     if operator == "CONCATENATION":
         return again(x, [quantized(part, levels) for part in operands], np.int8)
-    if operator not in _AVERAGING | _OF_ONE | _OF_TWO or _FIXED_RESULTS.get(str(operator), levels) != levels:
+    if operator not in _AVERAGING | _OF_ONE | _OF_TWO:
+        return None
+    if operator in _FIXED_RESULTS and _FIXED_RESULTS[operator] != levels:
         return None
     count = 2 if operator in _OF_TWO else 1
     sources = [_as_int8(operand) for operand in operands[:count]]

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphport import formats
 from graphport.exporter.tflite import int8
 from graphport.exporter.tflite.ops import lite
 from graphport.ir import Array, Graph, Tensor, dims, op
+from graphport.ir.metadata import COMPRESSION
 from graphport.ir.rewrite import outputs_of
 from graphport.passes.freeze import derived
 from graphport.passes.patterns import Patterns, either_way, made_by, parts_of, producer, producer_attributes
@@ -48,8 +50,7 @@ def _q_linear_conv(y: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tens
     real_x = op.DequantizeLinear(x, x_scale, x_zero)
     real_w = op.DequantizeLinear(w, w_scale, w_zero, axis=0)
     real_bias = [b.astype(np.float32) * (x_scale * w_scale) for b in bias]
-    result: Tensor = op.QuantizeLinear(op.Conv(real_x, real_w, *real_bias, **attributes), scale, zero)
-    return result
+    return op.QuantizeLinear(op.Conv(real_x, real_w, *real_bias, **attributes), scale, zero)
 
 
 @operators.on("QLinearMatMul")
@@ -60,8 +61,7 @@ def _q_linear_matmul(y: Tensor, *inputs: Tensor) -> Tensor | None:
     if b_scale.rank > 1 or b_scale.dtype != np.float32:
         return None
     product = op.DequantizeLinear(a, a_scale, a_zero) @ op.DequantizeLinear(b, b_scale, b_zero, axis=-1)
-    result: Tensor = op.QuantizeLinear(product, scale, zero)
-    return result
+    return op.QuantizeLinear(product, scale, zero)
 
 
 @operators.on("Mul")
@@ -103,10 +103,11 @@ def _hybrid(x: Tensor, w: Tensor, levels: int8.Levels, y: Tensor, symmetric: boo
 
 
 def report_unpacking(graph: Graph) -> None:
-    """A user who asked for 4-bit weights expects a small file."""
+    """A model that came with 4-bit weights is written larger than it was. One that was just given them is refused."""
     packed = [node.inputs[0] for node in graph.nodes() if node.op_type == "DequantizeLinear" and _is_packed(node)]
     size = sum(value.const_value.size for value in packed if value is not None and value.const_value is not None)
     if size:
+        formats.require_compression("tflite", graph.model.graph.meta.get(COMPRESSION))
         logging.getLogger("graphport").info(
             "LiteRT's float layers take no 4-bit or blockwise weights, so %s of them are stored as float32; "
             "--quantize dynamic gives a smaller file",
@@ -161,8 +162,7 @@ def _rearranged(y: Tensor, w: Tensor, *_: Tensor | None, perm: Sequence[int] | N
         moved_to = 0 if scale.size().const == 1 else _same_axis(q.known.shape, array.shape, axis)
     if moved_to is None:
         return None
-    result: Tensor = op.DequantizeLinear(derived(array, [q.value]), scale, zero, axis=moved_to)
-    return result
+    return op.DequantizeLinear(derived(array, [q.value]), scale, zero, axis=moved_to)
 
 
 def _same_axis(old: Sequence[int], new: Sequence[int], axis: int) -> int | None:

@@ -29,8 +29,7 @@ def with_fewer_axes(node: ir.Node) -> Results | None:
     tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
     if merging is None or all(len(value.shape or ()) <= HIGHEST for value in tensors):
         return None
-    results: Results | None = call(merging, node, node)
-    return results
+    return call(merging, node, node)
 
 
 def _runs(keys: Sequence[Hashable]) -> Runs:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphport.exporter.tflite.int8 import levels_of
 from graphport.exporter.tflite.ops import options_of
+from graphport.ir.rules import op_set
 
 _INT8 = ir.DataType.INT8
 _INT64 = ir.DataType.INT64
@@ -29,9 +30,10 @@ _BY_TYPE = {
     "STRIDED_SLICE": {_INT8: 2, _BOOL: 3},
     "SUB": {_INT8: 2, _INT64: 4},
     "TRANSPOSE": {_INT8: 2, _BOOL: 3},
-    **{name: {} for name in ("BITCAST", "BITWISE_XOR", "EXPAND_DIMS", "HARD_SWISH", "IF", "LEAKY_RELU", "QUANTIZE")},
-    **{name: {} for name in ("RESHAPE", "RIGHT_SHIFT", "SHAPE", "SQUEEZE", "WHILE")},
 }
+_ALWAYS_TOOK_INT8 = op_set(
+    "BITCAST BITWISE_XOR EXPAND_DIMS HARD_SWISH IF LEAKY_RELU QUANTIZE RESHAPE RIGHT_SHIFT SHAPE SQUEEZE WHILE"
+)
 _OF_FIVE_AXES = {
     "DIV": 2,
     "MAXIMUM": 4,
@@ -46,7 +48,7 @@ _OF_FIVE_AXES = {
 
 def version_of(node: ir.Node) -> int:
     tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
-    by_type = _BY_TYPE.get(node.op_type, {_INT8: 2})
+    by_type = {} if node.op_type in _ALWAYS_TOOK_INT8 else _BY_TYPE.get(node.op_type, {_INT8: 2})
     needed = [_FIRST.get(node.op_type, 1), _by_options(node)]
     needed += [by_type.get(value.dtype, 1) for value in tensors if value.dtype is not None]
     if any(len(value.shape or ()) > 4 for value in tensors):

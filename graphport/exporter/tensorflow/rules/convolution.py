@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphport.exporter.forms import as_result
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import early_rule
 from graphport.ir import Tensor, channels_first, channels_last, concat, op, vector
@@ -29,8 +30,7 @@ def conv(outputs: Sequence[Tensor], x: Tensor, w: Tensor, b: Tensor | None = Non
         x = pad_spatial(x, window.pads)
         padding = "VALID"
     y = _biased(_convolve(channels_last(x), w, window, padding), b)
-    batch, channels, *spatial = outputs[0].assume([None] * x.rank).shape
-    return channels_first(y.assume([batch, *spatial, channels]))
+    return as_result(y, outputs[0].assume([None] * x.rank))
 
 
 def _biased(y: Tensor, b: Tensor | None) -> Tensor:

@@ -48,8 +48,7 @@ _REACH = 4  # how many nodes, and readers of each, are searched for a step
 
 
 def _binary(op_type: str, x: Tensor, y: Tensor) -> Tensor:
-    result: Tensor = emit(op_type, *_within_reach(x, y))
-    return result
+    return emit(op_type, *_within_reach(x, y))
 
 
 LATE_RULES.add({ours: functools.partial(emit, theirs) for ours, theirs in _UNARY.items()})

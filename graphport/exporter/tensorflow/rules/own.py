@@ -29,8 +29,7 @@ def _as_declared(op_type: str, outputs: Sequence[Tensor], *inputs: Tensor, **att
     types = {arg.type_attr: output.dtype for arg, output in zip(found.outputs, outputs) if arg.type_attr}
     for arg in found.inputs:
         types.pop(arg.type_attr, None)
-    results: Results = ops.emit(op_type, *inputs, **types | given)
-    return results
+    return ops.emit(op_type, *inputs, **types | given)
 
 
 @rule(f"{DOMAIN}.fake_quant")
@@ -40,8 +39,7 @@ def fake_quant(x: Tensor, least: Tensor, most: Tensor, *, bits: int, narrow: boo
     if x.dtype != np.float32 or not (is_per_channel or least.rank == most.rank == 0):
         return None
     op_type = "FakeQuantWithMinMaxVarsPerChannel" if is_per_channel else "FakeQuantWithMinMaxVars"
-    result: Tensor = ops.emit(op_type, x, least, most, num_bits=bits, narrow_range=narrow)
-    return result
+    return ops.emit(op_type, x, least, most, num_bits=bits, narrow_range=narrow)
 
 
 @rule(f"{DOMAIN}.floor_through")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphport.exporter.forms import as_result
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import early_rule
 from graphport.ir import Tensor, channels_first, channels_last, values
@@ -44,8 +45,7 @@ def _pool(
     if x.rank == 5:
         op_type += "3D"
     y = emit(op_type, channels_last(x), ksize=[1, *kernel_shape, 1], strides=[1, *window.strides, 1], padding=padding)
-    batch, channels, *spatial = result.assume([None] * x.rank).shape
-    return channels_first(y.assume([batch, *spatial, channels]))
+    return as_result(y, result.assume([None] * x.rank))
 
 
 @early_rule("BatchNormalization", ignores=["momentum"])

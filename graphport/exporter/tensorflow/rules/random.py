@@ -12,8 +12,7 @@ from graphport.passes.decompose.random import seed_pair
 
 
 def _draw(op_type: str, outputs: Sequence[Tensor], like: Tensor, *, seed: float | None = None) -> Tensor:
-    result: Tensor = emit(op_type, like.dims(), dtype=outputs[0].dtype, **seed_pair(seed))
-    return result
+    return emit(op_type, like.dims(), dtype=outputs[0].dtype, **seed_pair(seed))
 
 
 EARLY_RULES.add(

@@ -6,35 +6,33 @@ import functools
 
 import numpy as np
 
+from graphport.exporter.forms import in_short_sums
 from graphport.exporter.tensorflow.ops import emit, tf
 from graphport.exporter.tensorflow.registry import LATE_RULES, rule
 from graphport.ir import Tensor
 from graphport.passes.decompose.reductions import along_last_axis
 
-_ON_BOOLS = {"Max": "Any", "Min": "All"}
+_OPS = {"ReduceMax": "Max", "ReduceMean": "Mean", "ReduceMin": "Min", "ReduceProd": "Prod", "ReduceSum": "Sum"}
+_ON_BOOLS = _OPS | {"ReduceMax": "Any", "ReduceMin": "All"}
 
 
 def _reduce(op_type: str, x: Tensor, axes: Tensor, *, keepdims: int = 1) -> Tensor:
-    if x.dtype == np.bool_:
-        op_type = _ON_BOOLS.get(op_type, op_type)
-    result: Tensor = emit(op_type, x, axes.astype(np.int32), keep_dims=bool(keepdims))  # the gradient takes no int64
-    return result
+    staged = in_short_sums(op_type, x, axes, bool(keepdims))
+    if staged is not None:
+        return staged
+    ops = _ON_BOOLS if x.dtype == np.bool_ else _OPS
+    return emit(ops[op_type], x, axes.astype(np.int32), keep_dims=bool(keepdims))  # the gradient takes no int64
 
 
 def _position(op_type: str, x: Tensor, *, axis: int = 0) -> Tensor:
-    result: Tensor = emit(op_type, x, axis)
-    return result
+    return emit(op_type, x, axis)
 
 
 def _cumulative(op_type: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    result: Tensor = emit(op_type, x, axis.reshape(), exclusive=bool(exclusive), reverse=bool(reverse))
-    return result
+    return emit(op_type, x, axis.reshape(), exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-LATE_RULES.add(
-    {f"Reduce{name}": functools.partial(_reduce, name) for name in ("Max", "Mean", "Min", "Prod", "Sum")},
-    ignores=["noop_with_empty_axes"],
-)
+LATE_RULES.add({name: functools.partial(_reduce, name) for name in _OPS}, ignores=["noop_with_empty_axes"])
 LATE_RULES.add({name: functools.partial(_position, name) for name in ("ArgMax", "ArgMin")}, ignores=["keepdims"])
 LATE_RULES.add(
     {"CumSum": functools.partial(_cumulative, "Cumsum"), "CumProd": functools.partial(_cumulative, "Cumprod")}

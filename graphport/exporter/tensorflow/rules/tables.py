@@ -22,5 +22,4 @@ def places_in_table(x: Tensor, *, keys_tensor: Array, values_tensor: Array) -> T
     digest = hashlib.sha256(repr(keys_tensor.tolist()).encode()).hexdigest()
     table = tf.HashTableV2(key_dtype=x.dtype, value_dtype=np.int64, shared_name=f"places_{digest[:32]}")
     filled = tf.LookupTableImportV2(table, constant(keys_tensor), constant(values_tensor))
-    places: Tensor = tf.LookupTableFindV2(table, after(filled, x), constant(len(keys_tensor)))
-    return places
+    return tf.LookupTableFindV2(table, after(filled, x), constant(len(keys_tensor)))

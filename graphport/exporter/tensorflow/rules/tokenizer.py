@@ -31,8 +31,9 @@ def tokenizer(
         tokenexp = "(?s)."
     if tokenexp:
         texts = _replaced(texts, tokenexp, f"{_CUT}\\0{_CUT}")
-    for separator in separators if not tokenexp else ():
-        texts = _replaced(texts, separator, _CUT)
+    else:
+        for separator in separators:
+            texts = _replaced(texts, separator, _CUT)
 
     places, pieces, _ = tf.StringSplitV2(texts, _CUT)
     places = places.assume([None, 2])
@@ -51,8 +52,7 @@ def _replaced(texts: Tensor, pattern: str, replacement: str) -> Tensor:
     plain = re.sub(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]", "x", pattern)
     if re.search(r"\||[*+?}]\?", plain):
         raise Unsupported(f"TensorFlow takes the first match of {pattern!r}, where onnxruntime takes the longest")
-    result: Tensor = tf.StaticRegexReplace(texts, pattern=pattern, rewrite=replacement).assume(texts.shape)
-    return result
+    return tf.StaticRegexReplace(texts, pattern=pattern, rewrite=replacement).assume(texts.shape)
 
 
 def _padded(rows: Tensor, tokens: Tensor, count: Tensor, is_marked: bool, filler: str) -> Tensor:
@@ -67,5 +67,4 @@ def _padded(rows: Tensor, tokens: Tensor, count: Tensor, is_marked: bool, filler
         tokens = concat([tokens, *(full(count, sign, values.STRING) for sign in (_START, _END))])
     width = concat([columns + 1, constant([0])]).max()
     empty = full([count, width], filler.encode(), values.STRING)
-    table: Tensor = tf.TensorScatterUpdate(empty, stack([rows, columns], 1), tokens).assume([None, None])
-    return table
+    return tf.TensorScatterUpdate(empty, stack([rows, columns], 1), tokens).assume([None, None])

@@ -135,8 +135,7 @@ def _divide_int64(x: Tensor, y: Tensor) -> Tensor:
         estimate = op.Clip(op.Round(rest.astype(np.float32) / divisor), -(2.0**62), 2.0**62)
         steps.append(estimate.astype(np.int64))
         rest = rest - steps[-1] * y
-    quotient: Tensor = op.Sum(*steps)
-    return quotient
+    return op.Sum(*steps)
 
 
 @rule("Mod")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphport.exporter.forms import as_result
 from graphport.exporter.tflite.ops import as_int32, emit, lite
 from graphport.exporter.tflite.registry import early_rule
 from graphport.ir import Tensor, channels_first, channels_last, op, vector, zeros
@@ -25,12 +26,6 @@ def _strides(window: Window) -> dict[str, int]:
 
 def _dilations(window: Window) -> dict[str, int]:
     return {f"dilation_{axis}_factor": step for axis, step in zip(_AXES[len(window.strides)], window.dilations)}
-
-
-def _as_result(images: Tensor, result: Tensor) -> Tensor:
-    """Channels-last `images`, which stand for the node's `result`."""
-    batch, channels, *spatial = result.shape
-    return channels_first(images.assume([batch, *spatial, channels]))
 
 
 def _has_fixed_shape(w: Tensor) -> bool:
@@ -56,7 +51,7 @@ def conv(outputs: Sequence[Tensor], x: Tensor, w: Tensor, b: Tensor | None = Non
         y = lite.DEPTHWISE_CONV_2D(images, w.transpose(1, 2, 3, 0), bias, depth_multiplier=multiplier, **options)
     else:
         y = lite.CONV_2D(images, channels_last(w), bias, **options)
-    return _as_result(y, outputs[0].assume([None] * x.rank))
+    return as_result(y, outputs[0].assume([None] * x.rank))
 
 
 @early_rule("ConvTranspose")
@@ -117,7 +112,7 @@ def _pool(
         return None
     result.assume([None] * x.rank)
     if x.rank == 4:
-        return _as_result(_pooled(operator, channels_last(x), kernel_shape, window.strides, padding), result)
+        return as_result(_pooled(operator, channels_last(x), kernel_shape, window.strides, padding), result)
     # Each frame is pooled, and then the results across frames.
     volumes = channels_last(x)
     frames = volumes.reshape(volumes.dims(0, 2).prod(), volumes.dims(2))
@@ -165,4 +160,4 @@ def space_to_depth(outputs: Sequence[Tensor], x: Tensor, *, blocksize: int, mode
 def _in_blocks(operator: str, x: Tensor, result: Tensor, blocksize: int) -> Tensor | None:
     if blocksize == 1 or x.dtype not in (np.float32, np.int32, np.int64, np.uint8):
         return None
-    return _as_result(emit(operator, channels_last(x), block_size=blocksize), result.assume([None] * 4))
+    return as_result(emit(operator, channels_last(x), block_size=blocksize), result.assume([None] * 4))

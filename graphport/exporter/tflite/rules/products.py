@@ -56,8 +56,7 @@ def matmul_of_bytes(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: 
         bounds = [start], [start + EXACT_IN_FLOAT32]
         product = op.Slice(left, *bounds, [-1]) @ op.Slice(right, *bounds, [-min(b.rank, 2)])
         parts.append(product.astype(np.int32))
-    total: Tensor = op.Sum(*parts)
-    return total
+    return op.Sum(*parts)
 
 
 def _centered(x: Tensor, zero: Tensor | None) -> Tensor:

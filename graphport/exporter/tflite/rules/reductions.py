@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphport.exporter.forms import in_short_sums
+from graphport.exporter.tflite.int8 import is_dequantized
 from graphport.exporter.tflite.ops import as_int32, emit, emit_several, lite
 from graphport.exporter.tflite.registry import LATE_RULES, early_rule, rule
 from graphport.exporter.tflite.rules.arithmetic import may_hold_nan, nan_marks
@@ -25,7 +27,11 @@ _OPERATORS = {
 _ON_BOOLS = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}
 
 
-def _reduce(operator: str, outputs: Sequence[Tensor], x: Tensor, axes: Tensor, *, keepdims: int = 1) -> Tensor:
+def _reduce(op_type: str, outputs: Sequence[Tensor], x: Tensor, axes: Tensor, *, keepdims: int = 1) -> Tensor:
+    staged = None if is_dequantized(x) else in_short_sums(op_type, x, axes, bool(keepdims))  # integers add up exactly
+    if staged is not None:
+        return staged
+    operator = _OPERATORS[op_type]
     if x.dtype == np.bool_:
         return emit(_ON_BOOLS[operator], x, as_int32(axes), keep_dims=bool(keepdims))
     y = emit(operator, x, as_int32(axes), keep_dims=bool(keepdims)).assume(outputs[0].known_shape)
@@ -37,9 +43,7 @@ def _reduce(operator: str, outputs: Sequence[Tensor], x: Tensor, axes: Tensor, *
     return y - nan_marks(x).sum(axes, bool(keepdims))
 
 
-LATE_RULES.add(
-    {ours: functools.partial(_reduce, theirs) for ours, theirs in _OPERATORS.items()}, ignores=["noop_with_empty_axes"]
-)
+LATE_RULES.add({name: functools.partial(_reduce, name) for name in _OPERATORS}, ignores=["noop_with_empty_axes"])
 
 
 @rule("ArgMax", ignores=["keepdims"])
