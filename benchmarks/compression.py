@@ -1,9 +1,11 @@
 """Compares `gp.quantize` with onnxruntime.quantization at its best settings for each model.
 
-Usage: python benchmarks/compression.py FOLDER [MODEL:MODE ...], where `pretrained.py` wrote FOLDER. The peer's files
-are kept there, and reused. Its settings are those that run at full speed and cannot saturate: int8 weights of 7 bits.
+Usage: python benchmarks/compression.py FOLDER [MODEL:MODE ...], where make_pretrained_models.py wrote FOLDER. The
+peer's files are kept there, and reused. Its settings are those that run at full speed and cannot saturate: int8 weights
+of 7 bits.
 """
 
+import functools
 import logging
 import os
 import sys
@@ -16,6 +18,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnxruntime import quantization as peer
+from timing import in_turns
 
 import graphport as gp
 from graphport.measures import relative_error
@@ -92,14 +95,8 @@ def outputs(session, data):
 def milliseconds(sessions, data, rounds=25):
     """The least CPU time for one example, with the sessions taking turns."""
     example = {name: array[:1] for name, array in data.items()}
-    best = np.full(len(sessions), np.inf)
-    for _ in range(rounds):
-        for index, session in enumerate(sessions):
-            session.run(None, example)
-            start = time.thread_time()
-            session.run(None, example)
-            best[index] = min(best[index], time.thread_time() - start)
-    return 1000 * best
+    runs = [functools.partial(session.run, None, example) for session in sessions]
+    return [1000 * seconds for seconds in in_turns(runs, rounds, seconds=0, clock=time.thread_time)]
 
 
 def compare(folder, name, mode):

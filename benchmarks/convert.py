@@ -2,7 +2,9 @@
 
     python benchmarks/convert.py MODELS --tf2onnx PYTHON --cache FOLDER [--only GLOB] [--threads N]
 
-MODELS has a folder for each model, with inputs.npz, expected.npz and one of saved_model/, model.h5 and model.tflite.
+MODELS has a folder for each model, with inputs.npz, expected.npz and one of saved_model/, model.h5 and model.tflite,
+as make_saved_models.py, make_keras_models.py and make_tflite_models.py write them.
+
 A quantized model also has error.txt: how far its results may be off, as a share of the largest. PYTHON is an
 interpreter that has tf2onnx. It converts each model once; its files and figures are kept in the cache, so empty that
 to measure it again.
@@ -11,16 +13,19 @@ to measure it again.
 import argparse
 import functools
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
-from timing import best_time, duration, machine, run_isolated, table
+import numpy as np
+from processes import Process, graphport, measure
+from timing import duration, in_turns, machine, run_isolated, table
+
+from graphport import backend
 
 RUNS = 3  # of graphport; the fastest counts
 ROUNDS = 8  # in which the two converted models take turns
@@ -29,36 +34,8 @@ TF2ONNX_OPSET = 18  # its newest
 SOURCES = {"saved_model": "--saved-model", "model.h5": "--keras", "model.tflite": "--tflite"}  # and tf2onnx's option
 
 
-@dataclass
-class Process:
-    seconds: float
-    cpu_seconds: float
-    megabytes: float  # the peak resident set, mapped files included
-    status: int
-
-
-def measure(*command: object) -> Process:
-    """This process must stay small: a child's peak memory starts from its parent's."""
-    limits = ["timeout", "900", "prlimit", f"--data={12 << 30}"]
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
-    start = time.perf_counter()
-    child = subprocess.Popen(
-        [*limits, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    return Process(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, status)
-
-
 def source_in(model: Path) -> Path:
     return next(model / name for name in SOURCES if (model / name).exists())
-
-
-def with_graphport(model: Path, output: Path) -> Process:
-    command = Path(sys.executable).with_name("graphport"), "convert", source_in(model), output
-    best = min((measure(*command) for _ in range(RUNS)), key=lambda process: process.seconds)
-    if best.status:
-        sys.exit(f"graphport could not convert {model}")
-    return best
 
 
 def with_tf2onnx(model: Path, output: Path, python: Path) -> Process:
@@ -70,40 +47,44 @@ def with_tf2onnx(model: Path, output: Path, python: Path) -> Process:
     return Process(**json.loads(figures.read_text()))
 
 
-def run_models(model: Path, threads: int, files: list[Path]) -> list[float | None]:
-    """Each file's best time in stock onnxruntime; None if it does not load or is wrong."""
-    import numpy as np
-
-    from graphport import backend
-
-    ort, feeds, expected = backend.runtime(), dict(np.load(model / "inputs.npz")), np.load(model / "expected.npz")
+def checked_run(file: Path, model: Path, threads: int) -> Callable[[], object] | None:
+    """Runs the file in stock onnxruntime. None if it does not load, or does not give the expected results."""
+    ort = backend.runtime()
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows the other
+    try:
+        session = ort.InferenceSession(file, options)
+    except Exception:  # onnxruntime's exception classes have no base of their own
+        return None
+
+    # tf2onnx does not keep the names in a TFLite file's signature, and may leave constants as inputs.
+    feeds = dict(np.load(model / "inputs.npz"))
+    expected = np.load(model / "expected.npz")
+    inputs = [port.name for port in session.get_inputs()]
+    outputs = [port.name for port in session.get_outputs()]
+    if len(inputs) > len(feeds):
+        return None
+    if set(inputs) != set(feeds):
+        feeds = dict(zip(inputs, feeds.values()))
+    if set(expected) <= set(outputs):
+        outputs = list(expected)
+
     allowance = model / "error.txt"
     error = float(allowance.read_text()) if allowance.exists() else 0
-    runs = {}
-    for file in files:
-        try:
-            session = ort.InferenceSession(file, options)
-        except Exception:  # onnxruntime's exception classes have no base of their own
-            continue
-        # tf2onnx does not keep the names in a TFLite file's signature.
-        inputs = [port.name for port in session.get_inputs()]
-        outputs = [port.name for port in session.get_outputs()]
-        if len(inputs) > len(feeds):  # it has left constants as inputs
-            continue
-        given = feeds if set(inputs) == set(feeds) else dict(zip(inputs, feeds.values()))
-        results = session.run(list(expected) if set(expected) <= set(outputs) else outputs, given)
-        pairs = zip(results, expected.values())
-        if all(np.allclose(found, wanted, 1e-3, 1e-4 + error * np.abs(wanted).max()) for found, wanted in pairs):
-            runs[file] = functools.partial(session.run, None, given)
-    times: dict[Path, list[float]] = {file: [] for file in files}
+    for found, wanted in zip(session.run(outputs, feeds), expected.values()):
+        if not np.allclose(found, wanted, 1e-3, 1e-4 + error * np.abs(wanted).max()):
+            return None
+    return functools.partial(session.run, None, feeds)
+
+
+def run_times(model: Path, threads: int, files: list[Path]) -> list[float | None]:
+    runs = {file: checked_run(file, model, threads) for file in files}
+    working = {file: run for file, run in runs.items() if run is not None}
     clock = time.thread_time if threads == 1 else time.perf_counter
-    for _ in range(ROUNDS):
-        for file, run in runs.items():
-            times[file].append(best_time(run, seconds=0.25, clock=clock))
-    return [min(times[file], default=None) for file in files]
+    times = dict(zip(working, in_turns(list(working.values()), ROUNDS, clock=clock)))
+    return [times.get(file) for file in files]
 
 
 def main() -> None:
@@ -116,14 +97,16 @@ def main() -> None:
     parser.add_argument("--run", type=Path, nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:
-        return print(json.dumps(run_models(args.models, args.threads, args.run)))
+        print(json.dumps(run_times(args.models, args.threads, args.run)))
+        return
 
     args.cache.mkdir(parents=True, exist_ok=True)
-    rows, ratios = [], []
+    rows = []
+    ratios = []
     for model in sorted(path.parent for path in args.models.glob(f"{args.only}/expected.npz")):
         with tempfile.TemporaryDirectory() as scratch:
             files = Path(scratch, "model.onnx"), args.cache / f"{model.name}.onnx"
-            ours = with_graphport(model, files[0])
+            ours = graphport("convert", source_in(model), files[0], runs=RUNS)
             is_compared = args.tf2onnx and model.name not in TOO_LARGE_FOR_TF2ONNX
             theirs = with_tf2onnx(model, files[1], args.tf2onnx) if is_compared else None
             weights = files[0].stat().st_size / 1e6
@@ -141,14 +124,11 @@ def main() -> None:
 
     kinds = ["time", "CPU time", "memory", "model's run"]
     print(machine("onnxruntime"), end="\n\n")
-    print(
-        table(["Model", "Weights", *(f"{tool}: {kind}" for tool in ("graphport", "tf2onnx") for kind in kinds)], rows)
-    )
-    print()
+    headings = [f"{tool}: {kind}" for tool in ("graphport", "tf2onnx") for kind in kinds]
+    print(table(["Model", "Weights", *headings], rows), end="\n\n")
     for kind, column in zip(kinds, zip(*ratios)):
         mean = statistics.geometric_mean(column)
         print(f"tf2onnx / graphport, {kind}: {mean:.2f} (geometric mean of {len(column)}; least {min(column):.2f})")
-    return None
 
 
 def figures_of(process: Process, run: float) -> tuple[float, ...]:

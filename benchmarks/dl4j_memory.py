@@ -1,15 +1,12 @@
 """The peak memory of converting a large Deeplearning4j zip to ONNX. Run it as `python -m benchmarks.dl4j_memory`."""
 
-import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.processes import graphport
 from tests.nd4j import zips
 
 WIDTHS = [25088, 4096, 4096, 1800]  # like the head of VGG-16, whose first matrix is most of the file
@@ -25,12 +22,9 @@ def write(path: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "model.zip")
-        writer = multiprocessing.Process(target=write, args=[source])  # a child's peak starts from its parent's
-        writer.start()
-        writer.join()
-        process = subprocess.Popen([sys.executable, "-m", "graphport", "convert", source, source.with_suffix(".onnx")])
-        _, _, usage = os.wait4(process.pid, 0)
-        print(f"zip {source.stat().st_size / 1e6:.0f} MB, peak memory {usage.ru_maxrss * 1024 / 1e6:.0f} MB")
+        write(source)
+        process = graphport("convert", source, source.with_suffix(".onnx"))
+        print(f"zip {source.stat().st_size / 1e6:.0f} MB, peak memory {process.megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

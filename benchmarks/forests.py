@@ -3,7 +3,6 @@
 import argparse
 import os
 import tempfile
-import time
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", TF_CPP_MIN_LOG_LEVEL="3")
 
@@ -12,7 +11,7 @@ import onnxruntime as ort
 import skl2onnx
 import tensorflow as tf
 from sklearn import datasets, ensemble
-from timing import duration, machine, table
+from timing import duration, in_turns, machine, table
 
 import graphport as gp
 
@@ -23,15 +22,6 @@ FORESTS = {
         n_estimators=500, max_depth=6, max_features=2, subsample=0.2, random_state=0
     ),
 }
-
-
-def best_time(run) -> float:
-    times = []
-    for _ in range(4):
-        start = time.process_time()
-        run()
-        times.append(time.process_time() - start)
-    return min(times)
 
 
 def measure(name: str, forest, x: np.ndarray, y: np.ndarray) -> list[str]:
@@ -47,8 +37,7 @@ def measure(name: str, forest, x: np.ndarray, y: np.ndarray) -> list[str]:
     rows = x[:10_000]
     scores = model.graph.output[-1].name
     np.testing.assert_allclose(serve(X=tf.constant(rows))[scores], session.run([scores], {"X": rows})[0], atol=1e-4)
-    theirs = best_time(lambda: session.run(None, {"X": rows}))
-    ours = best_time(lambda: serve(X=tf.constant(rows)))
+    theirs, ours = in_turns([lambda: session.run(None, {"X": rows}), lambda: serve(X=tf.constant(rows))], rounds=2)
     return [name, duration(theirs), duration(ours), f"{ours / theirs:.1f}×"]
 
 

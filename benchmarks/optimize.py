@@ -1,11 +1,9 @@
 """Compares `convert --optimize` with onnxsim and onnxslim.
 
-Usage: python benchmarks/optimize.py FOLDER [MODEL ...], where `pretrained.py` wrote FOLDER. Each tool runs as a whole
-process, and its CPU time is reported.
+Usage: python benchmarks/optimize.py FOLDER [MODEL ...], where make_pretrained_models.py wrote FOLDER. Each tool runs
+as a whole process, and its CPU time is reported.
 """
 
-import resource
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,19 +11,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 from compression import milliseconds, session_of
+from processes import measure
 
 MODELS = ["resnet18", "mobilenetv2", "minilm", "distilbert"]
 TOOLS = {"graphport": ["graphport", "convert", "--optimize"], "onnxsim": ["onnxsim"], "onnxslim": ["onnxslim"]}
 
 
 def cpu_seconds(command):
-    def spent():
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
-
-    start = spent()
-    subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
-    return spent() - start
+    process = measure(sys.executable, "-m", *command)
+    if process.status:
+        sys.exit(f"{command} failed")
+    return process.cpu_seconds
 
 
 def compare(folder, name, scratch):

@@ -5,22 +5,21 @@
 
 `convert` exports MiniLM and a ResNet-18 from PyTorch, each in a process of its own, and compares TensorFlow's results
 with onnxruntime's. `round-trip` takes SavedModels to ONNX and back, and runs both versions in turns. MODELS has a
-folder for each model, with saved_model/, inputs.npz and expected.npz.
+folder for each model, as make_saved_models.py writes them.
 """
 
 import argparse
+import functools
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from convert import measure
 from networks import resnet18
-from timing import best_time, duration, machine, table
+from processes import graphport
+from timing import duration, in_turns, machine, table
 
 import graphport as gp
 
@@ -49,7 +48,8 @@ def onnx_models(scratch: Path) -> Iterator[tuple[str, Path, Callable[[int], Feed
     for label, name in (("MiniLM", "model"), ("MiniLM, quantized", "model_quantized")):
         yield label, Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")), sentences
     torch.manual_seed(0)
-    network, file = resnet18()[0]().eval(), scratch / "resnet18.onnx"
+    network = resnet18()[0]().eval()
+    file = scratch / "resnet18.onnx"
     names = {"input_names": ["image"], "dynamic_axes": {"image": {0: "batch"}}}
     torch.onnx.export(network, torch.from_numpy(images(1)["image"]), file, dynamo=False, **names)
     yield "ResNet-18", file, images
@@ -70,17 +70,15 @@ def serving(folder: Path) -> Callable[[Feeds], Feeds]:
 def conversions(scratch: Path) -> str:
     rows = []
     for label, file, feeds in onnx_models(scratch):
-        command = Path(sys.executable).with_name("graphport"), "convert", file, scratch / "out", "--to", "savedmodel"
-        best = min((measure(*command) for _ in range(RUNS)), key=lambda process: process.seconds)
-        if best.status:
-            sys.exit(f"graphport could not convert {file}")
-        ours, theirs = serving(scratch / "out"), gp.Session(gp.load(file)).run
+        best = graphport("convert", file, scratch / "out", "--to", "savedmodel", runs=RUNS)
+        ours = serving(scratch / "out")
+        theirs = gp.Session(gp.load(file)).run
         errors = [difference(ours(feeds(batch)), theirs(feeds(batch))) for batch in BATCH_SIZES]
         rows.append([label, duration(best.seconds), duration(best.cpu_seconds), *(f"{error:.1e}" for error in errors)])
     return table(["Model", "Time", "CPU time", *(f"Difference, batch {batch}" for batch in BATCH_SIZES)], rows)
 
 
-def difference(got: Feeds, wanted: Any) -> float:
+def difference(got: Feeds, wanted: Mapping[str, np.ndarray]) -> float:
     """The largest, as a share of the largest value."""
     return max(float(np.abs(got[name] - wanted[name]).max() / np.abs(wanted[name]).max()) for name in wanted)
 
@@ -90,17 +88,16 @@ def round_trips(models: list[Path], threads: int, scratch: Path) -> str:
 
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    clock, rows = time.process_time if threads == 1 else time.perf_counter, []
+    clock = time.process_time if threads == 1 else time.perf_counter
+    rows = []
     for model in models:
         gp.save(gp.load(model / "saved_model"), scratch / "model.onnx")
         gp.save(gp.load(scratch / "model.onnx"), scratch / model.name, format="savedmodel")
-        feeds, versions = (
-            dict(np.load(model / "inputs.npz")),
-            [serving(model / "saved_model"), serving(scratch / model.name)],
-        )
-        error = max(difference(run(feeds), np.load(model / "expected.npz")) for run in versions)
-        times = [[best_time(lambda run=run, x=feeds: run(x), clock=clock) for run in versions] for _ in range(ROUNDS)]
-        before, after = np.min(times, axis=0)
+        feeds = dict(np.load(model / "inputs.npz"))
+        folders = [model / "saved_model", scratch / model.name]
+        versions = [functools.partial(serving(folder), feeds) for folder in folders]
+        error = max(difference(run(), np.load(model / "expected.npz")) for run in versions)
+        before, after = in_turns(versions, ROUNDS, clock=clock)
         rows.append([model.name, duration(before), duration(after), f"{after / before:.2f}", f"{error:.1e}"])
     return table(["Model", "Original", "To ONNX and back", "Ratio", "Difference"], rows)
 

@@ -2,34 +2,22 @@
 
     python benchmarks/tensorflow_import.py [MODELS]
 
-MODELS has a folder for each model, with saved_model/ and inputs.npz. The rest needs TensorFlow.
+MODELS has a folder for each model, as make_saved_models.py writes them. The rest needs TensorFlow.
 """
 
 import argparse
 import functools
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from timing import duration, machine, table
+from timing import duration, in_turns, machine, table
 
 import graphport as gp
 
-ROUNDS = 15
+ROUNDS = 8
 WIDTH = 64  # of a list's elements
-
-
-def cpu_times(*jobs: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
-    """The least of each, as they take turns."""
-    best = [float("inf")] * len(jobs)
-    for _ in range(rounds):
-        for number, job in enumerate(jobs):
-            start = time.process_time()
-            job()
-            best[number] = min(best[number], time.process_time() - start)
-    return best
 
 
 def checks(models: Path) -> str:
@@ -42,7 +30,7 @@ def checks(models: Path) -> str:
             continue
         feeds = dict(np.load(folder / "inputs.npz"))
         sessions = [gp.Session(each, threads=1) for each in (graph, gp.strip_checks(graph))]
-        times = cpu_times(*(functools.partial(session.run, feeds) for session in sessions))
+        times = in_turns([functools.partial(session.run, feeds) for session in sessions], ROUNDS)
         rows.append([folder.name, str(count), *map(duration, times)])
     return table(["Model", "Checks", "With them", "Stripped"], rows)
 
@@ -76,7 +64,7 @@ def lists(counts: list[int]) -> str:
     for name, body in bodies.items():
         session = gp.Session(imported(lambda x, body=body: model(body, x), "float32", [None, WIDTH]), threads=1)
         jobs = [functools.partial(session.run, {"x:0": np.ones((count, WIDTH), np.float32)}) for count in counts]
-        rows.append([name, *map(duration, cpu_times(*jobs, rounds=2))])
+        rows.append([name, *map(duration, in_turns(jobs, rounds=1))])
     return table(["Loop", *(f"{count:,} steps" for count in counts)], rows)
 
 
@@ -88,7 +76,7 @@ def raw_bytes(lengths: list[int]) -> str:
     for name, each in {"execute": graph, "as ONNX": gp.lower(graph)}.items():
         session = gp.Session(each, threads=1)
         jobs = [functools.partial(session.run, {"x:0": ["x" * length]}) for length in lengths]
-        rows.append([name, *map(duration, cpu_times(*jobs, rounds=2))])
+        rows.append([name, *map(duration, in_turns(jobs, rounds=1))])
     return table(["DecodeRaw", *(f"{length:,} bytes" for length in lengths)], rows)
 
 

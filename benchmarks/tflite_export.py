@@ -10,14 +10,13 @@ conversion is a process of its own. The two files then run in turns, on one thre
 import argparse
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from convert import Process, measure
-from timing import best_time, duration, machine, table
+from processes import Process, measure
+from timing import duration, in_turns, machine, table
 
 import graphport as gp
 
@@ -77,10 +76,8 @@ def compared(model: str, scratch: Path) -> list[str]:
     feeds = made_up_inputs(graph, int(length or 1))
     runs = [runner(file, feeds) for file in files]
     error = difference(runs[0](), gp.Session(graph).run(feeds))
-    runs[1]()
-    times = [[best_time(run, clock=time.process_time) for run in runs] for _ in range(ROUNDS)]
     written_in = [duration(writing.cpu_seconds) for writing in writings]
-    return [label, *written_in, *map(duration, np.min(times, axis=0)), error]
+    return [label, *written_in, *map(duration, in_turns(runs, ROUNDS)), error]
 
 
 def main() -> None:

@@ -70,6 +70,18 @@ def best_time(
     return min(times)
 
 
+def in_turns(
+    functions: Sequence[Callable[[], Any]],
+    rounds: int,
+    *,
+    seconds: float = 0.3,
+    clock: Callable[[], float] = time.process_time,
+) -> list[float]:
+    """The `best_time` of each function over rounds in which they take turns, so that noise hits all alike."""
+    times = [[best_time(function, seconds=seconds, clock=clock) for function in functions] for _ in range(rounds)]
+    return [min(column) for column in zip(*times)]
+
+
 def peak_megabytes() -> float:
     """The most memory that this process has held."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024

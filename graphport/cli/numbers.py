@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 
@@ -12,7 +14,7 @@ class Bounded(click.ParamType):
         self.name = "N" if isinstance(bounds, click.IntRange) else "X"
         self._bounds = bounds
 
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         return self._bounds.convert(value, param, ctx)
 
 

@@ -26,7 +26,7 @@ def in_short_sums(op_type: str, x: Tensor, axes: Tensor, keepdims: bool) -> Tens
         return None
     reduced = sorted(axes.const % x.rank)
     long_axes = [axis for axis in reduced if x.shape[axis] != 1]
-    terms = dims.static_size([x.shape[axis] for axis in long_axes])
+    terms = dims.static_size(tuple(x.shape[axis] for axis in long_axes))
     is_short = terms is not None and terms <= _LONGEST_RUNNING_SUM
     if is_short or len(long_axes) < 2 or x.rank - 1 in reduced:
         return None
