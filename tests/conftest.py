@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from tests.paths import ROOT
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -18,7 +20,7 @@ def rng():
 @pytest.fixture(scope="session")
 def shared():
     """The folder of conformance cases that may lie beside the checkout."""
-    folder = Path(__file__).parents[2] / "shared"
+    folder = ROOT.parent / "shared"
     if not (folder / "cases").is_dir():
         pytest.skip("the conformance cases are not beside this checkout (../shared)")
     return folder

@@ -33,6 +33,12 @@ def saved(proto, path, **options):
 
 
 def stock(source, feeds):
-    source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
-    session = ort.InferenceSession(source)
-    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds)))
+    """The outputs by name, from onnxruntime alone. `source` is a ModelProto or a path."""
+    if isinstance(source, onnx.ModelProto):
+        source = source.SerializeToString()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4  # its errors are raised too
+    session = ort.InferenceSession(source, options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, feeds)))

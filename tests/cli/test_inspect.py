@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.models import perceptron, saved
+from tests.paths import DIGITS
 
-DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 HOSTILE = '</script><img src=x onerror="document.title=1">'
 
 

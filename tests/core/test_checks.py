@@ -1,12 +1,12 @@
 """A failed check stops a run on every route, and a check that holds changes nothing."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import graphport as gp
 from graphport.ir import arange, cond, constant, loop
 from graphport.maths.checks import checked, non_negative
+from tests.models import stock
 
 SAMPLES = [
     np.array([-0.0, np.nan, np.inf], np.float32),
@@ -42,7 +42,7 @@ def test_a_written_file_fails_on_stock_onnxruntime_unless_it_is_stripped(tmp_pat
     graph = guarded(SAMPLES[0])
     gp.save(graph, tmp_path / "m.onnx")
     with pytest.raises(Exception, match="it isn't"):
-        onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feeds)
+        stock(tmp_path / "m.onnx", feeds)
     for source in (graph, gp.load(tmp_path / "m.onnx")):
         np.testing.assert_array_equal(gp.Session(gp.strip_checks(source)).run(feeds)["y"], SAMPLES[0])
 

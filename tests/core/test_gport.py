@@ -1,14 +1,14 @@
 """A `.gport` file that a release wrote opens whole in every later one. The fixtures are never written again."""
 
-from pathlib import Path
-
 import numpy as np
 
 import graphport as gp
+from tests.paths import FIXTURES
 
 
 def test_version_1(rng):
-    graph, x = gp.load(Path(__file__).parents[1] / "fixtures" / "version1.gport"), rng.random((3, 2, 2, 4), "f")
+    graph = gp.load(FIXTURES / "version1.gport")
+    x = rng.random((3, 2, 2, 4), "f")
     w = np.linspace(-1, 1, 4096, dtype="f").reshape(4, 1024)
     assert [str(port) for port in graph.inputs] == ["x: float32[batch, 2, 2, 4]"]
     assert (list(graph.weights), graph.model.metadata_props) == (["w", "k"], {"note": "kept"})

@@ -4,10 +4,10 @@ import importlib
 import warnings
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import graphport as gp
+from tests.models import stock
 
 KERAS_3 = ("keras.keras", "keras.h5")
 KERAS_2 = ("tf_keras.keras", "tf_keras.h5")
@@ -82,18 +82,10 @@ def check(model, writer, folder, arrays=None, *, tolerance=1e-4, **options):
     feeds = dict(zip(names, arrays)) if len(names) > 1 else {graph.inputs[0].name: arrays[0]}
     outputs = [port.name for port in graph.outputs][: len(expected)]
 
-    results = gp.Session(graph, threads=1).run(feeds)
-    assert_same([results[name] for name in outputs], expected, tolerance)
     gp.save(graph, folder / "model.onnx")
-    assert_same(run_onnx(folder / "model.onnx", feeds, outputs), expected, tolerance)
+    for results in (gp.Session(graph, threads=1).run(feeds), stock(folder / "model.onnx", feeds)):
+        assert_same([results[name] for name in outputs], expected, tolerance)
     return graph
-
-
-def run_onnx(path, feeds, outputs=None):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(path, options).run(outputs, feeds)
 
 
 def assert_same(results, expected, tolerance):

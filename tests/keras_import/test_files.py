@@ -5,7 +5,6 @@ import json
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -26,9 +25,11 @@ from tests.keras_import.files import (
     write_h5,
     write_zip,
 )
-from tests.keras_import.oracle import assert_same, run_onnx
+from tests.keras_import.oracle import assert_same
+from tests.models import stock
+from tests.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "keras"
+RECORDED = FIXTURES / "keras"
 
 
 def result_of(path, x=X):
@@ -82,7 +83,7 @@ def test_compressed_big_endian_weights_and_a_list_of_names_in_pieces(tmp_path):
 # Versions
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("masks-*.keras")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(RECORDED.glob("masks-*.keras")), ids=lambda path: path.stem)
 def test_masks_travel_as_in_the_version_that_wrote_the_file(path):
     ids, *expected = np.load(path.with_suffix(".npz")).values()
     assert_same(list(gp.Session(gp.load(path)).run({"ids": ids}).values()), expected, 1e-4)
@@ -286,7 +287,7 @@ def test_a_classifier_is_fine_tuned_and_saved_where_tensorflow_cannot_be_importe
     np.savez(tmp_path / "data.npz", x=x, y=labels)
     subprocess.run([sys.executable, "-c", _FINE_TUNE], cwd=tmp_path, check=True, capture_output=True)
 
-    (tuned,) = run_onnx(tmp_path / "tuned.onnx", {"x": x})
+    (tuned,) = stock(tmp_path / "tuned.onnx", {"x": x}).values()
     assert (result_of(tmp_path / "model.h5", x).argmax(1) == labels).mean() < 0.6
     assert (tuned.argmax(1) == labels).mean() > 0.9
     assert any(np.array_equal(weight, KERNEL - 0.5) for weight in gp.load(tmp_path / "tuned.onnx").weights.values())

@@ -5,15 +5,14 @@ import copy
 import json
 import shutil
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphport as gp
 from tests.keras_import.files import write_h5, write_zip
+from tests.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
 ODD_VALUES = [None, True, -1, 0, 7, 1 << 31, 10**30, 0.5, float("nan"), "", "x", [], [[]], [0, 0], [-3], {}, {"a": 1}]
 

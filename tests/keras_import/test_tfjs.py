@@ -3,15 +3,15 @@
 import base64
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphport as gp
-from tests.keras_import.oracle import run_onnx
+from tests.models import stock
+from tests.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "tfjs"
+RECORDED = FIXTURES / "tfjs"
 
 
 def check(folder, scratch):
@@ -21,21 +21,20 @@ def check(folder, scratch):
     assert {port.name for port in graph.outputs} == recorded["outputs"].keys()
     feeds = {port.name: np.array(recorded["inputs"][port.name], port.dtype) for port in graph.inputs}
     gp.save(graph, scratch / "model.onnx")
-    names = list(recorded["outputs"])
-    for results in gp.Session(graph).run(feeds), dict(zip(names, run_onnx(scratch / "model.onnx", feeds, names))):
+    for results in gp.Session(graph).run(feeds), stock(scratch / "model.onnx", feeds):
         for name, expected in recorded["outputs"].items():
             np.testing.assert_allclose(results[name], np.float32(expected), 1e-4, 1e-5, strict=True)
 
 
 def altered(name, tmp_path, change):
-    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    folder = shutil.copytree(RECORDED / name, tmp_path / name)
     model = json.loads((folder / "model.json").read_text())
     change(model)
     (folder / "model.json").write_text(json.dumps(model))
     return folder
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted(RECORDED.iterdir()), ids=lambda folder: folder.name)
 def test_models(folder, tmp_path):
     check(folder, tmp_path)
 
@@ -48,7 +47,7 @@ def test_the_first_converter_wrote_strings_as_bytes_and_no_signature(tmp_path):
                     value["s"] = list(base64.b64decode(value["s"]))
         del model["signature"], model["format"]
 
-    recorded = json.loads((FIXTURES / "graph_fused" / "recorded.json").read_text())
+    recorded = json.loads((RECORDED / "graph_fused" / "recorded.json").read_text())
     graph = gp.load(altered("graph_fused", tmp_path, make_old))
     results = gp.Session(graph).run({"image": np.float32(recorded["inputs"]["image"])})
     np.testing.assert_allclose(results["Identity"], recorded["outputs"]["label"], 1e-4)
@@ -56,7 +55,7 @@ def test_the_first_converter_wrote_strings_as_bytes_and_no_signature(tmp_path):
 
 def test_a_folder_with_metadata_and_a_renamed_index(tmp_path, run):
     """As Teachable Machine exports it."""
-    folder = shutil.copytree(FIXTURES / "native_cnn", tmp_path / "export")
+    folder = shutil.copytree(RECORDED / "native_cnn", tmp_path / "export")
     (folder / "metadata.json").write_text('{"labels": ["cat", "dog"]}')
     assert "Conv2D" in run("inspect", folder).output
     (folder / "model.json").rename(folder / "pets.json")
@@ -87,7 +86,7 @@ def test_bad_manifests(change, message, tmp_path):
 
 
 def test_a_shard_may_not_link_out_of_the_folder(tmp_path):
-    folder = shutil.copytree(FIXTURES / "native_cnn", tmp_path / "model")
+    folder = shutil.copytree(RECORDED / "native_cnn", tmp_path / "model")
     (folder / "weights.bin").rename(tmp_path / "elsewhere.bin")
     (folder / "weights.bin").symlink_to(tmp_path / "elsewhere.bin")
     with pytest.raises(gp.InvalidModel, match="outside its folder"):

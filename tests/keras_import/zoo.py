@@ -21,10 +21,6 @@ def model(*writers):
     return register
 
 
-def is_keras_3(keras):
-    return hasattr(keras, "ops")
-
-
 # Images
 
 

@@ -4,13 +4,12 @@ import re
 import shlex
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from tests.manual import stand_ins
+from tests.paths import EXAMPLES, ROOT
 
-ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^(?:<!-- not run: ([^\n]+) -->\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -38,7 +37,7 @@ def examples(markdown):
 
 def run_examples(markdown, run):
     """In order, in the current folder. Returns the names that the Python blocks defined."""
-    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(EXAMPLES, "examples")
     names = {}
     for block in examples(markdown):
         stand_ins.provide(block.code)

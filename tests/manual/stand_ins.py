@@ -13,8 +13,8 @@ from tests.keras_import import files as keras_files
 from tests.models import model, saved
 from tests.nd4j import zips
 from tests.nd4j.graphs import SameDiff
+from tests.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 WORDS = ["[PAD]", "[UNK]", "Where", "is", "my", "parcel", "invoice"]
 MAKERS = {}
 

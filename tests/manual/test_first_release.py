@@ -11,10 +11,11 @@ import pytest
 
 import graphport as gp
 from graphport.cli import cli
-from tests.manual.pages import ROOT, run_examples
+from tests.manual.pages import run_examples
 from tests.models import stock
+from tests.paths import FIXTURES
 
-_, *SECTIONS = (ROOT / "tests" / "fixtures" / "programs-0.1.0.md").read_text("utf-8").split("\n## ")
+_, *SECTIONS = (FIXTURES / "programs-0.1.0.md").read_text("utf-8").split("\n## ")
 PROGRAMS = dict(section.split("\n", 1) for section in SECTIONS)
 
 SELECTION = "--inputs --outputs --shape --signature --tag --from"

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import graphport as gp
-from tests.manual.pages import ROOT, blocks
+from tests.manual.pages import blocks
+from tests.paths import DIGITS, EXAMPLES, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +38,9 @@ def test_an_install_away_from_the_checkout(source, tmp_path, monkeypatch):
     assert not {"tensorflow", "torch"} & set(output_of(pip, "list").split())
     assert f"Version: {gp.__version__}" in output_of(pip, "show", "graphport")
 
-    output_of(graphport, "convert", ROOT / "examples" / "digits", "digits.onnx")
+    output_of(graphport, "convert", DIGITS, "digits.onnx")
     assert "OK" in output_of(graphport, "validate", "digits.onnx", "--to", "savedmodel")
-    assert "float32[1, 10]" in output_of(graphport, "execute", "digits.onnx", "-i", ROOT / "examples" / "seven.npy")
+    assert "float32[1, 10]" in output_of(graphport, "execute", "digits.onnx", "-i", EXAMPLES / "seven.npy")
     output_of(graphport, "inspect", "digits.onnx", "--html", "digits.html")
     completing = {"_GRAPHPORT_COMPLETE": "bash_complete", "COMP_WORDS": "graphport con", "COMP_CWORD": "1"}
     assert "convert" in output_of(graphport, env=completing)

@@ -8,7 +8,8 @@ import pytest
 import graphport as gp
 from graphport.cli import cli
 from graphport.formats import FORMATS
-from tests.manual.pages import MANUAL, ROOT, blocks, examples, run_examples
+from tests.manual.pages import MANUAL, blocks, examples, run_examples
+from tests.paths import ROOT
 from tools.make_docs import PAGES
 
 TEXTS = {page: page.read_text("utf-8") for page in MANUAL}

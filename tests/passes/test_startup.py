@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+from tests.paths import DIGITS
+
 SCRIPT = """
 import sys
 from graphport.cli import cli
@@ -11,6 +13,5 @@ assert (onnx_ir.SymbolicDim("max(n, 2)") + 1).evaluate({"n": 5}) == 6
 """
 
 
-def test_a_conversion_does_without_sympy_which_still_works(pytestconfig, tmp_path):
-    model = pytestconfig.rootpath / "examples" / "digits"
-    subprocess.run([sys.executable, "-c", SCRIPT, model, tmp_path / "model.onnx"], check=True)
+def test_a_conversion_does_without_sympy_which_still_works(tmp_path):
+    subprocess.run([sys.executable, "-c", SCRIPT, DIGITS, tmp_path / "model.onnx"], check=True)

@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
+
 PRELUDE = "import gc, os, signal, sys, time, weakref, numpy as np, graphport as gp\n"
 COMMAND = [sys.executable, "-m", "graphport"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import graphport as gp
+from tests.models import stock
 
 tf = pytest.importorskip("tensorflow")
 
@@ -68,16 +69,12 @@ def run(graph, feeds, export=True):
     """The outputs from a Session, then those from stock onnxruntime, each as a list."""
     results = [list(gp.Session(graph, threads=1).run(feeds).values())]
     if export:
-        import onnxruntime as ort  # after graphport, which turns its telemetry off
-
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
         decoded = {k: np.vectorize(bytes.decode, [object])(v) if v.dtype == object else v for k, v in feeds.items()}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             gp.save(graph, path)
             onnx.checker.check_model(path, full_check=True)
-            results.append(ort.InferenceSession(path, options).run(None, decoded))
+            results.append(stock(path, decoded).values())
     return [[as_array(x) for x in outputs] for outputs in results]
 
 

@@ -186,6 +186,10 @@ def assert_same(found, expected, atol=1e-5):
         np.testing.assert_allclose(got.astype(complex), wanted.astype(complex), rtol, atol, err_msg=name)
 
 
+def results(net):
+    return list(gp.Session(load(net.bytes())).run(net.feeds).values())
+
+
 def check(net, atol=1e-5, runs=1, xnnpack=False):
     """Graphport computes what LiteRT does, over several runs if the model has state."""
     data = net.bytes()

@@ -8,7 +8,7 @@ from flatbuffers import flexbuffers
 
 import graphport as gp
 from graphport.schemas.tensorflow import messages
-from tests.tflite_import.files import Net, load
+from tests.tflite_import.files import Net, load, results
 
 F, I32 = np.float32, np.int32
 FLOAT = {"type": 1}
@@ -21,10 +21,6 @@ def flex(net, op, inputs, outputs=(F,), serialized=None, **attributes):
         builder.String(op)
         builder.Blob(serialized or messages.NodeDef(op=op, attr=attributes).SerializeToString())
     return net.op(f"Flex{op}", inputs, outputs, custom=builder.Finish())
-
-
-def results(net):
-    return list(gp.Session(load(net.bytes())).run(net.feeds).values())
 
 
 def test_a_node_goes_through_tensorflow_s_rules():

@@ -6,15 +6,10 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-import graphport as gp
-from tests.tflite_import.files import Net, check, const, load, one_op, out
+from tests.tflite_import.files import Net, check, const, one_op, out, results
 
 F = np.float32
 SAME, VALID = 1, 2
-
-
-def results(net):
-    return list(gp.Session(load(net.bytes())).run(net.feeds).values())
 
 
 @pytest.mark.parametrize(("padding", "kernel", "size"), [(SAME, 2, 6), (SAME, 4, 6), (VALID, 3, 7)])

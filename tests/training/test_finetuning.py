@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +10,7 @@ import pytest
 import graphport as gp
 from graphport.training import objective, padding, prefix
 from tests.models import model, perceptron, stock
+from tests.paths import FIXTURES
 from tests.training.helper import assert_same_weights, dense, encoder, samples, spied
 
 DATA = samples(60)
@@ -239,7 +239,7 @@ def test_a_run_with_every_option_resumes_to_the_same_weights(tmp_path, engine, m
 
 
 def test_a_run_of_the_first_release_keeps_its_settings_under_the_command(run):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/checkpoint-v1", "run")
+    shutil.copytree(FIXTURES / "checkpoint-v1", "run")
     usual = "--data", "run/data.npz", "--batch-size", 6, "--seed", 7, "--validation-split", 0.2
     run("train", "run/model.onnx", "whole.onnx", *usual, "--epochs", 4, "--lr", 0.05)
     for epochs in (3, 4):
@@ -250,9 +250,8 @@ def test_a_run_of_the_first_release_keeps_its_settings_under_the_command(run):
 
 def test_a_checkpoint_of_version_2_resumes(run):
     """It was written after two epochs of this run."""
-    fixtures = Path(__file__).parents[1] / "fixtures"
-    shutil.copytree(fixtures / "checkpoint-v1", "run")
-    shutil.copy(fixtures / "checkpoint-v2/checkpoint.npz", "run")
+    shutil.copytree(FIXTURES / "checkpoint-v1", "run")
+    shutil.copy(FIXTURES / "checkpoint-v2/checkpoint.npz", "run")
     options = (
         "--data run/data.npz --target label --loss cross_entropy --batch-size 6 --seed 7 --validation-split 0.2 "
         "--epochs 4 --lr 0.05 --patience 9 --clip-norm 1 --label-smoothing 0.1 --class-weight balanced"

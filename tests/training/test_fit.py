@@ -1,5 +1,4 @@
 import json
-import runpy
 import shutil
 from pathlib import Path
 
@@ -8,10 +7,10 @@ import pytest
 
 import graphport as gp
 from tests.models import saved, stock
+from tests.paths import FIXTURES
 from tests.training.helper import assert_same_weights, dense, samples, spied
 
 DATA = samples()
-ROOT = Path(__file__).parents[2]
 TRAIN = "train", "model.onnx", "tuned.onnx", "--loss", "cross_entropy"
 USUAL = *TRAIN, "--data", "data.npz", "--target", "label"
 RUN = {"epochs": 3, "batch_size": 6, "seed": 7, "validation": 0.2}
@@ -72,7 +71,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, engine, stop_af
 
 def test_the_first_releases_checkpoint_still_opens(tmp_path):
     """It was written after five steps of this run. The fixtures hold the model and the data too."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint-v1", tmp_path / "run")
+    folder = shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "run")
     whole, resumed = (gp.Trainer(gp.load(folder / "model.onnx"), "cross_entropy", lr=0.05) for _ in range(2))
     data, remaining = dict(np.load(folder / "data.npz")), spied(resumed)
     epochs = gp.fit(resumed, data, "label", checkpoint=folder / "checkpoint.npz", **RUN)
@@ -175,15 +174,3 @@ def test_the_command_fine_tunes_minilm(run, hub, rng):
     before, after = (np.mean((stock(m, feeds)["last_hidden_state"] - target) ** 2) for m in (source, "tuned.onnx"))
     assert float(first.split()[3].rstrip(",")) == pytest.approx(before, 1e-4)
     assert after < before / 10
-
-
-def test_the_minilm_example(hub, tmp_path, capsys):
-    pytest.importorskip("tokenizers")
-    for name in ("tokenizer.json", "onnx/model.onnx"):
-        hub("Xenova/all-MiniLM-L6-v2", name)
-    runpy.run_path(ROOT / "examples/finetune_minilm.py")["main"](tmp_path / "classifier.onnx")
-    assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()[-3:]] == [
-        "billing",
-        "delivery",
-        "account",
-    ]
