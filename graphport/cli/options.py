@@ -38,7 +38,8 @@ class _Command(click.Command):
         return super().invoke(ctx)
 
 
-command = click.command(cls=_Command)
+def command(run: Callable[..., None]) -> click.Command:
+    return click.command(cls=_Command)(run)
 
 
 class _Path(click.ParamType):

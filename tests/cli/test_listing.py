@@ -9,3 +9,9 @@ def test_inspect_lists_weights_and_inner_tensors(run):
     assert lines[:2] == [["Weights", "(4)"], ["w0", "float32[4, 4]  parameter  dense0"]]
     tensors = json.loads(run("inspect", "model.onnx", "--tensors", "--json").stdout)["tensors"]
     assert tensors[2] == {"port": {"name": "h0", "dtype": "float32", "shape": ["batch", 4]}, "op": "Tanh"}
+
+
+def test_each_command_has_its_own_help(run):
+    listing = run("--help").stdout
+    assert "convert   Convert a model" in listing
+    assert "train     Fine-tune a model" in listing
