@@ -95,9 +95,10 @@ def log1p(x: Tensor) -> Tensor:
 
 
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    """log(exp(a) + exp(b)), without overflow."""
-    high = op.Max(a, b)
-    return where(op.IsInf(high), high, high + elementary.log1p(op.Exp(-abs(a - b))))
+    """log(exp(a) + exp(b)), without overflow. On a tie, Max and Min would lose its curvature."""
+    high = where(a > b, a, b)
+    low = where(a > b, b, a)
+    return where(op.IsInf(high), op.Max(a, b), high + elementary.log1p(op.Exp(low - high)))
 
 
 def is_finite(x: Tensor) -> Tensor:

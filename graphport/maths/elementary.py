@@ -1,4 +1,7 @@
-"""Elementary functions in ops that onnxruntime has for every float type, accurate to a few units in the last place."""
+"""Elementary functions in ops that onnxruntime has for every float type, accurate to a few units in the last place.
+
+A file that holds these may be differentiated, so they also have the right derivatives where they change formula.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphport.ir import Tensor, op, where
+from graphport.ir import Tensor, constant, op, where
 from graphport.maths.polynomials import polynomial
 
 
@@ -17,19 +20,40 @@ def lerp(start: Tensor, end: Tensor, fraction: Tensor) -> Tensor:
     return start + (end - start) * fraction
 
 
+def sign_and_size(x: Tensor) -> tuple[Tensor, Tensor]:
+    """±1 and |x|. Here 0 counts as positive, so that a formula in these keeps its slope there."""
+    sign = where(x < 0, constant(-1, x.dtype), 1)
+    return sign, x * sign
+
+
 def expm1(x: Tensor) -> Tensor:
-    # Dividing by log(u) cancels the rounding error of u = exp(x), which is all there is of u - 1 for small x.
-    u = op.Exp(x)
-    return where(u.eq(1), x, where(abs(x) < 1, (u - 1) * x / op.Log(u), u - 1))
+    is_small, small = _near_zero(x)
+    terms = 12 if x.dtype == np.float64 else 6
+    series = polynomial(small, [1 / math.factorial(n + 1) for n in range(terms)])
+    return where(is_small, small * series, op.Exp(x) - 1)
 
 
 def log1p(x: Tensor) -> Tensor:
-    u = 1 + x
-    return where(u.eq(1), x, where(x < 1, op.Log(u) * (x / (u - 1)), op.Log(u)))
+    is_small, small = _near_zero(x)
+    terms = 10 if x.dtype == np.float64 else 4
+    s = small / (2 + small)  # log(1 + x) = 2 · atanh(s)
+    series = polynomial(s * s, [2 / (2 * n + 1) for n in range(terms)])
+    return where(is_small, s * series, op.Log(1 + x))
+
+
+def _near_zero(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Where a series must take over, and x with zeros elsewhere.
+
+    Formulas that cancel the rounding error of 1 + x are shorter, but TensorFlow's optimizer simplifies them away, and
+    LiteRT's logarithm is too coarse for them.
+    """
+    is_small = abs(x) < 0.25
+    return is_small, where(is_small, x, 0)
 
 
 def softplus(x: Tensor) -> Tensor:
-    return where(x > 0, x, 0) + log1p(op.Exp(-abs(x)))
+    _, size = sign_and_size(x)
+    return where(x < 0, 0, x) + log1p(op.Exp(-size))
 
 
 def tan(x: Tensor) -> Tensor:
@@ -58,15 +82,16 @@ def sinh(x: Tensor) -> Tensor:
 
 
 def cosh(x: Tensor) -> Tensor:
-    root = op.Exp(abs(x) / 2)  # exp(x) overflows before cosh(x) does
+    _, size = sign_and_size(x)
+    root = op.Exp(size / 2)  # exp(x) overflows before cosh(x) does
     return root / 2 * root + 0.5 / root / root
 
 
 def asinh(x: Tensor) -> Tensor:
-    size = abs(x)
+    sign, size = sign_and_size(x)
     far = op.Log(size) + math.log(2)
     near = log1p(size + x * x / (1 + op.Sqrt(1 + x * x)))
-    return op.Sign(x) * where(size > 1e8, far, near)
+    return sign * where(size > 1e8, far, near)
 
 
 def acosh(x: Tensor) -> Tensor:
@@ -74,14 +99,16 @@ def acosh(x: Tensor) -> Tensor:
 
 
 def atanh(x: Tensor) -> Tensor:
-    return op.Sign(x) * log1p(2 * abs(x) / (1 - abs(x))) / 2
+    sign, size = sign_and_size(x)
+    return sign * log1p(2 * size / (1 - size)) / 2
 
 
 def erf(x: Tensor) -> Tensor:
     """1 - exp(-|x|·p), where p is smooth enough for a short polynomial. From 6 on, the result rounds to 1."""
-    size = where(abs(x) > 6, 6, abs(x))
+    sign, size = sign_and_size(x)
+    size = where(size > 6, 6, size)
     p = polynomial((2 * size - 3) / (size + 3), _erf_polynomial())
-    return -op.Sign(x) * expm1(-size * (size + 2) * p)
+    return -sign * expm1(-size * (size + 2) * p)
 
 
 @functools.cache
@@ -101,11 +128,18 @@ def fitted_polynomial(function: Callable[[float], float], degree: int) -> list[f
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    height = abs(y)
-    width = abs(x)
-    angle = where(height.eq(width), op.Sign(width) * (math.pi / 4), op.Atan(height / width))  # 0/0 and ∞/∞ too
-    angle = where(has_sign_bit(x), math.pi - angle, angle)
-    return angle * (1 - 2 * has_sign_bit(y).astype(y.dtype))
+    y_sign = where(has_sign_bit(y), constant(-1, y.dtype), 1)
+    is_left = has_sign_bit(x)
+    height = y * y_sign
+    width = where(is_left, -x, x)
+    is_steep = height > width
+    smaller = where(is_steep, width, height)
+    larger = where(is_steep, height, width)
+    angle = op.Atan(smaller / larger)
+    has_no_ratio = smaller.eq(larger) & (larger.eq(0) | op.IsInf(larger))
+    angle = where(has_no_ratio, op.Sign(larger) * (math.pi / 4), angle)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return where(is_left, math.pi - angle, angle) * y_sign
 
 
 def has_sign_bit(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from graphport.errors import Unsupported
 from graphport.ir import Tensor, op, where
 from graphport.maths.convolution import transposed_conv
+from graphport.maths.elementary import sign_and_size
 from graphport.maths.normalization import moments
 from graphport.maths.pooling import average_pool
 from graphport.maths.windows import Padding, Sliding, Window, extents, sizes
@@ -15,9 +16,9 @@ from graphport.maths.windows import Padding, Sliding, Window, extents, sizes
 
 def rational_tanh(x: Tensor) -> Tensor:
     """An approximation of 1.7159 · tanh(2x / 3)."""
-    y = x * (2 / 3)
-    squared = y * y
-    return 1.7159 * op.Sign(y) * (1 - 1 / (1 + abs(y) + squared + 1.41645 * squared * squared))
+    sign, size = sign_and_size(x * (2 / 3))
+    squared = size * size
+    return 1.7159 * sign * (1 - 1 / (1 + size + squared + 1.41645 * squared * squared))
 
 
 def rectified_tanh(x: Tensor) -> Tensor:

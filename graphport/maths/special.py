@@ -15,6 +15,7 @@ from graphport.maths.polynomials import polynomial
 
 _FAR = 10  # from here on, the asymptotic series reach full precision
 _MOST_TERMS = 100_000
+_EXACT_SCALE = 2.0**120  # makes a whole number of any rounding error near 1
 _TINY = 1e-300  # stands in for a zero denominator in a continued fraction
 
 
@@ -28,7 +29,7 @@ def in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @own_op(tensorflow="Atan2")
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    """The angle of (x, y). As an op, it has a gradient even on the axes and diagonals, where the formula turns."""
+    """The angle of (x, y). As an op, it has a leaner gradient than its formula."""
     return elementary.atan2(y, x)
 
 
@@ -39,7 +40,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 def erfc(x: Tensor) -> Tensor:
     """1 - erf(x), with its precision in the tail."""
     z = widened(x)
-    size = abs(z)
+    _, size = elementary.sign_and_size(z)
     t = 2 / (2 + op.Min(size, 26))
     exponent = polynomial(t * (28 / 13) - 15 / 13, _erfc_polynomial(z.dtype.itemsize)) - z * z
     tail = 2 / (2 + size) * op.Exp(exponent)
@@ -65,20 +66,22 @@ def normal_cdf(x: Tensor) -> Tensor:
 @in_double
 def ndtri(p: Tensor) -> Tensor:
     """The normal distribution's quantiles: Hastings's approximation, then two steps of Halley's method."""
-    tail = op.Min(p, 1 - p)
+    side, _ = elementary.sign_and_size(0.5 - p)
+    tail = where(side > 0, p, 1 - p)
     t = op.Sqrt(-2 * op.Log(tail))
     z = polynomial(t, [2.515517, 0.802853, 0.010328]) / polynomial(t, [1, 1.432788, 0.189269, 0.001308]) - t
     for _ in range(2):
         step = (normal_cdf(z) - tail) * math.sqrt(2 * math.pi) * op.Exp(z * z / 2)
         z = z - step / (1 + z * step / 2)
-    return where(tail.eq(0), -np.inf, z) * op.Sign(0.5 - p)
+    return where(tail.eq(0), -np.inf, _zero_where(p.eq(0.5), z)) * side
 
 
 @in_double
 def erfinv(x: Tensor) -> Tensor:
-    y = ndtri((1 - abs(x)) / 2) * -math.sqrt(0.5) * op.Sign(x)
+    sign, size = elementary.sign_and_size(x)
+    y = ndtri((1 - size) / 2) * -math.sqrt(0.5) * sign
     # 1 - |x| drops the digits of a small x. A step of Newton's method brings them back.
-    return where(abs(x) < 0.5, y - (op.Erf(y) - x) * (math.sqrt(math.pi) / 2) * op.Exp(y * y), y)
+    return where(size < 0.5, y - (op.Erf(y) - x) * (math.sqrt(math.pi) / 2) * op.Exp(y * y), y)
 
 
 # The gamma function's family
@@ -108,10 +111,7 @@ def lgamma(x: Tensor) -> Tensor:
     shift = where(y < _FAR, op.Log(rising_factorial), 0)
     direct = (z - 0.5) * op.Log(z) - z + math.log(2 * math.pi) / 2 + _stirling_rest(z) - shift
     reflected = math.log(math.pi) - op.Log(op.Sin(math.pi * abs(x - op.Round(x)))) - direct
-    # Exact zeros, which keep their slopes for the sake of gradients.
-    zeros = where(x.eq(1), (1 - x) * np.euler_gamma, (x - 2) * (1 - np.euler_gamma))
-    result = where(x < 0, reflected, direct)
-    result = where(x.eq(1) | x.eq(2), zeros, result)
+    result = where(x < 0, reflected, _zero_where(x.eq(1) | x.eq(2), direct))
     return where(op.IsInf(x), np.inf, result)
 
 
@@ -227,7 +227,7 @@ def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, T
 @in_double
 def bessel_i(x: Tensor, *, order: int, scaled: bool) -> Tensor:
     """The modified function of the first kind, of order 0 or 1; if `scaled`, times exp(-|x|)."""
-    size = abs(x)
+    sign, size = elementary.sign_and_size(x)
     power_series = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
     near = polynomial(x * x / 4, power_series) * op.Exp(-size)
     ratios = [((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 24)]
@@ -235,9 +235,15 @@ def bessel_i(x: Tensor, *, order: int, scaled: bool) -> Tensor:
     far = polynomial(1 / size, asymptotic_series) / op.Sqrt(2 * math.pi * size)
     if order == 1:
         near = near * x / 2
-        far = far * op.Sign(x)
+        far = far * sign
     y = where(size < 18, near, far)
     return y if scaled else y * op.Exp(size)
+
+
+def _zero_where(is_root: Tensor, y: Tensor) -> Tensor:
+    """y without its rounding error at a root. Floor has no slope, so y keeps its own."""
+    error = op.Floor(y * _EXACT_SCALE) / _EXACT_SCALE
+    return y - where(is_root, error, 0)
 
 
 def _is_whole(x: Tensor) -> Tensor:

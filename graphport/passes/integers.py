@@ -14,7 +14,7 @@ from graphport.ir.rewrite import Results, attributes_of, inputs_of, repeat, rewr
 from graphport.ir.shapes import COPYING, PRODUCTS
 from graphport.maths.integers import spread
 from graphport.passes.freeze import derived
-from graphport.passes.patterns import before, made_by, op_of, scalar, source_of
+from graphport.passes.patterns import copied_from, made_by, scalar, source_of
 
 # Each element of their results is one of their first input's, or for Pad its third.
 MOVES = COPYING | {"MaxPool", "Pad"}
@@ -144,13 +144,6 @@ def _readers(x: ir.Value) -> Iterator[ir.Node]:
 
 
 def _has_quantized_activation(node: ir.Node) -> bool:
-    operands = [before_moves(Tensor(value)) for value in node.inputs if value is not None]
+    operands = [copied_from(Tensor(value), MOVES) for value in node.inputs if value is not None]
     stored = [source_of(x, "DequantizeLinear") for x in operands]
     return any(x is not None and x.known is None for x in stored)
-
-
-def before_moves(x: Tensor) -> Tensor:
-    """The tensor whose elements `x` holds."""
-    while op_of(x) in MOVES:
-        x = before(x, *MOVES)
-    return x

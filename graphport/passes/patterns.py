@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Array, Tensor, rules
+from graphport.ir import Array, Tensor, rules, values
 from graphport.ir.own import DOMAIN
 from graphport.ir.rewrite import Results, Rewriter, attributes_of, call, inputs_of
+from graphport.ir.shapes import COPYING
 from graphport.ir.tensor import builder_of
 
 NodeTest = Callable[[ir.Node], bool]
@@ -107,6 +108,13 @@ def before(x: Tensor, *op_types: str) -> Tensor:
     return x if source is None else source
 
 
+def copied_from(x: Tensor, op_types: Collection[str] = COPYING) -> Tensor:
+    """The first tensor whose elements `x` holds, by way of any number of these ops."""
+    while op_of(x) in op_types:
+        x = inputs_of(producer(x))[0]
+    return x
+
+
 def either_way(x: Tensor, op_type: str) -> list[tuple[Tensor, Tensor]]:
     """The operands of a commutative op, in both orders."""
     operands = made_by(x, op_type)
@@ -134,6 +142,13 @@ def _inputs_behind(x: Tensor | None, op_types: tuple[str, ...]) -> list[Tensor |
 def numbers(x: Tensor | None) -> Array | None:
     """The contents of a constant that may have been left out."""
     return None if x is None else x.const
+
+
+def small_constant(value: ir.Value | None, most: int = values.SMALL) -> Array | None:
+    """The contents of a constant or a weight that has no more than `most` elements."""
+    if value is None or value.const_value is None or value.const_value.size > most:
+        return None
+    return values.known(value)
 
 
 def scalar(x: Tensor | None) -> float | None:

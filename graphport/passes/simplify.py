@@ -13,7 +13,7 @@ from graphport.ir.tensor import emit
 from graphport.maths.axes import is_known
 from graphport.passes.patterns import (
     Patterns,
-    before,
+    copied_from,
     either_way,
     filling,
     is_private,
@@ -197,7 +197,7 @@ def _zero_start(y: Tensor, *operands: Tensor | None) -> Results | None:
     """A first state of zeros is the default, and need not be built."""
     inputs = list(operands)
     for position, start in enumerate(operands[5:7], 5):
-        if start is not None and filling(before(start, "Expand")) == 0:
+        if start is not None and filling(copied_from(start)) == 0:
             inputs[position] = None
     return None if inputs == list(operands) else repeat(producer(y), inputs)
 

@@ -1,8 +1,9 @@
-"""Gradients that are easily wrong without any error: stops in files, products of zeros, and merged weights."""
+"""Gradients that are easily wrong without any error: stops in files, zeros, changes of formula, merged weights."""
 
 import copy
 import io
 import itertools
+import math
 import warnings
 
 import numpy as np
@@ -11,14 +12,16 @@ import pytest
 
 import graphport as gp
 from graphport.ir import op
+from graphport.maths import arithmetic, special
+from graphport.maths.nd4j import rational_tanh
 from graphport.schemas.nd4j import stop_gradient
 
 X = np.float32([0.5, -1, 2])
 
 
-def of_vector(function, size="n"):
+def of_vector(function, size="n", dtype="float32"):
     with gp.GraphBuilder() as builder:
-        return builder.build({"y": function(builder.input("x", "float32", [size]))})
+        return builder.build({"y": function(builder.input("x", dtype, [size]))})
 
 
 def slopes(graph, x, of=None):
@@ -83,6 +86,40 @@ def test_derivatives_of_products_are_exact_at_zeros(name, size):
 def test_the_gradient_of_a_product_that_vanishes():
     x = np.float32([1e-30, 1e-30, 2])
     np.testing.assert_allclose(slopes(of_vector(lambda x: x.prod()), x), [2e-30, 2e-30, 0], rtol=1e-6)
+
+
+ROOT_PI = math.sqrt(math.pi)
+
+# Each function, a point at which its formula changes, and there its value and first derivatives, from Taylor series.
+SERIES = {
+    "expm1": (arithmetic.expm1, 0, [0, 1, 1, 1]),
+    "log1p": (arithmetic.log1p, 0, [0, 1, -1, 2]),
+    "softplus": (op.Softplus, 0, [math.log(2), 1 / 2, 1 / 4]),
+    "log_add_exp": (lambda x: arithmetic.log_add_exp(x, -x), 0, [math.log(2), 0, 1]),
+    "asinh": (op.Asinh, 0, [0, 1, 0]),
+    "atanh": (op.Atanh, 0, [0, 1, 0]),
+    "cosh": (op.Cosh, 0, [1, 0, 1]),
+    "erf": (op.Erf, 0, [0, 2 / ROOT_PI]),
+    "erfc": (special.erfc, 0, [1, -2 / ROOT_PI]),
+    "ndtri": (special.ndtri, 0.5, [0, math.sqrt(2) * ROOT_PI]),
+    "lgamma": (special.lgamma, 1, [0, -np.euler_gamma, math.pi**2 / 6]),
+    "rational_tanh": (rational_tanh, 0, [0, 1.7159 * 2 / 3]),
+    "atan2 on an axis": (lambda x: special.atan2(x, x + 1), 0, [0, 1, -2]),
+    "atan2 on the other": (lambda x: special.atan2(x - 1, x), 0, [-math.pi / 2, 1, 2]),
+    "atan2 on a diagonal": (lambda x: special.atan2(x + 1, x - 1), 0, [3 * math.pi / 4, -1, 0]),
+}
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_a_written_formula_has_its_functions_derivatives(name, tmp_path):
+    """In float64, for which onnxruntime has few of these ops."""
+    function, point, expected = SERIES[name]
+    gp.save(of_vector(function, 1, "float64"), tmp_path / "m.onnx")
+    graph = gp.load(tmp_path / "m.onnx")
+    for of in ["y", "x_grad", "x_grad"][: len(expected) - 1]:
+        graph = gp.lower(gp.grad(graph, of=of, wrt="x"))
+    found = gp.Session(graph).run({"x": np.float64([point])})
+    np.testing.assert_allclose(np.concatenate(list(found.values())), expected, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -138,6 +138,8 @@ def test_a_random_branch_is_refused():
     ("function", "expected"),
     [
         (lambda x: op.Sqrt(op.Relu(x * 2 + 2 * (x < 1).astype("f") * -x)), [0, 0, 0.5]),
+        (lambda x: op.Sqrt(op.Relu(x - 3).sum()), [0, 0, 0]),
+        (lambda x: op.Sqrt(op.Clip(x, 0, 1) * 4), [2**0.5, 0, 0]),
         (lambda x: op.Where(x > 0, x * op.Log(x), 0), [np.log(0.5) + 1, 0, np.log(2) + 1]),
         (lambda x: op.ReduceL2(x * 0), [0, 0, 0]),
         (lambda x: op.Where(x > 9, op.Softmax(x - np.inf), x), [1, 1, 1]),

@@ -84,6 +84,11 @@ KEEPING_WEIGHTS = {
     "only a shape is wanted": (lambda x: full(op.Tanh(x).dims(), 1, x.dtype), TOKENS, "Shape ConstantOfShape"),
     "reshapes": (lambda x: op.Tanh(x.unsqueeze(0).reshape(-1, 4).reshape(x.dims())), TOKENS, "Tanh"),
     "only row": (lambda x: op.Tanh(x[None][-1]), TOKENS, "Tanh"),
+    "a part of a state of zeros": (
+        lambda x: op.RNN(x, w(1, 3, 4), w(1, 3, 3), None, None, full([2, x.dim(1), 3], 0, x.dtype)[1:], hidden_size=3),
+        TOKENS,
+        "RNN",
+    ),
     "dense": (dense, TOKENS, "MatMul"),
     "mask": (lambda x: where(full(x.dims(), 1, bool) & (x[:, :, :1] > 0), x, 0), TOKENS, "Slice Greater Where"),
     "gelu": (lambda x: 0.5 * x * (1 + op.Erf(x / math.sqrt(2))), TOKENS, "Gelu"),

@@ -156,6 +156,20 @@ def test_recurrent_ops_pass_nan_on(op_type, spoiled, rng, tmp_path):
         np.testing.assert_allclose(got, np.concatenate(both_ways, 1), atol=1e-5)
 
 
+@pytest.mark.parametrize("op_type", ["LSTM", "GRU"])
+def test_infinities_give_nan_where_they_cancel_in_a_gate(op_type, rng, tmp_path):
+    gates = {"LSTM": 4, "GRU": 3}[op_type] * 6
+    weights = {"w": rng.standard_normal((1, gates, 3), "f"), "r": rng.standard_normal((1, gates, 6), "f")}
+    feeds = {"x": rng.random((3, 4, 3), "f")}
+    feeds["x"][1, :3] = [[INF, INF, 1], [INF, 1, -INF], [INF, 1, 1]]
+    proto = model_of(f"steps, y = {op_type} <hidden_size = 6> (x, w, r)", feeds, **weights)
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(proto).run(None, feeds)
+    assert np.isnan(expected[0]).all(1).tolist() == [True, True, False, False]
+    for got in results(proto, feeds, tmp_path):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
 def test_nan_beyond_a_sequences_length_does_no_harm(rng, tmp_path):
     feeds = {"x": rng.random((3, 2, 1), "f"), "n": np.int32([2, 3])}
     weights = {"w": rng.random((1, 4, 1), "f"), "r": rng.random((1, 4, 1), "f")}

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, op, where
+from graphport.passes import flow
 from graphport.schemas import nd4j
 
 # The gradient for x of y = f(x), from (g, y, x).
@@ -48,12 +49,10 @@ _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 for _name, _function in _UNARY.items():
     gradient(_name)(lambda g, y, x, function=_function: (function(g, y, x),))
 
-_STEEP_AT_ZERO = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
-
 
 def gated(g: Tensor, out: Tensor, passes: Tensor) -> Tensor:
     """`g` where it `passes`, else 0. A product is 8 times as fast as Where, but would let an infinite `g` through."""
-    if any(node.op_type in _STEEP_AT_ZERO for node in out.value.consumers()):
+    if flow.reaches(out.value, flow.is_steep, lambda user, _: user.op_type in flow.ARITHMETIC):
         return where(passes, g, 0)
     return g * passes.astype(g.dtype)
 

@@ -14,7 +14,7 @@ from graphport.maths.windows import Window, pad_spatial, patches, sizes, window_
 from graphport.passes.decompose.indexing import scatter_rows
 from graphport.passes.decompose.registry import DECOMPOSITIONS, decomposition, plain_form
 from graphport.passes.decompose.windows import with_height
-from graphport.passes.patterns import made_by
+from graphport.passes.patterns import copied_from, op_of
 
 DECOMPOSITIONS.add({"GlobalAveragePool": global_average_pool, "GlobalMaxPool": global_max_pool})
 
@@ -87,9 +87,7 @@ def _padded_for_maxima(x: Tensor, kernel: Sequence[int], window: Window) -> Tens
 
 def _is_rectified(x: Tensor) -> bool:
     """Whether `x` is what a Relu gave, however it was rearranged or rounded since."""
-    while operands := made_by(x, "Transpose", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"):
-        x = operands[0]
-    return bool(made_by(x, "Relu"))
+    return op_of(copied_from(x, ("Transpose", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"))) == "Relu"
 
 
 @decomposition("AveragePool")

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from graphport.ir import Graph, GraphBuilder, Tensor, constant, op, values
 from graphport.passes.dequantize.grid import Grid
-from graphport.passes.integers import MOVES, before_moves
-from graphport.passes.patterns import op_of, producer
+from graphport.passes.integers import MOVES
+from graphport.passes.patterns import copied_from, op_of, producer
 
 _MOST_MOVES = 16  # between an input and where it is dequantized
 
@@ -44,7 +44,7 @@ def real_outputs(graph: Graph) -> list[str]:
     changed = []
     with GraphBuilder(graph) as builder:
         for name, y in outputs.items():
-            source = before_moves(y)
+            source = copied_from(y, MOVES)
             if op_of(source) != "QuantizeLinear" or y.dtype != source.dtype:
                 continue
             grid = Grid.of(producer(source))

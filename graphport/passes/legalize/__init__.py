@@ -10,8 +10,8 @@ import onnx_ir as ir
 from graphport.errors import Unsupported
 from graphport.ir import Graph, values
 from graphport.ir.rewrite import Results, call, expand, rewrite
+from graphport.passes.flow import link_subgraphs
 from graphport.passes.legalize.repairs import repair_of
-from graphport.passes.legalize.repairs.flow import link_subgraphs
 from graphport.passes.legalize.rules import RULES
 from graphport.passes.legalize.support import runs
 from graphport.passes.legalize.widen import widen

@@ -10,9 +10,9 @@ from graphport.ir.rewrite import attributes_of, inputs_of, repeat
 from graphport.ir.rules import op_set
 from graphport.maths.elementary import has_sign_bit
 from graphport.maths.normalization import training_batch_norm
-from graphport.passes.legalize.repairs.flow import MOVING, reaches
-from graphport.passes.legalize.repairs.registry import Repair, add_repair, gives, input_of, repairs, small_constant
-from graphport.passes.patterns import NodeTest
+from graphport.passes.flow import ARITHMETIC, MOVING, is_steep, reaches
+from graphport.passes.legalize.repairs.registry import Repair, add_repair, gives, input_of, repairs
+from graphport.passes.patterns import NodeTest, small_constant
 
 
 def gives_floats(node: ir.Node) -> bool:
@@ -78,12 +78,6 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 # The tails of Sigmoid and Tanh. Repairing them everywhere would slow a network by a quarter.
 
-_STEEP = op_set("Acos Acosh Asin Atanh Log ReduceLogSum Reciprocal Sqrt")  # at the ends of their domains
-_ARITHMETIC = MOVING | op_set(
-    "Abs Add AveragePool Clip CumProd CumSum Div GlobalAveragePool GlobalMaxPool Max MaxPool Mean Min Mul Neg Pow "
-    "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Sub Sum"
-)
-
 
 def _has_a_telling_tail(node: ir.Node) -> bool:
     if node.outputs[0].dtype != ir.DataType.FLOAT:
@@ -91,16 +85,9 @@ def _has_a_telling_tail(node: ir.Node) -> bool:
 
     def carries(user: ir.Node, position: int) -> bool:
         is_swish = user.op_type == "Mul" and set(user.inputs) == {node.inputs[0], node.outputs[0]}
-        return user.op_type in _ARITHMETIC and not is_swish
+        return user.op_type in ARITHMETIC and not is_swish
 
-    return reaches(node.outputs[0], _is_steep, carries)
-
-
-def _is_steep(node: ir.Node, position: int) -> bool:
-    if node.op_type == "Pow" and position == 0:
-        exponent = small_constant(node.inputs[1])
-        return exponent is None or bool(((exponent < 1) | (exponent % 1 != 0)).any())
-    return node.op_type in _STEEP or (node.op_type, position) in (("Div", 1), ("LpNormalization", 0))
+    return reaches(node.outputs[0], is_steep, carries)
 
 
 @repairs("Sigmoid", when=_has_a_telling_tail)

@@ -8,8 +8,9 @@ from graphport.ir import Tensor, channels_first, channels_last, values, vector
 from graphport.ir.rewrite import inputs_of
 from graphport.ir.rules import op_set
 from graphport.maths.resize import Alignment, exact_bilinear
-from graphport.passes.legalize.repairs.flow import MOVING, reaches
-from graphport.passes.legalize.repairs.registry import input_of, repairs, small_constant
+from graphport.passes.flow import MOVING, reaches
+from graphport.passes.legalize.repairs.registry import input_of, repairs
+from graphport.passes.patterns import small_constant
 
 _ARITHMETIC = MOVING | op_set("Abs Add Clip Div Max Min Mul Neg Relu Sub")
 _COMPARISONS = op_set("Equal Greater GreaterOrEqual Less LessOrEqual")

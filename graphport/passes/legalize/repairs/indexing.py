@@ -11,8 +11,9 @@ from graphport.ir.shapes import REDUCTIONS
 from graphport.maths.arithmetic import only_nans
 from graphport.maths.axes import numbered
 from graphport.passes.legalize.repairs.floats import gives_floats
-from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs, small_constant
+from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs
 from graphport.passes.legalize.rules import pad
+from graphport.passes.patterns import small_constant
 
 
 def _reduction(node: ir.Node) -> str:

@@ -10,7 +10,8 @@ from graphport.ir.rewrite import attributes_of, inputs_of
 from graphport.ir.rules import op_set
 from graphport.ir.shapes import COPYING, subscripts_of
 from graphport.maths import wrapping
-from graphport.passes.legalize.repairs.registry import Repair, add_repair, repairs, small_constant
+from graphport.passes.legalize.repairs.registry import Repair, add_repair, repairs
+from graphport.passes.patterns import small_constant
 
 _SIZE_ARITHMETIC = op_set("Abs Add Cast Concat Div Max Min Mod Mul Neg ReduceProd ReduceSum Sub Where")
 _REDUCTIONS = ("ReduceL1", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare")

@@ -14,7 +14,8 @@ from graphport.ir import Tensor, dims, full, op, values
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.ir.tensor import builder_of
 from graphport.passes.integers import unsigned
-from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs, small_constant
+from graphport.passes.legalize.repairs.registry import Repair, add_repair, input_of, repairs
+from graphport.passes.patterns import small_constant
 
 SAFE_WEIGHT = 64  # 2 · 255 · 64 < 2¹⁵
 

@@ -7,25 +7,29 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, arange, op, stack, vector, where
+from graphport.ir import Tensor, arange, concat, constant, op, vector, where
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.maths.arithmetic import only_nans
 from graphport.passes.legalize.repairs.registry import Repair, add_repair
+
+_PROBES = 16
 
 
 @dataclass
 class _Operands:
     x: Tensor  # [steps, batch, features]
-    parameters: list[Tensor | None]  # W, R and B
+    w: Tensor
+    r: Tensor
+    bias: Tensor | None
     lengths: Tensor | None
     starts: list[Tensor | None]  # the first hidden state and memory: [directions, batch, units]
     peepholes: Tensor | None
 
     @classmethod
     def of(cls, node: ir.Node) -> _Operands:
-        x, *others = inputs_of(node)
-        w, r, bias, lengths, hidden, memory, peepholes = [*others, *[None] * 5][:7]
-        return cls(x, [w, r, bias], lengths, [hidden, memory], peepholes)
+        x, w, r, *optional = inputs_of(node)
+        bias, lengths, hidden, memory, peepholes = optional + [None] * (5 - len(optional))
+        return cls(x, w, r, bias, lengths, [hidden, memory], peepholes)
 
     @property
     def may_be_empty(self) -> bool:
@@ -58,7 +62,7 @@ def _never_empty(node: ir.Node, operands: _Operands) -> list[Tensor]:
     x = op.Pad(operands.x, vector(0, 0, 0, spare, 0))
     lengths = _padded(operands.lengths, vector(0, spare_samples), 1)
     starts = [_padded(start, vector(0, 0, 0, 0, spare_samples, 0), 0) for start in operands.starts]
-    sequence, *states = repeat(node, [x, *operands.parameters, lengths, *starts, operands.peepholes])
+    sequence, *states = repeat(node, [x, operands.w, operands.r, operands.bias, lengths, *starts, operands.peepholes])
 
     ran = sizes[:1] > 0
     samples = sizes[1:]
@@ -78,8 +82,8 @@ def _nans(operands: _Operands, direction: str) -> tuple[Tensor, Tensor]:
     Every unit reads every feature and every other unit, so one NaN spoils its sample from that step on.
     """
     x = operands.x
-    entering = only_nans(x.sum(2, keepdims=True))  # [steps, batch, 1]
-    for parameter in (*operands.parameters, operands.peepholes):
+    entering = _entering(x, operands.w)
+    for parameter in (operands.w, operands.r, operands.bias, operands.peepholes):
         if parameter is not None and (parameter.known is None or np.isnan(parameter.known).any()):
             entering = entering + only_nans(parameter.sum())
     live = None
@@ -88,7 +92,8 @@ def _nans(operands: _Operands, direction: str) -> tuple[Tensor, Tensor]:
         entering = where(live, entering, 0)
 
     reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
-    by_step = stack([op.CumSum(entering, 0, reverse=reverse) for reverse in reverses], 1)
+    by_direction = entering.unsqueeze(1)
+    by_step = concat([op.CumSum(by_direction, 0, reverse=reverse) for reverse in reverses], 1)
     at_end = entering.sum(0, keepdims=True)
     for start in operands.starts:
         if start is not None and (start.known is None or np.isnan(start.known).any()):
@@ -98,6 +103,15 @@ def _nans(operands: _Operands, direction: str) -> tuple[Tensor, Tensor]:
     if live is not None:
         by_step = where(live[:, None], by_step, 0)
     return by_step, at_end
+
+
+def _entering(x: Tensor, w: Tensor) -> Tensor:
+    """[steps, batch, 1], with NaN where the input gives it to a gate: by a NaN, or by infinities that cancel.
+
+    A few of the gates stand for all. Where any gives NaN, about half of them do.
+    """
+    probes = w[0][:_PROBES].transpose() if w.known is None else constant(w.known[0, :_PROBES].T.copy())
+    return op.Min(op.ReduceL1(x @ probes, [2]), 0)
 
 
 add_repair(Repair("recurrent", _is_exposed, _guarded), "LSTM", "GRU", "RNN")

@@ -10,7 +10,6 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from graphport import backend
-from graphport.ir import Array, values
 from graphport.ir.rewrite import Results, call
 from graphport.ir.rules import RuleFunction
 from graphport.ir.tensor import builder_of
@@ -70,13 +69,6 @@ def repair_of(node: ir.Node, portable: bool) -> Repair | None:
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
-
-
-def small_constant(value: ir.Value | None, most: int = values.SMALL) -> Array | None:
-    """The contents of a constant or a weight that has no more than `most` elements."""
-    if value is None or value.const_value is None or value.const_value.size > most:
-        return None
-    return values.known(value)
 
 
 def gives(*dtypes: ir.DataType) -> NodeTest:

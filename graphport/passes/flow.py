@@ -8,14 +8,21 @@ import onnx_ir as ir
 
 from graphport.ir import values
 from graphport.ir.rules import op_set
+from graphport.ir.shapes import COPYING
+from graphport.passes.patterns import small_constant
 
 UseTest = Callable[[ir.Node, int], bool]  # of a node, and the position at which it reads the value
 
-MOVING = op_set(
-    "Cast CastLike Compress Concat ConcatFromSequence DepthToSpace Dropout Expand Flatten Gather GatherElements "
-    "GatherND Identity Pad Reshape ReverseSequence ScatterElements ScatterND SequenceAt SequenceConstruct "
-    "SequenceInsert Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where"
+MOVING = COPYING | op_set(
+    "Cast CastLike Concat ConcatFromSequence Dropout Pad ScatterElements ScatterND SequenceAt SequenceConstruct "
+    "SequenceInsert TopK Trilu Where"
 )
+# The ops through which a number near 0, or near the end of a domain, can stay so.
+ARITHMETIC = MOVING | op_set(
+    "Abs Add AveragePool Clip CumProd CumSum Div GlobalAveragePool GlobalMaxPool Max MaxPool Mean Min Mul Neg Pow "
+    "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Sub Sum"
+)
+_STEEP = op_set("Acos Acosh Asin Atanh Log ReduceLogSum Reciprocal Sqrt")
 
 _FARTHEST = 300  # values; what spreads further is taken to matter, so that the search stays linear
 
@@ -39,6 +46,14 @@ def reaches(start: ir.Value, magnifies: UseTest, carries: UseTest) -> bool:
         if len(seen) > _FARTHEST:
             return True
     return False
+
+
+def is_steep(node: ir.Node, position: int) -> bool:
+    """Whether the op's slope for this input is unbounded at the ends of its domain."""
+    if node.op_type == "Pow" and position == 0:
+        exponent = small_constant(node.inputs[1])
+        return exponent is None or bool(((exponent < 1) | (exponent % 1 != 0)).any())
+    return node.op_type in _STEEP or (node.op_type, position) in (("Div", 1), ("LpNormalization", 0))
 
 
 def _across_subgraphs(value: ir.Value) -> Iterator[ir.Value]:
