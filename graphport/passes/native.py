@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Graph, Tensor, concat, op, values
-from graphport.ir.rewrite import Results, Rewriter, call
+from graphport.ir import Graph, Tensor, concat, dims, op, values
+from graphport.ir.own import own
+from graphport.ir.rewrite import Results, Rewriter, attributes_of, call, inputs_of
 from graphport.ir.rules import RuleFunction
 from graphport.maths import linalg, recurrent
 from graphport.maths.normalization import beside_channels, instance_norm, scaled_by_channel, standardized
 from graphport.passes.patterns import (
     Patterns,
+    before,
     either_way,
     first_of,
     is_private,
@@ -28,7 +30,7 @@ from graphport.passes.patterns import (
     source_of,
 )
 from graphport.passes.simplify import idle_dropout
-from graphport.schemas.layers import dot_product_attention, scatter_add
+from graphport.schemas.layers import CONVOLUTION_BP, dot_product_attention, scatter_add
 
 _FUSED_LAYERS: dict[str, RuleFunction] = {
     "LSTM": recurrent.fused_lstm,
@@ -37,6 +39,8 @@ _FUSED_LAYERS: dict[str, RuleFunction] = {
 }
 
 _MOST_JOINED = 8
+_USUAL_BATCH = 8
+_USUAL_PIXELS = 256
 
 _cheap_gradient = Patterns()
 _fusible = Patterns()
@@ -48,7 +52,7 @@ def cheap_gradient_forms(graph: Graph) -> Rewriter:
 
 def fusible_forms(graph: Graph) -> Rewriter:
     """A rule that spells out the layers that are elementwise at heart, so that they fuse with their neighbors."""
-    return _on_float32(graph, _fusible)
+    return first_of(_on_float32(graph, _fusible), _bias_sum_apart)
 
 
 def _on_float32(graph: Graph, rule: Rewriter) -> Rewriter:
@@ -85,6 +89,25 @@ def _pool_first(y: Tensor, x: Tensor) -> Tensor | None:
     """Relu and a maximum commute, and after the pool there are fewer elements."""
     source = source_of(x, "Relu")
     return op.Relu(op.MaxPool(source, **producer_attributes(y))) if source is not None and is_private(x) else None
+
+
+@_cheap_gradient.on("BatchNormalization")
+def _scaled_filters(
+    y: Tensor, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, training_mode: int = 0
+) -> Tensor | None:
+    """A norm with stored statistics may scale the filters before it, if they are trained anyway, and not each pixel."""
+    image, w, b = parts_of(x, 3, "Conv")
+    if w is None or training_mode or not is_private(x) or any(each.dtype != np.float32 for each in parameters):
+        return None
+    is_trained = before(w, "Transpose", "Reshape").value.is_graph_input()
+    filter_size = dims.static_size(w.shape[1:])
+    pixels = dims.static_size(x.shape[2:]) or _USUAL_PIXELS
+    if not is_trained or filter_size is None or filter_size > _USUAL_BATCH * pixels // 2:
+        return None
+    scale, bias, mean, variance = parameters
+    slope = scale * (1 / op.Sqrt(variance + epsilon))
+    shift = bias + slope * (-mean if b is None else b - mean)
+    return op.Conv(image, w * slope.unsqueeze(range(1, w.rank)), shift, **producer_attributes(x))
 
 
 @_cheap_gradient.on("MatMul")
@@ -124,6 +147,18 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
 
 
 # Forms that fuse
+
+
+def _bias_sum_apart(node: ir.Node) -> Results | None:
+    """The gradient of a convolution's bias is summed by the loop that makes g, if one does."""
+    if own(node) not in CONVOLUTION_BP.values() or len(node.outputs) < 3 or not values.is_used(node.outputs[2]):
+        return None
+    *_, b, g = inputs_of(node)
+    if g.dtype != np.float32 or op_of(g) not in ("Add", "Mul", "Where"):
+        return None
+    channels = g.rank - 1 if attributes_of(node)["data_format"].endswith("C") else 1
+    total = g.sum([axis for axis in range(g.rank) if axis != channels])
+    return None, None, total if b.rank == 1 else total.reshape(b.dims())
 
 
 _fusible.on("Dropout")(idle_dropout)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphport.ir import values
+from graphport.ir.rewrite import inputs_of
+from graphport.passes.patterns import scalar
 from graphport.runtime import fusion
 from graphport.runtime.engines import Engine
 from graphport.runtime.kernels import KERNELS
@@ -69,7 +71,7 @@ def _is_summary(node: ir.Node, engines: Engines) -> bool:
 
 
 def _absorbed(node: ir.Node, waiting: Container[ir.Node | None]) -> list[ir.Node]:
-    """The bias and the Relu after a product, which its kernel applies while the result is in registers."""
+    """The bias and the Relu or Relu6 after a product, which its kernel applies while the result is in registers."""
     found = []
     result = node.outputs[0]
     for op_type in KERNELS[node.op_type].absorbs:
@@ -78,11 +80,26 @@ def _absorbed(node: ir.Node, waiting: Container[ir.Node | None]) -> list[ir.Node
         (user,) = result.consumers()
         if user not in waiting or user.op_type != op_type or user.domain:
             continue
-        others = [value for value in user.inputs if value is not None and value is not result]
-        if all(_is_row_of(value, result) and value.producer() not in waiting for value in others):
+        if _is_absorbable(user, result, waiting):
             found.append(user)
             result = user.outputs[0]
     return found
+
+
+def _is_absorbable(user: ir.Node, result: ir.Value, waiting: Container[ir.Node | None]) -> bool:
+    if user.op_type == "Clip":
+        return user.inputs[0] is result and ceiling_of(user) is not None
+    others = [value for value in user.inputs if value is not None and value is not result]
+    return all(_is_row_of(value, result) and value.producer() not in waiting for value in others)
+
+
+def ceiling_of(clip: ir.Node) -> float | None:
+    """The upper bound of a Clip that is a Relu with a ceiling, such as Relu6."""
+    bounds = [scalar(bound) for bound in inputs_of(clip)[1:]]
+    if len(bounds) < 2:
+        return None
+    low, high = bounds
+    return high if high is not None and low == 0 < high else None
 
 
 def _is_row_of(bias: ir.Value, result: ir.Value) -> bool:

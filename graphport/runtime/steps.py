@@ -21,6 +21,7 @@ from graphport.runtime import direct, fusion
 from graphport.runtime.binary import escaped, unescaped
 from graphport.runtime.kernels import KERNELS, Kernel
 from graphport.runtime.kernels.strided import contiguous
+from graphport.runtime.schedule import ceiling_of
 
 Arrays = Sequence[Array]
 Run = Callable[[Arrays], Arrays]
@@ -59,13 +60,17 @@ def fused(first: ir.Node, program: fusion.Program) -> Run:
 
 
 def standard_kernel(nodes: Sequence[ir.Node]) -> Run:
-    """A node and those that its kernel absorbs. Takes the node's inputs, then the bias of an Add."""
+    """A node and those that its kernel absorbs. Takes the node's inputs, then an Add's bias or a Clip's bounds."""
     node = nodes[0]
     kernel = KERNELS[node.op_type]
     attributes = attributes_of(node)
-    if nodes[-1].op_type == "Relu":
+    last = nodes[-1]
+    if last.op_type in ("Relu", "Clip"):
         attributes["relu"] = True
-    return _guarded(node, lambda arrays: [kernel.run(*arrays, **attributes)])
+    if last.op_type != "Clip":
+        return _guarded(node, lambda arrays: [kernel.run(*arrays, **attributes)])
+    attributes["ceiling"] = ceiling_of(last)
+    return _guarded(node, lambda arrays: [kernel.run(*arrays[:-2], **attributes)])
 
 
 def own_kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:

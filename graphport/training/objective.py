@@ -223,8 +223,6 @@ def _with_batch_statistics(graph: Graph, norms: list[ir.Node]) -> list[str]:
 
 def _fed(graph: Graph, names: Iterable[str]) -> Graph:
     """The graph in the forms that are quickest to train, with these weights as inputs."""
-    for_training(graph)
-    pick_tokens_early(graph)
     main = graph.model.graph
     with GraphBuilder(graph) as builder:
         builder.seek(main[0])
@@ -235,6 +233,8 @@ def _fed(graph: Graph, names: Iterable[str]) -> Graph:
             builder.value_names.taken.discard(name)  # or the builder would search the graph for its holder
             new = builder.input(name, held_dtype(old.dtype), old.shape)
             old.value.replace_all_uses_with(new.astype(old.dtype).value)
+    for_training(graph)
+    pick_tokens_early(graph)
     return graph
 
 

@@ -148,6 +148,15 @@ STANDARD = {
         lambda x, w, b: op.Relu(op.Conv(x, w, b, group=2, strides=(2, 2), auto_pad="SAME_LOWER")),
         [(2, 6, 8, 7), (4, 3, 3, 2), (4,)],
     ),
+    "relu6": (
+        lambda x, w, b: [
+            op.Clip(op.Conv(x, w, b, pads=(1, 1, 1, 1)), 0.0, 6.0),
+            op.Clip(op.Conv(x, w, b, strides=(2, 2)), 0.0, 2.5),
+            op.Clip(op.Conv(x, w[:, :1], b, group=32), 0.0, 1.0),
+            op.Clip(op.Conv(x, w[:, :1], group=32), -1.0, 1.0),
+        ],
+        [(3, 32, 16, 16), (32, 32, 3, 3), (32,)],
+    ),
     "transposed conv": (
         lambda x, w, b: op.ConvTranspose(x, w, b, group=2, strides=(3, 2), pads=(1, 0, 0, 1), output_padding=(2, 1)),
         [(2, 6, 4, 5), (6, 2, 3, 2), (4,)],

@@ -93,6 +93,18 @@ def recurrent(x, layer, head):
     return head(outputs[:, -1] + outputs.mean(1)) + state[-1].sum((0, 2))[:, None] * torch.arange(5) / 50
 
 
+def stored_norm(channels):
+    """With outputs on both sides of ReLU6's range, and a channel that is switched off."""
+    norm = nn.BatchNorm2d(channels)
+    with torch.no_grad():
+        norm.running_mean.normal_()
+        norm.running_var.uniform_(0.5, 2)
+        norm.bias.normal_(2, 2)
+        norm.weight.normal_()
+        norm.weight[0] = 0
+    return norm
+
+
 def last_output(x, layer, head):
     outputs, state = layer(x)
     return head(outputs[:, -1]) + state.sum((0, 2))[:, None] * torch.arange(5) / 50
@@ -118,6 +130,15 @@ NETWORKS = {
     "residual": (
         lambda: Apply(
             block, nn.Conv2d(3, 7, 3, 2, 1), nn.BatchNorm2d(7), nn.Conv2d(7, 5, 3, 1, 1), nn.Conv2d(3, 5, 1, 2)
+        ),
+        (3, 9, 8),
+        (),
+    ),
+    "depthwise": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(3, 19, 1), stored_norm(19), nn.ReLU6()),
+            *(nn.Conv2d(19, 19, 3, 2, 1, groups=19, bias=False), stored_norm(19), nn.ReLU6()),
+            *(nn.Conv2d(19, 5, 1), stored_norm(5), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
         ),
         (3, 9, 8),
         (),

@@ -24,7 +24,7 @@ class Kernel:
     home: str  # module.function
     worthwhile: ShapeTest = _always  # for an own op: whether this one call repays loading Numba
     accepts: ShapeTest = _always  # for a standard op: whether the kernel covers this case; sizes may be names
-    absorbs: tuple[str, ...] = ()  # the Add of a bias and the Relu that it applies too, where they follow it
+    absorbs: tuple[str, ...] = ()  # the Add of a bias, Relu or Clip from 0 that it applies too, where they follow it
     selective: bool = False  # whether it takes `wanted`, a flag for each output, and leaves the others out
     standalone: bool = False  # whether its results are fresh arrays in C order, fit to hand to a caller
 
@@ -70,7 +70,7 @@ def _are_matrices(a: Shape, b: Shape) -> bool:
 KERNELS = {
     # ONNX's ops, in float32. They run here only between the kernels below, to spare changes of layout.
     "AveragePool": Kernel("layers.average_pool", accepts=_counts_no_overhang),
-    "Conv": Kernel("layers.convolution", accepts=_is_image, absorbs=("Relu",)),
+    "Conv": Kernel("layers.convolution", accepts=_is_image, absorbs=("Relu", "Clip")),
     "ConvTranspose": Kernel("layers.transposed_convolution", accepts=_is_image),
     "LayerNormalization": Kernel("rows.layer_norm", accepts=_normalizes_like_its_gain),
     "LogSoftmax": Kernel("rows.log_softmax"),

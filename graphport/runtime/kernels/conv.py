@@ -26,9 +26,10 @@ def conv_forward(
     b: np.ndarray | None = None,
     *,
     relu: bool = False,
+    ceiling: float = math.inf,
     **movement: Unpack[Movement],
 ) -> np.ndarray:
-    """The cross-correlation of x with w, plus b, clipped at zero if `relu`. The shapes tell the number of groups."""
+    """The cross-correlation of x with w, plus b, from 0 to `ceiling` if `relu`. The shapes tell how many groups."""
     sliding = _sliding(x, w, movement)
     shape = (len(x), *sliding.output, w.shape[-1])
     if b is not None and (b.size != shape[-1] or b.dtype != w.dtype):
@@ -37,9 +38,11 @@ def conv_forward(
     b = None if b is None else memory.flat(b)
     y = memory.empty(shape, x.dtype)
     if _is_depthwise(x, w):
-        depthwise.forward(sliding, x, w, b, relu, y)
+        depthwise.forward(sliding, x, w, b, (0.0 if relu else -math.inf, ceiling), y)
     elif not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
-        _forward(sliding, x, w, b, relu, y)
+        _forward(sliding, x, w, b, relu, ceiling, y)
+    elif ceiling < math.inf:
+        np.minimum(y, ceiling, out=y)
     return y
 
 
@@ -139,12 +142,16 @@ def _patches(piece: Piece, x: np.ndarray, groups: int) -> Matrices:
     return Matrices(memory.flat(padded), starts, rows, columns)
 
 
-def _forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
+def _forward(
+    sliding: Sliding, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, relu: bool, ceiling: float, y: np.ndarray
+) -> None:
     groups = _groups(x.shape[-1], w)
     weights = _by_group(w, groups)
 
     def convolve(piece: Piece) -> None:
-        product(_patches(piece, x, groups), weights, _by_group(y[piece.output], groups), bias=b, relu=relu)
+        product(
+            _patches(piece, x, groups), weights, _by_group(y[piece.output], groups), bias=b, relu=relu, ceiling=ceiling
+        )
 
     sliding.for_outputs(convolve, len(x), x.shape[-1] + y.shape[-1], _nanoseconds(w, y))
 

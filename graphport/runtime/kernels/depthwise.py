@@ -28,12 +28,14 @@ from graphport.runtime.kernels.compiler import (
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.layout import added_up
 from graphport.runtime.kernels.sliding import Sliding
-from graphport.runtime.kernels.vector import add_widened, lanes, load, maximum, minimum, part, splat, store, where
+from graphport.runtime.kernels.vector import add_widened, lanes, load, maximum, minimum, part, splat, store
 
 PIXELS = 8  # filtered together, to hide the latency of each sum and share each load of the weights
 TAPS = 9  # correlated together, for the same reasons
 JOB_PIXELS = 32  # pixels whose windows stay in the level-1 cache
 PRODUCTS_PER_NANOSECOND = 40
+
+Bounds = tuple[float, float]  # that results are clipped to
 
 _JOB_FIELDS = 4  # the bounds in the tables of a few of one region's pixels, then those of the region's taps
 
@@ -47,8 +49,10 @@ class _Tables(NamedTuple):
     weights: Offsets  # of each tap's weights
 
 
-def forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray) -> None:
-    _apply(sliding, x, w, y, bias, relu)
+def forward(
+    sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, bounds: Bounds, y: np.ndarray
+) -> None:
+    _apply(sliding, x, w, y, bias, bounds)
 
 
 def input_gradient(sliding: Sliding, w: np.ndarray, g: np.ndarray, dx: np.ndarray) -> None:
@@ -77,7 +81,7 @@ def _apply(
     w: np.ndarray,
     target: np.ndarray,
     bias: np.ndarray | None = None,
-    relu: bool = False,
+    bounds: Bounds = (-math.inf, math.inf),
     reverse: bool = False,
 ) -> None:
     batch = len(source)
@@ -87,7 +91,7 @@ def _apply(
     arrays = [memory.flat(array) for array in (source, target, w, bias)]
 
     def some_jobs(start: int, stop: int) -> Call:
-        return *arrays, relu, jobs, tables, batch, start, stop
+        return *arrays, *map(float, bounds), jobs, tables, batch, start, stop
 
     fork(_filter, some_jobs, batch * len(jobs) // _JOB_FIELDS, _nanoseconds(w, target))
 
@@ -170,7 +174,7 @@ def _job(jobs: Offsets, tables: _Tables, index: int) -> tuple[int, _Tables]:
 
 @compiled
 def _filter(
-    mailbox: Mailbox, source: Floats, target: Floats, w: Floats, bias: Floats, relu: bool,
+    mailbox: Mailbox, source: Floats, target: Floats, w: Floats, bias: Floats, low: float, high: float,
     jobs: Offsets, tables: _Tables, batch: int, start: int, stop: int,
 ) -> None:  # fmt: skip
     offer(mailbox)
@@ -180,14 +184,14 @@ def _filter(
         target_image = part(target, len(target) // batch * image)
         for i in range(0, len(job.sources), PIXELS):
             _filter_pixels(
-                source_image, target_image, w, bias, relu,
+                source_image, target_image, w, bias, low, high,
                 part(job.sources, i), part(job.targets, i), job.shifts, job.weights,
             )  # fmt: skip
 
 
 @primitive()
 def _filter_pixels(
-    source: Memory, target: Memory, w: Memory, bias: Memory, relu: Scalar,
+    source: Memory, target: Memory, w: Memory, bias: Memory, low: Scalar, high: Scalar,
     sources: Memory, targets: Memory, shifts: Memory, weights: Memory,
 ) -> None:  # fmt: skip
     """Past the end, the last pixel is done again."""
@@ -202,7 +206,7 @@ def _filter_pixels(
             for window, variable in zip(windows, sums):
                 variable.value += load(window, shift, count) * weight
         for index, variable in zip(indices, sums):
-            store(target, targets[index] + c, where(relu, maximum(variable.value, 0), variable.value), count)
+            store(target, targets[index] + c, minimum(maximum(variable.value, low), high), count)
 
     _across(bias.size, lanes(w), some_channels)
 

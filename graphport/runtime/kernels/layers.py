@@ -36,11 +36,17 @@ def dense(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None, *, relu:
 
 
 def convolution(
-    x: np.ndarray, w: np.ndarray, b: np.ndarray | None = None, *, relu: bool = False, **attributes: object
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None = None,
+    *,
+    relu: bool = False,
+    ceiling: float = math.inf,
+    **attributes: object,
 ) -> np.ndarray:
     window = _window(window_of, x, w.shape[2:], attributes)
     _require_groups(x.shape[1], w.shape[1], window.group)
-    y = conv.conv_forward(_channels_last(x), _taps_first(w), b, relu=relu, **_movement(window))
+    y = conv.conv_forward(_channels_last(x), _taps_first(w), b, relu=relu, ceiling=ceiling, **_movement(window))
     return _as_given(y)
 
 

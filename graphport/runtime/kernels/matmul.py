@@ -125,8 +125,9 @@ def product(
     bias: np.ndarray | None = None,
     accumulate: bool = False,
     relu: bool = False,
+    ceiling: float = math.inf,
 ) -> None:
-    """`matmul` on tables, shared among threads.
+    """`matmul` on tables, shared among threads. Results above `ceiling` are clipped.
 
     Either the rows or the columns of b must be adjacent, and the others evenly spaced. The columns of c are adjacent.
     The bias has one row for all the matrices, or one for each.
@@ -145,7 +146,7 @@ def product(
 
     def call(a: Matrices, b: Matrices, c: Matrices, biases: np.ndarray = biases) -> Call:
         panels = memory.empty(BLOCK_DEPTH * BLOCK_VECTORS * size + STRIP_ROWS * _STRIP_PITCH, dtype)
-        return a, b, c, memory.flat(biases), accumulate, relu, panels, _STRIP_ROWS, _STRIP_COLUMNS
+        return a, b, c, memory.flat(biases), accumulate, relu, float(ceiling), panels, _STRIP_ROWS, _STRIP_COLUMNS
 
     def some_matrices(start: int, stop: int) -> Call:
         own_biases = biases[start:stop] if len(biases) > 1 else biases
@@ -167,7 +168,7 @@ def product(
     workers = threads.count()
     takes_one_round = nanoseconds <= workers * threads.ROUND
     stack_divides = (count >= 4 * workers or count % workers == 0) and nanoseconds <= count * threads.ROUND
-    is_plain_sum = len(c.data) == count * height * width and bias is None and not relu
+    is_plain_sum = len(c.data) == count * height * width and bias is None and not relu and ceiling == math.inf
     if workers == 1 and takes_one_round:
         fork(_multiply_stacks, lambda *_: call(a, b, c), 1, 0)
     elif stack_divides:
@@ -226,7 +227,7 @@ _shared_tables = lru_cache(maxsize=512)(_tables)
 @compiled
 def _multiply_stacks(
     mailbox: Mailbox, a: Matrices, b: Matrices, c: Matrices, bias: Floats, accumulate: bool, relu: bool,
-    panels: Floats, strip_rows: Offsets, strip_columns: Offsets,
+    ceiling: float, panels: Floats, strip_rows: Offsets, strip_columns: Offsets,
 ) -> None:  # fmt: skip
     offer(mailbox)
     height = len(a.rows)
@@ -271,12 +272,23 @@ def _multiply_stacks(
                         data = strip
                         rows = part(strip_rows, 0, count)
                         own_terms = part(strip_columns, 0, terms)
+                    result = part(c.data, c.starts[s] + c.columns[left])
+                    result_rows = part(c.rows, first, count)
                     multiply(
                         data, rows, own_terms,
                         right, pitch, packed_rows,
-                        part(c.data, c.starts[s] + c.columns[left]), part(c.rows, first, count), columns,
+                        result, result_rows, columns,
                         addend, accumulate or block > 0, relu and block == blocks - 1,
                     )  # fmt: skip
+                    if ceiling < math.inf and block == blocks - 1:
+                        _clip(result, result_rows, columns, ceiling)
+
+
+@compiled
+def _clip(c: Floats, rows: Offsets, width: int, ceiling: float) -> None:
+    for row in rows:
+        for j in range(0, width, lanes(c)):
+            store(c, row + j, minimum(load(c, row + j, width - j), ceiling), width - j)
 
 
 @compiled
