@@ -10,6 +10,7 @@ from graphport.cli import cli
 from graphport.formats import FORMATS
 from tests.manual.pages import MANUAL, blocks, examples, run_examples
 from tests.paths import ROOT
+from tests.test_architecture import LAYERS
 from tools.make_docs import PAGES
 
 TEXTS = {page: page.read_text("utf-8") for page in MANUAL}
@@ -85,6 +86,13 @@ def test_the_options_that_are_named_exist():
     for page in set(MANUAL) - {ROOT / "docs" / "performance.md"}:
         text = TEXTS[page].partition("## Moving from tf2onnx")[0]
         assert set(re.findall(r"`(--[\w-]+)", text)) <= options, page.name
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    table = TEXTS[ROOT / "docs" / "architecture.md"].partition("| In `graphport/` |")[2].partition("\n\n")[0]
+    first_cells = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
+    documented = [set(re.findall(r"`(\w+)/?`", cell)) for cell in first_cells]
+    assert documented == [layer for layer in LAYERS if layer not in ({""}, {"__main__"})]
 
 
 @pytest.mark.parametrize("name", PAGES)
