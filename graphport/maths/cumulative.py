@@ -40,15 +40,25 @@ def shifted(rows: Tensor, distance: Size, fill: float, *, backward: bool = False
     return moved.assume(rows.shape)
 
 
-def log_sum_exp(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    def one_round(distance: Size, totals: Tensor) -> list[Tensor]:
-        return [log_add_exp(shifted(totals, distance, -np.inf, backward=reverse), totals)]
+def running(
+    combine: Callable[[Tensor, Tensor], Tensor],
+    unit: float,
+    rows: Tensor,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Tensor:
+    """Running totals along the first axis, by an associative function for which `unit` changes nothing."""
 
-    rows = x.moveaxis(axis, 0)
+    def one_round(distance: Size, totals: Tensor) -> list[Tensor]:
+        return [combine(shifted(totals, distance, unit, backward=reverse), totals)]
+
     if exclusive:
-        rows = shifted(rows, 1, -np.inf, backward=reverse)
-    [totals] = doubling(one_round, [rows], rows.dim(0))
-    return totals.moveaxis(0, axis)
+        rows = shifted(rows, 1, unit, backward=reverse)
+    return doubling(one_round, [rows], rows.dim(0))[0]
+
+
+def log_sum_exp(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    return running(log_add_exp, -np.inf, x.moveaxis(axis, 0), exclusive, reverse).moveaxis(0, axis)
 
 
 def product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:

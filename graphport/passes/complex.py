@@ -18,7 +18,8 @@ from graphport.ir.own import own
 from graphport.ir.rewrite import Results, attributes_of, call, inputs_of, repeat, replay, rewrite
 from graphport.ir.rules import RuleFunction, RuleTable, op_set
 from graphport.ir.shapes import COPYING
-from graphport.maths import linalg
+from graphport.maths import cumulative, linalg
+from graphport.maths.axes import numbered
 from graphport.maths.checks import check
 from graphport.maths.complex import (
     angle,
@@ -31,6 +32,7 @@ from graphport.maths.complex import (
     real,
     real_part,
 )
+from graphport.maths.rows import stable_order
 from graphport.passes.prepare import prepare
 
 # Ops that do the same to each part.
@@ -112,8 +114,6 @@ def _rule(node: ir.Node) -> Results | None:
         return _product(node, inputs)
     if node.op_type in ("Shape", "Size"):
         return repeat(node, _with(real, inputs))
-    if node.op_type in ("ReduceProd", "CumProd"):
-        return _many_factors(node, *inputs)
     return call(_RULES[node.op_type], node) if node.op_type in _RULES else None
 
 
@@ -145,12 +145,6 @@ def _product(node: ir.Node, inputs: Sequence[Tensor]) -> Tensor:
     return complex_of(times(real, real) - times(imag, imag), times(real, imag) + times(imag, real))
 
 
-def _many_factors(node: ir.Node, z: Tensor, *axes: Tensor) -> Tensor:
-    """The sizes multiply and the angles add."""
-    adding = getattr(op, node.op_type.replace("Prod", "Sum"))
-    return polar(repeat(node, [modulus(z), *axes])[0], adding(angle(z), *axes, **attributes_of(node)))
-
-
 def _scaled(z: Tensor, factor: Tensor) -> Tensor:
     return complex_of(real(z) * factor, imag(z) * factor)
 
@@ -169,6 +163,23 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     top = a * complex_of(re, -im)
     bottom = (re * re + im * im) * scale
     return complex_of(real(top) / bottom, imag(top) / bottom)
+
+
+@_RULES.on("CumProd")
+def _running_product(z: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    rows = cumulative.rows_along(z, axis)
+    return cumulative.from_rows(cumulative.running(op.Mul, 1, rows, bool(exclusive), bool(reverse)), z)
+
+
+@_RULES.on("ReduceProd")
+def _reduced_product(z: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, **flags: object) -> Tensor:
+    """Sorting by result brings the factors of each together, whatever the axes."""
+    kept = op.ReduceSum(real(z), axes, **flags).dims()
+    order = stable_order(numbered(kept).expand(z.dims()).reshape(z.size()))
+    count = kept.prod()
+    rows = z.reshape(z.size())[order].reshape(count, z.size() / op.Max(count, 1)).transpose()
+    products = cumulative.running(op.Mul, 1, op.Pad(rows, [1, 0, 0, 0], 1))[-1]  # an empty product is 1
+    return products.reshape(op.ReduceSum(real(z), axes, keepdims=keepdims, **flags).dims())
 
 
 @_RULES.on("Cast")

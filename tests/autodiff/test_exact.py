@@ -13,6 +13,7 @@ import pytest
 import graphport as gp
 from graphport.ir import op
 from graphport.maths import arithmetic, special
+from graphport.maths.complex import complex_of, real
 from graphport.maths.nd4j import rational_tanh
 from graphport.schemas.nd4j import stop_gradient
 
@@ -81,6 +82,13 @@ def test_derivatives_of_products_are_exact_at_zeros(name, size):
         session = gp.Session(graph)
         for x in np.float32([[0, 0, 0, 2, 0, 3], [0, 5, 0, 0, 0, 0], [2, 0, 3, -1, 0.5, 4], [0, 0, 0, 0, 0, 0]]):
             np.testing.assert_array_equal(session.run({"x": x})["x_grad"], summed_derivatives(terms, x, order))
+
+
+@pytest.mark.parametrize("multiply", [lambda z: z.prod(), lambda z: op.CumProd(z, 0)[-1]], ids=["all", "running"])
+def test_a_complex_product_has_a_slope_at_a_zero(multiply):
+    """The factors are (1 + i) · x, so that their product is (2i - 2) times that of x."""
+    graph = of_vector(lambda x: real(multiply(complex_of(x, x))))
+    np.testing.assert_array_equal(slopes(graph, np.float32([2, 0, 3])), [0, -12, 0])
 
 
 def test_the_gradient_of_a_product_that_vanishes():
