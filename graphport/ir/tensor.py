@@ -7,7 +7,7 @@ attributes are keywords. A Python number or list takes the dtype that the schema
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Protocol, TypeAlias, overload
 
@@ -168,12 +168,13 @@ class Tensor:
         """Ints, scalar tensors, slices of either, None and one Ellipsis; or one index array, as in `take`."""
         entries = self._without_ellipsis(list(index) if isinstance(index, tuple) else [index])
         by_axis = list(enumerate(entry for entry in entries if entry is not None))
-        result = _sliced(self, {axis: entry for axis, entry in by_axis if isinstance(entry, slice)})
-        for axis, entry in reversed(by_axis):
-            if not isinstance(entry, slice):
-                result = op.Gather(result, entry, axis=axis)
-        kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
-        return result.unsqueeze([axis for axis, entry in enumerate(kept) if entry is None])
+        picks = {axis: _as_index(entry) for axis, entry in by_axis if not isinstance(entry, slice)}
+        if sum(bool(pick.known_shape) for pick in picks.values()) > 1:
+            raise InvalidInput("a Tensor takes only one index array at a time; op.GatherND pairs several")
+        result = sliced(self, {axis: entry for axis, entry in by_axis if isinstance(entry, slice)})
+        for axis in reversed(picks):
+            result = op.Gather(result, picks[axis], axis=axis)
+        return result.unsqueeze(_new_axes(entries))
 
     def _without_ellipsis(self, entries: list[Index]) -> list[Index]:
         for position, entry in enumerate(entries):
@@ -426,22 +427,49 @@ def _has_items(parts: Iterable[Sizes]) -> bool:
     return any(True for _ in _flattened(parts))
 
 
-def _sliced(x: Tensor, slices: dict[int, slice]) -> Tensor:
-    starts: list[Sizes] = []
-    ends: list[Sizes] = []
-    steps: list[Sizes] = []
-    axes = []
-    for axis, part in slices.items():
-        if part.start is None and part.stop is None and part.step is None:
-            continue
-        step = 1 if part.step is None else part.step
-        is_backward = not isinstance(step, Tensor) and step < 0
-        first, beyond = (-1, -_END) if is_backward else (0, _END)
-        starts.append(first if part.start is None else part.start)
-        ends.append(beyond if part.stop is None else part.stop)
-        steps.append(step)
-        axes.append(axis)
-    if not axes:
+def _as_index(entry: Index) -> Tensor:
+    index = entry if isinstance(entry, Tensor) else constant(entry)
+    if index.value.dtype == ir.DataType.BOOL:
+        raise InvalidInput("a Tensor takes no mask as an index; op.Compress does")
+    return index if isinstance(entry, Tensor | np.ndarray) else constant(entry, np.int64)
+
+
+def _new_axes(entries: Sequence[Index]) -> list[int]:
+    """Where in the result each None stands."""
+    if not any(entry is None for entry in entries):
+        return []
+    is_new: list[bool] = []
+    for entry in entries:
+        count = 1 if entry is None or isinstance(entry, slice) else len(_as_index(entry).known_shape or ())
+        is_new += [entry is None] * count
+    return np.flatnonzero(is_new).tolist()
+
+
+def sliced(x: Tensor, slices: Mapping[int, slice]) -> Tensor:
+    """Slice each of these axes exactly as Python would. Bounds and steps are ints, scalar tensors or None."""
+    with builder_of([x]):
+        cuts = [(axis, *_bounds(x, axis, part)) for axis, part in slices.items() if part != slice(None)]
+    if not cuts:
         return x
-    is_contiguous = all(isinstance(step, int) and step == 1 for step in steps)
-    return op.Slice(x, vector(starts), vector(ends), axes, None if is_contiguous else vector(steps))
+    axes, starts, ends, steps = zip(*cuts)
+    return op.Slice(x, vector(starts), vector(ends), axes, None if set(steps) == {1} else vector(steps))
+
+
+def _bounds(x: Tensor, axis: int, part: slice) -> tuple[Sizes, Sizes, Sizes]:
+    """ONNX's start, end and step for Python's."""
+    start = part.start
+    step = 1 if part.step is None else part.step
+    if not isinstance(step, Tensor) and step > 0:
+        return 0 if start is None else start, _END if part.stop is None else part.stop, step
+    is_forward = as_dtype(step, np.int64) > 0
+    if part.stop is None:
+        end = op.Where(is_forward, _END, -_END)
+    else:  # going backward, onnxruntime takes the largest ints to mean "to the front"
+        end = op.Min(as_dtype(part.stop, np.int64), 2**31 - 2)
+    if start is None:
+        return op.Where(is_forward, 0, -1), end, step
+    if isinstance(start, int) and start >= 0:
+        return start, end, step
+    # Going backward from before the first element gives nothing; ONNX would give that element.
+    starts_before = as_dtype(start, np.int64) < -x.dim(axis)
+    return start, op.Where(~is_forward & starts_before, 0, end), step

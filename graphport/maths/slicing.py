@@ -10,6 +10,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.ir import Dim, Tensor, arange, concat, full, op, rank_of, vector, where
+from graphport.ir.tensor import sliced
 from graphport.maths.axes import Size, entries, from_front, index, is_known, length, numbered, ranked
 
 _END = np.iinfo(np.int64).max
@@ -93,39 +94,15 @@ def strided_slice(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks:
 
 
 def slice_axes(x: Tensor, ranges: dict[int, slice]) -> Tensor:
-    """Slice each of these axes exactly as Python would. Bounds and steps are ints, scalar tensors or None."""
-    cuts = []
-    for axis, cut in ranges.items():
-        step = 1 if cut.step is None else cut.step
-        bounds = _bounds(x.dim(axis), cut.start, cut.stop, step)
-        if bounds is not None:
-            cuts.append((*bounds, axis, step))
-    if not cuts:
-        return x
-    starts, stops, axes, steps = zip(*cuts)
-    return op.Slice(x, vector(starts), vector(stops), axes, None if set(steps) == {1} else vector(steps))
-
-
-def _bounds(size: Tensor, start: Size | None, stop: Size | None, step: Size) -> tuple[Size, Size] | None:
-    """ONNX's start and end for Python's, or None if they take the whole axis."""
-    reaches_end = stop is None or (is_known(size) and index(stop).items == size.items)
-    if step == 1 and start in (None, 0) and reaches_end:
-        return None
-    if step == 0:
+    """Slice each of these axes exactly as Python would, but for those that are seen to stay whole."""
+    if any(cut.step == 0 for cut in ranges.values()):
         raise InvalidModel("a slice's stride cannot be 0")
-    if isinstance(step, int) and step > 0:
-        first = 0 if start is None else start
-        beyond = _END if stop is None else stop
-        return first, beyond
-    is_forward = index(step) > 0
-    # Going backwards, onnxruntime takes the largest int to mean "to the front".
-    end = where(is_forward, _END, -_END) if stop is None else op.Min(index(stop), 2**31 - 2)
-    if start is None:
-        return where(is_forward, 0, -1), end
-    if isinstance(start, int) and start >= 0:
-        return start, end
-    # Going backwards from before the first element gives nothing; ONNX would give that element.
-    return start, where(~is_forward & (index(start) < -size), 0, end)
+    return sliced(x, {axis: cut for axis, cut in ranges.items() if not _takes_all(cut, x.dim(axis))})
+
+
+def _takes_all(cut: slice, size: Tensor) -> bool:
+    reaches_end = cut.stop is None or (is_known(size) and index(cut.stop).items == size.items)
+    return cut.step in (None, 1) and cut.start in (None, 0) and bool(reaches_end)
 
 
 def strided_slice_update(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, masks: Masks, value: Tensor) -> Tensor:

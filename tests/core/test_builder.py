@@ -23,7 +23,7 @@ def random_index(rng, shape):
     def entry(size):
         if rng.random() < 0.3:
             return int(rng.integers(-size, size))
-        start, stop = (None if rng.random() < 0.4 else int(rng.integers(-size, size + 2)) for _ in range(2))
+        start, stop = (None if rng.random() < 0.4 else int(rng.integers(-size - 3, size + 2)) for _ in range(2))
         return slice(start, stop, [None, 1, 2, -1, -2][rng.integers(5)])
 
     index = [entry(size) for size in shape]
@@ -40,6 +40,23 @@ def test_indexing_is_numpys_whether_run_or_folded(seed):
         np.testing.assert_array_equal(evaluate(lambda t: t[index], x, dynamic=dynamic), x[index], strict=True)
     with GraphBuilder():
         np.testing.assert_array_equal(constant(x)[index].const, x[index], strict=True)
+
+
+@pytest.mark.parametrize("step", [2, -2])
+def test_a_computed_step_may_go_either_way(step):
+    x = np.arange(5)
+    np.testing.assert_array_equal(evaluate(lambda t, k: t[::k], x, np.array(step), dynamic=True), x[::step])
+
+
+def test_a_new_axis_follows_an_index_array():
+    x = np.arange(6).reshape(3, 2)
+    np.testing.assert_array_equal(evaluate(lambda t: t[[2, 0], None], x, dynamic=True), x[[2, 0], None], strict=True)
+
+
+@pytest.mark.parametrize(("index", "message"), [(([0, 1], [1, 0]), "one index array"), ([True, False], "no mask")])
+def test_indices_that_numpy_reads_otherwise_are_refused(index, message):
+    with pytest.raises(gp.InvalidInput, match=message):
+        evaluate(lambda t: t[index], np.eye(2), dynamic=False)
 
 
 @pytest.mark.parametrize("op_type", ["Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Less", "Equal"])
