@@ -20,8 +20,8 @@ from graphport.ir.analysis import analyze
 from graphport.ir.proto import Weights, to_proto, without_weights
 from graphport.passes import legalize, pipelines
 from graphport.passes.complex import complex_ports, split_complex
-from graphport.passes.lower import unnamed_in_onnx
 from graphport.passes.opset import lower_ir_version, set_opset, stranded
+from graphport.passes.unnamed import unnamed_in_onnx
 from graphport.schemas.onnx_text import to_text
 from graphport.schemas.varint import encode_varints
 
