@@ -2,7 +2,7 @@
 
 Handing a Python task to a thread costs about 50 µs, which is as long as many of a training step's kernels. Here the
 caller leaves the native call in a mailbox, and a worker that is waiting in native code makes it within a microsecond.
-Workers wait by yielding their core, and go back to sleep after a millisecond without work.
+Workers spin at first, then yield their core, and go back to sleep after a millisecond without work.
 
     @compiled
     def _double(mailbox, x):
@@ -13,7 +13,6 @@ Workers wait by yielding their core, and go back to sleep after a millisecond wi
 """
 
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -22,9 +21,10 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from graphport.runtime.kernels import threads
-from graphport.runtime.kernels.compiler import Memory, Native, Operand, Scalar, compiled, primitive, when
+from graphport.runtime.kernels import atomics, threads
+from graphport.runtime.kernels.compiler import Memory, Native, Scalar, compiled, primitive, when
 from graphport.runtime.kernels.threads import DISMISSED, MAILBOX_WORDS
+from graphport.runtime.kernels.vector import part, where
 
 Mailbox = NDArray[np.intp]
 Call = tuple[object, ...]  # a kernel's arguments after the mailbox
@@ -36,6 +36,7 @@ PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 _STATE = DISMISSED + 1
 _ENTRY = DISMISSED + 2  # the address of a function that makes the call
 _RESULT = DISMISSED + 3
+_LENGTH = DISMISSED + 4  # in words, to the end of the arguments
 _CALL = 8  # where the arguments start
 
 _IDLE, _OPEN, _POSTED, _RUNNING, _FAILED = range(5)
@@ -106,7 +107,8 @@ def offer(mailbox: Memory) -> None:
         call = builder.bitcast(mailbox.pointer(_CALL), record.as_pointer())
         builder.store(cgutils.make_anonymous_struct(builder, arguments), call)
         builder.store(builder.ptrtoint(entry, cgutils.intp_t), mailbox.pointer(_ENTRY))
-        _write(mailbox, _STATE, _POSTED)
+        mailbox[_LENGTH] = _CALL + math.ceil(mailbox.context.get_abi_sizeof(record) / _NOBODY.itemsize)
+        atomics.write(mailbox, _STATE, _POSTED)
         mailbox.context.call_conv.return_value(builder, ir.Constant(result.type.pointee, None))
 
 
@@ -130,64 +132,57 @@ def _entry_for(kernel: ir.Function, record: ir.LiteralStructType) -> ir.Function
 
 @compiled
 def _serve(mailbox: Mailbox) -> None:
-    since = _now(mailbox)
-    while abs(_now(mailbox) - since) < PATIENCE and not _read(mailbox, DISMISSED):
-        if _read(mailbox, _STATE) == _POSTED and _make_call(mailbox):
-            since = _now(mailbox)
-        _yield(mailbox)
+    since = atomics.now(mailbox)
+    while abs(atomics.now(mailbox) - since) < PATIENCE and not atomics.read(mailbox, DISMISSED):
+        if atomics.read(mailbox, _STATE) == _POSTED and _claim_and_call(mailbox):
+            since = atomics.now(mailbox)
+        atomics.wait(mailbox, since)
 
 
 @compiled
 def _finish(mailbox: Mailbox) -> bool:
     """Make the call if no worker has begun it, or else wait for it. Returns whether it failed."""
-    _make_call(mailbox)
-    while _read(mailbox, _STATE) == _RUNNING:
-        _yield(mailbox)
-    return _read(mailbox, _STATE) == _FAILED
+    _claim_and_call(mailbox)
+    since = atomics.now(mailbox)
+    while atomics.read(mailbox, _STATE) == _RUNNING:
+        atomics.wait(mailbox, since)
+    return atomics.read(mailbox, _STATE) == _FAILED
 
 
 @primitive(lambda mailbox: types.boolean)
-def _make_call(mailbox: Memory) -> Scalar:
-    """Claim the posted call and make it, unless there is none or another thread was first."""
-    builder = mailbox.builder
-    word = cgutils.intp_t
-    exchange = builder.cmpxchg(mailbox.pointer(_STATE), word(_POSTED), word(_RUNNING), "acq_rel", "acquire")
-    claimed = mailbox.new(types.boolean, builder.extract_value(exchange, 1))
+def _claim_and_call(mailbox: Memory) -> Scalar:
+    """Make the posted call, unless there is none or another thread was first."""
+    claimed = atomics.exchange(mailbox, _STATE, _POSTED, _RUNNING)
     with when(claimed):
-        entry = builder.inttoptr(mailbox[_ENTRY].code, _ENTRY_TYPE.as_pointer())
-        result_address = builder.bitcast(mailbox.pointer(_RESULT), _ENTRY_TYPE.args[1])
-        status = builder.call(entry, [mailbox.pointer(_CALL), result_address])
-        failed = builder.icmp_signed(">", status, status.type(0))
-        builder.fence("seq_cst")
-        _write(mailbox, _STATE, mailbox.new(types.intp, builder.select(failed, word(_FAILED), word(_IDLE))))
+        failed = _call(mailbox)
+        mailbox.builder.fence("seq_cst")
+        atomics.write(mailbox, _STATE, where(failed, mailbox.convert(_FAILED, types.intp), _IDLE))
     return claimed
 
 
-@primitive(lambda mailbox, index: types.intp)
-def _read(mailbox: Memory, index: Scalar) -> Scalar:
-    return mailbox.new(types.intp, mailbox.builder.load_atomic(mailbox.pointer(index), "acquire", 8))
-
-
-def _write(mailbox: Memory, index: int, value: Operand) -> None:
-    mailbox.builder.store_atomic(mailbox.convert(value, types.intp).code, mailbox.pointer(index), "release", 8)
-
-
-@primitive()
-def _yield(mailbox: Memory) -> None:
-    _call_c(mailbox.builder, "SwitchToThread" if os.name == "nt" else "sched_yield")
-
-
-@primitive(lambda mailbox: types.int64)
-def _now(mailbox: Memory) -> Scalar:
-    """The time of day in nanoseconds."""
+@primitive(lambda mailbox: types.boolean)
+def _call(mailbox: Memory) -> Scalar:
+    """Returns whether it failed."""
     builder = mailbox.builder
-    utc = cgutils.int32_t(1)
-    time = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(ir.IntType(64), 2), None))
-    _call_c(builder, "_timespec64_get" if os.name == "nt" else "timespec_get", time, utc)
-    seconds, nanoseconds = mailbox.new(types.UniTuple(types.int64, 2), builder.load(time)).members()
-    return seconds * 1_000_000_000 + nanoseconds
+    entry = builder.inttoptr(mailbox[_ENTRY].code, _ENTRY_TYPE.as_pointer())
+    result_address = builder.bitcast(mailbox.pointer(_RESULT), _ENTRY_TYPE.args[1])
+    status = builder.call(entry, [mailbox.pointer(_CALL), result_address])
+    return mailbox.new(types.boolean, builder.icmp_signed(">", status, status.type(0)))
 
 
-def _call_c(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> None:
-    signature = ir.FunctionType(cgutils.int32_t, [argument.type for argument in arguments])
-    builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+def recorded(kernel: Native, *arguments: object) -> Mailbox:
+    """A call that `replay` can make any number of times. It holds only the addresses of its arrays."""
+    mailbox = np.zeros(MAILBOX_WORDS, np.intp)
+    mailbox[_STATE] = _OPEN
+    kernel(mailbox, *arguments)
+    return mailbox[: mailbox[_LENGTH]].copy()
+
+
+@compiled
+def replay(calls: Mailbox, start: int, stop: int) -> bool:
+    """Make the recorded calls that lie end to end between these words. Returns whether all went well."""
+    while start < stop:
+        if _call(part(calls, start)):
+            return False
+        start += calls[start + _LENGTH]
+    return True

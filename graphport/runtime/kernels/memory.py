@@ -115,7 +115,7 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
         return np.empty(shape, dtype)
     # Waiting could deadlock a signal handler or a forked child, and the pool is seldom busy.
     if not _pool.lock.acquire(blocking=False):
-        return np.frombuffer(_aligned(size), dtype).reshape(shape)
+        return aligned([count], dtype).reshape(shape)
     try:
         return _pool.lend(count, dtype, round_up(size, ALIGNMENT)).reshape(shape)
     finally:
@@ -167,6 +167,19 @@ def span(array: np.ndarray) -> np.ndarray:
     address, _ = interface["data"]
     interface.update(data=(address, False), shape=(length,), strides=None)
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def owner_of(array: np.ndarray) -> object:
+    """What keeps an array's memory in place. For one from a pool that is its chunk, so the piece can be lent again."""
+    owner: object = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = getattr(owner.base, "owner", owner.base)  # see `span`
+    return owner
+
+
+def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `np.empty`, for what lives too long to belong in a pool."""
+    return np.frombuffer(_aligned(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
 
 
 def round_up(size: int, multiple: int) -> int:
