@@ -1,6 +1,7 @@
 """Runs a model over many files on a Dask cluster: `python cluster.py MODEL OUT_FOLDER INPUT.npz... [--scheduler URL]`.
 
-Without --scheduler, the cluster is this machine. On a real one, every worker must see the folders.
+It needs `dask[distributed]`. Without --scheduler, the cluster is this machine. On a real one, every worker must see the
+folders.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Turns the sentence encoder MiniLM into a classifier of support requests, with no training framework.
 
-pip install huggingface-hub
+pip install '.[examples]'
 python examples/finetune_minilm.py classifier.onnx
 """
 

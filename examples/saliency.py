@@ -1,6 +1,6 @@
 """Shows which pixels make ResNet-18 choose its class, with no training framework.
 
-pip install huggingface-hub pillow safetensors
+pip install '.[examples]'
 python examples/saliency.py photo.jpg saliency.png
 """
 
