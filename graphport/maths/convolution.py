@@ -31,7 +31,7 @@ _MOST_TAPS = 64
 def conv(x: Tensor, w: Tensor, sliding: Sliding, bias: Tensor | None = None, groups: int | None = None) -> Tensor:
     """Without `groups`, the shapes tell how many there are."""
     if groups is None:
-        groups = group_count(sizes(x)[1], sizes(w)[1])
+        groups = group_count(sizes(x, 1)[0], sizes(w)[1])
     spatial = sizes(x, 2)
     kernel = sizes(w, 2)
     window = sliding.window(spatial, kernel, groups)
@@ -43,7 +43,7 @@ def conv(x: Tensor, w: Tensor, sliding: Sliding, bias: Tensor | None = None, gro
 
 def depthwise_conv(x: Tensor, w: Tensor, sliding: Sliding, bias: Tensor | None = None) -> Tensor:
     """Each channel has filters of its own. Here `w` is [*kernel, channels, multiplier]."""
-    groups = depthwise_group_count(sizes(x)[1], sizes(w)[-2])
+    groups = depthwise_group_count(sizes(x, 1)[0], sizes(w)[-2])
     return conv(x, depthwise_filters(w, groups), sliding, bias, groups)
 
 

@@ -17,6 +17,8 @@ Target = list[Dim | None]  # what is known of the sizes that a reshape asks for
 
 def reshape(x: Tensor, shape: Tensor) -> Tensor:
     """One size may be -1, and 0 means 0. The target becomes a constant wherever ONNX's 0 or -1 can say the same."""
+    if shape.const is not None and (shape.const > 0).all():
+        return x.reshape(shape.const)
     items = vector(shape).items
     if items is None:
         return x.reshape(shape)
@@ -41,6 +43,8 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
 
 def infers_a_size(x: Tensor, shape: Tensor) -> bool:
     """Whether `reshape` may work one size out from the others, without proof that it is the one asked for."""
+    if shape.const is not None:
+        return False
     items = vector(shape).items
     if items is None or -1 in items.tolist() or dims.is_static(items.tolist()):
         return False
