@@ -107,21 +107,13 @@ class Stored(Unread):
         with _reading(self.path), contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(self.path.open("rb"))
             watch = sources.Watch(self.path, file.fileno())
-            length = self.path.stat().st_size
             if self.member is None:
                 _require_kind(file, _NPY_MAGIC)
+                yield file, _checked_header(file, self.path.stat().st_size, is_member=False), watch
             else:
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                if self.member not in archive.namelist():
-                    raise InvalidInput(f"It no longer holds {self.member}")
-                length = archive.getinfo(self.member).file_size
-                file = stack.enter_context(archive.open(self.member))
-            header = _read_header(file)
-            spare = length - file.tell() - header.nbytes
-            if spare < 0 or (spare and self.member is not None):  # a member's checksum is checked only at its end
-                kind = f"{header.dtype}{list(header.shape)}"
-                raise InvalidInput(f"It is truncated or damaged: {kind} does not fit its {length:,} bytes")
-            yield file, header, watch
+                with _opened_member(archive, self.member) as (member, header):
+                    yield member, header, watch
 
 
 def in_file(path: Path) -> dict[str, Stored]:
@@ -133,7 +125,20 @@ def in_file(path: Path) -> dict[str, Stored]:
 
 
 def loaded(data: Mapping[str, Source]) -> dict[str, Array]:
-    return {name: source.load() if isinstance(source, Unread) else source for name, source in data.items()}
+    """Each `.npz` file is opened only once, since that reads the list of all its members."""
+    found = {}
+    archives: dict[Path, zipfile.ZipFile] = {}
+    with contextlib.ExitStack() as stack:
+        for name, source in data.items():
+            if not isinstance(source, Stored) or source.member is None:
+                found[name] = source.load() if isinstance(source, Unread) else source
+                continue
+            with _reading(source.path):
+                if source.path not in archives:
+                    archives[source.path] = stack.enter_context(zipfile.ZipFile(source.path))
+                with _opened_member(archives[source.path], source.member) as (file, header):
+                    found[name] = header.read(file)
+    return found
 
 
 def save(path: Path, batches: Iterable[Mapping[str, object]]) -> list[Port]:
@@ -217,6 +222,25 @@ def _require_kind(file: IO[bytes], magic: bytes) -> None:
     if head.startswith(PICTURE_MAGICS):
         raise InvalidInput("This is a picture, not a NumPy file; save its pixels with `np.save`")
     raise InvalidInput("This is not a NumPy file (.npy or .npz)")
+
+
+@contextlib.contextmanager
+def _opened_member(archive: zipfile.ZipFile, name: str) -> Iterator[tuple[IO[bytes], _Header]]:
+    try:
+        member = archive.getinfo(name)
+    except KeyError:
+        raise InvalidInput(f"It no longer holds {name}") from None
+    with archive.open(member) as file:
+        yield file, _checked_header(file, member.file_size, is_member=True)
+
+
+def _checked_header(file: IO[bytes], length: int, is_member: bool) -> _Header:
+    header = _read_header(file)
+    spare = length - file.tell() - header.nbytes
+    if spare < 0 or (spare and is_member):  # a member's checksum is checked only at its end
+        kind = f"{header.dtype}{list(header.shape)}"
+        raise InvalidInput(f"It is truncated or damaged: {kind} does not fit its {length:,} bytes")
+    return header
 
 
 def _read_header(file: IO[bytes]) -> _Header:

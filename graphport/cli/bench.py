@@ -29,7 +29,7 @@ def bench(
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Show the load time, latency and peak memory of models, side by side.
+    """Show models' load time, latency and peak memory, side by side.
 
     Inputs that are not given are random.
     """

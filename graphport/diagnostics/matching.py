@@ -15,7 +15,8 @@ def pair(wanted: Sequence[str], offered: Sequence[str], kind: str, *, partly: bo
     """Map each wanted name to its namesake, or else by position. With `partly`, offered names may be left over."""
     pairs = _namesakes(wanted, offered)
     unpaired = [name for name in wanted if name not in pairs]
-    spare = [name for name in offered if name not in pairs.values()]
+    taken = set(pairs.values())
+    spare = [name for name in offered if name not in taken]
     works_out = len(unpaired) == len(spare) or (partly and not unpaired)
     has_nothing_to_compare = kind == "outputs" and not wanted
     if has_nothing_to_compare or not works_out:
