@@ -14,6 +14,7 @@ from graphport.errors import InvalidInput, naming_file
 from graphport.ir import Graph, GraphBuilder, Tensor, values
 from graphport.ir.graph import require_graph
 from graphport.ir.names import listed, resolve
+from graphport.passes.patterns import copied_from
 from graphport.passes.pipelines import for_differentiation, optimize
 
 
@@ -71,9 +72,7 @@ def _with_gradients(graph: Graph, of: str, names: list[str], seed: bool) -> Grap
 
 
 def _sums_to_a_constant(y: Tensor) -> bool:
-    node = y.value.producer()
-    while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Transpose"):
-        node = node.inputs[0].producer()  # type: ignore[union-attr]
+    node = copied_from(y, ("Identity", "Reshape", "Squeeze", "Transpose")).value.producer()
     return node is not None and node.op_type == "Softmax"
 
 

@@ -135,7 +135,8 @@ def _tile(x: ir.Value, repeats: ir.Value) -> Guess:
 
 @RULES.on("Range")
 def _range(start: ir.Value, limit: ir.Value, delta: ir.Value, **_: object) -> Guess:
-    return _items(limit) if _items(start) == [0] and _items(delta) == [1] else None
+    counts_from_zero = _items(start) == [0] and _items(delta) == [1]
+    return _items(limit) if counts_from_zero else None
 
 
 @RULES.on("Slice")
@@ -235,7 +236,7 @@ def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
         counts = Counter(filter(str.isalpha, left))
         result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
     # How many axes each operand's ellipsis stands for.
-    spans = [rank - len(term) + len("...") if "..." in term else 0 for term, rank in zip(terms, ranks)]
+    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
     unused = "".join(letter for letter in string.ascii_letters if letter not in equation)
     spare = unused[: max(spans)]
     terms = [term.replace("...", spare[len(spare) - span :]) for term, span in zip(terms, spans)]

@@ -136,7 +136,9 @@ class Tensor:
 
     def transpose(self, *perm: int | Sequence[int] | Array) -> Tensor:
         unchanged = list(range(self.rank))
-        order = [int(axis) % self.rank for axis in np.asarray(perm).flat] if perm else unchanged[::-1]
+        order = unchanged[::-1]
+        if perm:
+            order = [int(axis) % self.rank for axis in np.asarray(perm).flat]
         return self if order == unchanged else op.Transpose(self, perm=order)
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
@@ -440,8 +442,10 @@ def _new_axes(entries: Sequence[Index]) -> list[int]:
         return []
     is_new: list[bool] = []
     for entry in entries:
-        count = 1 if entry is None or isinstance(entry, slice) else len(_as_index(entry).known_shape or ())
-        is_new += [entry is None] * count
+        if entry is None or isinstance(entry, slice):
+            is_new.append(entry is None)
+        else:
+            is_new += [False for _ in _as_index(entry).known_shape or ()]
     return np.flatnonzero(is_new).tolist()
 
 
@@ -452,7 +456,8 @@ def sliced(x: Tensor, slices: Mapping[int, slice]) -> Tensor:
     if not cuts:
         return x
     axes, starts, ends, steps = zip(*cuts)
-    return op.Slice(x, vector(starts), vector(ends), axes, None if set(steps) == {1} else vector(steps))
+    is_contiguous = set(steps) == {1}
+    return op.Slice(x, vector(starts), vector(ends), axes, None if is_contiguous else vector(steps))
 
 
 def _bounds(x: Tensor, axis: int, part: slice) -> tuple[Sizes, Sizes, Sizes]:
@@ -460,7 +465,8 @@ def _bounds(x: Tensor, axis: int, part: slice) -> tuple[Sizes, Sizes, Sizes]:
     start = part.start
     step = 1 if part.step is None else part.step
     if not isinstance(step, Tensor) and step > 0:
-        return 0 if start is None else start, _END if part.stop is None else part.stop, step
+        end = _END if part.stop is None else part.stop
+        return 0 if start is None else start, end, step
     is_forward = as_dtype(step, np.int64) > 0
     if part.stop is None:
         end = op.Where(is_forward, _END, -_END)

@@ -163,3 +163,8 @@ def strides_of(shape: Tensor) -> Tensor:
     """How many elements lie between neighbors along each axis, in row-major order."""
     axes = arange(shape.size())
     return where(axes > axes[:, None], shape, 1).prod(1)
+
+
+def within_lengths(steps: Tensor, lengths: Tensor) -> Tensor:
+    """[steps, batch, 1]: whether each step lies within its sample's length."""
+    return (arange(steps)[:, None] < index(lengths)).unsqueeze(2)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.ir import Iteration, Tensor, arange, concat, loop, op, stack, where, zeros
+from graphport.ir import Iteration, Tensor, concat, loop, op, stack, where, zeros
+from graphport.maths.axes import within_lengths
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -99,7 +100,7 @@ def projected_lstm(
 ) -> list[Tensor]:
     """As `recurrent_layer`, for an LSTM that projects each output to fewer units. The IR has no op for that."""
     steps = x.dim(0)
-    is_live = None if lengths is None else (arange(steps)[:, None] < lengths.astype(np.int64))[..., None]
+    is_live = None if lengths is None else within_lengths(steps, lengths)
 
     def run(weights: LayerWeights, h: Tensor, c: Tensor, backward: bool) -> list[Tensor]:
         biases = [bias for bias in (weights.bias, weights.recurrent_bias) if bias is not None]
@@ -114,7 +115,8 @@ def projected_lstm(
             y = step.h @ projection
             if is_live is None:
                 return None, [y, step.c], [y]
-            return None, [where(is_live[t], y, h), where(is_live[t], step.c, c)], [where(is_live[t], y, 0)]
+            moves = is_live[t]
+            return None, [where(moves, y, h), where(moves, step.c, c)], [where(moves, y, 0)]
 
         last_h, last_c, outputs = loop(body, [h, c], trips=steps)
         outputs = outputs.reshape(steps, h.dims())

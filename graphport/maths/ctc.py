@@ -9,7 +9,7 @@ import numpy as np
 
 from graphport.ir import Iteration, Tensor, any_of, arange, concat, constant, full, loop, op, stack, vector, where
 from graphport.maths.arithmetic import log_add_exp
-from graphport.maths.axes import Size, index
+from graphport.maths.axes import Size, index, within_lengths
 from graphport.maths.checks import checked
 
 _IMPOSSIBLE = -1e30  # as a log probability; unlike -inf, it has gradients
@@ -73,7 +73,7 @@ class Lattice:
             last_state=2 * counts[:, None],
             may_stay=~is_label | merge,
             may_skip_to=is_label & (differs | (not merge)),
-            is_live=(arange(logits.dim(0))[:, None] < lengths)[..., None],
+            is_live=within_lengths(logits.dim(0), lengths),
         )
 
     def loss(self) -> Tensor:
@@ -176,7 +176,7 @@ def beam_search(
     """The best label sequences, and their log probabilities as [batch, paths]. The last class is the blank."""
     steps = logits.dim(0)
     batch = logits.dim(1)
-    is_live = (arange(steps)[:, None] < checked_lengths(lengths, logits))[..., None]
+    is_live = within_lengths(steps, checked_lengths(lengths, logits))
     only_blank = where(arange(logits.dim(2)).eq(logits.dim(2) - 1), constant(0, logits.dtype), -np.inf)
     log_probabilities = where(is_live, op.LogSoftmax(logits, axis=2), only_blank)
 
@@ -193,10 +193,9 @@ def beam_search(
     scores = _Beam._make(state).total[:, :paths]
     is_enough = scores > -np.inf
     cause = "the beam must hold as many paths as are asked for"
-    labels = _trace_back(
-        sources.reshape(steps, batch, width), added.reshape(steps, batch, width), paths, merge_repeated
-    )
-    labels = checked(labels, is_enough, cause)
+    sources = sources.reshape(steps, batch, width)
+    added = added.reshape(steps, batch, width)
+    labels = checked(_trace_back(sources, added, paths, merge_repeated), is_enough, cause)
     return [compacted(labels[path], labels[path] >= 0) for path in range(paths)], checked(scores, is_enough, cause)
 
 

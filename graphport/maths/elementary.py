@@ -78,7 +78,8 @@ def acos(x: Tensor) -> Tensor:
 
 
 def sinh(x: Tensor) -> Tensor:
-    return where(abs(x) < 20, (expm1(x) - expm1(-x)) / 2, op.Sign(x) * cosh(x))
+    near = (expm1(x) - expm1(-x)) / 2
+    return where(abs(x) < 20, near, op.Sign(x) * cosh(x))
 
 
 def cosh(x: Tensor) -> Tensor:
@@ -95,7 +96,9 @@ def asinh(x: Tensor) -> Tensor:
 
 
 def acosh(x: Tensor) -> Tensor:
-    return where(x > 1e8, op.Log(x) + math.log(2), log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1)))
+    far = op.Log(x) + math.log(2)
+    near = log1p(x - 1 + op.Sqrt(x - 1) * op.Sqrt(x + 1))
+    return where(x > 1e8, far, near)
 
 
 def atanh(x: Tensor) -> Tensor:

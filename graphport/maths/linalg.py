@@ -34,6 +34,15 @@ def gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1, bet
     return y + scaled(c, beta)
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """Gemm's factors are floats even where its matrices hold integers."""
+    if factor == 1:
+        return x
+    if x.dtype.kind in "iu":
+        return (x.astype(np.float64) * factor).astype(x.dtype)
+    return x * factor
+
+
 def tridiagonal_product(above: Tensor, main: Tensor, below: Tensor, b: Tensor) -> Tensor:
     """Each diagonal is a column, with an entry for each row of the matrix."""
     blank_row = zeros_like(b[..., :1, :])
@@ -332,15 +341,6 @@ def _sorted(x: Tensor, *, falling: bool) -> tuple[Tensor, Tensor]:
 
 def _take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return op.GatherElements(x, positions.expand(x.dims()), axis=axis).assume(x.shape)
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """Gemm's factors are floats even where its matrices hold integers."""
-    if factor == 1:
-        return x
-    if x.dtype.kind in "iu":
-        return (x.astype(np.float64) * factor).astype(x.dtype)
-    return x * factor
 
 
 def _matrix_axes(a: Tensor) -> list[int]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 from graphport.errors import InvalidModel
-from graphport.ir import Iteration, Tensor, arange, full, loop, op, stack, where
+from graphport.ir import Iteration, Tensor, full, loop, op, stack, where
+from graphport.maths.axes import within_lengths
 from graphport.maths.cells import Activation, split_gates
 from graphport.maths.lstm import gru_cells, lstm_cells, rnn_cells
 
@@ -286,7 +287,7 @@ def _one_way(
 ) -> list[Tensor]:
     """All outputs, then the last state. Past a sequence's length, its state stands still and its outputs are zero."""
     steps = from_inputs.dim(0)
-    is_live = None if lengths is None else (arange(steps)[:, None] < lengths.astype("int64")).unsqueeze(2)
+    is_live = None if lengths is None else within_lengths(steps, lengths)
 
     def in_running_order(series: Tensor) -> Tensor:
         return series[::-1] if is_backward else series

@@ -56,7 +56,10 @@ def grid_sample(
         size = x.dim(axis)
         from_edge = grid[..., x.rank - 1 - axis].astype(x.dtype) + 1  # from 0 to 2
         length = size.astype(x.dtype)
-        position = from_edge * ((length - 1) / 2) if align_corners else (from_edge * length - 1) / 2
+        if align_corners:
+            position = from_edge * ((length - 1) / 2)
+        else:
+            position = (from_edge * length - 1) / 2
         taps.append(_Taps.around(position, mode).within(size, padding_mode, align_corners))
     images = arange(x.dim(0)).unsqueeze(range(1, grid.rank - 1))
     return channels_first(_weighted(x, images, taps).sum(-2))
@@ -70,7 +73,10 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     for axis in range(rank):
         pixels = arange(size[2 + axis]).astype(theta.dtype)
         length = size[2 + axis].astype(theta.dtype)
-        line = 2 * pixels / op.Max(length - 1, 1) - 1 if align_corners else (2 * pixels + 1) / length - 1
+        if align_corners:
+            line = 2 * pixels / op.Max(length - 1, 1) - 1
+        else:
+            line = (2 * pixels + 1) / length - 1
         coordinates.append(line.unsqueeze(range(1, rank - axis)).expand(size[2:]))
     points = stack([*coordinates[::-1], ones_like(coordinates[0])], -1).reshape(-1, rank + 1)
     return (points @ theta.swapaxes(1, 2)).reshape(size[0], size[2:], rank)
@@ -144,7 +150,10 @@ def roi_align(
         position = start + bin_size * (arange(bins).astype(x.dtype)[:, None] + in_bin)
         last = (x.dim(axis) - 1).astype(x.dtype)
         is_read = (position >= -1) & (position <= last + 1) & ((bin_size > 0) | (sampling_ratio > 0))
-        share = is_read.astype(x.dtype) if mode == "max" else (is_read & (samples < count)).astype(x.dtype) / count
+        if mode == "max":
+            share = is_read.astype(x.dtype)
+        else:
+            share = (is_read & (samples < count)).astype(x.dtype) / count
         taps = _Taps.around(op.Clip(position, 0, last), "linear").within(x.dim(axis), "border")
         return _Taps(taps.pixels, taps.weights * share.unsqueeze(-1))
 

@@ -79,7 +79,7 @@ def unique(x: Tensor) -> Unique:
 
 
 def unique_slices(x: Tensor, axis: int) -> Unique:
-    keys = _numbered(_keys(x.reshape(x.size()))).reshape(x.dims()).moveaxis(axis, 0)
+    keys = _ranks(_keys(x.reshape(x.size()))).reshape(x.dims()).moveaxis(axis, 0)
     rows = keys.reshape(x.dim(axis), keys.dims(1).prod())
     # onnxruntime aborts on an empty matrix, so add a column, and a last row that is like no other.
     rows = op.Pad(op.Pad(rows, [0, 0, 0, 1]), [0, 0, 1, 0], 1)
@@ -99,9 +99,10 @@ def _keys(x: Tensor) -> Tensor:
     """A vector whose elements are equal where those of `x` are. Each NaN differs, and none reaches onnxruntime."""
     if not is_float(x.dtype):
         return x
-    return where(op.IsNaN(x), -1 - arange(x.size()), _numbered(where(op.IsNaN(x), 0, x)))
+    is_nan = op.IsNaN(x)
+    return where(is_nan, -1 - arange(x.size()), _ranks(where(is_nan, 0, x)))
 
 
-def _numbered(x: Tensor) -> Tensor:
+def _ranks(x: Tensor) -> Tensor:
     _, _, inverse = op.Unique(x, outputs=3)
     return inverse.assume(x.shape)

@@ -81,7 +81,8 @@ def erfinv(x: Tensor) -> Tensor:
     sign, size = elementary.sign_and_size(x)
     y = ndtri((1 - size) / 2) * -math.sqrt(0.5) * sign
     # 1 - |x| drops the digits of a small x. A step of Newton's method brings them back.
-    return where(size < 0.5, y - (op.Erf(y) - x) * (math.sqrt(math.pi) / 2) * op.Exp(y * y), y)
+    step = (op.Erf(y) - x) * (math.sqrt(math.pi) / 2) * op.Exp(y * y)
+    return where(size < 0.5, y - step, y)
 
 
 # The gamma function's family
@@ -184,7 +185,8 @@ def incomplete_gamma(a: Tensor, x: Tensor, *, upper: bool) -> Tensor:
 def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     """The regularized Iₓ(a, b). Its continued fraction is quick below the mean; above, it is 1 - I₁₋ₓ(b, a)."""
     a, b, x = _broadcast(a, b, x)
-    front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b))
+    log_beta = lgamma(a) + lgamma(b) - lgamma(a + b)
+    front = op.Exp(a * op.Log(x) + b * elementary.log1p(-x) - log_beta)
     is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
     # All of the weight lies at one end
     is_step = a.eq(0) | b.eq(0)

@@ -156,8 +156,10 @@ def projective_transform(
     across = single(arange(size[1]))
     t = op.Split(transforms.reshape(-1, 8, 1), axis=1, num_outputs=8, outputs=8)
     depth = t[6] * across + t[7] * down + 1
-    rows = _folded((t[3] * across + t[4] * down + t[5]) / depth, single(x.dim(1)), fill)
-    columns = _folded((t[0] * across + t[1] * down + t[2]) / depth, single(x.dim(2)), fill)
+    rows = (t[3] * across + t[4] * down + t[5]) / depth
+    columns = (t[0] * across + t[1] * down + t[2]) / depth
+    rows = _folded(rows, single(x.dim(1)), fill)
+    columns = _folded(columns, single(x.dim(2)), fill)
     points = Points(x.dims(), arange(x.dim(0))[:, None, None], rows, columns)
 
     def read(pixels: Points) -> Tensor:

@@ -74,8 +74,7 @@ class _UnsignedActivations:
     def _move(self, node: ir.Node, source: _Unsigned) -> Results | None:
         inputs = [source.stored, *inputs_of(node)[1:]]
         if node.op_type == "Pad":
-            inputs += [None] * (3 - len(inputs))
-            inputs[2] = unsigned(constant(0, np.int8) if inputs[2] is None else inputs[2])
+            inputs[2:3] = [unsigned(pad_value(node))]
         moved = [y for y in repeat(node, inputs) if y.dtype == np.uint8]
         return self._record(node, [source._replace(stored=y) for y in moved])
 
@@ -91,6 +90,11 @@ class _UnsignedActivations:
                 results[-1] = signed
                 self._twins[signed.value] = twin
         return results if any(result is not None for result in results) else None
+
+
+def pad_value(pad: ir.Node) -> Tensor:
+    x, _, *optional = inputs_of(pad)
+    return optional[0] if optional and optional[0] is not None else constant(0, x.dtype)
 
 
 def _is_signed_as_a_whole(node: ir.Node) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from graphport.autodiff.driver import pullback
+from graphport.autodiff.driver import or_zeros, pullback
 from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.errors import NotDifferentiable
-from graphport.ir import Array, Tensor, zeros_like
+from graphport.ir import Array, Tensor
 from graphport.maths import recurrent, sampling
 from graphport.maths.lstm import gru_cells_bp, lstm_cells_bp, rnn_cells_bp
 from graphport.maths.quantization import fake_quant_gradients
@@ -44,7 +44,7 @@ def lstm_cells(
     gs: list[Tensor | None], outs: list[Tensor], given: Tensor, r: Tensor, h: Tensor, c: Tensor, *valid: Tensor
 ) -> Gradients:
     y, _, _, gates, cells = outs
-    return lstm_cells_bp(gates, r, h, c, y, cells, *_or_zeros(gs[:3], outs), *valid)
+    return lstm_cells_bp(gates, r, h, c, y, cells, *or_zeros(gs[:3], outs), *valid)
 
 
 @gradient("gru_cells", several=True)
@@ -59,18 +59,14 @@ def gru_cells(
     resets_late: bool,
 ) -> Gradients:
     y, _, gates = outs
-    return gru_cells_bp(gates, r, h, y, *_or_zeros(gs[:2], outs), *valid, resets_late=resets_late)
+    return gru_cells_bp(gates, r, h, y, *or_zeros(gs[:2], outs), *valid, resets_late=resets_late)
 
 
 @gradient("rnn_cells", several=True)
 def rnn_cells(
     gs: list[Tensor | None], outs: list[Tensor], given: Tensor, r: Tensor, h: Tensor, *valid: Tensor, relu: bool
 ) -> Gradients:
-    return rnn_cells_bp(outs[0], r, h, *_or_zeros(gs, outs), *valid, relu=relu)
-
-
-def _or_zeros(gs: Sequence[Tensor | None], outs: Sequence[Tensor]) -> list[Tensor]:
-    return [zeros_like(out) if g is None else g for g, out in zip(gs, outs)]
+    return rnn_cells_bp(outs[0], r, h, *or_zeros(gs, outs), *valid, relu=relu)
 
 
 @gradient("dot_product_attention")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +10,7 @@ import onnx_ir as ir
 
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.ir import Tensor, op, where
+from graphport.maths.arithmetic import square, sum_of
 from graphport.passes import flow
 from graphport.schemas import nd4j
 
@@ -38,7 +37,7 @@ _UNARY: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "Sin": lambda g, y, x: g * op.Cos(x),
     "Sinh": lambda g, y, x: g * op.Cosh(x),
     "Softplus": lambda g, y, x: g / (1 + op.Exp(-x)),  # onnxruntime's Sigmoid has no relative accuracy near 0
-    "Softsign": lambda g, y, x: g / _square(1 + abs(x)),
+    "Softsign": lambda g, y, x: g / square(1 + abs(x)),
     "Sqrt": lambda g, y, x: g / (y + y),
     "Tan": lambda g, y, x: g * (1 + y * y),
     "Tanh": lambda g, y, x: g * (1 - y * y),
@@ -120,7 +119,7 @@ def extreme(g: Tensor, out: Tensor, *candidates: Tensor) -> Gradients:
     hits = [x.eq(out) for x in candidates]
     rivals = [hit for hit, x in zip(hits, candidates) if _scalar(x) is None]
     if len(rivals) > 1:
-        g = g / functools.reduce(operator.add, [hit.astype(g.dtype) for hit in rivals])
+        g = g / sum_of(*(hit.astype(g.dtype) for hit in rivals))
     return [where(hit, g, 0) for hit in hits]
 
 
@@ -208,14 +207,16 @@ def hard_swish(g: Tensor, out: Tensor, x: Tensor) -> Gradients:
 
 @gradient("Gelu")
 def gelu(g: Tensor, out: Tensor, x: Tensor, *, approximate: str = "none") -> Gradients:
-    square = x * x
+    squared = x * x
     if approximate == "none":
-        density = op.Exp(square * -0.5) * (1 / math.sqrt(2 * math.pi))
-        return (g * (op.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density),)
+        density = op.Exp(squared * -0.5) * (1 / math.sqrt(2 * math.pi))
+        probability = op.Erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+        return (g * (probability + x * density),)
     scale = math.sqrt(2 / math.pi)
     cubic = 0.044715
-    t = op.Tanh(x * (square * (scale * cubic) + scale))
-    return (g * (1 + t) * (0.5 + x * (1 - t) * (square * (1.5 * scale * cubic) + 0.5 * scale)),)
+    t = op.Tanh(x * (squared * (scale * cubic) + scale))
+    half_inner_slope = squared * (1.5 * scale * cubic) + 0.5 * scale
+    return (g * (1 + t) * (0.5 + x * (1 - t) * half_inner_slope),)
 
 
 def _step(x: Tensor) -> Tensor:
@@ -225,10 +226,6 @@ def _step(x: Tensor) -> Tensor:
 def _elu_slope(x: Tensor, alpha: float) -> Tensor:
     slope = op.Exp(op.Min(x, 0))
     return slope if alpha == 1 else slope * (_step(x) * (1 - alpha) + alpha)
-
-
-def _square(x: Tensor) -> Tensor:
-    return x * x
 
 
 def _scalar(x: Tensor | None) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphport.autodiff.driver import or_zeros
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.indexing import scatter_add, scatter_back
 from graphport.ir import Tensor, arange, concat, constant, op, stack, vector, where, zeros_like
@@ -48,7 +49,7 @@ def concatenate(g: Tensor, out: Tensor, *parts: Tensor, axis: int) -> Gradients:
 
 @gradient("Split", several=True)
 def split(gs: list[Tensor | None], outs: list[Tensor], x: Tensor, *_: Tensor, axis: int = 0) -> Gradients:
-    return (concat([zeros_like(y) if g is None else g for g, y in zip(gs, outs)], axis),)
+    return (concat(or_zeros(gs, outs), axis),)
 
 
 @gradient("Slice")

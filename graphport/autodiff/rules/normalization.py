@@ -42,8 +42,16 @@ def batch_norm(
     reciprocal = (1 / op.Sqrt(variance + epsilon)).astype(x.dtype)
     slope = scale.astype(x.dtype) * reciprocal
     dscale = channel_sums(g * (x - along_channels(mean, x))) * reciprocal
-    others = (dscale, dbias, -dbias * slope, dscale * slope * reciprocal * -0.5)
-    return g * along_channels(slope, x), *(d.astype(p.dtype) for d, p in zip(others, (scale, bias, mean, variance)))
+    dmean = -dbias * slope
+    dvariance = dscale * slope * reciprocal * -0.5
+    dx = g * along_channels(slope, x)
+    return (
+        dx,
+        dscale.astype(scale.dtype),
+        dbias.astype(bias.dtype),
+        dmean.astype(mean.dtype),
+        dvariance.astype(variance.dtype),
+    )
 
 
 # For gradients that come in through the running statistics.

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.errors import Unsupported
-from graphport.ir import Tensor, constant, op, values, where
+from graphport.ir import Tensor, constant, op, values, where, widened
 from graphport.maths import arithmetic, bits, special, wrapping
 from graphport.maths.complex import complex_of, imag, is_complex, modulus, real
 from graphport.maths.elementary import round_half_away
@@ -25,10 +25,11 @@ def convert(x: Tensor, dtype: np.dtype) -> Tensor:
     if not values.is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
-    x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
+    x = widened(x)
     is_too_large = x >= float(limits.max + 1)
-    held = where(x > float(limits.min), x, where(op.IsNaN(x), constant(0, x.dtype), float(limits.min)))
-    return where(is_too_large, limits.max, where(is_too_large, 0, held).astype(dtype))
+    held = where(x > float(limits.min), x, float(limits.min))
+    castable = where(is_too_large | op.IsNaN(x), 0, held)
+    return where(is_too_large, limits.max, castable.astype(dtype))
 
 
 def divide(x: Tensor, y: Tensor) -> Tensor:
@@ -109,7 +110,10 @@ def _may_trap(divisor: Tensor) -> bool:
 
 
 def _harmless(divisor: Tensor) -> Tensor:
-    return where(divisor.eq(0) | divisor.eq(-1) if divisor.dtype.kind == "i" else divisor.eq(0), 1, divisor)
+    traps = divisor.eq(0)
+    if divisor.dtype.kind == "i":
+        traps |= divisor.eq(-1)
+    return where(traps, 1, divisor)
 
 
 def _within_width(distance: Tensor) -> tuple[Tensor, Tensor]:

@@ -108,5 +108,6 @@ def _each(axes: Sequence[int]) -> list[Sequence[int]]:
 
 def _grouped(x: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
     """x with an axis for each group of its own."""
-    moved = x.transpose([axis for group in groups for axis in group]) if x.rank else x
-    return moved.reshape([x.dims()[list(group)].prod() if group else 1 for group in groups])
+    order = [axis for group in groups for axis in group]
+    merged = [x.dims()[list(group)].prod() if group else 1 for group in groups]
+    return x.transpose(order).reshape(merged)

@@ -102,9 +102,8 @@ def reduce_window(
     is_plain_padding = all(isinstance(amount, Tensor) or amount >= 0 for amount in window.pads)
     is_padded_first = max(base_dilations, default=1) > 1 or not is_plain_padding or not monoid.is_neutral(init)
     # The IR's MaxPool loses NaNs, and has no -inf for a window of nothing but padding.
-    may_pool = monoid is Monoid.ADD or (
-        monoid is Monoid.MAX and not is_padded_first and not may_mark_gaps(x) and _has_no_blank_window(kernel, window)
-    )
+    is_plain_maximum = monoid is Monoid.MAX and not is_padded_first and not may_mark_gaps(x)
+    may_pool = monoid is Monoid.ADD or (is_plain_maximum and _has_no_blank_window(kernel, window))
     if is_padded_first:
         x = pad(x, init, window.begins, window.ends, [step - 1 for step in base_dilations])
         window = replace(window, pads=[0] * len(window.pads))
@@ -127,7 +126,8 @@ def reduce_window(
     begin = index(window.begins[axis])
     end = index(window.ends[axis])
     is_dense = window.strides[axis] == window.dilations[axis] == 1
-    is_running = size.eq(index(kernel[axis])) & (begin + end).eq(size - 1) & (begin * end).eq(0) & is_dense
+    is_padded_on_one_side = (begin + end).eq(size - 1) & (begin * end).eq(0)
+    is_running = size.eq(index(kernel[axis])) & is_padded_on_one_side & is_dense
 
     def running_sum() -> list[Tensor]:
         return cond(end.eq(0), lambda: [op.CumSum(x, axis)], lambda: [op.CumSum(x, axis, reverse=1)])

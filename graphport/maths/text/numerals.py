@@ -117,8 +117,11 @@ def _fixed_point(x: Tensor, decimals: int) -> Tensor:
     (digits,) = loop(carry, [(limbs @ constant(powers, np.float64)).astype(np.int64)])
     units = _DIGITS - 1 - decimals
     is_shown = (op.CumSum(digits, 1) > 0) | (np.arange(_DIGITS) >= units)
-    points = constant(["." if k == units and decimals > 0 else "" for k in range(_DIGITS)], object)
-    return join_columns(joined(where(is_shown, digits.astype(object), literal("")), points))
+    points = [""] * _DIGITS
+    if decimals > 0:
+        points[units] = "."
+    shown = where(is_shown, digits.astype(object), literal(""))
+    return join_columns(joined(shown, constant(points, object)))
 
 
 def _padded(text: Tensor, format: Format) -> Tensor:

@@ -30,7 +30,9 @@ def free_batch(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -
         problem = error.problems[0]
         others = [port.name for port in graph.inputs if port.name not in batch.axes]
         advice = f" If {others[0]!r} has a batch too, give it a --shape as well." if others else ""
-        message = f"The batch size of {batch.size} cannot be freed: {problem.message.rstrip('.')}.{advice}"
+        name, axis = next(iter(batch.axes.items()))
+        refusal = f"Axis {axis} of {name!r} cannot be freed as the batch, which is the only fixed size that can be"
+        message = f"{refusal}: {problem.message.rstrip('.')}.{advice}"
         raise Unsupported(message, op=problem.op, node=problem.node) from None
     return free
 

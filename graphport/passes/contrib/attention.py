@@ -162,7 +162,9 @@ def rotary_embedding(
 
 
 def _heads(x: Tensor, count: int | Tensor) -> Tensor:
-    return x if x.rank == 4 else x.reshape(x.dims(0, 2), count, x.dim(2) / count).swapaxes(1, 2)
+    if x.rank == 4:
+        return x
+    return x.reshape(x.dims(0, 2), count, x.dim(2) / count).swapaxes(1, 2)
 
 
 def _joined(x: Tensor) -> Tensor:
@@ -182,8 +184,11 @@ def _visible(mask: Tensor, batch: Tensor, length: Tensor) -> Tensor:
     if mask.rank > 1:
         return (mask > 0).unsqueeze(range(1, 5 - mask.rank))
     bounds = mask.astype(np.int64)
-    starts = op.Pad(bounds, vector(0, batch))[batch : 2 * batch] * mask.dim(0).eq(2 * batch).astype(np.int64)
-    return ((arange(length) >= starts[:, None]) & (arange(length) < bounds[:batch, None])).unsqueeze(1, 2)
+    has_starts = mask.dim(0).eq(2 * batch).astype(np.int64)
+    starts = op.Pad(bounds, vector(0, batch))[batch : 2 * batch] * has_starts
+    ends = bounds[:batch]
+    keys = arange(length)
+    return ((keys >= starts[:, None]) & (keys < ends[:, None])).unsqueeze(1, 2)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:

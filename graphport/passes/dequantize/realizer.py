@@ -12,7 +12,7 @@ from graphport.ir import Array, Tensor, constant, op, values
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, outputs_of, repeat
 from graphport.passes.dequantize.grid import Grid, limits
 from graphport.passes.freeze import derived, successor
-from graphport.passes.integers import MOVES, SIGNED_WEIGHTS
+from graphport.passes.integers import MOVES, SIGNED_WEIGHTS, pad_value
 from graphport.passes.patterns import before, either_way, op_of, parts_of, producer, producer_attributes, source_of
 
 INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
@@ -92,8 +92,7 @@ class Realizer:
         count = len(inputs) if node.op_type == "Concat" else 1
         inputs[:count] = [self._real(part, grid) for part in inputs[:count]]
         if node.op_type == "Pad":
-            inputs += [None] * (3 - len(inputs))
-            inputs[2] = grid.real(constant(0) if inputs[2] is None else inputs[2], inputs[0])
+            inputs[2:3] = [grid.real(pad_value(node), inputs[0])]
         for old, new in zip(node.outputs, repeat(node, inputs)):
             if values.is_float(new.dtype):
                 self._reals[old] = _Real(new, grid)

@@ -24,12 +24,13 @@ from graphport.ir import (
     stack,
     vector,
     where,
+    widened,
 )
 from graphport.ir.rules import RuleTable
 from graphport.ir.shapes import REDUCTIONS
 from graphport.ir.tensor import emit
 from graphport.maths import cumulative, elementary
-from graphport.maths.axes import places_along
+from graphport.maths.axes import numbered, places_along
 from graphport.maths.diagonals import trilu
 from graphport.maths.normalization import mean_variance_norm
 from graphport.passes.legalize.rules import RULES as LEGALIZING
@@ -133,7 +134,7 @@ def _layer_normalization(
 ) -> list[Tensor]:
     """In the form that onnxruntime fuses again. ONNX's own function takes E[x²] - E[x]², which cancels."""
     axes = range(axis - x.rank if axis >= 0 else axis, 0)
-    wide = x.astype(np.promote_types(x.dtype, np.float32))
+    wide = widened(x)
     mean = wide.mean(axes, keepdims=True)
     centered = wide - mean
     deviation = op.Sqrt((centered**2).mean(axes, keepdims=True) + epsilon)
@@ -203,7 +204,7 @@ def _reduce_by_attribute(
     kept = where(is_reduced, 1, x.dims())
     gone = where(is_reduced, x.dims(), 1)
     grid = op.Max(x.dims(), 1)  # reducing nothing still gives results
-    positions = op.Reshape(arange(grid.prod()), grid)
+    positions = numbered(grid)
     starts = op.Slice(positions, [0] * x.rank, kept).reshape(-1)
     offsets = op.Slice(positions, [0] * x.rank, gone).reshape(-1)
     y = emit(op_type, x.reshape(-1)[starts[:, None] + offsets], [1], keepdims=0)
@@ -279,7 +280,9 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     """In the forms that onnxruntime fuses again."""
     if approximate == "none":
         return x * (op.Erf(x / math.sqrt(2)) + 1) * 0.5
-    return x * 0.5 * (op.Tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    half = x * 0.5
+    inner = (x + x**3 * 0.044715) * math.sqrt(2 / math.pi)
+    return half * (op.Tanh(inner) + 1)
 
 
 @RULES[20].on("GridSample")

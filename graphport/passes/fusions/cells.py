@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphport.ir import Tensor, concat, constant
+from graphport.maths.arithmetic import sum_of
 from graphport.passes.fusions.gates import ACTIVATIONS, Body, Gate, columns_of, gate_of, terms_of
 from graphport.passes.patterns import either_way, op_of, parts_of, producer_attributes, scalar, source_of
 
@@ -39,7 +38,7 @@ class Cell:
 
         def total(terms: Gate, *shape: int) -> Tensor:
             parts = [term.part(body) for term in terms]
-            return functools.reduce(operator.add, parts) if parts else constant(np.zeros(shape, np.float32))
+            return sum_of(*parts) if parts else constant(np.zeros(shape, np.float32))
 
         features = len(columns_of(self.sequence))
         w = []

@@ -100,7 +100,8 @@ class _Run:
 
     def _run(self, x: Tensor, lengths: Tensor | None = None, direction: str | None = None) -> None:
         cell = self._cell
-        starts = [None if filling(self.start[state]) == 0 else self.start[state][None] for state in cell.states]
+        firsts = [self.start[state] for state in cell.states]
+        starts = [None if filling(first) == 0 else first[None] for first in firsts]
         inputs = [x, *cell.weights(self._body), lengths, *starts]
         y, *last = emit(cell.op_type, *inputs, outputs=1 + len(starts), **cell.attributes, direction=direction)
         self._outputs = y.squeeze(1)

@@ -57,7 +57,8 @@ def _dilated(y: Tensor, x: Tensor, *, blocks: Sequence[int]) -> Tensor | None:
         return None
 
     spatial = roles[steps.index(conv)][2:]
-    attributes = producer_attributes(conv) | {"dilations": [1 if role is None else blocks[role] for role in spatial]}
+    attributes = producer_attributes(conv)
+    attributes["dilations"] = [1 if role is None else blocks[role] for role in spatial]
     for step in steps:
         operands = [result, *inputs_of(producer(step))[1:]]
         result = op.Conv(*operands, **attributes) if step == conv else repeat(producer(step), operands)[0]

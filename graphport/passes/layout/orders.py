@@ -50,8 +50,9 @@ def effort(shape: Shape, source: Layout, target: Layout) -> int:
     """The elements that are copied in going from one layout to another."""
     if source == target:
         return 0
-    same_memory = [axis for axis in source if shape[axis] != 1] == [axis for axis in target if shape[axis] != 1]
-    return RELABELING if same_memory else typical_size(shape)
+    stored_before = [axis for axis in source if shape[axis] != 1]
+    stored_after = [axis for axis in target if shape[axis] != 1]
+    return RELABELING if stored_before == stored_after else typical_size(shape)
 
 
 def typical_size(shape: Shape) -> int:

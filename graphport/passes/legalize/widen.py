@@ -50,7 +50,9 @@ def _positions_of(variable: str, node: ir.Node, found: Signature) -> list[int]:
 def _in_type(node: ir.Node, found: Signature, variable: str, narrow: np.dtype, wider: np.dtype) -> list[Tensor]:
     def reordered(x: Tensor) -> Tensor:
         """Shifting by 2⁶³ puts uint64 in int64's order, and back."""
-        return x ^ constant(np.iinfo(np.int64).min) if narrow == np.uint64 and node.op_type in _ORDERING else x
+        if narrow == np.uint64 and node.op_type in _ORDERING:
+            return x ^ constant(np.iinfo(np.int64).min)
+        return x
 
     inputs = inputs_of(node)
     for position in _positions_of(variable, node, found):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Tensor, arange, concat, constant, op, vector, where
+from graphport.ir import Tensor, concat, constant, op, vector, where
 from graphport.ir.rewrite import inputs_of, repeat
 from graphport.maths.arithmetic import only_nans
+from graphport.maths.axes import within_lengths
 from graphport.passes.legalize.repairs.registry import Repair, add_repair
 
 _PROBES = 16
@@ -88,7 +89,7 @@ def _nans(operands: _Operands, direction: str) -> tuple[Tensor, Tensor]:
             entering = entering + only_nans(parameter.sum())
     live = None
     if operands.lengths is not None:
-        live = arange(x.dim(0))[:, None, None] < operands.lengths.astype(np.int64)[:, None]
+        live = within_lengths(x.dim(0), operands.lengths)
         entering = where(live, entering, 0)
 
     reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
@@ -110,8 +111,12 @@ def _entering(x: Tensor, w: Tensor) -> Tensor:
 
     A few of the gates stand for all. Where any gives NaN, about half of them do.
     """
-    probes = w[0][:_PROBES].transpose() if w.known is None else constant(w.known[0, :_PROBES].T.copy())
-    return op.Min(op.ReduceL1(x @ probes, [2]), 0)
+    if w.known is None:
+        probes = w[0][:_PROBES].transpose()
+    else:
+        probes = constant(w.known[0, :_PROBES].T.copy())
+    magnitudes = op.ReduceL1(x @ probes, [2])
+    return op.Min(magnitudes, 0)
 
 
 add_repair(Repair("recurrent", _is_exposed, _guarded), "LSTM", "GRU", "RNN")
