@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 _LISTED = 20  # further errors that a message spells out
+_FEW = 3  # errors with one cause
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,21 @@ class GraphportError(Exception):
         return str(self.problems[0])
 
     def __str__(self) -> str:
-        lines = [self.describe() + (f" [in {self.file}]" if self.file else "")]
-        lines += [f"{type(other).__name__}: {other.describe()}" for other in self.others[:_LISTED]]
-        if len(self.others) > _LISTED:
-            lines.append(f"... and {len(self.others) - _LISTED} more; `graphport validate` lists them all")
+        """Errors that differ only in their node are told once, unless they are few."""
+        by_cause: dict[str, list[GraphportError]] = {}
+        for error in (self, *self.others):
+            by_cause.setdefault(error.args[0], []).append(error)
+        lines = []
+        for errors in by_cause.values():
+            told = [f"{type(error).__name__}: {error.describe()}" for error in errors]
+            if len(told) > _FEW:
+                told = [f"{told[0]} (and at {len(told) - 1} more nodes)"]
+            lines += told
+        lines[0] = lines[0].removeprefix(f"{type(self).__name__}: ")
+        if self.file:
+            lines[0] += f" [in {self.file}]"
+        if len(lines) > 1 + _LISTED:
+            lines[1 + _LISTED :] = [f"... and {len(lines) - 1 - _LISTED} more; `graphport validate` lists them all"]
         return "\n".join(lines)
 
     def at(self, op: str, node: str | None) -> GraphportError:

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,6 +6,7 @@ import pytest
 from PIL import Image
 
 from tests.models import model, perceptron, saved, stock
+from tests.paths import DIGITS
 
 
 def scaled(proto, name, factor):
@@ -73,9 +73,6 @@ def test_a_fault_deep_inside_minilm(rename, hub, run):
     del node.attribute[:]
     found = first_divergence(run, source, saved(rename(proto), "faulty.onnx"))
     assert (found["node"], found["tensor"]) == (node.name, node.output[0])
-
-
-DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 
 
 @pytest.mark.parametrize("reference", [[], ["--reference", "tensorflow"]])
@@ -163,16 +160,8 @@ def test_a_model_that_ignores_its_mask_does_not_pass(run):
     saved(model(ports + "{ kept = Cast<to = 1>(attention_mask)  y = Mul(x, kept) }"), "masked.onnx")
     saved(model(ports + "{ y = Identity(x) }"), "careless.onnx")
     for shape in "1,4", "3,2":
-        run(
-            "compare",
-            "masked.onnx",
-            "careless.onnx",
-            "--shape",
-            f"attention_mask={shape}",
-            "--shape",
-            f"x={shape}",
-            status=1,
-        )
+        shapes = ["--shape", f"attention_mask={shape}", "--shape", f"x={shape}"]
+        run("compare", "masked.onnx", "careless.onnx", *shapes, status=1)
 
 
 def test_made_up_ids_reach_the_whole_table(run, rng):

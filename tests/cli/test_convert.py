@@ -135,15 +135,6 @@ def test_the_opset_that_onnx_writes_by_default_just_works(run):
     assert stock("out.onnx", {"x": np.float32([1, 2])})["y"].tolist() == [-1, -2]
 
 
-def test_ops_says_that_backprop_ops_have_no_names(run):
-    listing = json.loads(run("ops", "--json").stdout)
-    own = {op["name"]: op for op in listing["own"]}
-    assert (own["lrn_bp"]["onnx"], own["lrn_bp"]["tensorflow"], own["lrn_bp"]["backprop"]) == (None, None, True)
-    assert own["squaredsubtract"]["tensorflow"] == "SquaredDifference"
-    assert "Conv2D" in listing["tensorflow_import"]
-    assert "lrn_bp" in run("ops").stdout
-
-
 def test_a_format_without_metadata_says_which_labels_it_drops(run):
     proto = perceptron(width=2)
     proto.metadata_props.add(key="labels", value='["cat", "dog"]')

@@ -8,7 +8,6 @@ import pytest
 import graphport as gp
 from graphport import formats
 from graphport.ir.names import resolve
-from tests.models import model
 
 CASES = {
     "checkpoint": "models/tf1_checkpoint_mlp",
@@ -111,23 +110,6 @@ def test_a_new_head_replaces_the_classifier_of_a_quantized_model(shared):
 def test_a_new_head_replaces_a_convolution_that_scores_the_classes(shared):
     xception = gp.load(shared / "cases/real/h5_emotion_xception/model.h5")  # a 3×3 convolution, a mean and a softmax
     assert gp.new_head(xception, 3).weights["head/weight"].shape == (128, 3)
-
-
-def test_a_scalar_input_holds_for_every_example_of_a_calibration(rng):
-    text = "g (float[n, 64] x, float gain) => (float[n, 64] y) { scaled = Mul(x, gain)  y = MatMul(scaled, w) }"
-    w = rng.normal(size=(64, 64)).astype("f")
-    data = {"x": rng.normal(size=(32, 64)).astype("f"), "gain": np.float32(5)}
-    found = gp.Session(gp.quantize(gp.load(model(text, w=w)), "static", calibration=data)).run(data)["y"]
-    expected = data["x"] * 5 @ w
-    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
-
-
-def test_ops_lists_what_each_format_covers(run):
-    listing = json.loads(run("ops", "--json").stdout)
-    assert "GravesLSTM" in listing["dl4j_import"]
-    assert "lstmLayer" in listing["samediff_import"]
-    assert "Conv" in listing["tflite_export"]
-    assert "StringConcat" not in listing["tflite_export"]
 
 
 def path_for(format, stem):

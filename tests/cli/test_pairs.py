@@ -9,10 +9,10 @@ import pytest
 import graphport as gp
 from graphport import formats
 from tests.models import stock
+from tests.paths import DIGITS
 from tests.tensorflow_export.helper import run_graphdef, serve, tf
 from tests.tflite_export.helper import runner
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = {"onnx": "m.onnx", "graphdef": "m.pb", "savedmodel": "m", "tflite": "m.tflite", "gport": "m.gport"}
 
 
@@ -43,10 +43,10 @@ def check_every_pair(run, source, feeds, expected):
 
 
 def test_digits(run):
-    seven = np.load(EXAMPLES / "seven.npy")
+    seven = np.load(DIGITS.with_name("seven.npy"))
     feeds = {"image": np.concatenate([seven, seven[:, ::-1]])}
-    expected = serve(tf.saved_model.load(str(EXAMPLES / "digits")), feeds)
-    check_every_pair(run, EXAMPLES / "digits", feeds, expected)
+    expected = serve(tf.saved_model.load(str(DIGITS)), feeds)
+    check_every_pair(run, DIGITS, feeds, expected)
 
 
 @pytest.mark.slow

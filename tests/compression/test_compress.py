@@ -228,3 +228,12 @@ def test_the_command_says_what_it_measured_and_on_what(run, rng):
     assert "on random inputs" in run("convert", source, "h.onnx", "--float16").output
     assert "4-bit" in run("convert", source, "m.tflite", "--quantize", "int4", status=1).output
     assert "go with" in run("convert", source, "x.onnx", "--max-error", "0.1", status=2).output
+
+
+def test_a_scalar_input_holds_for_every_example_of_a_calibration(rng):
+    text = "g (float[n, 64] x, float gain) => (float[n, 64] y) { scaled = Mul(x, gain)  y = MatMul(scaled, w) }"
+    w = rng.normal(size=(64, 64)).astype("f")
+    data = {"x": rng.normal(size=(32, 64)).astype("f"), "gain": np.float32(5)}
+    found = gp.Session(gp.quantize(gp.load(model(text, w=w)), "static", calibration=data)).run(data)["y"]
+    expected = data["x"] * 5 @ w
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)

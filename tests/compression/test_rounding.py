@@ -64,3 +64,12 @@ def test_a_lone_extreme_does_not_set_the_range(rng):
 def test_a_range_keeps_to_its_limits(rng):
     samples = rng.normal(0, 5, 1000).clip(None, 6)
     assert best_range(samples, Range(samples.min(), 6), Range(-3, 6), volatility=2) == Range(-3, 6)
+
+
+def test_moments_do_not_depend_on_how_the_rows_arrive(rng):
+    x = rng.normal(1, 2, (1, 107, 20)).astype("f")
+    moments = Moments()
+    for start in range(0, 107, 6):
+        moments.add(x[:, start : start + 6])
+    (block,) = moments.blocks
+    np.testing.assert_allclose(moments.second(block, centered=True)[0], np.cov(x[0].T, bias=True), atol=1e-4)

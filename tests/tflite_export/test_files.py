@@ -183,3 +183,13 @@ def test_a_state_may_grow_from_nothing_by_one(tmp_path):
         y = Loop(trips, , none) <body = b (int64 i, bool going, float[k] h) => (bool more, float[j] next) {
             more = Identity(going)  next = Concat<axis=0>(h, x) }> }""")
     check(proto, {"x": random(1), "trips": np.array(3)}, tmp_path)
+
+
+def test_a_cause_that_many_nodes_share_is_told_once(tmp_path):
+    nodes = " ".join(f"[join{i}] s{i + 1} = StringConcat(s{i}, s0)" for i in range(30))
+    with pytest.raises(gp.Unsupported) as caught:
+        written(model(f"g (string[1] s0) => (string[1] s30) {{ {nodes} }}"), tmp_path)
+    assert str(caught.value).count("with strings") == 1
+    assert "node 'join0'" in str(caught.value)
+    assert "(and at 29 more nodes)" in str(caught.value)
+    assert sum(problem.node is not None for problem in caught.value.problems) == 30
