@@ -102,7 +102,6 @@ class _Analysis:
         values.set_shape(output, inferred)
 
     def _enter(self, node: ir.Node) -> None:
-        inputs = [value for value in node.inputs if value is not None]
         for body in values.subgraphs(node):
             if node.op_type == "Loop":
                 for value, kind in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
@@ -111,6 +110,7 @@ class _Analysis:
                 initial = [value for value in node.inputs[2:] if value is not None]
                 self._iterate(body, initial, body.inputs[2:], body.outputs[1:])
             elif node.op_type == "Scan":
+                inputs = [value for value in node.inputs if value is not None]
                 count = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
                 type_scan_inputs(node, inputs, body.inputs)
                 self._iterate(body, inputs[:count], body.inputs[:count], body.outputs)

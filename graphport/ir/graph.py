@@ -71,7 +71,7 @@ class Graph:
         for graph in values.graphs_of(self.model):
             yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
             for node in graph:
-                for attribute in node.attributes.values():
+                for attribute in node.attributes.data.values():
                     if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                         yield attribute.value
 

@@ -37,8 +37,6 @@ def prepare(graph: Graph, *, trust_names: bool = False) -> None:
     graph.model.opset_imports.setdefault("", OPSET)
     if graph.opset < OPSET:
         _raise_opset(graph)
-    for node in graph.nodes():  # so that a refusal can always say which
-        node.name = node.name or next((output.name for output in node.outputs if output.name), node.op_type)
     _name_uniquely(graph.model.graph)
     analyze(graph, trust_names=trust_names)
     if graph.opset > NEWEST_OPSET:
@@ -105,8 +103,12 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 def _name_uniquely(main: ir.Graph) -> None:
     """Sibling subgraphs may reuse names, which would collide once a pass moves nodes between them."""
     graphs = list(values.graphs_in(main))
+    nodes = [node for graph in graphs for node in graph]
+    for node in nodes:
+        if not node.name:  # so that a refusal can always say which
+            node.name = next((output.name for output in node.outputs if output.name), node.op_type)
     _rename_repeats([value for graph in graphs for value in values.values_in(graph)])
-    _rename_repeats([node for graph in graphs for node in graph])
+    _rename_repeats(nodes)
 
 
 def _rename_repeats(things: Sequence[ir.Value | ir.Node]) -> None:
