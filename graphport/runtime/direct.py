@@ -31,7 +31,7 @@ def find(node: ir.Node) -> Function | None:
         dtype = value.type.dtype.numpy()
         if not values.is_plain(dtype) or (dtype.kind == "f" and node.op_type in _INTEGERS_ONLY):
             return None
-    return _FUNCTIONS.get(node.op_type)
+    return FUNCTIONS.get(node.op_type)
 
 
 def _reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
@@ -112,7 +112,7 @@ _OWN_FUNCTIONS: dict[str, Function] = {
     "Transpose": lambda x, perm=None: x.transpose(perm),
     "Unsqueeze": _unsqueeze,
 }
-_FUNCTIONS: dict[str, Function] = {**fold.MOVES, **fold.COMPUTES, **_OWN_FUNCTIONS}
+FUNCTIONS: dict[str, Function] = {**fold.MOVES, **fold.COMPUTES, **_OWN_FUNCTIONS}
 
 _ON_STRINGS = {*fold.MOVES, "Flatten", "Shape", "Size", "Where", "Equal"}
 
@@ -123,4 +123,4 @@ def takes_strings(node: ir.Node) -> bool:
 
 
 def for_strings(node: ir.Node) -> Function:
-    return _FUNCTIONS[node.op_type]
+    return FUNCTIONS[node.op_type]

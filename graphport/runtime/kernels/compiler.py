@@ -211,6 +211,7 @@ class Value:
     __rsub__ = _reflected("sub")
     __rmul__ = _reflected("mul")
     __rtruediv__ = _reflected("truediv")
+    __rfloordiv__ = _reflected("udiv")
     __rand__ = _reflected("and")
     __ror__ = _reflected("or")
     __lt__ = _operator("lt")

@@ -175,7 +175,9 @@ def recorded(kernel: Native, *arguments: object) -> Mailbox:
     mailbox = np.zeros(MAILBOX_WORDS, np.intp)
     mailbox[_STATE] = _OPEN
     kernel(mailbox, *arguments)
-    return mailbox[: mailbox[_LENGTH]].copy()
+    call = mailbox[: mailbox[_LENGTH]].copy()
+    call[call == mailbox.ctypes.data] = _NOBODY.ctypes.data  # its first argument is this mailbox, which will be gone
+    return call
 
 
 @compiled

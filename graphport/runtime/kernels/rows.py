@@ -33,7 +33,7 @@ def softmax(x: np.ndarray, *, axis: int = -1, logarithm: bool = False) -> np.nda
     rows = np.moveaxis(x, axis, -1)
     width = rows.shape[-1]
     y = memory.empty(rows.shape, x.dtype)
-    _for_rows(_softmax, width, [rows, y], lambda: (width, logarithm))
+    _for_rows(softmax_rows, width, [rows, y], lambda: (width, logarithm))
     return np.moveaxis(y, -1, axis)
 
 
@@ -48,7 +48,7 @@ def layer_norm(
     y = memory.empty(x.shape, x.dtype)
     gains = _parameter(gain, x)
     biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
-    _for_rows(_normalize, gain.size, [x, y], lambda: (gains, biases, epsilon))
+    _for_rows(normalize_rows, gain.size, [x, y], lambda: (gains, biases, epsilon))
     return y
 
 
@@ -111,7 +111,7 @@ def _add_rows(y: Floats, rows: Offsets, updates: Floats, width: int) -> None:
 
 
 @compiled
-def _softmax(mailbox: Mailbox, x: Floats, y: Floats, width: int, logarithm: bool) -> None:
+def softmax_rows(mailbox: Mailbox, x: Floats, y: Floats, width: int, logarithm: bool) -> None:
     offer(mailbox)
     for start in range(0, len(x), maximum(width, 1)):
         softmax_row(part(x, start, width), part(y, start, width), logarithm)
@@ -157,7 +157,7 @@ def _moments(row: Floats, epsilon: float) -> tuple[Register, Register]:
 
 
 @compiled
-def _normalize(mailbox: Mailbox, x: Floats, y: Floats, gain: Floats, bias: Floats, epsilon: float) -> None:
+def normalize_rows(mailbox: Mailbox, x: Floats, y: Floats, gain: Floats, bias: Floats, epsilon: float) -> None:
     offer(mailbox)
     width = len(gain)
     for start in range(0, len(x), maximum(width, 1)):
