@@ -94,6 +94,11 @@ CASES = [
     difference((32, 197, 384), (32, 197, 1)),
     difference((100, 1, 300), (1, 90, 300)),
     difference((512, 500), (512, 500)),
+    difference((3000, 1500), (3000, 1500), tuned=True),
+    difference((2000, 1001), (1001,)),
+    difference((64, 128, 128, 3), (3,)),
+    difference((500, 1, 3), (1, 2000, 3)),
+    difference((1_000_000, 2), (1_000_000, 1)),
     cube((8192, 4096), in_place=False),
     cube((8192, 768), in_place=True),
     cube((1000, 1000), in_place=False),
@@ -119,6 +124,10 @@ def with_graphport(case: Case, arrays: list[np.ndarray]) -> Contenders:
 
     if case.op != "cubederivative":
         yield "graphport", partial(getattr(gp.ops, case.op), *arrays, **case.attributes)
+        if case.op == "squaredsubtract_bp":  # a copy that moves as many bytes as the inputs and the results hold
+            x, y, g = arrays
+            source = np.ones(x.size + y.size + g.size // 2, np.float32)
+            yield FLOOR, partial(np.copyto, source.copy(), source)
         return
     x, other = arrays[0], arrays[0].copy()
     in_place = case.attributes["in_place"]

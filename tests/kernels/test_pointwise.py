@@ -51,7 +51,16 @@ def test_lrn_bp_is_the_true_gradient():
 @pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
 @pytest.mark.parametrize(
     ("odd", "bias", "beta"),
-    [(1e4, 1, 0.5), (np.nan, 1, 0.75), (np.inf, 1, 0.6), (1, 0, 0.75), (1, -99, 2), (1, -99, 0.6)],
+    [
+        (1e4, 1, 0.5),
+        (np.nan, 1, 0.75),
+        (np.inf, 1, 0.6),
+        (1, 0, 0.75),
+        (1, -99, 2),
+        (1, -99, 0.6),
+        (1e12, 1, 0.6),
+        (1, 1, 5),
+    ],
 )
 def test_lrn_of_unusual_values(odd, bias, beta, data_format):
     x, g = np.random.default_rng(1).standard_normal((2, 2, 15, 3, 15), "float32")

@@ -7,7 +7,7 @@ from the input's pixels, such regions make the same kernel compute the input's g
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ from graphport.runtime.kernels.compiler import (
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.layout import added_up
 from graphport.runtime.kernels.sliding import Sliding
-from graphport.runtime.kernels.vector import add_widened, lanes, load, maximum, minimum, part, splat, store
+from graphport.runtime.kernels.vector import across, add_widened, lanes, load, maximum, minimum, part, splat, store
 
 PIXELS = 8  # filtered together, to hide the latency of each sum and share each load of the weights
 TAPS = 9  # correlated together, for the same reasons
@@ -198,7 +198,7 @@ def _filter_pixels(
     indices = [minimum(sources.size - 1, i) for i in range(PIXELS)]
     windows = [part(source, sources[index]) for index in indices]
 
-    def some_channels(c: Scalar, count: Scalar) -> None:
+    def some_channels(c: Scalar, count: Scalar | None) -> None:
         sums = [Variable(load(bias, c, count)) for _ in indices]
         with loop(shifts.size) as tap:
             shift = shifts[tap] + c
@@ -208,7 +208,7 @@ def _filter_pixels(
         for index, variable in zip(indices, sums):
             store(target, targets[index] + c, minimum(maximum(variable.value, low), high), count)
 
-    _across(bias.size, lanes(w), some_channels)
+    across(bias.size, lanes(w), some_channels)
 
 
 @compiled
@@ -235,7 +235,7 @@ def _correlate_taps(
     """Past the end, the last tap is done again and dropped."""
     tap_shifts = [shifts[minimum(shifts.size - 1, tap)] for tap in range(TAPS)]
 
-    def some_channels(c: Scalar, count: Scalar) -> None:
+    def some_channels(c: Scalar, count: Scalar | None) -> None:
         sums = [Variable(splat(x, 0)) for _ in tap_shifts]
         with loop(sources.size) as i:
             window = part(x, sources[i] + c)
@@ -244,15 +244,6 @@ def _correlate_taps(
                 variable.value += load(window, shift, count) * gradient
         for tap, variable in enumerate(sums):
             with when(shifts.size > tap):
-                add_widened(dw, weights[tap] + c, variable.value, count)
+                add_widened(dw, weights[tap] + c, variable.value, channels - c)
 
-    _across(channels, lanes(x), some_channels)
-
-
-def _across(channels: Scalar, size: int, step: Callable[[Scalar, Scalar], None]) -> None:
-    """Emit `step(channel, count)` for whole vectors, which need no masks, and again for a last ragged one."""
-    whole = channels & -size
-    with loop(whole, size) as c:
-        step(c, channels.convert(size, channels.type))
-    with when(whole < channels):
-        step(whole, channels - whole)
+    across(channels, lanes(x), some_channels)

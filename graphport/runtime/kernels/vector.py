@@ -29,7 +29,9 @@ from graphport.runtime.kernels.compiler import (
     Vector,
     either,
     like_first,
+    loop,
     primitive,
+    when,
 )
 
 WIDE = VECTOR_REGISTERS // 8
@@ -146,6 +148,15 @@ def prefetch(array: Memory, index: Operand, level: int = 1) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, locality, data_cache])
 
 
+def across(length: Scalar, size: int, step: Callable[[Scalar, Scalar | None], None]) -> None:
+    """Emit `step(start, None)` for whole vectors, which need no masks, and `step(start, count)` for a ragged last."""
+    whole = length & -size
+    with loop(whole, size) as start:
+        step(start, None)
+    with when(whole < length):
+        step(whole, length - whole)
+
+
 # Lanes
 
 
@@ -233,7 +244,7 @@ def exp(x: Register) -> Register:
     rest = x - n * _LN2_HIGH - n * _LN2_LOW
     terms = 8 if limits.bits == 32 else 14
     twice_exp_rest = polynomial(rest, [2 / math.factorial(k) for k in range(terms)])
-    half_power_of_two = _from_bits(_bits(shifted) * (1 << limits.nmant), x)
+    half_power_of_two = from_bits(bits_of(shifted) * (1 << limits.nmant), x)
     return twice_exp_rest * half_power_of_two
 
 
@@ -247,13 +258,18 @@ def power(x: Register, exponent: Operand) -> Register:
     return _unless_abnormal(x, exp(_log_of_normal(x) * exponent), "pow", exponent)
 
 
-def _log_of_normal(x: Register) -> Register:
-    limits = _limits(x)
-    # x = m·2ⁿ with m between √½ and √2, and log m = 2·atanh((m - 1) / (m + 1)).
+def mantissa_and_exponent(x: Register) -> tuple[Register, Register]:
+    """For x = m·2ⁿ with m between √½ and √2: m, and n times the weight of the exponent field's lowest bit."""
     root_half = x.convert(math.sqrt(0.5), x.type)
-    exponent_bits = (_bits(x) - _bits(root_half)) & -(1 << limits.nmant)
-    m = _from_bits(_bits(x) - exponent_bits, x)
-    scaled_n = x.new(x.type, x.builder.sitofp(exponent_bits.code, x.code.type))
+    exponent_bits = (bits_of(x) - bits_of(root_half)) & -(1 << _limits(x).nmant)
+    m = from_bits(bits_of(x) - exponent_bits, x)
+    return m, x.new(x.type, x.builder.sitofp(exponent_bits.code, x.code.type))
+
+
+def _log_of_normal(x: Register) -> Register:
+    """By log m = 2·atanh((m - 1) / (m + 1))."""
+    limits = _limits(x)
+    m, scaled_n = mantissa_and_exponent(x)
     ratio = (m - 1) / (m + 1)
     terms = 5 if limits.bits == 32 else 11
     log_m = ratio * polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(terms)])
@@ -305,12 +321,12 @@ def _integers_like(vector: Register) -> Vector:
     return Vector(types.Integer.from_bitwidth(vector.type.dtype.bitwidth), vector.type.lanes)
 
 
-def _bits(vector: Register) -> Register:
+def bits_of(vector: Register) -> Register:
     type = _integers_like(vector)
     return vector.new(type, vector.builder.bitcast(vector.code, vector.context.get_value_type(type)))
 
 
-def _from_bits(bits: Register, like: Register) -> Register:
+def from_bits(bits: Register, like: Register) -> Register:
     return like.new(like.type, like.builder.bitcast(bits.code, like.code.type))
 
 
