@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from graphport import progress
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
-from graphport.importer.driver import Driver, Failed, Value, pass_on_failure
+from graphport.importer.driver import Driver, Failed, Value, as_tensors, distinct_from, pass_on_failure
 from graphport.importer.program import Input, Node, Program, Stored
 from graphport.importer.selection import Selection
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, constant, values
@@ -17,8 +16,6 @@ from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.ir.rules import Rule, RuleTable
 from graphport.passes.extract import fix_shape
-
-log = logging.getLogger("graphport")
 
 DEEPEST = 48  # programs inside one another
 
@@ -76,13 +73,14 @@ class DataflowDriver(Driver):
         pass_on_failure(results)
         return results
 
+    def call_for_tensors(self, program: Program, *arguments: Value) -> list[Tensor]:
+        return as_tensors(self.call(program, *arguments))
+
     def tensor(self, stored: Stored) -> Tensor:
         if not stored.is_weight:
             return constant(stored.array)
         if stored not in self._stored:
-            self._stored[stored] = weight = self.builder.weight(stored.name, stored.array)
-            if stored.trainable is not None:
-                values.set_trainable(weight.value, stored.trainable)
+            self._stored[stored] = self.weight(stored.name, stored.array, stored.trainable)
         return self._stored[stored]
 
     # What a format may override
@@ -197,21 +195,6 @@ def input_with_default(builder: GraphBuilder, name: str, default: Array) -> Tens
     fed = builder.input(name, default.dtype, default.shape)
     give_default(fed, default)
     return fed
-
-
-def distinct_from(inputs: Collection[str], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A file may use one name for an input and an output, but a graph has one name for each tensor."""
-    taken = {*inputs, *outputs}
-    renamed = {}
-    for key, tensor in outputs.items():
-        name = key
-        if key in inputs and key != tensor.name:
-            while name in taken:
-                name += "_out"
-            taken.add(name)
-            log.warning("The output %s is called %s, since an input has its name", key, name)
-        renamed[name] = tensor
-    return renamed
 
 
 def _chosen(program: Program, typed: Sequence[str] | None, ports: Mapping[str, str]) -> dict[str, str]:

@@ -12,16 +12,21 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import typing
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, TypeAlias, TypeVar
 
 from graphport.errors import GraphportError, InvalidModel, NoOpNameFound, Unsupported, raise_all
 from graphport.ir import Array, GraphBuilder, Tensor
 from graphport.ir.rules import Operand, Rule
+from graphport.ir.values import set_trainable
 
-Value: TypeAlias = Any  # what flows along an edge: a Tensor, or one of a format's own kinds, such as a list
+Value: TypeAlias = object  # what flows along an edge: a Tensor, or one of a format's own kinds, such as a list
+T = TypeVar("T")
+
+log = logging.getLogger("graphport")
 
 
 class Failed(Exception):
@@ -40,6 +45,13 @@ class Driver:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.errors: dict[str, GraphportError] = {}
+
+    def weight(self, name: str, array: Array, trainable: bool | None) -> Tensor:
+        """`trainable` is None where the file does not say."""
+        tensor = self.builder.weight(name, array)
+        if trainable is not None:
+            set_trainable(tensor.value, trainable)
+        return tensor
 
     # Refusals
 
@@ -101,6 +113,31 @@ class Driver:
     def unwrap(self, value: Value, wanted: type) -> Value:
         """For a format with values of its own: what one of them is to a rule that wants this class, often Tensor."""
         return value
+
+
+def expect(value: Value, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise Unsupported(f"it gets a {type(value).__name__} where graphport needs a {kind.__name__}")
+    return value
+
+
+def as_tensors(values: Iterable[Value]) -> list[Tensor]:
+    return [expect(value, Tensor) for value in values]
+
+
+def distinct_from(inputs: Collection[str], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A file may use one name for an input and an output, but a graph has one name for each tensor."""
+    taken = {*inputs, *outputs}
+    renamed = {}
+    for key, tensor in outputs.items():
+        name = key
+        if key in inputs and key != tensor.name:
+            while name in taken:
+                name += "_out"
+            taken.add(name)
+            log.warning("The output %s is called %s, since an input has its name", key, name)
+        renamed[name] = tensor
+    return renamed
 
 
 def pass_on_failure(values: Iterable[Value]) -> None:

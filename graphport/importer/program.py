@@ -28,7 +28,7 @@ class Node:
 
     def reads(self) -> Iterator[str]:
         names = flattened([*self.inputs, *self.keyword_inputs.values(), *self.after])
-        return (name for name in names if name is not None)
+        return (name for name in names if isinstance(name, str))
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from graphport.importer.dataflow import DataflowDriver
 from graphport.importer.dl4j.parameters import Parameter
-from graphport.importer.driver import Value
+from graphport.importer.driver import Value, expect
 from graphport.importer.program import Node
 from graphport.ir import Tensor
 from graphport.ir.rules import Rule, RuleTable, op_set
@@ -45,7 +45,8 @@ class DL4JDriver(DataflowDriver):
         "They are defined by Java code or by SameDiff, which the file does not hold. --outputs can stop before them."
     )
 
-    def apply(self, node: Node, rule: Rule, inputs: list[Value], keywords: dict[str, Value]) -> list[Value]:
+    def apply(self, node: Node, rule: Rule, inputs: list[Value], keywords: dict[str, object]) -> list[Value]:
         if isinstance(node, Layer) and "weights" in keywords:
-            keywords["weights"] = {each.key: tensor for each, tensor in zip(node.parameters, keywords["weights"])}
+            keys = [parameter.key for parameter in node.parameters]
+            keywords["weights"] = dict(zip(keys, expect(keywords["weights"], list)))
         return self.invoke(rule, inputs, keywords)

@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.dataflow import DataflowDriver
-from graphport.importer.driver import Value
+from graphport.importer.driver import Value, expect
 from graphport.importer.program import Node
 from graphport.ir import Tensor
 from graphport.ir.rules import Rule, RuleTable
@@ -40,8 +40,10 @@ class SameDiffDriver(DataflowDriver):
     format = "samediff"
     rules = RULES
 
-    def apply(self, node: Node, rule: Rule, inputs: list[Value], keywords: dict[str, Value]) -> list[Value]:
-        assertions = inputs.pop() if inputs and type(inputs[-1]) is list else []
+    def apply(self, node: Node, rule: Rule, inputs: list[Value], keywords: dict[str, object]) -> list[Value]:
+        assertions = []
+        if inputs and isinstance(inputs[-1], list):
+            assertions = expect(inputs.pop(), list)
         results = self.invoke(rule, inputs, keywords)
         if len(results) < len(node.outputs):
             raise InvalidModel(f"it lists {len(node.outputs)} outputs, but has {len(results)}")

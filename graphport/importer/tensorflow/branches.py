@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.errors import Unsupported
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.driver import STRUCTURES, Importer
 from graphport.importer.tensorflow.program import CASES, IFS, Function, Node
 from graphport.importer.tensorflow.values import Composite, Resource, Value, resolved
@@ -66,7 +67,7 @@ def like(value: Value, other: Value) -> Value:
     """`value` in a form whose parts pair up with those of `like(other, value)`."""
     if not isinstance(value, type(other)) and not isinstance(other, type(value)):
         raise Unsupported(f"a result is a {type(value).__name__} on one path, and a {type(other).__name__} on another")
-    return value.like(other) if isinstance(value, Composite) else value
+    return value.like(expect(other, Composite)) if isinstance(value, Composite) else value
 
 
 def _search(importer: Importer, index: Tensor, branches: Sequence[Branch], first: int) -> dict[int, Value]:

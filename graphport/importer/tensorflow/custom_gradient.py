@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
-from graphport.errors import GraphportError, Unsupported
-from graphport.importer.driver import Failed, Value
+from graphport.errors import GraphportError
+from graphport.importer.driver import Failed, Value, as_tensors, expect
 from graphport.importer.tensorflow.driver import STRUCTURES, Findings, Importer
 from graphport.importer.tensorflow.gradients import is_varying_float
 from graphport.importer.tensorflow.program import CUSTOM_GRADIENT, Backward, Node
@@ -22,15 +23,15 @@ def import_custom_gradient(
 ) -> dict[int, Value]:
     """The node's inputs, passed on. Where their gradient cannot be had, differentiating through them is refused."""
     outputs = {number: inputs[number] for number in wanted if number in inputs}
-    floats = [number for number, value in outputs.items() if is_varying_float(value)]
-    if len(floats) == 1 and _is_swish(outputs[floats[0]]):
-        return outputs
-    if len(floats) == 1 and node.backward is not None:
-        try:
-            return outputs | {floats[0]: _with_backward(importer, inputs, floats[0], node.backward)}
-        except (Failed, GraphportError, Restart):  # the forward pass can do without it
-            pass
-    return outputs | {number: prevent_gradient(outputs[number]) for number in floats}
+    floats = {number: value for number, value in outputs.items() if is_varying_float(value)}
+    if len(floats) == 1:
+        ((number, y),) = floats.items()
+        if _is_swish(y):
+            return outputs
+        if node.backward is not None:
+            with contextlib.suppress(Failed, GraphportError, Restart):  # the forward pass can do without it
+                return outputs | {number: _with_backward(importer, inputs, number, node.backward)}
+    return outputs | {number: prevent_gradient(y) for number, y in floats.items()}
 
 
 def _with_backward(outer: Importer, inputs: Mapping[int, Value], result: int, backward: Backward) -> Tensor:
@@ -42,16 +43,18 @@ def _with_backward(outer: Importer, inputs: Mapping[int, Value], result: int, ba
         fed = {position: builder.input(f"x{position}", x.dtype, x.known_shape) for position, x in operands.items()}
         arguments: dict[int, Value] = {}
         for position, x in fed.items():
+            given = inputs[position]
             if position == result:
                 arguments[position] = g
             elif position < backward.count:
                 arguments[position] = zeros_like(x)  # TensorFlow's gradient for what is not used
-            elif isinstance(inputs[position], Variable):
-                arguments[position] = variable = Variable(importer.store, "", x.dtype, inputs[position].shape)
+            elif isinstance(given, Variable):
+                variable = Variable(importer.store, "", x.dtype, given.shape)
                 variable.set(x)
+                arguments[position] = variable
             else:
                 arguments[position] = x
-        gradients = importer.call(backward.function, arguments, backward.function.results)
+        gradients = as_tensors(importer.call(backward.function, arguments, backward.function.results))
         names = [str(order.index(position)) for position in backward.positions]
         packed = pack_backward(builder.build(dict(zip(names, gradients))))
     marked: Tensor = custom_gradient(*operands.values(), backward=packed)
@@ -59,10 +62,7 @@ def _with_backward(outer: Importer, inputs: Mapping[int, Value], result: int, ba
 
 
 def _as_tensor(value: Value) -> Tensor:
-    value = value.get() if isinstance(value, Variable) else resolved(value)
-    if not isinstance(value, Tensor):
-        raise Unsupported(f"its gradient needs a {type(value).__name__}")
-    return value
+    return value.get() if isinstance(value, Variable) else expect(resolved(value), Tensor)
 
 
 def _is_swish(y: Tensor) -> bool:

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from graphport import progress
 from graphport.errors import InvalidModel, Unsupported
-from graphport.importer.driver import Driver, Failed, Value, pass_on_failure
+from graphport.importer.driver import Driver, Failed, Value, expect, pass_on_failure
 from graphport.importer.tensorflow.gradients import gradient_override, overridden
 from graphport.importer.tensorflow.liveness import Planner, Step
 from graphport.importer.tensorflow.program import (
@@ -94,18 +94,18 @@ class Importer(Driver):
         pass_on_failure(results)
         return results
 
-    def apply(self, op: str, *inputs: Value, **attrs: object) -> Value:
+    def apply(self, op: str, *inputs: Value, **attrs: object) -> Tensor:
         """What the rule of another op makes of these inputs. Attributes that are left out take their defaults."""
         rule = find_rule(op)
         opdef = find_op(op)
         assert rule is not None and opdef is not None
         keywords = rule.select(opdef.defaults() | attrs) | self._offered(rule, op, frozenset({0}))
-        results = self.invoke(rule, inputs, keywords)
-        return results[0] if len(results) == 1 else results
+        (result,) = self.invoke(rule, inputs, keywords)
+        return expect(result, Tensor)
 
     def require(self, ok: Tensor, cause: str) -> None:
         """Make the model fail unless all of `ok` is true. Unlike `checked`, this leaves the data's path alone."""
-        verdict = self._verdict.get()
+        verdict = expect(self._verdict.get(), Tensor)
         following = checked(verdict, ok, cause)
         if following != verdict:
             self._verdict.set(following)
@@ -113,7 +113,7 @@ class Importer(Driver):
     def after_checks(self, output: Tensor) -> Tensor:
         """An output of the model, made to wait for all that `require` was asked."""
         with self.builder.labeled("outputs"):
-            return checked(output, self._verdict.get(), "an earlier check failed")
+            return checked(output, expect(self._verdict.get(), Tensor), "an earlier check failed")
 
     def unwrap(self, value: Value, wanted: type) -> Value:
         if isinstance(value, Reference) and isinstance(value.resource, wanted):
@@ -124,7 +124,7 @@ class Importer(Driver):
         """What must exist only once, though a loop's body is imported again or a function is called twice."""
         if key not in self._made:
             self._made[key] = make()
-        return self._made[key]
+        return cast(T, self._made[key])
 
     def discard_since(self, mark: int) -> None:
         """Forget an abandoned subgraph: the nodes added since `builder.added` had this length, and their names."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.driver import Findings, Importer
 from graphport.importer.tensorflow.program import IDENTITIES, Attributes
 from graphport.importer.tensorflow.registry import rule_names
@@ -47,7 +48,4 @@ class EmbeddedNode:
         for error in importer.errors.values():  # the caller knows better what to call the node
             kind = InvalidModel if isinstance(error, InvalidModel) else Unsupported
             raise kind(error.problems[0].message)
-        tensors = [resolved(result) for result in results]
-        if not all(isinstance(tensor, Tensor) for tensor in tensors):
-            raise Unsupported("it gives a list, a table or a variable, which cannot be passed on here")
-        return list(map(importer.after_checks, tensors))
+        return [importer.after_checks(expect(resolved(result), Tensor)) for result in results]

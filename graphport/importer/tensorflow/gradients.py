@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from graphport.importer.driver import Value
 from graphport.ir import Tensor, values
@@ -38,7 +39,7 @@ def overridden(result: Value, inputs: Sequence[Value], override: str) -> Value:
     return prevent_gradient(result)
 
 
-def is_varying_float(value: Value) -> bool:
+def is_varying_float(value: Value) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and values.is_float(value.dtype) and value.const is None
 
 

@@ -17,12 +17,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.branches import apply_writes, as_tensor, like, parts_of, truth, with_parts
+from graphport.importer.tensorflow.counting import Counting
 from graphport.importer.tensorflow.driver import STRUCTURES, Importer
 from graphport.importer.tensorflow.list_logs import History, Log, LoggedList, difference
 from graphport.importer.tensorflow.lists import Flow, ListWasRead, TensorList, padded
-from graphport.importer.tensorflow.program import WHILES, Attributes, Function, Node, Ref
-from graphport.importer.tensorflow.values import Composite, Failed, Reference, Resource, Value, resolved
+from graphport.importer.tensorflow.program import WHILES, Attributes, Node
+from graphport.importer.tensorflow.values import Composite, Failed, Resource, Value, resolved
 from graphport.ir import Tensor, concat, constant, dims, loop, op, where, zeros_like
 from graphport.ir.builder import placeholder
 from graphport.maths.axes import dimension
@@ -76,8 +78,10 @@ class _Loop:
         }
         changing = {k: resolved(value) for k, value in inputs.items() if k not in self.fixed}
         self.initial = {**self.fixed, **changing}
-        self.counters = {k: start for k, start in changing.items() if self._counts(k, start)}
-        self.trips, self.tests = self._split_condition()
+        counting = Counting(importer, node, self.fixed, changing)
+        self.counters = counting.counters
+        self.trips = counting.trips
+        self.tests = counting.tests
         self.entered = self._test(self.initial)
 
         self.carried: dict[Hashable, Value] = {}
@@ -129,76 +133,6 @@ class _Loop:
 
     # Before the loop
 
-    def _counts(self, k: int, start: Value) -> bool:
-        """Whether variable `k` is an integer that goes up by one."""
-        add = self.body.nodes.get(self.body.origin(self.body.results[k])[0])
-        if not isinstance(start, Tensor) or start.dtype not in (np.int32, np.int64) or start.known_shape != ():
-            return False
-        if add is None or add.op not in ("Add", "AddV2") or len(add.inputs) != 2:
-            return False
-        steps = [ref for ref in map(self.body.origin, add.inputs) if ref != self.body.params[k]]
-        if len(steps) != 1:
-            return False
-        source = self.body.nodes.get(steps[0][0])  # None for a parameter
-        if source is not None and source.op != "Const":
-            return False
-        step = self._invariant(self.body, steps[0])
-        return step is not None and step.const == 1
-
-    def _invariant(self, function: Function, ref: Ref) -> Tensor | None:
-        """A scalar of the condition or body, computed out here, if it is the same in every iteration."""
-        plan = self.importer.planner.plan(function, [ref], effects=False)
-        opdefs = [find_op(step.node.op) for step in plan.steps]
-        if any(opdef is None or opdef.is_stateful for opdef in opdefs):
-            return None
-        if any(k not in self.fixed or isinstance(self.fixed[k], Reference) for k in plan.params):
-            return None
-        (value,) = self.importer.call(function, self.fixed, [ref], effects=False)
-        return value if isinstance(value, Tensor) and value.known_shape == () else None
-
-    def _split_condition(self) -> tuple[Tensor | None, list[Ref]]:
-        """The trip count that the counters' limits give, and the terms of the condition that remain."""
-        limits: dict[Hashable, Tensor] = {}
-        tests = []
-        terms = [self.condition.origin(self.condition.results[0])]
-        seen = set()
-        must_run = self.condition.has_effects or self.condition.has_checks
-        for ref in terms:
-            node = self.condition.nodes.get(ref[0])
-            if ref in seen:
-                continue
-            seen.add(ref)
-            if node is None or node.error is not None or must_run or len(node.inputs) != 2:
-                tests.append(ref)
-            elif node.op == "LogicalAnd":
-                terms += map(self.condition.origin, node.inputs)
-            elif (limit := self._limit(node)) is not None:
-                size = dimension(limit)  # two tensors that hold the same size are one limit
-                limits.setdefault(limit if size is None else size, limit)
-            else:
-                tests.append(ref)
-        if len(limits) > 1:
-            return op.Min(*(limit.astype(np.int64) for limit in limits.values())), tests
-        return next(iter(limits.values()), None), tests
-
-    def _limit(self, comparison: Node) -> Tensor | None:
-        """For how many iterations a comparison of a counter with a bound holds."""
-        if comparison.op not in ("Less", "LessEqual", "Greater", "GreaterEqual"):
-            return None
-        smaller, larger = comparison.inputs
-        if comparison.op.startswith("Greater"):
-            smaller, larger = larger, smaller
-        variable = self.condition.param_numbers.get(self.condition.origin(smaller))
-        if variable not in self.counters:
-            return None
-        start = self.counters[variable]
-        bound = self._invariant(self.condition, larger)
-        if bound is None:
-            return None
-        if start.const != 0:
-            bound = bound.astype(np.int64) - start.astype(np.int64)
-        return bound.astype(np.int64) + 1 if comparison.op.endswith("Equal") else bound
-
     def _test(self, variables: Mapping[int, Value]) -> Tensor | None:
         if not self.tests:
             return None
@@ -245,7 +179,7 @@ class _Loop:
         for key, first in self.collected.items():
             before[key] = TensorList(first.dtype, first.length, first.declared, probe=(self, key))
         for key, log in self.logs.items():
-            before[key] = log.start_trace(before[_HistoryOf(key)], (self, key))
+            before[key] = log.start_trace(_history(before, key), (self, key))
         for k, start in self.counters.items():
             steps = iteration.astype(start.dtype)
             before[k] = steps if start.const == 0 else steps + start
@@ -263,10 +197,13 @@ class _Loop:
                 raise value
         after = {key: resolved(value) for key, value in [*following.items(), *written.items()] if key not in self.fixed}
 
+        self.logged = {}
         for key in self.logs:
-            if not isinstance(after[key], LoggedList) or after[key].probe != (self, key):
+            made = after[key]
+            if not isinstance(made, LoggedList) or made.probe != (self, key):
                 raise ListWasRead((self, key))
-            after[_HistoryOf(key)] = before[_HistoryOf(key)].after(after[key])
+            self.logged[key] = made
+            after[_HistoryOf(key)] = _history(before, key).after(made)
 
         self._review(iteration, before, after)
         carried = [part for key in self.carried for part in parts_of(like(after[key], before[key]))]
@@ -285,10 +222,9 @@ class _Loop:
                 self.revised[key] = after[key]
         for key, first in self.carried.items():
             if isinstance(first, Composite):
-                needed = like(before[key], after[key])
+                needed = expect(like(before[key], after[key]), Composite)
                 if needed.form() != first.form():
                     self.revised[key] = needed
-        self.logged = {key: after[key] for key in self.logs}
         self.histories = {}
         if self.logs and not self.revised:  # while other variables are unsettled, so are the elements' shapes
             self._review_logs(self._strides(iteration, before, after))
@@ -322,7 +258,7 @@ class _Loop:
         for key in self.carried:
             old = before[key]
             new = after[key]
-            if isinstance(key, _HistoryOf):
+            if isinstance(old, History) and isinstance(new, History):
                 old = old.length
                 new = new.length
             if isinstance(old, Tensor) and isinstance(new, Tensor) and old.dtype.kind == "i" and old.known_shape == ():
@@ -374,11 +310,11 @@ class _Loop:
             whole = self._filled(self.collected[key], next(outputs), made, appends)
             results[key] = replace(whole, assumed_uniform=made.assumed_uniform or self.collected[key].assumed_uniform)
         for key, logged in self.logged.items():
-            history: History = results[_HistoryOf(key)]
-            results[key] = self.logs[key].replayed(history.length, [next(outputs) for _ in logged.written()])
+            count = _history(results, key).length
+            results[key] = self.logs[key].replayed(count, [next(outputs) for _ in logged.written()])
         for key, (index, twin) in self.overwritten.items():
             first = self.collected[key]
-            item = results[twin]
+            item = expect(results[twin], Tensor)
             # If the loop never ran, TensorFlow makes zeros of a shape that it knows, and otherwise fails.
             ran = self._ran()
             if dims.is_static(item.known_shape) and ran.const is None:
@@ -421,7 +357,11 @@ def _ready_to_read(value: Value) -> Value:
     return value
 
 
-def _plain(elements: TensorList) -> TensorList:
+def _history(variables: Mapping[Hashable, Value], key: Hashable) -> History:
+    return expect(variables[_HistoryOf(key)], History)
+
+
+def _plain(elements: Value) -> Value:
     """Of a logged list, only what its writes show of the elements' shapes."""
     if isinstance(elements, LoggedList):
         return TensorList(elements.dtype, elements.length, writes=elements.writes)

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from graphport.errors import GraphportError, InvalidInput, Unsupported, abridged
+from graphport.importer.driver import distinct_from
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.tensorflow.assertions import without_unfed_checks
 from graphport.importer.tensorflow.driver import Findings, Importer
@@ -163,7 +164,8 @@ class Reader:
         if unused := set(self.shapes) - {*self.inputs.values(), *map(parse_ref, found)}:
             raise InvalidInput(f"--shape names {', '.join(sorted(map(tensor_name, unused)))}, which is not an input")
 
-        graph = importer.builder.build(dict(self._distinct_from_inputs(importer.builder.graph, outputs)))
+        input_names = [str(value.name) for value in importer.builder.model.graph.inputs]
+        graph = importer.builder.build(distinct_from(input_names, outputs))
         if not importer.feature_inputs.finish():
             importer.findings.reads_records = True
             raise Restart
@@ -226,17 +228,6 @@ class Reader:
         except GraphportError as error:
             importer.fail(error.at("output", name))
             return constant(0)
-
-    def _distinct_from_inputs(self, graph: Graph, outputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """A signature may use one key for an input and an output, but a graph has one name for each tensor."""
-        inputs = {value.name for value in graph.model.graph.inputs}
-        for key, tensor in outputs.items():
-            name = key
-            while name != tensor.name and (name in inputs or (name != key and name in outputs)):
-                name += "_out"
-            if name != key:
-                log.warning("The output %s is called %s, since an input has its name", key, name)
-            yield name, tensor
 
     def _order_inputs(self, graph: Graph, found: Iterable[str]) -> None:
         """Named inputs as they were named, then the others as in the file. Cutting drops those that it leaves idle."""

@@ -5,20 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from graphport.errors import InvalidModel
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.values import Deferred, Resource, Store, Value
 from graphport.ir import Array, Tensor, dims
-from graphport.ir.values import set_trainable
 from graphport.schemas.tensorflow.dtypes import dtype_name
 from graphport.schemas.tensorflow.tensors import Shape
-
-
-def add_weight(importer: Importer, name: str, array: Array, trainable: bool | None) -> Tensor:
-    """`trainable` is None where the file does not say."""
-    tensor = importer.builder.weight(name, array)
-    if trainable is not None:
-        set_trainable(tensor.value, trainable)
-    return tensor
 
 
 class Variable(Resource):
@@ -26,6 +18,9 @@ class Variable(Resource):
         super().__init__(store, name)
         self.dtype = dtype
         self.shape = shape
+
+    def get(self) -> Tensor:
+        return expect(super().get(), Tensor)
 
     def set(self, value: Value) -> None:
         if isinstance(value, Saved):
@@ -75,7 +70,7 @@ class Saved(Deferred):
             raise InvalidModel(
                 f"the variable {name!r} has the shape {dims.show(declared)}, but the checkpoint's {list(array.shape)}"
             )
-        return add_weight(self.importer, name, array, self.importer.source.is_trainable(name, self.key))
+        return self.importer.weight(name, array, self.importer.source.is_trainable(name, self.key))
 
     def _slices(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
         *whole, extents = self.part.split(" ")

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.dataflow import DataflowDriver
-from graphport.importer.driver import pass_on_failure
+from graphport.importer.driver import Value, as_tensors, expect, pass_on_failure
 from graphport.importer.program import Node, Program
 from graphport.ir import Array, Tensor, concat, loop, op, vector, zeros
 from graphport.maths.axes import scalar
@@ -29,7 +29,7 @@ class _RowWrite(NamedTuple):
     may_grow: bool = False
 
 
-def import_loop(driver: DataflowDriver, condition: Program, body: Program, initial: Sequence[Tensor]) -> list[Tensor]:
+def import_loop(driver: DataflowDriver, condition: Program, body: Program, initial: Sequence[Value]) -> list[Value]:
     """The last values of the body's outputs. It has none for the last inputs, if those are only read."""
     if len(condition.outputs) != 1 or not len(condition.inputs) == len(body.inputs) == len(initial):
         raise InvalidModel("its condition and body do not fit its inputs")
@@ -83,12 +83,13 @@ class _Pattern:
 class _Loop:
     """Loop variables go by their position."""
 
-    def __init__(self, driver: DataflowDriver, condition: _Pattern, body: _Pattern, initial: Sequence[Tensor]) -> None:
+    def __init__(self, driver: DataflowDriver, condition: _Pattern, body: _Pattern, initial: Sequence[Value]) -> None:
         self.driver = driver
         self.condition = condition
         self.body = body
         self.initial = initial
         changing = [k for k, result in enumerate(body.results) if result != body.parameters[k]]
+        self.first = {k: expect(initial[k], Tensor) for k in changing}
         self.counters = [k for k in changing if self._counts(k)]
         self.trips = self._trips(condition.results[0], changing)
         writes = {k: self._row_write(k) for k in changing}
@@ -97,21 +98,21 @@ class _Loop:
         if self.trips is not None:
             self.carried = [k for k in self.carried if k not in self.counters]
 
-    def build(self) -> list[Tensor]:
+    def build(self) -> list[Value]:
         entered = self._test(self.initial)
         last = list(self.initial)
         if self.trips is not None and self.trips.const is not None and self.trips.const <= 0:
             return last
-        state = [self.initial[k] for k in self.carried]
+        state = [self.first[k] for k in self.carried]
         has_outputs = bool(state or self.collected)
         outputs = loop(self._step, state, trips=self.trips, condition=entered) if has_outputs else []
         for k, value in zip(self.carried, outputs):
             last[k] = value
         for (k, write), rows in zip(self.collected.items(), outputs[len(state) :]):
-            last[k] = self._filled(self.initial[k], rows, write)
+            last[k] = self._filled(self.first[k], rows, write)
         if self.trips is not None:
             for k in self.counters:
-                last[k] = last[k] + op.Max(self.trips, 0).astype(last[k].dtype)
+                last[k] = self.first[k] + op.Max(self.trips, 0).astype(self.first[k].dtype)
         return last
 
     def _step(self, iteration: Tensor, *state: Tensor) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
@@ -120,26 +121,27 @@ class _Loop:
         for k, value in zip(self.carried, state):
             current[k] = value
         for k in self.counters:
-            done = iteration.astype(current[k].dtype)
-            current[k] = done if self.initial[k].const == 0 else done + self.initial[k]
+            done = iteration.astype(self.first[k].dtype)
+            current[k] = done if self.first[k].const == 0 else done + self.first[k]
 
         wanted = [*(self.body.results[k] for k in self.carried), *(write.row for write in self.collected.values())]
         results = self.driver.run(self.body.program, dict(zip(self.body.parameters, current)), wanted)
         pass_on_failure(results)
-        following = results[: len(state)]
-        rows = results[len(state) :]
+        following = as_tensors(results[: len(state)])
+        rows = as_tensors(results[len(state) :])
         for k, value in zip(self.carried, following):
             current[k] = value
         rows = [_only_row(row) if write.has_axis else row for row, write in zip(rows, self.collected.values())]
         return self._test(current), following, rows
 
-    def _test(self, variables: Sequence[Tensor]) -> Tensor | None:
+    def _test(self, variables: Sequence[Value]) -> Tensor | None:
         if self.trips is not None:
             return None
-        return scalar(self.driver.call(self.condition.program, *variables)[0])
+        (goes_on,) = self.driver.call_for_tensors(self.condition.program, *variables)
+        return scalar(goes_on)
 
     def _counts(self, k: int) -> bool:
-        start = self.initial[k]
+        start = self.first[k]
         is_integer = start.dtype in (np.int32, np.int64) and start.known_shape == ()
         return is_integer and self.body.is_successor(self.body.results[k], self.body.parameters[k])
 
@@ -157,8 +159,8 @@ class _Loop:
         if not is_fixed and self.condition.constant(limit) is None:
             return None
         (end,) = self.driver.run(self.condition.program, dict(zip(parameters, self.initial)), [limit])
-        start = self.initial[parameters.index(counter)]
-        end = scalar(end).astype(np.int64)
+        start = self.first[parameters.index(counter)]
+        end = scalar(expect(end, Tensor)).astype(np.int64)
         return end if start.const == 0 else end - start.astype(np.int64)
 
     def _row_write(self, k: int) -> _RowWrite | None:
@@ -168,7 +170,7 @@ class _Loop:
         result = body.results[k]
         if self.condition.uses[self.condition.parameters[k]] or body.uses[result] > 1:
             return None
-        counters = [body.parameters[j] for j in self.counters if self.initial[j].const == 0]
+        counters = [body.parameters[j] for j in self.counters if self.first[j].const == 0]
 
         target, place, item = body.operands(result, 3, "FlexTensorListSetItem")
         if target == array and body.uses[array] == 1 and (place in counters or body.is_all(place, 0)):
@@ -187,7 +189,7 @@ class _Loop:
 
         # With one row, nothing of the old tensor is left.
         is_replaced = not body.uses[array] and body.node(result, "RESHAPE", "EXPAND_DIMS") is not None
-        if is_replaced and self._is_one_row(result) and self.initial[k].known_shape == self._declared(result):
+        if is_replaced and self._is_one_row(result) and self.first[k].known_shape == self._declared(result):
             return _RowWrite(result, has_axis=True, is_counted=False)
         return None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.importer.driver import Value
+from graphport.importer.driver import Value, as_tensors, expect
 from graphport.importer.program import Program
 from graphport.importer.samediff.driver import RULES, SameDiffDriver
 from graphport.ir import Tensor, concat, cond, constant, loop, op, stack, vector, zeros, zeros_like
@@ -84,9 +84,9 @@ def conditional(predicate: Tensor, *values: Value, then: Program, otherwise: Pro
 
     def branch(program: Program) -> list[Tensor]:
         results = driver.call(program, *values)
-        if not isinstance(results[0], Tensor):
+        if any(isinstance(result, TensorArray) for result in results):
             raise Unsupported("graphport cannot take a tensor array out of a branch")
-        return results
+        return as_tensors(results)
 
     return cond(is_true, lambda: branch(then), lambda: branch(otherwise))
 
@@ -97,7 +97,7 @@ def while_loop(*values: Value, condition: Program, body: Program, driver: SameDi
     captured = values[len(body.outputs) :]
 
     def goes_on(state: Sequence[Value]) -> Tensor:
-        return scalar(driver.call(condition, *state, *captured)[0]).astype(bool)
+        return scalar(driver.call_for_tensors(condition, *state, *captured)[0]).astype(bool)
 
     def as_values(tensors: Sequence[Tensor]) -> list[Value]:
         pairs = zip(first, tensors)
@@ -108,16 +108,17 @@ def while_loop(*values: Value, condition: Program, body: Program, driver: SameDi
         return goes_on(following), [_as_tensor(value) for value in following], []
 
     start = list(first)
-    if any(isinstance(value, TensorArray) and value.is_blank for value in first):
+    blanks = [position for position, value in enumerate(first) if isinstance(value, TensorArray) and value.is_blank]
+    if blanks:
         # Only a write tells what an array holds, so one iteration is traced for its types, and then dropped.
-        for position, written in enumerate(driver.call(body, *values)):
-            if isinstance(first[position], TensorArray) and first[position].is_blank:
-                start[position] = _without_rows(written.rows())
+        written = driver.call(body, *values)
+        for position in blanks:
+            start[position] = _without_rows(_as_tensor(written[position]))
     return as_values(loop(iteration, [_as_tensor(value) for value in start], condition=goes_on(first)))
 
 
 def _as_tensor(value: Value) -> Tensor:
-    return value.rows() if isinstance(value, TensorArray) else value
+    return value.rows() if isinstance(value, TensorArray) else expect(value, Tensor)
 
 
 def _without_rows(like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ Each lists its features by kind, and gives its outputs by kind too: all sparse i
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -97,7 +97,7 @@ def parse_sequence_example_v2(
     defaults: Sequence[Tensor],
     *,
     importer: Importer,
-    **attrs: Value,
+    **attrs: Any,
 ) -> list[Value]:
     groups = [
         _variable(context_sparse_keys, attrs["context_sparse_types"]),
@@ -122,7 +122,7 @@ def parse_sequence_example_v2(
 
 @tf_rule("ParseSequenceExample")
 def parse_sequence_example(
-    serialized: Tensor, debug_name: Value, defaults: Sequence[Tensor], *, importer: Importer, **attrs: Value
+    serialized: Tensor, debug_name: Value, defaults: Sequence[Tensor], *, importer: Importer, **attrs: Any
 ) -> list[Value]:
     return parse_single_sequence_example(
         ranked(serialized, 1),
@@ -150,7 +150,7 @@ def parse_single_sequence_example(
     debug_name: Value,
     *,
     importer: Importer,
-    **attrs: Value,
+    **attrs: Any,
 ) -> list[Value]:
     return parse_sequence_example_v2(
         ranked(serialized, 0) if serialized.known_shape is None else serialized,

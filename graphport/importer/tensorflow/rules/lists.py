@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from graphport.errors import Unsupported
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.lists import FLOW, Flow, TensorList, is_whole_range
 from graphport.importer.tensorflow.registry import tf_rule
@@ -177,6 +178,9 @@ class TensorArray(Resource):
     def __init__(self, store: Store, name: str, grows: bool) -> None:
         super().__init__(store, name)
         self.grows = grows
+
+    def get(self) -> TensorList:
+        return expect(super().get(), TensorList)
 
 
 @tf_rule("TensorArrayV3")

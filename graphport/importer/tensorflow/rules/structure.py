@@ -12,7 +12,6 @@ from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.gradients import is_varying_float
 from graphport.importer.tensorflow.registry import tf_rule
 from graphport.importer.tensorflow.values import Composite, Value, resolved
-from graphport.importer.tensorflow.variables import add_weight
 from graphport.ir import Array, Tensor, constant, op, zeros
 from graphport.ir.values import is_float
 from graphport.schemas.gradients import prevent_gradient
@@ -47,9 +46,9 @@ def _constant(importer: Importer) -> Tensor | Array:
     was_variable = node.name in source.frozen_variables or (array.ndim > 0 and array.size > 0 and not is_fill)
     if is_float(array.dtype) and was_variable and not source.has_variables:
         is_statistic = node.name.endswith(("moving_mean", "moving_variance"))
-        return add_weight(importer, node.name, array, trainable=False if is_statistic else None)
+        return importer.weight(node.name, array, trainable=False if is_statistic else None)
     if array.size >= _LARGE and not is_fill and array.dtype.kind != "O":
-        return add_weight(importer, node.name, array, trainable=False)
+        return importer.weight(node.name, array, trainable=False)
     return constant(array)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.driver import expect
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.values import Failed, Resource, Store, Value, resolved
@@ -25,6 +26,9 @@ class Table(Resource):
         self.key_dtype = key_dtype
         self.value_dtype = value_dtype
         self.reserved = reserved
+
+    def get(self) -> Entries:
+        return expect(super().get(), Entries)
 
     def fill(self, keys: Array, values: Array, importer: Importer, keep: bool = False) -> None:
         if importer.is_loaded and not isinstance(self.store.contents[self], Failed):
@@ -69,9 +73,9 @@ def table(
 
 @tf_rule("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2")
 @tf_rule("LookupTableInsert", "LookupTableInsertV2")
-def fill(table: Table, keys: Value, values: Value, *, op_name: str, importer: Importer) -> None:
-    keys = _contents(keys)
-    values = _contents(values)
+def fill(table: Table, given_keys: Value, given_values: Value, *, op_name: str, importer: Importer) -> None:
+    keys = _contents(given_keys)
+    values = _contents(given_values)
     if table.reserved and keys.ndim == 2:  # a dense table saves its buckets, with scalars as columns
         keys = keys[:, 0]
         values = values.reshape(len(keys), *table.get().values.shape[1:])
@@ -79,7 +83,7 @@ def fill(table: Table, keys: Value, values: Value, *, op_name: str, importer: Im
 
 
 def _contents(value: Value) -> Array:
-    array = value.array() if isinstance(value, Saved) else resolved(value).known
+    array = value.array() if isinstance(value, Saved) else expect(resolved(value), Tensor).known
     if array is None:
         raise Unsupported("it fills a table with entries that are computed as the model runs")
     return array

@@ -16,6 +16,7 @@ from graphport.maths.indexing import scatter_rows
 from graphport.schemas.tensorflow.tensors import Shape
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the shared name that asks for a variable of its own
+_FREEZE = "a GraphDef holds none. Freeze the graph, or give its SavedModel or its checkpoint's .meta file"
 
 
 @tf_rule("VarHandleOp", "Variable", "VariableV2")
@@ -32,9 +33,6 @@ def variable(*, dtype: np.dtype, shape: Shape, shared_name: str, op_name: str, i
 
     found = importer.once((Variable, name if shared_name in ("", _ANONYMOUS) else shared_name), make)
     return found if op_name == "VarHandleOp" else Reference(found)
-
-
-_FREEZE = "a GraphDef holds none. Freeze the graph, or give its SavedModel or its checkpoint's .meta file"
 
 
 @tf_rule("RestoreV2")
@@ -76,13 +74,13 @@ def assign_sum(variable: Variable, value: Tensor, *, op_name: str) -> Reference:
 
 
 @tf_rule("ResourceGather")
-def gather(variable: Variable, indices: Tensor, *, batch_dims: int, importer: Importer) -> Value:
+def gather(variable: Variable, indices: Tensor, *, batch_dims: int, importer: Importer) -> Tensor:
     axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
     return importer.apply("GatherV2", variable.get(), indices, constant(axis, np.int32), batch_dims=batch_dims)
 
 
 @tf_rule("ResourceGatherNd")
-def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Value:
+def gather_nd(variable: Variable, indices: Tensor, *, importer: Importer) -> Tensor:
     return importer.apply("GatherNd", variable.get(), indices)
 
 

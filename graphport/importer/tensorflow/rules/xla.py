@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.errors import Unsupported
+from graphport.importer.driver import as_tensors
 from graphport.importer.tensorflow.driver import Importer
 from graphport.importer.tensorflow.registry import Static, tf_rule
 from graphport.importer.tensorflow.stablehlo import dimensions
@@ -217,7 +218,7 @@ def _computation(reference: FunctionRef, importer: Importer) -> Computation:
     function = importer.source.library.function(reference.name)
 
     def compute(arguments: Sequence[Tensor]) -> list[Tensor]:
-        return importer.call(function, dict(enumerate(arguments)), function.results)
+        return as_tensors(importer.call(function, dict(enumerate(arguments)), function.results))
 
     return compute
 

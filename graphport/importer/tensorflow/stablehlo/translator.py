@@ -7,7 +7,7 @@ from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.importer.driver import Driver
+from graphport.importer.driver import Driver, as_tensors
 from graphport.importer.tensorflow.stablehlo.program import Block, Module, Operation, TensorType
 from graphport.importer.tensorflow.stablehlo.registry import ELEMENTWISE, RULES
 from graphport.ir import Tensor, constant, dims, op, vector
@@ -98,7 +98,7 @@ class Translator:
             if name in ELEMENTWISE:
                 results = [self._elementwise(rule, operands, rule.select(keywords))]
             else:
-                results = self._driver.invoke(rule, operands, rule.select(keywords))[: len(types)]
+                results = as_tensors(self._driver.invoke(rule, operands, rule.select(keywords))[: len(types)])
         except Unsupported as error:
             if not regions:
                 raise Unsupported(f"in its module's {name}: {error.describe()}") from None
@@ -106,7 +106,7 @@ class Translator:
         return results if is_lifted else list(map(_declared, results, types))
 
     def _elementwise(self, rule: Rule, operands: Sequence[Tensor], keywords: dict[str, object]) -> Tensor:
-        [result] = self._driver.invoke(rule, list(map(self.unexpanded, operands)), keywords)
+        [result] = as_tensors(self._driver.invoke(rule, list(map(self.unexpanded, operands)), keywords))
         largest = max(operands, key=lambda x: (x.rank, x not in self._unexpanded))
         if largest in self._unexpanded:
             return self.expanded(result, largest.dims())

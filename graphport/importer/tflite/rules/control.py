@@ -7,7 +7,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.dataflow import input_with_default
-from graphport.importer.driver import Value
+from graphport.importer.driver import Value, expect
 from graphport.importer.program import Program
 from graphport.importer.tflite.driver import RULES, Slot, TFLiteDriver
 from graphport.importer.tflite.loops import import_loop
@@ -19,8 +19,8 @@ from graphport.maths.tables import Entries, lookup
 
 @RULES.on("IF")
 def if_(condition: Tensor, *inputs: Value, driver: TFLiteDriver, **branches: Program) -> list[Tensor]:
-    then = partial(driver.call, branches["then"], *inputs)
-    otherwise = partial(driver.call, branches["else"], *inputs)
+    then = partial(driver.call_for_tensors, branches["then"], *inputs)
+    otherwise = partial(driver.call_for_tensors, branches["else"], *inputs)
     return cond(scalar(condition), then, otherwise)
 
 
@@ -32,14 +32,14 @@ def case(index: Tensor, *inputs: Value, branch: Sequence[Program], driver: TFLit
     def among(first: int, end: int) -> list[Tensor]:
         middle = (first + end) // 2
         if middle == first:
-            return driver.call(branch[first], *inputs)
+            return driver.call_for_tensors(branch[first], *inputs)
         return cond((index >= 0) & (index < middle), partial(among, first, middle), partial(among, middle, end))
 
     return among(0, len(branch))
 
 
 @RULES.on("WHILE", "STABLEHLO_WHILE")
-def while_(*inputs: Value, cond: Program, body: Program, driver: TFLiteDriver) -> list[Tensor]:
+def while_(*inputs: Value, cond: Program, body: Program, driver: TFLiteDriver) -> list[Value]:
     return import_loop(driver, cond, body, inputs)
 
 
@@ -58,10 +58,11 @@ def resource(
         return initial
     if holds is None or holds.dtype is None:
         raise Unsupported(f"{name!r} is a table or list that is never filled, or that changes as the model runs")
-    if initial is not None and initial.known is None:
-        raise Unsupported(f"the first value of the variable {name!r} is computed, not stored")
     if initial is not None:
-        return input_with_default(driver.builder, f"{name}_in", initial.known)
+        first = expect(initial, Tensor).known
+        if first is None:
+            raise Unsupported(f"the first value of the variable {name!r} is computed, not stored")
+        return input_with_default(driver.builder, f"{name}_in", first)
     if not starts_at_zero:
         return driver.builder.input(f"{name}_in", holds.dtype, holds.shape)
     zero = 0 if holds.quantization is None else holds.quantization.zero_point

@@ -286,7 +286,7 @@ def _monoid(body: Program) -> Monoid | None:
 
 
 def _computed(driver: TFLiteDriver, body: Program, arguments: Sequence[Tensor]) -> list[Tensor]:
-    return driver.call(body, *arguments)
+    return driver.call_for_tensors(body, *arguments)
 
 
 def _halves(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
