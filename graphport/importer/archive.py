@@ -23,13 +23,17 @@ _CHUNK = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, UnicodeError)
 
 
+def most_unpacked(size: int) -> int:
+    return max(SMALL_ENOUGH, LARGEST_RATIO * size)
+
+
 class Archive:
     def __init__(self, path: Path) -> None:
         with _naming_damage("The zip file"):
             self._zip = zipfile.ZipFile(path)
         self.sizes = {entry.filename: entry.file_size for entry in self._zip.infolist() if not entry.is_dir()}
         unpacked = sum(self.sizes.values())
-        if unpacked > max(SMALL_ENOUGH, LARGEST_RATIO * path.stat().st_size):
+        if unpacked > most_unpacked(path.stat().st_size):
             self._zip.close()
             raise InvalidModel(f"The zip file would unpack to {unpacked:,} bytes, over {LARGEST_RATIO} times its size")
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 from graphport import progress
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.driver import Driver, Failed, Value, as_tensors, distinct_from, pass_on_failure
+from graphport.importer.limits import DEEPEST
 from graphport.importer.program import Input, Node, Program, Stored
 from graphport.importer.selection import Selection
 from graphport.ir import Array, Graph, GraphBuilder, Port, Tensor, constant, values
@@ -16,8 +17,6 @@ from graphport.ir.names import resolve
 from graphport.ir.prune import prune
 from graphport.ir.rules import Rule, RuleTable
 from graphport.passes.extract import fix_shape
-
-DEEPEST = 48  # programs inside one another
 
 
 class DataflowDriver(Driver):

@@ -42,6 +42,15 @@ def pooling_window(
     return replace(window, pads=[*window.begins, *ends])
 
 
+def pool(x: Tensor, kernel: Sequence[int], window: Window, is_max: bool) -> Tensor:
+    """As in TensorFlow and LiteRT: only whole windows count, and a maximum passes over missing values."""
+    empty = empty_result(x, kernel, window)
+    if empty is not None:
+        return empty
+    pooled = max_pool(without_gaps(x), kernel, window) if is_max else average_pool(x, kernel, window)
+    return _whole_windows(pooled, x, kernel, window)
+
+
 def empty_result(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor | None:
     """The result of any pool, if it is known to have no elements."""
     out = window.output_sizes(sizes(x, 2), kernel)
@@ -50,7 +59,7 @@ def empty_result(x: Tensor, kernel: Sequence[int], window: Window) -> Tensor | N
     return None
 
 
-def whole_windows(pooled: Tensor, x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
+def _whole_windows(pooled: Tensor, x: Tensor, kernel: Sequence[int], window: Window) -> Tensor:
     """A pool of `x`, less the window that onnxruntime makes up for an input a little shorter than the kernel.
 
     The feature maps of an image are left alone: to cut them would take them out of onnxruntime's blocked layout.

@@ -25,6 +25,6 @@ def may_mark_gaps(x: Tensor) -> bool:
         sources = [Tensor(value) for value in node.inputs if value is not None and value.const_value is None]
         floats = [source for source in sources if source.value.dtype is not None and is_float(source.dtype)]
         if not floats:
-            return node.op_type not in ("Cast", "Gather")
+            return node.op_type not in ("Cast", "DequantizeLinear", "Gather")
         x = floats[0]
     return True

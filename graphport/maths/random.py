@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,13 @@ class Stateful:
     """The runtime's own generator. Without a seed, which must fit a float32, each process gets another stream."""
 
     seed: int | None = None
+
+    @classmethod
+    def of(cls, seed: int, seed2: int) -> Stateful:
+        """From TensorFlow's two seeds, of which two zeros stand for none."""
+        if seed == seed2 == 0:
+            return cls()
+        return cls(zlib.crc32(f"{seed} {seed2}".encode()) % 2**24)
 
     def uniform(self, shape: Sizes, dtype: np.dtype = _DOUBLE) -> Tensor:
         if dtype.itemsize >= 4:

@@ -46,7 +46,7 @@ def _axes_at_risk(node: ir.Node) -> list[int]:
         return []
     shape = _shape(node.inputs[0])
     open_axes = [axis for axis in range(2, len(shape)) if isinstance(shape[axis], str)]
-    # `maths.pooling.whole_windows` has cut the partial window off wherever that costs nothing.
+    # `maths.pooling.pool` has cut the partial window off wherever that costs nothing.
     is_cut = any(user.op_type == "Slice" for user in node.outputs[0].consumers())
     strides = node.attributes.get_ints("strides", [1] * len(shape))
     return [axis for axis in open_axes if not is_cut and strides[axis - 2] > 1 and _least_input(node, axis, 1) > 1]

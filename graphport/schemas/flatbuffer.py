@@ -124,7 +124,6 @@ class Scalar(Kind):
 
 BOOL = Scalar(number_types.BoolFlags)
 INT8 = Scalar(number_types.Int8Flags)
-INT16 = Scalar(number_types.Int16Flags)
 INT32 = Scalar(number_types.Int32Flags)
 INT64 = Scalar(number_types.Int64Flags)
 UINT8 = Scalar(number_types.Uint8Flags)

@@ -219,3 +219,17 @@ def test_custom_layers(writer, tmp_path):
         gp.load(path, custom_layers=functions)
     attention.supports_masking = True
     check(model, writer, tmp_path, custom_layers=functions)
+
+
+def test_a_max_pool_passes_over_missing_values(tmp_path):
+    keras = library("keras.keras")
+    x = keras.Input((4, 6, 1))
+    gaps = np.where(np.eye(4, 6), np.nan, np.arange(24, dtype=np.float32).reshape(4, 6))
+    check(keras.Model(x, keras.layers.MaxPooling2D()(x)), "keras.keras", tmp_path, [gaps.reshape(1, 4, 6, 1)])
+
+
+@pytest.mark.parametrize("kind", ["MaxPooling1D", "AveragePooling1D"])
+def test_a_series_shorter_than_the_pool_has_no_window(kind, tmp_path):
+    keras = library("keras.keras")
+    x = keras.Input((None, 2))
+    check(keras.Model(x, getattr(keras.layers, kind)(4)(x)), "keras.keras", tmp_path, [np.ones((1, 3, 2), np.float32)])

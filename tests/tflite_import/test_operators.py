@@ -146,6 +146,8 @@ for padding in ("SAME", "VALID"):
     row("CONV_3D", [r(1, 4, 5, 6, 2), w(2, 3, 2, 2, 3), w(3)], **strided(padding, 1, 2, stride_d=2, **dilated))
     window = {"filter_height": 3, "filter_width": 2, "fused_activation_function": "RELU_N1_TO_1"}
     row("AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D", [r(2, 6, 7, 2)], **strided(padding, 2, 3, **window))
+GAPS = np.where(np.eye(4, 6), np.nan, r(4, 6)).reshape(1, 4, 6, 1)
+row("MAX_POOL_2D", [GAPS], **strided("VALID", 2, 2, filter_height=2, filter_width=2))
 row("TRANSPOSE_CONV", [[1, 5, 8, 3], w(3, 3, 4, 2), r(1, 3, 4, 2), w(3)], **strided("SAME", 2, 2))
 row("TRANSPOSE_CONV", [[1, 8, 6, 3], w(3, 3, 3, 2), r(1, 3, 4, 2)], **strided("VALID", 2, 1))
 row("CONV_3D_TRANSPOSE", [[1, 4, 3, 6, 3], w(2, 2, 3, 3, 2), r(1, 2, 3, 3, 2)], **strided("SAME", 1, 2, stride_d=2))

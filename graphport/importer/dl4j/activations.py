@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphport.errors import Unsupported
-from graphport.importer.dl4j.config import Component, Json
+from graphport.importer.dl4j.config import Component, Settings
 from graphport.ir import Tensor, op, where
 from graphport.ir.rules import RuleTable
 from graphport.maths import activations, nd4j
@@ -32,10 +32,10 @@ FUNCTIONS = RuleTable(
 @dataclass(frozen=True)
 class Activation:
     name: str
-    settings: dict[str, Json]
+    settings: Settings
 
     @classmethod
-    def of(cls, described: Json) -> Activation:
+    def of(cls, described: Settings) -> Activation:
         component = Component(described, {}) if isinstance(described, str) else Component.of(described)
         name = component.kind.removeprefix("Activation").lower()
         if name not in FUNCTIONS:

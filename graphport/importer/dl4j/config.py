@@ -13,7 +13,7 @@ from graphport.errors import InvalidModel, Unsupported
 from graphport.ir.rules import op_set
 from graphport.maths.windows import Layout
 
-Json: TypeAlias = Any
+Settings: TypeAlias = Mapping[str, Any]  # a JSON object
 
 ENTRY = "configuration.json"
 
@@ -93,10 +93,10 @@ class Component:
     """A layer, vertex, preprocessor or activation. A built-in one's `kind` is its class without the package."""
 
     kind: str
-    settings: Mapping[str, Json]
+    settings: Settings
 
     @classmethod
-    def of(cls, described: Json) -> Component:
+    def of(cls, described: Settings) -> Component:
         if "@class" in described:
             settings = dict(described)
             kind = settings.pop("@class")
@@ -116,7 +116,7 @@ class Component:
                 return _LAYOUTS[self.settings[key]]
         return Layout.CHANNELS_FIRST
 
-    def without(self, *keys: str) -> dict[str, Json]:
+    def without(self, *keys: str) -> dict[str, Any]:
         """The other settings, less those that `layout` stands for."""
         return {key: value for key, value in self.settings.items() if key not in (*keys, *_LAYOUT_KEYS)}
 
@@ -169,14 +169,14 @@ def parse(text: bytes) -> Configuration:
     return Configuration(inputs, outputs, vertices, network.get("dataType"), is_before_beta3, _unknown(holders))
 
 
-def _unknown(holders: Sequence[Json]) -> Unsupported | None:
+def _unknown(holders: Sequence[Settings]) -> Unsupported | None:
     keys = set[str]()
     for holder in holders:
         keys.update(key for key, value in holder.items() if key not in _OUTER_KEYS and value is not None)
     return Unsupported(f"graphport does not know the network's settings {', '.join(sorted(keys))}") if keys else None
 
 
-def _layers(network: Json) -> Iterator[Vertex]:
+def _layers(network: Settings) -> Iterator[Vertex]:
     preprocessors = network.get("inputPreProcessors") or {}
     previous = "input"
     for index, holder in enumerate(network["confs"]):
@@ -187,7 +187,7 @@ def _layers(network: Json) -> Iterator[Vertex]:
         previous = key
 
 
-def _graph_vertex(network: Json, name: str, holders: list[Json]) -> Vertex:
+def _graph_vertex(network: Settings, name: str, holders: list[Settings]) -> Vertex:
     vertex = Component.of(network["vertices"][name])
     inputs = network["vertexInputs"][name]
     if vertex.kind != "LayerVertex":
@@ -197,11 +197,11 @@ def _graph_vertex(network: Json, name: str, holders: list[Json]) -> Vertex:
     return Vertex(name, name, Component.of(holder["layer"]), inputs, _optional(vertex.settings.get("preProcessor")))
 
 
-def _optional(described: Json) -> Component | None:
+def _optional(described: Settings | None) -> Component | None:
     return None if described is None else Component.of(described)
 
 
-def _topological_order(network: Json) -> list[str]:
+def _topological_order(network: Settings) -> list[str]:
     order = network.get("topologicalOrderStr") or _sorted_as_java_did(network)
     vertices = [name for name in order if name not in network["networkInputs"]]
     if sorted(vertices) != sorted(network["vertices"]):
@@ -209,7 +209,7 @@ def _topological_order(network: Json) -> list[str]:
     return vertices
 
 
-def _sorted_as_java_did(network: Json) -> list[str]:
+def _sorted_as_java_did(network: Settings) -> list[str]:
     """Older files leave the order out, though the coefficients follow it. It is Kahn's, over Java's hash sets."""
     names = [*network["networkInputs"], *network["vertices"]]
     waiting = [set(network["vertexInputs"].get(name) or ()) for name in names]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphport.importer.dl4j.config import Json
+from graphport.importer.dl4j.config import Settings
 from graphport.importer.program import Node
 from graphport.ir import Port
 from graphport.ir.rules import op_set
@@ -91,7 +91,7 @@ class _Search:
         return None if sizes is None else [size if type(size) is int and 0 < size < 1 << 31 else None for size in sizes]
 
 
-def _stated(kind: str, settings: Mapping[str, Json]) -> list[_Size] | None:
+def _stated(kind: str, settings: Settings) -> list[_Size] | None:
     for rank, kinds in _READING_NIN.items():
         if kind in kinds:
             return _laid_out(settings["nin"], [None] * rank, settings)
@@ -114,10 +114,10 @@ def _stated(kind: str, settings: Mapping[str, Json]) -> list[_Size] | None:
     return None
 
 
-def _product(*sizes: Json) -> int:
+def _product(*sizes: float) -> int:
     return math.prod(map(int, sizes))
 
 
-def _laid_out(channels: _Size, spatial: Sequence[_Size], settings: Mapping[str, Json]) -> list[_Size]:
+def _laid_out(channels: _Size, spatial: Sequence[_Size], settings: Settings) -> list[_Size]:
     is_last = settings["layout"] is Layout.CHANNELS_LAST or settings.get("ncdhw") is False
     return [*spatial, channels] if is_last else [channels, *spatial]

@@ -11,7 +11,7 @@ from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.importer.archive import Archive
 from graphport.importer.dl4j import inputs, normalizer
 from graphport.importer.dl4j.activations import Activation
-from graphport.importer.dl4j.config import Component, Configuration, Json, Vertex
+from graphport.importer.dl4j.config import Component, Configuration, Settings, Vertex
 from graphport.importer.dl4j.driver import RULES, Layer
 from graphport.importer.dl4j.parameters import Parameter, parameters_of
 from graphport.importer.dl4j.streams import DTYPES, JavaStream
@@ -153,7 +153,9 @@ class _Builder:
                 return self._time_distributed(component, sources, place)
         return self._layer(component, sources, place)
 
-    def _chain(self, wrapper: Component, key: str, parts: Json, sources: Sequence[str], place: _Place) -> str:
+    def _chain(
+        self, wrapper: Component, key: str, parts: Sequence[Settings], sources: Sequence[str], place: _Place
+    ) -> str:
         for part in parts:
             sources = [self._add(Component.of(part), sources, place.within("preprocessor"))]
         return self._node(Component(wrapper.kind, wrapper.without(key)), sources, place)

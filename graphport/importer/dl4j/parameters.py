@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from graphport.errors import InvalidModel
-from graphport.importer.dl4j.config import Component, Json
-
-Settings: TypeAlias = Mapping[str, Json]
+from graphport.importer.dl4j.config import Component, Settings
 
 
 @dataclass(frozen=True)
@@ -154,7 +151,7 @@ def _variational_autoencoder(layer: Settings) -> Iterator[Parameter]:
     yield from dense("pXZ", decoder[-1], _distribution_size(layer["outputDistribution"], layer["nin"]))
 
 
-def _distribution_size(described: Json, features: int) -> int:
+def _distribution_size(described: Settings, features: int) -> int:
     """How many numbers describe the reconstruction of so many features."""
     distribution = Component.of(described)
     if distribution.kind.startswith("Composite"):

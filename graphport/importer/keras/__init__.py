@@ -12,7 +12,7 @@ from pathlib import Path
 
 from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.driver import KerasDriver
-from graphport.importer.keras.files import SavedModel, open_model
+from graphport.importer.keras.files import ModelFile, open_model
 from graphport.importer.keras.registry import RULES
 from graphport.importer.keras.unfolding import unfold
 from graphport.importer.selection import Selection
@@ -36,11 +36,11 @@ def summarize(path: Path, format: str, selection: Selection) -> Summary:
     return summarize_model(open_model(path, custom.claims), custom, selection)
 
 
-def import_model(saved: SavedModel, custom: CustomLayers, selection: Selection) -> Graph:
+def import_model(saved: ModelFile, custom: CustomLayers, selection: Selection) -> Graph:
     return KerasDriver(saved, custom).read(unfold(saved.model, saved.version, custom), selection)
 
 
-def summarize_model(saved: SavedModel, custom: CustomLayers, selection: Selection) -> Summary:
+def summarize_model(saved: ModelFile, custom: CustomLayers, selection: Selection) -> Summary:
     program = unfold(saved.model, saved.version, custom)
     summary = summarize_program(program)
     layers = Counter({kind: count for kind, count in summary.ops.items() if not kind.startswith(_HELPERS)})

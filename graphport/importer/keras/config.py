@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
 from graphport.importer.keras.registry import RULES
 from graphport.importer.keras.values import (
     Config,
-    Json,
     Nest,
     Reference,
     Version,
@@ -23,6 +23,8 @@ from graphport.importer.keras.values import (
 )
 from graphport.importer.keras.wiring import Call, Wiring, find_references, read_call
 from graphport.importer.program import Stored
+
+T = TypeVar("T")
 
 MODELS = ("Functional", "Model", "Sequential", "Pipeline")
 FUNCTION_LAYERS = ("TFOpLambda", "SlicingOpLambda", "InstanceProperty", "InstanceMethod", "ClassMethod")
@@ -89,7 +91,7 @@ class Layer:
                 pending.extend(reversed(layer.parts.values()))
 
 
-def read_model(config: Json, version: Version, *, shares_by_name: bool = False) -> Layer:
+def read_model(config: object, version: Version, *, shares_by_name: bool = False) -> Layer:
     """With `shares_by_name`, layers with equal names and options are one layer, though the file does not say so."""
     model = _Reader(version, shares_by_name).layer(decode(config))
     if model.wiring is None:
@@ -109,10 +111,10 @@ class _Reader:
     def __init__(self, version: Version, shares_by_name: bool) -> None:
         self.version = version
         self.shares_by_name = shares_by_name
-        self.shared: dict[int | str, tuple[Json, Layer]] = {}
+        self.shared: dict[int | str, tuple[object, Layer]] = {}
         self.placed: set[Layer] = set()  # those that some model already holds
 
-    def layer(self, entry: Json) -> Layer:
+    def layer(self, entry: object) -> Layer:
         entry = expect(entry, dict, "A layer")
         class_name = expect(entry.get("class_name"), str, "A layer's class_name")
         config = entry.get("config")
@@ -231,7 +233,7 @@ class _Reader:
             raise InvalidModel(f"Two layers of {model.name!r} have the same name")
         model.parts = _by_class("layers", layers, uncounted=repeats if skips_repeats(self.version) else set())
 
-    def _functional_wiring(self, model: Layer, layers: list[Layer], entries: list[Json]) -> Wiring:
+    def _functional_wiring(self, model: Layer, layers: list[Layer], entries: list[Config]) -> Wiring:
         names = {layer.name for layer in layers}
         calls = {}
         for layer, entry in zip(layers, entries):
@@ -263,12 +265,12 @@ class _Reader:
             call.kwargs = _renumbered(call.kwargs, nested)
 
 
-def _spelled(config: Json) -> str:
+def _spelled(config: object) -> str:
     """Without the marks of sharing, which Keras may set on one occurrence of an object and not on another."""
     return re.sub(r", 'shared_object_id': \d+", "", repr(config))
 
 
-def _renumbered(nest: Nest, layers: set[str]) -> Nest:
+def _renumbered(nest: T, layers: set[str]) -> T:
     def renumber(reference: Reference) -> Reference:
         return reference._replace(call=reference.call - 1) if reference.layer in layers else reference
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from graphport.errors import InvalidInput, InvalidModel, Unsupported
 from graphport.importer.dataflow import DataflowDriver, input_with_default
-from graphport.importer.driver import Value
+from graphport.importer.driver import Value, expect
 from graphport.importer.keras.activations import activation_named
 from graphport.importer.keras.config import FUNCTION_LAYERS, Layer
 from graphport.importer.keras.custom import CustomFunction, CustomLayers, Weights
-from graphport.importer.keras.files import SavedModel
+from graphport.importer.keras.files import ModelFile
 from graphport.importer.keras.nodes import LayerNode, Use
 from graphport.importer.keras.policies import Policy
 from graphport.importer.keras.registry import RULES, Activation
-from graphport.importer.keras.values import Config, Json, Nest, flatten, map_leaves
+from graphport.importer.keras.values import Config, Nest, flatten, leaves, map_leaves
 from graphport.importer.program import Node
 from graphport.ir import GraphBuilder, Tensor
 from graphport.ir.rules import Rule
@@ -36,7 +36,7 @@ class KerasDriver(DataflowDriver):
     )
     rules = RULES
 
-    def __init__(self, saved: SavedModel, custom: CustomLayers) -> None:
+    def __init__(self, saved: ModelFile, custom: CustomLayers) -> None:
         super().__init__()
         self.saved = saved
         self.custom = custom
@@ -87,7 +87,8 @@ class _State:
 
 def _call(*inputs: Value, node: LayerNode, driver: KerasDriver) -> list[Value]:
     tensors = dict(zip(node.inputs, inputs))
-    args, kwargs = map_leaves(lambda use: tensors[use.name], Use, [node.args, node.kwargs])
+    args = map_leaves(lambda use: tensors[use.name], Use, node.args)
+    kwargs = map_leaves(lambda use: tensors[use.name], Use, node.kwargs)
     layer = BoundLayer(driver, node.layer, node.name, node.training, len(node.outputs))
     return flatten(_listed(layer(*args, **kwargs)))
 
@@ -113,7 +114,7 @@ class BoundLayer:
             if kind not in RULES:
                 raise self.driver.unknown(kind if layer.is_function else layer.class_name, self.name)
             self._check_options(RULES[kind], self._options() | dict(kwargs))
-            for part in flatten(self._parts()):
+            for part in leaves(BoundLayer, flatten(self._parts())):
                 part.check({})
         if layer.error is not None:
             raise layer.error
@@ -130,11 +131,12 @@ class BoundLayer:
 
     def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
         policy = Policy.of(self.layer)
-        args, kwargs = map_leaves(policy.cast, Tensor, [list(args), kwargs])
+        operands = map_leaves(policy.cast, Tensor, list(args))
+        kwargs = map_leaves(policy.cast, Tensor, kwargs)
         weights = {role: self.driver.tensor(stored) for role, stored in self.layer.weights.items()}
         function = self.driver.custom.find(self.layer)
         if function is not None:
-            return self._call_custom(function, args, kwargs, map_leaves(policy.cast, Tensor, weights))
+            return self._call_custom(function, operands, kwargs, map_leaves(policy.cast, Tensor, weights))
 
         rule = RULES[self.layer.rule_name]
         parameters = rule.signature.parameters
@@ -143,7 +145,7 @@ class BoundLayer:
         options = self._options() | kwargs
         offered = options | self._activations(options) | weights | self._parts() | self._context(policy)
         keywords = {key: value for key, value in offered.items() if key in parameters}
-        return rule(*args, **keywords)
+        return rule(*operands, **keywords)
 
     def _options(self) -> Config:
         """The configuration, less what has been read already. An op's dtype is an argument like any other."""
@@ -154,15 +156,16 @@ class BoundLayer:
         return {key: value for key, value in self.layer.config.items() if key != "dtype"}
 
     def _parts(self) -> dict[str, Nest]:
-        parts: dict[str, Nest] = {}
+        single: dict[str, BoundLayer] = {}
+        listed: dict[str, list[BoundLayer]] = {}
         for path, part in self.layer.parts.items():
             bound = BoundLayer(self.driver, part, f"{self.name}/{part.name}", self.training)
             container, _, key = path.rpartition("/")
             if container:
-                parts.setdefault(container, []).append(bound)
+                listed.setdefault(container, []).append(bound)
             else:
-                parts[key] = bound
-        return parts
+                single[key] = bound
+        return {**single, **listed}
 
     def _context(self, policy: Policy) -> dict[str, Nest]:
         saved = self.driver.saved
@@ -180,7 +183,7 @@ class BoundLayer:
     def _activations(self, options: Config) -> dict[str, Activation]:
         return {key: self._activation(options[key]) for key in _ACTIVATION_KEYS if key in options}
 
-    def _activation(self, given: Json) -> Activation:
+    def _activation(self, given: object) -> Activation:
         is_own = isinstance(given, dict) and given.get("module") in ("builtins", "__main__")
         name = given.get("config") if isinstance(given, dict) else given
         if name is not None and not isinstance(name, str):
@@ -188,7 +191,7 @@ class BoundLayer:
         name = (name or "linear").rpartition(">")[2]
         function = self.driver.custom.named(name)
         if function is not None:
-            return lambda x: function.function(x, {}, Weights({}))
+            return lambda x: expect(function.function(x, {}, Weights({})), Tensor)
         saved = self.driver.saved
         builtin = None if is_own else activation_named(name, saved.version, saved.backend)
         if builtin is None:

@@ -15,7 +15,7 @@ from graphport.importer.archive import Archive
 from graphport.importer.folder import Folder, contents_of
 from graphport.importer.keras.config import Layer, read_model, skips_repeats
 from graphport.importer.keras.hdf5 import Hdf5File
-from graphport.importer.keras.values import Json, Version, expect, parse_json
+from graphport.importer.keras.values import Config, Version, expect, parse_json
 from graphport.importer.keras.weights import IsCustom, Saved, assign_by_place, assign_in_order, root
 from graphport.ir import Array
 
@@ -25,7 +25,7 @@ _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 
 
 @dataclass(frozen=True)
-class SavedModel:
+class ModelFile:
     """A model's layers, which hold their weights."""
 
     model: Layer
@@ -44,7 +44,7 @@ class Container(Protocol):
     def contents(self, name: str) -> Array: ...
 
 
-def open_model(path: Path, is_custom: IsCustom) -> SavedModel:
+def open_model(path: Path, is_custom: IsCustom) -> ModelFile:
     if path.is_dir():
         return _read_container(Folder(path / "config.json"), is_custom)
     contents = contents_of(path)
@@ -59,7 +59,7 @@ def open_model(path: Path, is_custom: IsCustom) -> SavedModel:
     raise InvalidModel("This is not a Keras file: it is neither a zip nor HDF5")
 
 
-def _read_h5(file: Hdf5File, is_custom: IsCustom) -> SavedModel:
+def _read_h5(file: Hdf5File, is_custom: IsCustom) -> ModelFile:
     config = file.text("", "model_config")
     if config is None:
         raise _no_model(file)
@@ -71,7 +71,7 @@ def _read_h5(file: Hdf5File, is_custom: IsCustom) -> SavedModel:
         saved = [Saved(name, file.array(f"{group}/{name}")) for name in file.texts(group, "weight_names")]
         assign_in_order(place, saved, version, is_custom)
     backend = "tf.keras" if str(written_by).endswith("-tf") else file.text("", "backend")
-    return SavedModel(model, version, f"Keras {written_by}", backend)
+    return ModelFile(model, version, f"Keras {written_by}", backend)
 
 
 def _no_model(file: Hdf5File) -> InvalidModel:
@@ -83,7 +83,7 @@ def _no_model(file: Hdf5File) -> InvalidModel:
     return InvalidModel("This HDF5 file is not a Keras model: it has no model_config")
 
 
-def _read_container(container: Container, is_custom: IsCustom) -> SavedModel:
+def _read_container(container: Container, is_custom: IsCustom) -> ModelFile:
     config = _json_object(container, "config.json")
     written_by = _json_object(container, "metadata.json").get("keras_version")
     version = Version.parse(written_by)
@@ -94,10 +94,10 @@ def _read_container(container: Container, is_custom: IsCustom) -> SavedModel:
         model = read_model(config, version, shares_by_name=True)
         assign_by_place(model, variables, is_custom)
     _read_vocabularies(container, model, is_custom)
-    return SavedModel(model, version, f"Keras {written_by}")
+    return ModelFile(model, version, f"Keras {written_by}")
 
 
-def _json_object(container: Container, name: str) -> dict[str, Json]:
+def _json_object(container: Container, name: str) -> Config:
     return expect(parse_json(container.read(name), name), dict, name)
 
 

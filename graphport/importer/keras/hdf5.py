@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel
-from graphport.importer.archive import LARGEST_RATIO, SMALL_ENOUGH
+from graphport.importer.archive import LARGEST_RATIO, most_unpacked
 from graphport.ir import Array
 
 DEEPEST = 100  # groups inside one another
@@ -44,7 +44,7 @@ class Hdf5File:
     def __init__(self, contents: Array, name: str) -> None:
         self._contents = contents
         self._name = name
-        self._allowance = max(SMALL_ENOUGH, LARGEST_RATIO * contents.size)
+        self._allowance = most_unpacked(contents.size)
         with self._naming_damage():
             self._file = h5py.File(_Stream(contents), "r")
         self._groups: dict[str, h5py.Group | None] = {"": self._file}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphport.importer.keras.config import Layer
@@ -23,14 +24,14 @@ class LayerNode(Node):
         self,
         name: str,
         layer: Layer,
-        args: list[Nest],
+        args: Sequence[Nest],
         kwargs: dict[str, Nest] | None = None,
         *,
         outputs: int = 1,
         training: bool | None = None,
     ) -> None:
         self.layer = layer
-        self.args = args
+        self.args = list(args)
         self.kwargs = kwargs or {}
         self.training = training  # if the model's author fixed it for this call
         inputs = [use.name for use in leaves(Use, [self.args, self.kwargs])]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from graphport.importer.keras.values import Nest
-from graphport.ir import Tensor, constant, stack, values
+from graphport.ir import Array, Tensor, constant, stack, values
 
-Operand: TypeAlias = Nest  # a Tensor, an array, a Python number or a list of them
+Operand: TypeAlias = Tensor | Array | float | Sequence["Operand"]
 
 
 def promoted(*operands: Operand) -> list[Tensor]:

@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor
 from graphport.ir.rules import RuleFunction, RuleTable
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
-Part: TypeAlias = Callable[..., Nest]  # a layer inside another, to be called as in Keras
+Part: TypeAlias = Callable[..., Tensor]  # a layer inside another, to be called as in Keras
 
 
 class State(Protocol):

@@ -15,7 +15,7 @@ from graphport.importer.keras.custom import CustomLayers
 from graphport.importer.keras.masks import Masks
 from graphport.importer.keras.nodes import LayerNode, Use
 from graphport.importer.keras.policies import Policy
-from graphport.importer.keras.values import Nest, Reference, Version, flatten, leaves, map_leaves
+from graphport.importer.keras.values import Nest, Reference, Version, flat_references, flatten, leaves, map_leaves
 from graphport.importer.keras.wiring import Call, Wiring
 from graphport.importer.program import Program
 from graphport.ir import Port
@@ -31,9 +31,9 @@ def unfold(model: Layer, version: Version, custom: CustomLayers) -> Program:
     layers = {layer.name: layer for layer in model.parts.values()}
     ports = [_port(layers[reference.layer]) for reference in leaves(Reference, model.wiring.inputs)]
     unfolder = _Unfolder(version, custom)
-    fed = map_leaves(lambda reference: Use(reference.layer), Reference, model.wiring.inputs)
-    results = unfolder.inline(model, "", flatten(fed), training=None)
-    by_reference = dict(zip(flatten(model.wiring.outputs), results))
+    fed = [Use(reference.layer) for reference in flat_references(model.wiring.inputs)]
+    results = unfolder.inline(model, "", fed, training=None)
+    by_reference = dict(zip(flat_references(model.wiring.outputs), results))
     outputs = {name: by_reference[reference].name for name, reference in _output_names(model.wiring.outputs).items()}
     weights = {stored.name: stored for layer in model.walk() for stored in layer.weights.values()}
     inputs = {port.name: port.name for port in ports}
@@ -77,7 +77,7 @@ def _output_names(outputs: Nest) -> dict[str, Reference]:
         elif isinstance(nest, dict):
             for inner_key, item in nest.items():
                 yield from proposals(item, f"{key}_{inner_key}" if key else inner_key)
-        else:
+        elif isinstance(nest, list):
             for item in nest:
                 yield from proposals(item, key)
 
@@ -106,7 +106,7 @@ class _Unfolder:
         wiring = model.wiring
         assert wiring is not None
         layers = {layer.name: layer for layer in model.parts.values()}
-        tensors: dict[Reference, Use] = dict(zip(flatten(wiring.inputs), inputs))
+        tensors: dict[Reference, Use] = dict(zip(flat_references(wiring.inputs), inputs))
 
         def resolve(reference: Reference) -> Use:
             if reference not in tensors:
@@ -116,11 +116,12 @@ class _Unfolder:
         output_counts = _output_counts(wiring)
         for index, call in _in_order(wiring):
             name = prefix + call.layer + (f"#{index}" if index else "")
-            args, kwargs = map_leaves(resolve, Reference, [call.args, call.kwargs])
+            args = map_leaves(resolve, Reference, call.args)
+            kwargs = map_leaves(resolve, Reference, call.kwargs)
             count = output_counts[call.layer, index]
             results = self._call(layers[call.layer], name, args, kwargs, count, training)
             tensors |= {Reference(call.layer, index, output): result for output, result in enumerate(results)}
-        return [resolve(reference) for reference in flatten(wiring.outputs)]
+        return [resolve(reference) for reference in flat_references(wiring.outputs)]
 
     def _add(self, node: LayerNode) -> LayerNode:
         self.nodes.append(node)
@@ -161,12 +162,12 @@ class _Unfolder:
     ) -> list[Use]:
         assert model.wiring is not None
         layers = {layer.name: layer for layer in model.parts.values()}
-        ports = [layers[reference.layer] for reference in flatten(model.wiring.inputs)]
+        ports = [layers[reference.layer] for reference in flat_references(model.wiring.inputs)]
         given = args[0] if args else []
         if isinstance(given, dict) and not isinstance(model.wiring.inputs, dict):
             given = [given.get(port.name) for port in ports]
-        arguments = flatten(given)
-        if len(arguments) != len(ports) or not all(isinstance(argument, Use) for argument in arguments):
+        arguments = leaves(Use, flatten(given))
+        if not len(flatten(given)) == len(arguments) == len(ports):
             raise InvalidModel(f"The model {name!r} takes {len(ports)} tensors, which is not what it is given")
 
         masks = flatten(kwargs.get("mask")) + [None] * len(ports)
@@ -192,7 +193,7 @@ class _Unfolder:
         mask = self._masks.of(first) or next(iter(leaves(Use, kwargs.get("mask"))), None)
 
         def helper(kind: str, role: str, *operands: Nest) -> Use:
-            return self._add(LayerNode(f"{name}/{role}", Layer(kind, "", {}), list(operands))).results[0]
+            return self._add(LayerNode(f"{name}/{role}", Layer(kind, "", {}), operands)).results[0]
 
         steps = {each: helper("steps.Merge", f"steps{index}", each) for index, each in enumerate(sequences)}
         if mask is not None:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 
-Json: TypeAlias = Any  # whatever the file holds
-Config: TypeAlias = dict[str, Json]
-Nest: TypeAlias = Any  # a call's arguments or results: lists, dicts and slices around tensors and constants
+Config: TypeAlias = dict[str, Any]  # a JSON object
+Nest: TypeAlias = object  # a call's arguments or results: lists, dicts and slices around tensors and constants
 _Kind = TypeVar("_Kind")
+_Nest = TypeVar("_Nest")
 
 MOST_NESTING = 100
 
@@ -36,7 +36,7 @@ class Version(NamedTuple):
     minor: int
 
     @classmethod
-    def parse(cls, text: Json) -> Version:
+    def parse(cls, text: object) -> Version:
         """From a text such as "2.2.4-tf"."""
         match = re.match(r"(\d{1,3})\.(\d{1,3})", text) if isinstance(text, str) else None
         if match is None:
@@ -55,7 +55,7 @@ class Reference(NamedTuple):
     output: int
 
 
-def parse_json(text: str | bytes, what: str) -> Json:
+def parse_json(text: str | bytes, what: str) -> object:
     try:
         return json.loads(text)
     except RecursionError:
@@ -64,13 +64,13 @@ def parse_json(text: str | bytes, what: str) -> Json:
         raise InvalidModel(f"{what} is not valid JSON: {error}") from None
 
 
-def expect(value: Json, kind: type[_Kind], what: str) -> _Kind:
+def expect(value: object, kind: type[_Kind], what: str) -> _Kind:
     if not isinstance(value, kind):
         raise InvalidModel(f"{what} must be of type {kind.__name__}, not {value!r:.60}")
     return value
 
 
-def dtype_named(name: Json) -> np.dtype:
+def dtype_named(name: object) -> np.dtype:
     if isinstance(name, str) and name in _DTYPES:
         return np.dtype(_DTYPES[name])
     if isinstance(name, str) and _NUMPY_DTYPES.fullmatch(name):
@@ -78,7 +78,7 @@ def dtype_named(name: Json) -> np.dtype:
     raise Unsupported(f"the dtype {name!r:.60} is unknown")
 
 
-def decode(value: Json, depth: int = 0) -> Json:
+def decode(value: object, depth: int = 0) -> object:
     """Unwrap tuples (to lists), arrays, slices and tensors. Layers and other objects stay dicts."""
     if depth > MOST_NESTING:
         raise InvalidModel(f"The configuration is nested more than {MOST_NESTING} deep")
@@ -97,7 +97,7 @@ def decode(value: Json, depth: int = 0) -> Json:
         raise InvalidModel(f"The configuration holds a malformed {fields['class_name']}") from None
 
 
-def _unwrap(fields: Config) -> Json:
+def _unwrap(fields: Config) -> object:
     config = fields.get("config")
     match fields.get("class_name"):
         case "__tuple__" | "TensorShape" if "items" in fields:
@@ -117,22 +117,26 @@ def _unwrap(fields: Config) -> Json:
     return fields
 
 
-def is_reference(value: Json) -> bool:
+def is_reference(value: object) -> TypeGuard[list[Any]]:
     """Whether this is `[layer, call, output]`."""
     return isinstance(value, list) and [type(item) for item in value] == [str, int, int]
 
 
-def map_leaves(function: Callable[[_Kind], object], kind: type[_Kind], value: Nest) -> Nest:
+def map_leaves(function: Callable[[_Kind], object], kind: type[_Kind], value: _Nest) -> _Nest:
     """The same nest of lists, dicts and slices, with `function` applied to whatever is of the type `kind`."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, list):
-        return [map_leaves(function, kind, item) for item in value]
-    if isinstance(value, dict):
-        return {key: map_leaves(function, kind, item) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_leaves(function, kind, [value.start, value.stop, value.step]))
-    return value
+
+    def mapped(nest: Nest) -> Nest:
+        if isinstance(nest, kind):
+            return function(nest)
+        if isinstance(nest, list):
+            return [mapped(item) for item in nest]
+        if isinstance(nest, dict):
+            return {key: mapped(item) for key, item in nest.items()}
+        if isinstance(nest, slice):
+            return slice(mapped(nest.start), mapped(nest.stop), mapped(nest.step))
+        return nest
+
+    return cast(_Nest, mapped(value))
 
 
 def leaves(kind: type[_Kind], value: Nest) -> list[_Kind]:
@@ -149,3 +153,7 @@ def flatten(value: Nest) -> list[Nest]:
     if not isinstance(value, list):
         return [value]
     return [leaf for item in value for leaf in flatten(item)]
+
+
+def flat_references(value: Nest) -> list[Reference]:
+    return leaves(Reference, flatten(value))

@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from graphport.errors import InvalidModel
-from graphport.importer.keras.values import Json, Nest, Reference, expect, is_reference
+from graphport.importer.keras.values import Nest, Reference, expect, is_reference
 
 _CONSTANT = "_CONSTANT_VALUE"
 
@@ -27,7 +27,7 @@ class Wiring:
     outputs: Nest
 
 
-def read_call(layer: str, node: Json, layers: Container[str], *, is_function: bool) -> Call:
+def read_call(layer: str, node: object, layers: Container[str], *, is_function: bool) -> Call:
     """An entry of `inbound_nodes`. `is_function` marks the layers that stand for a function of TensorFlow's."""
     if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
         args = expect(node["args"], list, f"The arguments of {layer!r}")
@@ -36,11 +36,11 @@ def read_call(layer: str, node: Json, layers: Container[str], *, is_function: bo
     return _read_keras2_call(layer, node, layers, is_function)
 
 
-def _read_keras2_call(layer: str, node: Json, layers: Container[str], is_function: bool) -> Call:
+def _read_keras2_call(layer: str, node: object, layers: Container[str], is_function: bool) -> Call:
     """The first argument is a nest of `[layer, call, output, keywords]`, each of which repeats all the keywords."""
     keywords: dict[str, Nest] = {}
 
-    def first_argument(entry: Json) -> Nest:
+    def first_argument(entry: object) -> Nest:
         if isinstance(entry, dict):
             return {key: first_argument(item) for key, item in entry.items()}
         entry = expect(entry, list, f"An input of {layer!r}")
@@ -57,10 +57,10 @@ def _read_keras2_call(layer: str, node: Json, layers: Container[str], is_functio
     first = first_argument(node)
     if isinstance(first, list) and len(first) == 1 and not is_function:
         first = first[0]
-    return Call(layer, [first], find_references(keywords, layers))
+    return Call(layer, [first], {key: find_references(item, layers) for key, item in keywords.items()})
 
 
-def find_references(value: Json, layers: Container[str]) -> Nest:
+def find_references(value: object, layers: Container[str]) -> Nest:
     """Turn each `[layer, call, output]` in a nest into a `Reference`."""
     if is_reference(value) and value[0] in layers:
         return Reference(*value)

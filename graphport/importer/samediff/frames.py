@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.importer.dataflow import DEEPEST
+from graphport.importer.limits import DEEPEST
 from graphport.importer.program import Node, Program
 from graphport.ir.rules import op_set
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graphport.importer.tensorflow.program import IFS, Function, Node, Ref, copy_node
+from graphport.importer.tensorflow.program import IFS, PLACEHOLDERS, Function, Node, Ref, copy_node
 
 _LONGEST_MESSAGE = 200
 
@@ -35,9 +35,9 @@ def _message(function: Function, data: list[Ref]) -> str:
 
 def _constant_text(function: Function, ref: Ref) -> str | None:
     source = function.nodes.get(function.origin(ref)[0])
-    if source is None or source.op != "Const" or "value" not in source.proto.attr:
+    if source is None or source.op != "Const" or "value" not in source.stored.attr:
         return None
-    tensor = source.proto.attr["value"].tensor
+    tensor = source.stored.attr["value"].tensor
     if tensor.tensor_shape.dim or len(tensor.string_val) != 1:
         return None
     return str(tensor.string_val[0].decode(errors="replace"))
@@ -68,7 +68,7 @@ def without_unfed_checks(function: Function) -> Function:
     unfed: set[str] = set()
     for node in function.nodes.values():
         sources = [ref[0] for ref in node.inputs if ref not in function.param_numbers]
-        if node.op in ("Placeholder", "PlaceholderV2") or not unfed.isdisjoint(sources):
+        if node.op in PLACEHOLDERS or not unfed.isdisjoint(sources):
             unfed.add(node.name)
     nodes = dict(function.nodes)
     for name in unfed:

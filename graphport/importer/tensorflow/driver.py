@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar, cast
 
-import numpy as np
-
 from graphport import progress
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.driver import Driver, Failed, Value, expect, pass_on_failure
@@ -198,7 +196,7 @@ class Importer(Driver):
         node = step.node
         opdef = find_op(node.op)
         assert opdef is not None
-        attrs = Attributes(node.proto, opdef)
+        attrs = Attributes(node.stored, opdef)
         arguments = _by_argument(opdef, attrs, inputs)
         is_variant = any(attrs[name] is VARIANT for name in ("T", "element_dtype") if name in opdef.attrs)
         rule = find_rule(node.op, is_variant)
@@ -206,7 +204,7 @@ class Importer(Driver):
         _refuse_unread(rule, node, attrs)
         keywords = {name: attrs[name] for name in opdef.attrs if rule.reads(name)}
         results = self.invoke(rule, arguments, self._offered(rule, node.op, step.outputs) | keywords)
-        if override := gradient_override(node.proto):
+        if override := gradient_override(node.stored):
             results = [overridden(result, inputs, override) for result in results]
         return _checked_outputs(opdef, attrs, results, step.outputs)
 
@@ -248,7 +246,7 @@ def _refine(tensor: Tensor, recorded: Sequence[int | None] | None) -> None:
 def _refuse_unread(rule: Rule, node: Node, attrs: Attributes) -> None:
     """Names that start with an underscore are annotations. Any other that the op lacks is from a newer TensorFlow."""
     opdef = attrs.opdef
-    given = [name for name in node.proto.attr if name not in _implied(opdef.name) and not name.startswith("_")]
+    given = [name for name in node.stored.attr if name not in _implied(opdef.name) and not name.startswith("_")]
     if unread := rule.unread(given):
         settings = {name: attrs[name] if name in opdef.attrs else "…" for name in sorted(unread)}
         rule.refuse_unread(settings, opdef.defaults())
@@ -282,7 +280,7 @@ def _by_argument(opdef: OpDef, attrs: Attributes, inputs: list[Value]) -> list[V
 
 
 def _checked_outputs(opdef: OpDef, attrs: Attributes, results: list[Value], wanted: frozenset[int]) -> dict[int, Value]:
-    dtypes: list[np.dtype] = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
+    dtypes = opdef.output_dtypes(attrs)
     outputs = {}
     for number, (dtype, result) in enumerate(itertools.zip_longest(dtypes, results[: len(dtypes)])):
         if number not in wanted:

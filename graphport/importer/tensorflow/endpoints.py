@@ -4,13 +4,11 @@ from collections.abc import Mapping
 
 from graphport.errors import GraphportError, InvalidInput, InvalidModel
 from graphport.importer.tensorflow.frames import FRAME_OPS
-from graphport.importer.tensorflow.program import Attributes, Ref, parse_ref, recorded_shapes, tensor_name
+from graphport.importer.tensorflow.program import PLACEHOLDERS, Attributes, Ref, parse_ref, recorded_shapes, tensor_name
 from graphport.importer.tensorflow.source import VARIABLE_OPS, Endpoint, Source
 from graphport.schemas.tensorflow.dtypes import RESOURCE, VARIANT, decode_dtype
 from graphport.schemas.tensorflow.messages import Message
 from graphport.schemas.tensorflow.opdefs import find_op
-
-PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 
 _NOT_RESULTS = FRAME_OPS | PLACEHOLDERS | VARIABLE_OPS | {"NoOp", "Assert"}
 _SCALAR_PLACEHOLDERS_SINCE = 22  # before this graph version, a shape without dimensions meant an unknown one
@@ -27,7 +25,7 @@ def describe_tensor(source: Source, proto: Message, index: int) -> Endpoint:
         return Endpoint(ref, decode_dtype(types[index]) if index < len(types) else None, shape)
     attrs = Attributes(proto, opdef)
     try:
-        dtypes = [dtype for arg in opdef.outputs for dtype in arg.dtypes(attrs)]
+        dtypes = opdef.output_dtypes(attrs)
         if shape is None and "output_shapes" in opdef.attrs:  # such as IteratorGetNext, where a graph is often cut
             shape = dict(enumerate(attrs["output_shapes"])).get(index)
         if proto.op.startswith("Placeholder") and attrs["shape"] is not None:
@@ -94,7 +92,7 @@ def _tensor_outputs(proto: Message) -> list[int]:
     if opdef is None or proto.op.startswith(("FusedBatchNorm", "Merge")):  # their further outputs are by-products
         return [0]
     try:
-        dtypes = [dtype for arg in opdef.outputs for dtype in arg.dtypes(Attributes(proto, opdef))]
+        dtypes = opdef.output_dtypes(Attributes(proto, opdef))
     except GraphportError:
         return [0]  # importing it reports this, along with everything else
     return [index for index, dtype in enumerate(dtypes) if dtype not in (RESOURCE, VARIANT)]

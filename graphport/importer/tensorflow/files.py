@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -54,7 +55,7 @@ def _file_in(folder: Path) -> Path | None:
     return min(files, default=None)
 
 
-def _choose_meta_graph(metas: Message, tag: str | None) -> Message:
+def _choose_meta_graph(metas: Sequence[Message], tag: str | None) -> Message:
     if not metas:
         raise InvalidModel("The SavedModel holds no graph")
     if tag is None and len(metas) == 1:

@@ -10,13 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
+from graphport.importer.limits import DEEPEST
 from graphport.importer.tensorflow.assertions import plain_assertions
 from graphport.importer.tensorflow.inlining import inline_calls
 from graphport.importer.tensorflow.program import (
     CALLS,
     IDENTITIES,
     IFS,
-    MAX_DEPTH,
     Function,
     Node,
     Ref,
@@ -78,8 +78,8 @@ def make_function(
 
 
 def check_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise InvalidModel(f"calls, branches and loops are nested more than {MAX_DEPTH} deep")
+    if depth > DEEPEST:
+        raise InvalidModel(f"calls, branches and loops are nested more than {DEEPEST} deep")
 
 
 def _refused(node: Node, error: GraphportError) -> Node:

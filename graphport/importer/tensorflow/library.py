@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
+from graphport.importer.limits import most_steps
 from graphport.importer.tensorflow.frames import check_depth, make_function
 from graphport.importer.tensorflow.gradients import gradient_override, saved_gradient
 from graphport.importer.tensorflow.program import (
@@ -39,9 +40,8 @@ class Library:
         self.definitions = {function.signature.name: function for function in graph.library.function}
         self._functions: dict[str, Function] = {}
         self._open: list[str] = []  # the functions being read, each called by the one before
-        # Functions that each call the next one twice describe a huge graph in a few bytes.
         stored = len(self.nodes) + sum(len(function.node_def) for function in self.definitions.values())
-        self.limit = 200_000 + 50 * stored
+        self.limit = most_steps(stored)
         self._budget = self.limit
 
     def main(self, feeds: Sequence[Ref], fetches: Sequence[Ref], targets: Iterable[str] = ()) -> Function:
@@ -56,7 +56,7 @@ class Library:
         return [func.name for attr in attrs for func in attr.list.func or [attr.func]]
 
     def _finder(
-        self, protos: dict[str, Message], parse: Callable[[str], list[Ref]], owner: Message = None
+        self, protos: dict[str, Message], parse: Callable[[str], list[Ref]], owner: Message | None = None
     ) -> Callable[[str], Node | None]:
         def find(name: str) -> Node | None:
             if name not in protos:
@@ -82,10 +82,10 @@ class Library:
 
         return find
 
-    def _attach_backward(self, node: Node, owner: Message) -> None:
+    def _attach_backward(self, node: Node, owner: Message | None) -> None:
         if owner is None:
             return
-        saved = saved_gradient(self._graph, self._objects, node.proto, owner)
+        saved = saved_gradient(self._graph, self._objects, node.stored, owner)
         if not saved:
             return
         try:
@@ -101,7 +101,7 @@ class Library:
             node.backward = Backward(function, count, saved.positions)
 
     def _callees(self, node: Node) -> list[Function]:
-        callees = [self.function(name) for name in self.callee_names(node.proto)]
+        callees = [self.function(name) for name in self.callee_names(node.stored)]
         if len(callees) < len(_FUNCTION_ATTRS[node.op]):
             raise InvalidModel(f"it needs the attributes {_FUNCTION_ATTRS[node.op]}")
         arguments = len(node.inputs)

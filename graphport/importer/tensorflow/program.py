@@ -16,8 +16,7 @@ from graphport.schemas.tensorflow.tensors import Shape, decode_shape
 
 Ref = tuple[str, int]  # a tensor: a node's name and one of its outputs, numbered across all output arguments
 
-MAX_DEPTH = 48  # of calls, branches and loops inside one another
-
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
@@ -36,12 +35,18 @@ class Node:
     op: str
     inputs: list[Ref]
     controls: list[str] = field(default_factory=list)
-    proto: Message = None  # None for a node that stands for others
+    proto: Message | None = None  # None for a node that stands for others
     callees: Sequence[Function] = ()  # then and else; the cases; a loop's condition and body; a call's function
     backward: Backward | None = None  # of a custom gradient, if the file holds it
     cause: str = ""  # what an Assert says if it fails
     is_cut_off: bool = False  # whether it depends on an input that --inputs leaves out
     error: GraphportError | None = None  # what is wrong with it, to be reported if it is needed
+
+    @property
+    def stored(self) -> Message:
+        """The NodeDef of a node that is known to come from the file."""
+        assert self.proto is not None
+        return self.proto
 
     @property
     def has_effects(self) -> bool:

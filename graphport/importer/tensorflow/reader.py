@@ -11,9 +11,17 @@ from graphport.importer.driver import distinct_from
 from graphport.importer.selection import Selection, Sizes
 from graphport.importer.tensorflow.assertions import without_unfed_checks
 from graphport.importer.tensorflow.driver import Findings, Importer
-from graphport.importer.tensorflow.endpoints import PLACEHOLDERS, describe_tensor, final_tensors
+from graphport.importer.tensorflow.endpoints import describe_tensor, final_tensors
 from graphport.importer.tensorflow.frames import make_function
-from graphport.importer.tensorflow.program import Function, Node, Ref, parse_ref, recorded_shapes, tensor_name
+from graphport.importer.tensorflow.program import (
+    PLACEHOLDERS,
+    Function,
+    Node,
+    Ref,
+    parse_ref,
+    recorded_shapes,
+    tensor_name,
+)
 from graphport.importer.tensorflow.ranks import MOST_INPUTS, Misfit, Trial, only_rank
 from graphport.importer.tensorflow.source import Endpoint, Signature, Source
 from graphport.importer.tensorflow.values import Failed, Resource, Restart, Value, resolved
@@ -132,7 +140,7 @@ class Reader:
             return self.source.library.nodes[ref[0]]
         if self.inlined is None or ref[0] not in self.inlined.nodes:
             raise InvalidInput(f"The signature names the tensor {tensor_name(ref)!r}, which is not in the graph")
-        return self.inlined.nodes[ref[0]].proto
+        return self.inlined.nodes[ref[0]].stored
 
     # Importing
 
@@ -145,7 +153,7 @@ class Reader:
             if self.selection.inputs is not None:
                 raise InvalidInput(f"the outputs also depend on {name!r}; add that to --inputs")
             if name not in found:
-                found[name] = self._input(importer, name, (node.name, 0), node.proto)
+                found[name] = self._input(importer, name, (node.name, 0), node.stored)
             return found[name]
 
         importer.unfed = unfed

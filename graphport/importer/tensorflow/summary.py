@@ -9,8 +9,9 @@ from dataclasses import replace
 from graphport.errors import GraphportError
 from graphport.importer.selection import Selection
 from graphport.importer.summary import NodeSummary, Summary
-from graphport.importer.tensorflow.endpoints import PLACEHOLDERS, describe_tensor
+from graphport.importer.tensorflow.endpoints import describe_tensor
 from graphport.importer.tensorflow.program import (
+    PLACEHOLDERS,
     Function,
     Node,
     Ref,
@@ -113,7 +114,7 @@ def _protos(source: Source, reader: Reader) -> Iterator[Message]:
     if reader.inlined:
         fetches += [endpoint.ref for endpoint in reader.signature.outputs.values()]
     roots = [name for name, _ in fetches]
-    pending = [node.proto for node in sort_nodes(find, roots, set(reader.inputs.values())).values()]
+    pending = [node.stored for node in sort_nodes(find, roots, set(reader.inputs.values())).values()]
     unseen = dict(library.definitions)
     for proto in pending:
         yield proto

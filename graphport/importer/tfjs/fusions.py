@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
+
 from graphport.errors import InvalidModel, Unsupported
 from graphport.schemas.tensorflow import messages
 from graphport.schemas.tensorflow.messages import Message
@@ -28,7 +30,7 @@ def _renamed(tensor: str, fused: set[str]) -> str:
     return f"{node}:output:0" if colon and node in fused else tensor
 
 
-def _unfuse_nodes(nodes: Message, *, in_function: bool) -> set[str]:
+def _unfuse_nodes(nodes: MutableSequence[Message], *, in_function: bool) -> set[str]:
     """Returns the names of the nodes that were fused."""
     fused = [node for node in nodes if node.op in _PRODUCTS or node.op == "Prelu"]
     for node in fused:

@@ -9,7 +9,7 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from graphport.errors import InvalidModel
-from graphport.importer.keras.values import MOST_NESTING, Config, Json, expect
+from graphport.importer.keras.values import MOST_NESTING, Config, expect
 from graphport.importer.selection import Selection
 from graphport.importer.summary import Summary
 from graphport.importer.tensorflow.endpoints import final_tensors
@@ -60,13 +60,13 @@ def _as_source(index: Path, model: Config, weights: Mapping[str, Array]) -> Sour
     return Source(graph, b"", index, meta, prefix=index)  # with no prefix, it would guess which nodes fill tables
 
 
-def _ports(signature: Json, side: str) -> Iterator[tuple[str, Config]]:
+def _ports(signature: object, side: str) -> Iterator[tuple[str, Config]]:
     ports = expect(signature, dict, "A signature").get(side) or {}
     for key, port in expect(ports, dict, f"The signature's {side}").items():
         yield key, expect(port, dict, f"The signature's {key!r}")
 
 
-def _read_graph(topology: Json, weights: Mapping[str, Array]) -> Message:
+def _read_graph(topology: object, weights: Mapping[str, Array]) -> Message:
     graph = _parse(topology, messages.GraphDef())
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
         for node in nodes:
@@ -88,7 +88,7 @@ def _fill_constant(node: Message, weights: Mapping[str, Array]) -> None:
     tensor.CopyFrom(encode_tensor(array.astype(dtype, copy=False)))
 
 
-def _add_initializer(graph: Message, initializer: Message, signature: Json, model: Config) -> None:
+def _add_initializer(graph: Message, initializer: Message, signature: object, model: Config) -> None:
     """A second graph fills the lookup tables. The main one gets them as inputs or, in older files, by name."""
     handles = {
         str(port.get("resourceId")): str(port.get("name"))
@@ -122,15 +122,15 @@ def _table_behind(handle: str, initializer: Message, prefix: str) -> str:
     return name
 
 
-def _parse(value: Json, message: Message) -> Message:
+def _parse(value: object, message: Message) -> Message:
     try:
-        fields = _with_base64(expect(value, dict, "A graph"), 0)
+        fields = {key: _with_base64(item, 1) for key, item in expect(value, dict, "A graph").items()}
         return json_format.ParseDict(fields, message, ignore_unknown_fields=True, descriptor_pool=messages.pool())
     except (json_format.ParseError, ValueError, TypeError) as error:
         raise InvalidModel(f"The graph is not a GraphDef in JSON: {str(error)[:300]}") from None
 
 
-def _with_base64(value: Json, depth: int, is_string: bool = False) -> Json:
+def _with_base64(value: object, depth: int, is_string: bool = False) -> object:
     """The converter of TensorFlow.js 1.0 wrote a string attribute as a list of bytes."""
     if depth > MOST_NESTING:
         raise ValueError(f"it is nested more than {MOST_NESTING} deep")

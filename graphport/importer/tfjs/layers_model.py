@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from graphport.importer import keras
 from graphport.importer.keras.config import read_model
 from graphport.importer.keras.custom import CustomLayers
-from graphport.importer.keras.files import SavedModel
+from graphport.importer.keras.files import ModelFile
 from graphport.importer.keras.values import Config, Version
 from graphport.importer.keras.weights import Saved, assign_by_owner, root
 from graphport.importer.selection import Selection
@@ -27,11 +27,11 @@ def summarize(model: Config, weights: Mapping[str, Array], selection: Selection)
     return keras.summarize_model(_as_saved(model, weights, custom), custom, selection)
 
 
-def _as_saved(model: Config, weights: Mapping[str, Array], custom: CustomLayers) -> SavedModel:
+def _as_saved(model: Config, weights: Mapping[str, Array], custom: CustomLayers) -> ModelFile:
     topology = model["modelTopology"]
     written_by = str(topology.get("keras_version", "tfjs"))
     version = _OWN_VERSION if written_by.startswith("tfjs") else Version.parse(written_by)
     layers = read_model(topology.get("model_config", topology), version)
     saved = [Saved(name, array) for name, array in weights.items()]
     assign_by_owner(root(layers), saved, version, custom.claims)
-    return SavedModel(layers, version, "TensorFlow.js", backend="tfjs")
+    return ModelFile(layers, version, "TensorFlow.js", backend="tfjs")

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel
 from graphport.importer.folder import Folder
-from graphport.importer.keras.values import Config, Json, expect
+from graphport.importer.keras.values import Config, expect
 from graphport.ir import Array
 
 _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8", "uint8": "u1", "uint16": "<u2"}
@@ -16,7 +16,7 @@ _QUANTIZED_DTYPES = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 _MOST_AXES = 32
 
 
-def read_weights(manifest: Json, folder: Folder) -> dict[str, Array]:
+def read_weights(manifest: object, folder: Folder) -> dict[str, Array]:
     weights: dict[str, Array] = {}
     used: set[str] = set()
     for group in expect(manifest, list, "The weightsManifest"):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graphport.errors import GraphportError, InvalidModel, Unsupported
-from graphport.importer.dataflow import DEEPEST
+from graphport.importer.limits import DEEPEST, most_steps
 from graphport.importer.program import Program, Stored
 from graphport.importer.tflite.attributes import describe
 from graphport.importer.tflite.driver import Operation, Slot
@@ -29,7 +29,6 @@ _READS = ("READ_VARIABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE")
 _WRITES = ("ASSIGN_VARIABLE", "HASHTABLE_IMPORT")
 _SHARED_FROM = 1 << 16  # bytes; the converter also stores smaller weights once if they happen to be equal
 _MOST_STATE = 1 << 26  # elements of a recurrent layer's state, which the file only declares
-_MOST_STEPS = 200_000  # operators to import, beyond a multiple of those in the file
 _TRACES = 3  # how often a loop's body may be imported before its shapes settle
 
 # The inputs that an operator overwrites. Its rule returns their new values after its outputs.
@@ -60,7 +59,7 @@ class Translator:
         self.file = file
         self.resources: dict[Hashable, Resource] = {}
         self.stored: dict[Hashable, Stored] = {}
-        self.most_steps = _MOST_STEPS + 50 * sum(len(subgraph.operators) for subgraph in file.model.subgraphs)
+        self.most_steps = most_steps(sum(len(subgraph.operators) for subgraph in file.model.subgraphs))
         self._done: dict[Hashable, Body] = {}
         self._open: list[int] = []
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphport.ir import Tensor, zero
-from graphport.maths.axes import Size, entries
+from graphport.maths.axes import Size, entries, from_front
 from graphport.maths.convolution import convolve, input_gradient, reversed_kernel
 from graphport.maths.hlo.movement import pad
 from graphport.maths.windows import Window, extents, sizes
@@ -50,6 +50,13 @@ def dot_general(lhs: Tensor, rhs: Tensor, axes: Contraction) -> Tensor:
     right = _grouped(rhs, [*_each(axes.rhs_batching), axes.rhs_contracting, rhs_free])
     shape = [lhs.dim(axis) for axis in (*axes.lhs_batching, *lhs_free)] + [rhs.dim(axis) for axis in rhs_free]
     return (left @ right).reshape(shape)
+
+
+def tensordot(a: Tensor, b: Tensor, a_axes: Sequence[int], b_axes: Sequence[int]) -> Tensor:
+    """As NumPy's, which sums over these pairs of axes."""
+    summed_a = [from_front(axis, a) for axis in a_axes]
+    summed_b = [from_front(axis, b) for axis in b_axes]
+    return dot_general(a, b, Contraction(summed_a, summed_b))
 
 
 def convolution(

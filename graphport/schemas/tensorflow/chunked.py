@@ -6,6 +6,7 @@ The chunks are the records of a Riegeli file. Its last record says which field e
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from graphport.errors import InvalidModel
 from graphport.schemas.tensorflow import messages, riegeli
@@ -34,7 +35,8 @@ def _order(part: Message) -> tuple[list[int], int]:
     return [step.field or step.index for step in part.field_tag], part.message.chunk_index
 
 
-def _merge_part(path: Sequence[Message], plan: Message, chunks: dict[int, bytes], target: Message) -> None:
+def _merge_part(path: Sequence[Message], plan: Message, chunks: dict[int, bytes], target: Any) -> None:
+    """On the way down, `target` is a message, a list or a map."""
     for step in path:
         if step.HasField("field"):
             field = target.DESCRIPTOR.fields_by_number[step.field]

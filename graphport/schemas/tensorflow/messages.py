@@ -7,11 +7,17 @@ TensorFlow's classes: exchange bytes with it. tools/make_tensorflow_schema.py wr
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-Message: TypeAlias = Any  # the classes are made at run time, so a type checker cannot see their fields
+
+class Message(message.Message):
+    """What a type checker knows of these classes. They are made at run time, so it cannot see their fields."""
+
+    def __getattr__(self, field: str) -> Any: ...
+
+    def __setattr__(self, field: str, value: object) -> None: ...
 
 
 @cache
@@ -23,7 +29,7 @@ def pool() -> descriptor_pool.DescriptorPool:
     return private
 
 
-def __getattr__(name: str) -> Message:
+def __getattr__(name: str) -> Any:
     if not name[0].isupper():
         raise AttributeError(name)
     return message_factory.GetMessageClass(pool().FindMessageTypeByName(f"tensorflow.{name}"))

@@ -5,7 +5,7 @@ arguments, so a graph cannot be read without this table.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -77,6 +77,10 @@ class OpDef:
         }
         return cls(proto.name, _args(proto.input_arg), _args(proto.output_arg), attrs, proto.is_stateful)
 
+    def output_dtypes(self, attrs: Mapping[str, Any]) -> list[np.dtype]:
+        """The dtype of each of a node's outputs, given its decoded attributes."""
+        return [dtype for arg in self.outputs for dtype in arg.dtypes(attrs)]
+
     def defaults(self) -> dict[str, object]:
         """The decoded value of each attribute that has a default."""
         return {name: decode_attribute(a.default, a.kind) for name, a in self.attrs.items() if a.default is not None}
@@ -94,7 +98,7 @@ def _table() -> dict[str, Message]:
     return {op.name: op for op in messages.OpList.FromString(data).op}
 
 
-def _args(protos: Message) -> tuple[Arg, ...]:
+def _args(protos: Iterable[Message]) -> tuple[Arg, ...]:
     return tuple(Arg(a.name, a.type, a.type_attr, a.number_attr, a.type_list_attr, a.is_ref) for a in protos)
 
 

@@ -1,6 +1,7 @@
 """The messages in which XLA's ops say what each axis of their operands is for. All of their fields are integers."""
 
 from functools import cache
+from typing import cast
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
@@ -47,8 +48,9 @@ _FIELDS = {
 
 def dimension_numbers(kind: str, data: bytes) -> Message:
     """`kind` is "Convolution", "Dot", "Gather" or "Scatter". The fields are named as in StableHLO's bindings."""
+    message_class = message_factory.GetMessageClass(_pool().FindMessageTypeByName(kind))
     try:
-        return message_factory.GetMessageClass(_pool().FindMessageTypeByName(kind)).FromString(data)
+        return cast(Message, message_class.FromString(data))
     except DecodeError:
         raise InvalidModel("its dimension_numbers are damaged") from None
 

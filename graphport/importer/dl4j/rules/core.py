@@ -8,7 +8,7 @@ import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.dl4j.activations import Activation
-from graphport.importer.dl4j.config import Component, Json
+from graphport.importer.dl4j.config import Component, Settings
 from graphport.importer.dl4j.driver import RULES, Weights
 from graphport.importer.dl4j.normalizer import Scaling
 from graphport.ir import Array, Tensor, along_channels, concat, constant, full, op
@@ -120,7 +120,7 @@ def _look_up(indices: Tensor, weights: Weights) -> Tensor:
 
 
 @RULES.on("Dropout")
-def dropout(x: Tensor, *, described: Json) -> Tensor:
+def dropout(x: Tensor, *, described: Settings) -> Tensor:
     """Deeplearning4j gives the share that is kept. Its other kinds of noise do nothing here, even in training."""
     if isinstance(described, float | int):
         return modes.dropout(x, 1 - described)
@@ -172,7 +172,7 @@ def local_response_norm(x: Tensor, *, layout: Layout, k: float, n: float, alpha:
 
 
 @RULES.on("Yolo2OutputLayer", ignores=["lambdaCoord", "lambdaNoObj", "lossClassPredictions", "lossPositionScale"])
-def yolo(x: Tensor, *, boundingBoxes: Json, layout: Layout) -> Tensor:
+def yolo(x: Tensor, *, boundingBoxes: Settings, layout: Layout) -> Tensor:
     """Each box's channels are its center, its size, its confidence and its classes."""
     priors = _json_array(boundingBoxes)
     x = layout.enter(x)
@@ -186,7 +186,7 @@ def yolo(x: Tensor, *, boundingBoxes: Json, layout: Layout) -> Tensor:
     return layout.leave(concat(parts, 2).reshape(x.dims()))
 
 
-def _json_array(described: Json) -> Array:
+def _json_array(described: Settings) -> Array:
     if "dataBuffer" not in described:
         return np.reshape(described["data"], described["shape"])
     layout = ArrayLayout.parse([len(described["shapeField"]), *described["shapeField"], *described["strideField"], 0])

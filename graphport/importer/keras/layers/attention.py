@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphport.errors import InvalidModel, Unsupported
-from graphport.importer.keras.layers.core import biased, drop, masked_softmax
+from graphport.importer.keras.layers.core import biased
+from graphport.importer.keras.layers.masking import masked_softmax
+from graphport.importer.keras.layers.noise import drop
 from graphport.importer.keras.registry import Part, rule
 from graphport.importer.keras.values import Version
 from graphport.ir import Tensor, arange, op, where
@@ -69,12 +71,12 @@ def multi_head_attention(
     queries = query_dense(query)
     keys = key_dense(value if key is None else key)
     values = value_dense(value)
-    sharing = queries.shape[-2] // keys.shape[-2]  # query heads for each key head
+    sharing = int(queries.shape[-2]) // int(keys.shape[-2])  # query heads for each key head
     keys = repeat(keys, sharing, keys.rank - 2)
     values = repeat(values, sharing, values.rank - 2)
 
     heads = _Heads.of(query, attention_axes)
-    scaled = heads.gather(queries) * (1 / math.sqrt(queries.shape[-1]))
+    scaled = heads.gather(queries) * (1 / math.sqrt(int(queries.shape[-1])))
     scores = heads.unflatten(scaled @ heads.gather(keys).swapaxes(-1, -2), queries, keys)
     # Keras's shortcut for the plain case does not pass through its Softmax layer, which would zero what is masked.
     is_plain = not dropout and not return_attention_scores and query.rank == 3

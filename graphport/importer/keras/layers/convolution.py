@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.registry import Activation, rule
-from graphport.importer.keras.values import Json
 from graphport.ir import Tensor, op, stack, where
 from graphport.maths import pooling
 from graphport.maths.axes import Size
@@ -137,7 +137,7 @@ def transposed_convolution(
     kernel_size = per_axis(kernel_size, x)
     require_shape("the kernel", kernel, (*kernel_size, filters, x.shape[1]))
     sliding = sliding_of(x, strides, padding, dilation_rate)
-    extras: list[Json] = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
+    extras: list[Any] = output_padding if isinstance(output_padding, list) else [output_padding] * len(kernel_size)
     axes = zip(sizes(x, 2), extents(kernel_size, sliding.dilations), sliding.strides, extras, strict=True)
     spatial = [_grown_size(*axis, padding=sliding.padding) for axis in axes]
     y = transposed_conv(x, filters_first(kernel), spatial, sliding, bias)
@@ -200,8 +200,7 @@ def pool(
     x = layout.enter(x)
     kernel = per_axis(pool_size, x)
     window = sliding_of(x, strides or kernel, padding).over(x, kernel)
-    reduce = pooling.max_pool if "Max" in kind else pooling.average_pool
-    return layout.leave(reduce(x, kernel, window))
+    return layout.leave(pooling.pool(x, kernel, window, is_max="Max" in kind))
 
 
 @rule("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalMaxPooling3D")

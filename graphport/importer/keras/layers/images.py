@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from graphport.errors import Unsupported
 from graphport.importer.keras.layers.convolution import layout_of
-from graphport.importer.keras.layers.core import only_in_training
+from graphport.importer.keras.layers.noise import only_in_training
 from graphport.importer.keras.policies import Policy
 from graphport.importer.keras.registry import rule
 from graphport.importer.keras.values import Version

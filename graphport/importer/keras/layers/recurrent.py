@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.keras.layers.convolution import PerAxis, layout_of, refuse_theano, sliding_of
-from graphport.importer.keras.layers.core import biased, drop
-from graphport.importer.keras.registry import Activation, Part, State, rule
+from graphport.importer.keras.layers.core import biased
+from graphport.importer.keras.layers.noise import drop
+from graphport.importer.keras.registry import Activation, State, rule
 from graphport.importer.keras.values import Nest, flatten
-from graphport.ir import Tensor, concat, loop, op, where, zeros
+from graphport.ir import Tensor, concat, constant, loop, op, where, zeros
 from graphport.maths.cells import lstm_step, split_gates
 from graphport.maths.convolution import conv, filters_first
 from graphport.maths.operands import require_shape
@@ -128,7 +132,7 @@ def cudnn_cell(like: Tensor, *, kernel: Tensor, recurrent_kernel: Tensor, bias: 
         return by_gate.transpose(2, 0, 1).reshape(rows, gates * units)
 
     biases = bias.reshape(2, gates * units)
-    shared: dict[str, Nest] = {
+    shared: dict[str, Any] = {
         "kernel": as_keras(kernel),
         "recurrent_kernel": as_keras(recurrent_kernel),
         "units": units,
@@ -179,7 +183,7 @@ def conv_lstm_cell(
 
 
 @rule("StackedRNNCells")
-def stacked_cells(like: Tensor, *, cells: Sequence[Part]) -> Cell:
+def stacked_cells(like: Tensor, *, cells: Sequence[Callable[[Tensor], Cell]]) -> Cell:
     stack: list[Cell] = []
     for make in cells:
         stack.append(make(like))
@@ -219,7 +223,7 @@ def rnn(
     initial_state: Nest = None,
     mask: Nest = None,
     *,
-    cell: Part,
+    cell: Callable[[Tensor], Cell],
     return_sequences: bool = False,
     return_state: bool = False,
     go_backwards: bool = False,
@@ -229,9 +233,9 @@ def rnn(
     state: State,
     training: bool | None,
 ) -> list[Tensor]:
-    x, *given = flatten(inputs)  # Keras 2 lists the initial states after the sequence
+    x, *given = _tensors(inputs)  # Keras 2 lists the initial states after the sequence
     x = x if time_major else x.swapaxes(0, 1)
-    made: Cell = cell(zeros(x.dims(1), x.dtype))
+    made = cell(zeros(x.dims(1), x.dtype))
     if training and made.recurrent_dropout:
         raise Unsupported("it is called with training=True, and graphport does not implement recurrent dropout")
     x = drop(x.astype(made.zeros[0].dtype), made.dropout or 0, [0], training)
@@ -293,13 +297,13 @@ def bidirectional(
     initial_state: Nest = None,
     mask: Nest = None,
     *,
-    forward_layer: Part,
-    backward_layer: Part,
+    forward_layer: Callable[..., list[Tensor]],
+    backward_layer: Callable[..., list[Tensor]],
     merge_mode: str | None = "concat",
     return_sequences: bool = False,
     time_major: bool = False,
 ) -> list[Tensor]:
-    x, *given = flatten(inputs)
+    x, *given = _tensors(inputs)
     starts = given or _tensors(initial_state)
     half = len(starts) // 2
     forward, *forward_states = forward_layer(x, starts[:half], mask)
@@ -319,4 +323,5 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
 
 
 def _tensors(nest: Nest) -> list[Tensor]:
-    return [each for each in flatten(nest) if each is not None]
+    given = [each for each in flatten(nest) if each is not None]
+    return [each if isinstance(each, Tensor) else constant(np.asarray(each)) for each in given]

@@ -226,7 +226,7 @@ enter_rows(
 
 
 @rule("tf.__operators__.eq", "tf.__operators__.ne")
-def compare(x: Tensor, other: Operand = None, *, kind: str) -> Tensor:
+def compare(x: Tensor, other: Operand | None = None, *, kind: str) -> Tensor:
     if other is None:
         raise InvalidModel(
             "Keras did not save what it compares with, nor can it load this. Use tf.equal or tf.not_equal"
@@ -268,12 +268,20 @@ def saturate_cast(x: Tensor, dtype: str) -> Tensor:
 
 @rule("ops.Where", "tf.where")
 def choose(
-    condition: Operand, x: Operand = None, y: Operand = None, *, x1: Operand = None, x2: Operand = None, kind: str
+    condition: Operand,
+    x: Operand | None = None,
+    y: Operand | None = None,
+    *,
+    x1: Operand | None = None,
+    x2: Operand | None = None,
+    kind: str,
 ) -> Tensor:
     condition = as_tensor(condition).astype(bool)
     x = x1 if x is None else x
     y = x2 if y is None else y
-    if x is not None:
+    if (x is None) != (y is None):
+        raise InvalidModel("it is given one of its two choices, and needs both or none")
+    if x is not None and y is not None:
         return where(condition, *promoted(x, y))
     return argwhere(condition) if kind == "tf.where" else argwhere(condition).transpose().astype(np.int32)
 

@@ -13,8 +13,8 @@ from graphport.importer.keras.layers.images import as_channels_last, from_channe
 from graphport.importer.keras.layers.normalization import spread_over
 from graphport.importer.keras.promotion import Operand, as_float, promoted
 from graphport.importer.keras.registry import rule
-from graphport.importer.keras.values import Nest
 from graphport.ir import Tensor, channels_first, op, vector
+from graphport.ir.tensor import Sizes
 from graphport.ir.values import is_float
 from graphport.maths import blocks, color
 from graphport.maths.axes import from_front
@@ -84,8 +84,8 @@ def batch_norm(
     x: Tensor,
     mean: Operand,
     variance: Operand,
-    offset: Operand = None,
-    scale: Operand = None,
+    offset: Operand | None = None,
+    scale: Operand | None = None,
     *,
     axis: int,
     epsilon: float = 1e-3,
@@ -100,7 +100,7 @@ def batch_norm(
 
 
 @rule("tf.image.resize")
-def tf_resize(images: Tensor, size: Nest, method: str = "bilinear", antialias: bool = False) -> Tensor:
+def tf_resize(images: Tensor, size: Sizes, method: str = "bilinear", antialias: bool = False) -> Tensor:
     return resized(images, vector(size), method, antialias)
 
 

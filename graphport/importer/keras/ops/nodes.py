@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphport.errors import InvalidModel, Unsupported
+from graphport.importer.driver import as_tensors
 from graphport.importer.keras.promotion import as_tensor
 from graphport.importer.keras.registry import rule
 from graphport.importer.keras.values import Config, Nest, flatten
@@ -27,7 +28,7 @@ def graph_node(
     node = EmbeddedNode(proto.SerializeToString())
     if not node.is_supported:
         raise Unsupported(f"graphport does not implement TensorFlow's op {proto.op}")
-    operands = flatten(inputs)
+    operands = as_tensors(flatten(inputs))
     for position, value in sorted((int(key), value) for key, value in (constants or {}).items()):
         operands.insert(position, as_tensor(value))
     return node.apply(builder, operands, output_count)

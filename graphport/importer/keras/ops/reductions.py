@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,11 +12,12 @@ from graphport.importer.keras.layers.normalization import Axes, axes_of
 from graphport.importer.keras.ops.elementwise import cast
 from graphport.importer.keras.promotion import Operand, as_float, as_tensor, promoted
 from graphport.importer.keras.registry import enter_rows, rule
-from graphport.importer.keras.values import Nest, dtype_named
+from graphport.importer.keras.values import dtype_named
 from graphport.ir import Tensor, constant, op
 from graphport.maths import linalg, reductions
 from graphport.maths.axes import from_front
 from graphport.maths.einsum import einsum
+from graphport.maths.hlo import products
 from graphport.maths.normalization import l2_normalize
 from graphport.maths.sorting import top_k
 
@@ -83,7 +83,7 @@ enter_rows(
 
 
 @rule("ops.Average")
-def average(x: Tensor, weights: Operand = None, *, axis: Axes | None = None) -> Tensor:
+def average(x: Tensor, weights: Operand | None = None, *, axis: Axes | None = None) -> Tensor:
     axes = axes_of(x, axis)
     if weights is None:
         return reductions.mean(as_float(x), axes)
@@ -167,16 +167,11 @@ def matmul(a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool 
 
 
 @rule("ops.Tensordot", "tf.tensordot")
-def tensordot(a: Operand, b: Operand, axes: Nest = 2) -> Tensor:
+def tensordot(a: Operand, b: Operand, axes: int | Sequence[Axes] = 2) -> Tensor:
     a, b = promoted(a, b)
     if isinstance(axes, int):
         axes = [list(range(-axes, 0)), list(range(axes))]
-    left = string.ascii_lowercase[: a.rank]
-    right = list(string.ascii_uppercase[: b.rank])
-    for ours, theirs in zip(np.ravel(axes[0]), np.ravel(axes[1]), strict=True):
-        right[theirs] = left[ours]
-    result = [letter for letter in [*left, *right] if (letter in left) != (letter in right)]
-    return einsum(f"{left},{''.join(right)}->{''.join(result)}", [a, b])
+    return products.tensordot(a, b, np.ravel(axes[0]).tolist(), np.ravel(axes[1]).tolist())
 
 
 @rule("ops.Dot")
@@ -197,7 +192,7 @@ def keras_einsum(*operands: Operand, subscripts: str) -> Tensor:
 
 
 @rule("tf.einsum", ignores=["optimize"])
-def tf_einsum(equation: str, inputs: Nest = None) -> Tensor:
+def tf_einsum(equation: str, inputs: Sequence[Operand] | None = None) -> Tensor:
     if inputs is None:
         raise InvalidModel("Keras did not save its operands, nor can it load this. Use EinsumDense, Dot or tf.matmul")
     return keras_einsum(*inputs, subscripts=equation)

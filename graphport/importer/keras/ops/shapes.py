@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
@@ -13,17 +14,21 @@ from graphport.importer.keras.ops.elementwise import cast
 from graphport.importer.keras.promotion import Operand, as_tensor, promoted
 from graphport.importer.keras.registry import enter_rows, rule
 from graphport.importer.keras.values import Nest, dtype_named
-from graphport.ir import Tensor, concat, constant, op, stack, vector, zeros
+from graphport.ir import Array, Tensor, concat, constant, op, stack, vector, zeros
+from graphport.ir.tensor import Sizes
 from graphport.maths import diagonals, indexing, pad, reshaping, slicing
 from graphport.maths.axes import from_front
 from graphport.maths.checks import non_negative
 
 _MOST_DIFFERENCES = 1000
 
+Shape: TypeAlias = "Sizes | Sequence[Sizes | None]"
+Ints: TypeAlias = int | Sequence[int] | Array
 
-def _sizes(shape: Nest) -> Tensor:
+
+def _sizes(shape: Shape) -> Tensor:
     """Keras 3 writes None for a size that was unknown while the model was built."""
-    listed = shape if isinstance(shape, list) else [shape]
+    listed = shape if isinstance(shape, Sequence) else [shape]
     return vector([-1 if size is None else size for size in listed])
 
 
@@ -44,7 +49,7 @@ def _join(values: Sequence[Operand], axis: int | None = 0) -> Tensor:
     return concat([x.reshape(-1) for x in tensors]) if axis is None else concat(tensors, axis)
 
 
-def _tile(x: Tensor, repeats: Nest) -> Tensor:
+def _tile(x: Tensor, repeats: Sizes) -> Tensor:
     """What has fewer axes gets ones in front."""
     multiples = vector(repeats)
     missing = x.rank - int(multiples.shape[0])
@@ -52,7 +57,7 @@ def _tile(x: Tensor, repeats: Nest) -> Tensor:
     return reshaping.tile(x, vector([1] * missing, multiples))
 
 
-def _roll(x: Tensor, shift: Nest, axis: Axes | None = None) -> Tensor:
+def _roll(x: Tensor, shift: Ints, axis: Axes | None = None) -> Tensor:
     if axis is None:
         return _roll(x.reshape(-1), shift, 0).reshape(x.dims())
     shifts, axes = np.broadcast_arrays(np.ravel(shift), np.ravel(axis))
@@ -112,19 +117,21 @@ def move_axes(x: Tensor, *, source: Axes, destination: Axes) -> Tensor:
 
 
 @rule("ops.Arange")
-def arange(start: Operand, stop: Operand = None, step: Operand = None, *, dtype: str | None = None) -> Tensor:
+def arange(
+    start: Operand, stop: Operand | None = None, step: Operand | None = None, *, dtype: str | None = None
+) -> Tensor:
     if stop is None:
         start, stop = 0, start
     return cast(reshaping.sequence(*promoted(start, stop, 1 if step is None else step)), dtype)
 
 
 @rule("tf.range")
-def tf_range(start: Operand, limit: Operand = None, delta: Operand = 1, dtype: str | None = None) -> Tensor:
+def tf_range(start: Operand, limit: Operand | None = None, delta: Operand = 1, dtype: str | None = None) -> Tensor:
     return arange(start, limit, delta, dtype=dtype)
 
 
 @rule("ops.Repeat", "tf.repeat")
-def repeat(x: Operand, repeats: Nest, axis: int | None = None) -> Tensor:
+def repeat(x: Operand, repeats: Tensor | Ints, axis: int | None = None) -> Tensor:
     x, axis = _flat_if_none(as_tensor(x), axis)
     if isinstance(repeats, Tensor):
         if repeats.size().const != 1:
@@ -146,7 +153,7 @@ def split_at(x: Tensor, *, indices_or_sections: int | Sequence[int], axis: int =
 
 
 @rule("tf.split", ignores=["num"])
-def split_into(x: Tensor, num_or_size_splits: int | list[Nest], axis: int = 0) -> list[Tensor]:
+def split_into(x: Tensor, num_or_size_splits: int | Sequence[Sizes], axis: int = 0) -> list[Tensor]:
     if isinstance(num_or_size_splits, int):
         return split_at(x, indices_or_sections=num_or_size_splits, axis=axis)
     return list(reshaping.split(x, vector(num_or_size_splits), len(num_or_size_splits), from_front(axis, x)))
@@ -168,19 +175,26 @@ def differences(x: Tensor, *, n: int = 1, axis: int = -1) -> Tensor:
 
 
 @rule("ops.Pad")
-def keras_pad(x: Tensor, constant_values: Operand = None, *, pad_width: Nest, mode: str = "constant") -> Tensor:
+def keras_pad(
+    x: Tensor,
+    constant_values: Operand | None = None,
+    *,
+    pad_width: Ints | Sequence[Sequence[int]],
+    mode: str = "constant",
+) -> Tensor:
     paddings = np.broadcast_to(pad_width, (x.rank, 2)).tolist()
     return tf_pad(x, paddings, mode, 0 if constant_values is None else constant_values)
 
 
 @rule("tf.pad")
-def tf_pad(x: Tensor, paddings: Nest, mode: Nest = "CONSTANT", constant_values: Operand = 0) -> Tensor:
+def tf_pad(x: Tensor, paddings: Sizes, mode: str = "CONSTANT", constant_values: Operand = 0) -> Tensor:
     amounts = vector(paddings).reshape(x.rank, 2)
     if mode.lower() == "constant":
         return pad.pad_constant(x, amounts, as_tensor(constant_values).astype(x.dtype))
-    if mode.lower() not in ("reflect", "symmetric", "edge", "wrap"):
-        raise Unsupported(f"graphport does not implement mode={mode!r}")
-    return pad.pad_with_copies(x, amounts, mode.lower())
+    for known in get_args(pad.Mode):
+        if mode.lower() == known:
+            return pad.pad_with_copies(x, amounts, known)
+    raise Unsupported(f"graphport does not implement mode={mode!r}")
 
 
 # Indexing
@@ -188,8 +202,8 @@ def tf_pad(x: Tensor, paddings: Nest, mode: Nest = "CONSTANT", constant_values: 
 
 @rule("ops.GetItem")
 def get_item(x: Tensor, key: Nest) -> Tensor:
-    entries = key if isinstance(key, list) else [key]
-    if not isinstance(key, list) and _is_array(key):
+    entries: list[Any] = key if isinstance(key, list) else [key]
+    if isinstance(key, Tensor | np.ndarray) and _is_array(key):
         index = as_tensor(key)
         return op.Compress(x, index, axis=0) if index.dtype == np.bool_ else op.Gather(x, index)
     if any(map(_is_array, entries)):
@@ -255,8 +269,8 @@ def multi_hot(x: Tensor, *, num_classes: int, axis: int = -1, dtype: str | None 
 def tf_one_hot(
     indices: Tensor,
     depth: Operand,
-    on_value: Operand = None,
-    off_value: Operand = None,
+    on_value: Operand | None = None,
+    off_value: Operand | None = None,
     axis: int | None = None,
     dtype: str | None = None,
 ) -> Tensor:
@@ -272,13 +286,14 @@ def tf_one_hot(
 
 
 @rule("tf.random.normal")
-def random_normal(shape: Nest, mean: Operand = 0, stddev: Operand = 1, dtype: str = "float32") -> Tensor:
-    return op.RandomNormalLike(zeros(_sizes(shape), dtype_named(dtype))) * stddev + mean
+def random_normal(shape: Shape, mean: Operand = 0, stddev: Operand = 1, dtype: str = "float32") -> Tensor:
+    return op.RandomNormalLike(zeros(_sizes(shape), dtype_named(dtype))) * cast(stddev, dtype) + cast(mean, dtype)
 
 
 @rule("tf.random.uniform")
-def random_uniform(shape: Nest, minval: Operand = 0, maxval: Operand = None, dtype: str = "float32") -> Tensor:
+def random_uniform(shape: Shape, minval: Operand = 0, maxval: Operand | None = None, dtype: str = "float32") -> Tensor:
     if dtype_named(dtype).kind != "f":
         raise Unsupported(f"graphport does not implement dtype={dtype!r}")
-    width = (1 if maxval is None else maxval) - minval
-    return op.RandomUniformLike(zeros(_sizes(shape), dtype_named(dtype))) * width + minval
+    low = cast(minval, dtype)
+    high = cast(1 if maxval is None else maxval, dtype)
+    return op.RandomUniformLike(zeros(_sizes(shape), dtype_named(dtype))) * (high - low) + low

@@ -1,8 +1,8 @@
-"""Products, convolutions, pools, resizing, normalization and the LSTM."""
+"""Products, convolutions, pools, resizing and normalization."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +11,15 @@ import numpy as np
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.samediff.driver import RULES, Bools, Floats, Ints, padded
 from graphport.importer.samediff.rules.elementwise import as_float
-from graphport.ir import Tensor, along_channels, concat, ones_like, op, vector, zeros_like
+from graphport.ir import Tensor, along_channels, ones_like, op, vector, zeros_like
 from graphport.ir.own import OWN_OPS
 from graphport.ir.rules import Static
-from graphport.maths import convolution, nd4j, normalization, pooling, recurrent, resize
+from graphport.maths import convolution, nd4j, normalization, pooling, resize
 from graphport.maths.axes import along_axis
-from graphport.maths.cells import LayerWeights, Peepholes, layer_operands, recurrent_layer, split_gates
+from graphport.maths.hlo import products
 from graphport.maths.reshaping import repeat
 from graphport.maths.windows import Layout, Padding, Sliding
 from graphport.schemas import nd4j as own
-
-# By ND4J's number: the IR's name, and how many of alpha and beta follow among the floats.
-_LSTM_ACTIVATIONS = [
-    ("Tanh", 0), ("Relu", 0), ("Sigmoid", 0), ("Affine", 2), ("LeakyRelu", 1), ("ThresholdedRelu", 1),
-    ("ScaledTanh", 2), ("HardSigmoid", 0), ("Elu", 1), ("Softsign", 0), ("Softplus", 0),
-]  # fmt: skip
-_STEPS_FIRST = [(0, 1, 2), (1, 0, 2), (2, 0, 1), (0, 1, 2)]  # by the number of an LSTM's layout
-
 
 # Products
 
@@ -53,13 +45,8 @@ def tensordot(a: Tensor, b: Tensor, *, ints: Ints, bools: Bools = ()) -> Tensor:
     """The ints are a count and so many axes, for each operand."""
     if any(bools):
         raise Unsupported("graphport does not implement its transpositions")
-    summed_a = [axis % a.rank for axis in ints[1 : 1 + ints[0]]]
-    summed_b = [axis % b.rank for axis in ints[2 + ints[0] :]]
-    kept_a = [axis for axis in range(a.rank) if axis not in summed_a]
-    kept_b = [axis for axis in range(b.rank) if axis not in summed_b]
-    left = op.Flatten(a.transpose([*kept_a, *summed_a]), axis=len(kept_a))
-    right = op.Flatten(b.transpose([*summed_b, *kept_b]), axis=len(summed_b))
-    return (left @ right).reshape([a.dim(axis) for axis in kept_a], [b.dim(axis) for axis in kept_b])
+    count = ints[0]
+    return products.tensordot(a, b, ints[1 : 1 + count], ints[2 + count :])
 
 
 @RULES.on("xw_plus_b", "relu_layer")
@@ -279,60 +266,3 @@ def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None = None, *, ints: Int
     axis = 1 if is_channels_first else x.rank - 1
     y = nd4j.standardize(x, ints) * along_axis(gain, x, axis)
     return y if bias is None else y + along_axis(bias, x, axis)
-
-
-# The LSTM
-
-
-@RULES.on("lstmLayer")
-def lstm(x: Tensor, w: Tensor, r: Tensor, *more: Tensor, ints: Ints, floats: Floats, bools: Bools) -> list[Tensor]:
-    """The directions are forward, backward, and both: added, concatenated or on an axis of their own."""
-    layout, direction, *activations = ints
-    clip, *parameters = floats
-    given = iter(more)
-    b, lengths, h, c, p = [next(given, None) if is_given else None for is_given in bools[:5]]
-    if lengths is not None and direction != 0:
-        raise Unsupported("graphport does not implement its lengths when it runs backward")
-    if direction < 2:
-        w = w[None]
-        r = r[None]
-        b, h, c, p = [None if tensor is None else tensor[None] for tensor in (b, h, c, p)]
-
-    directions = [_lstm_weights(index, w, r, b, p) for index in range(1 if direction < 2 else 2)]
-    attributes = _lstm_activations(activations, iter(parameters), len(directions))
-    if direction > 0:
-        attributes["direction"] = "reverse" if direction == 1 else "bidirectional"
-    steps = x.transpose(_STEPS_FIRST[layout])
-    if clip:  # of the cell state, whereas the IR's op clips the gates' sums
-        operands = layer_operands("LSTM", steps, directions, [h, c], lengths)
-        y, last_h, last_c = recurrent.lstm(*operands, cell_clip=clip, **attributes)
-    else:
-        y, last_h, last_c = recurrent_layer("LSTM", steps, directions, [h, c], lengths, **attributes)
-    if direction < 4:
-        joined = concat([y[:, 0], y[:, 1]], 2) if direction == 3 else y.sum(1)
-        y = joined.transpose([_STEPS_FIRST[layout].index(axis) for axis in range(3)])
-    results = [y, last_h[0], last_c[0]] if direction < 2 else [y, last_h, last_c]
-    return [result for result, is_wanted in zip(results, bools[5:], strict=True) if is_wanted]
-
-
-def _lstm_weights(index: int, w: Tensor, r: Tensor, b: Tensor | None, p: Tensor | None) -> LayerWeights:
-    peepholes = None if p is None else Peepholes(*split_gates(p[index], "ifo", axis=0).values())
-    bias = None if b is None else b[index]
-    return LayerWeights("ifco", w[index].transpose(), r[index].transpose(), bias, peepholes=peepholes)
-
-
-def _lstm_activations(numbers: Ints, parameters: Iterator[float], directions: int) -> dict[str, Any]:
-    """The IR's attributes for the activations of the gates, the candidate and the output."""
-    names = []
-    alphas = []
-    betas = []
-    for number in numbers:
-        name, count = _LSTM_ACTIVATIONS[number]
-        given = [0.2, 0.5] if name == "HardSigmoid" else [next(parameters, 0.0) for _ in range(count)]
-        names.append(name)
-        alphas += given[:1]
-        betas += given[1:]
-    if names == ["Sigmoid", "Tanh", "Tanh"]:
-        return {}
-    lists: dict[str, list[Any]] = {"activations": names, "activation_alpha": alphas, "activation_beta": betas}
-    return {key: each * directions for key, each in lists.items() if each}

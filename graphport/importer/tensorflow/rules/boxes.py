@@ -6,13 +6,13 @@ import numpy as np
 
 from graphport.errors import Unsupported
 from graphport.importer.tensorflow.registry import tf_rule
-from graphport.importer.tensorflow.rules.random import seeded, stateful
+from graphport.importer.tensorflow.rules.random import seeded
 from graphport.ir import Tensor, concat, constant, op, vector, where
 from graphport.maths import detection
 from graphport.maths.axes import ranked, single
 from graphport.maths.checks import checked, non_negative
 from graphport.maths.detection import Suppression
-from graphport.maths.random import Source
+from graphport.maths.random import Source, Stateful
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MOST_ATTEMPTS = 1 << 16
@@ -146,7 +146,7 @@ def sample(
     if not use_image_if_no_bounding_boxes:
         boxes = checked(boxes, boxes.size() > 0, "there must be a bounding box")
     boxes = checked(boxes, (boxes >= 0) & (boxes <= 1), "the boxes' coordinates must be from 0 to 1")
-    source: Source = stateful(seed, seed2) if key is None else seeded(key)
+    source: Source = Stateful.of(seed, seed2) if key is None else seeded(key)
     draws = source.uniform([4, max_attempts], np.dtype(np.float32))
     image = single(size[:2])
     corner, extent = detection.random_crop(image, boxes, draws, cover, aspect_ratio_range, area_range)

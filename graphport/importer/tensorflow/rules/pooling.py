@@ -47,13 +47,7 @@ def pool(
         return y.squeeze(4)
     order = DataFormat(data_format)
     x, kernel, window = _prepare(x, ksize, strides, padding, order, explicit_paddings)
-    empty = pooling.empty_result(x, kernel, window)
-    if empty is not None:
-        return order.leave(empty)
-    source = pooling.without_gaps(x) if is_max else x
-    reduce = pooling.max_pool if is_max else pooling.average_pool
-    y = reduce(source, kernel, window)
-    return order.leave(pooling.whole_windows(y, x, kernel, window))
+    return order.leave(pooling.pool(x, kernel, window, is_max))
 
 
 @tf_rule("MaxPoolV2")

@@ -5,8 +5,6 @@ compute TensorFlow's own generator: their uniform, integer and normal values are
 other functions of the seed with the same distribution.
 """
 
-import zlib
-
 import numpy as np
 
 from graphport.errors import Unsupported
@@ -19,13 +17,6 @@ from graphport.maths.random import Source, Stateful, Stateless
 
 _PHILOX = 1
 _ANY_ALGORITHM = 3
-
-
-def stateful(seed: int, seed2: int) -> Stateful:
-    """Two zeros ask for a different stream in every process."""
-    if seed == seed2 == 0:
-        return Stateful()
-    return Stateful(zlib.crc32(f"{seed} {seed2}".encode()) % 2**24)
 
 
 def seeded(seed: Tensor) -> Stateless:
@@ -59,39 +50,39 @@ def _floats(source: Source, op_name: str, shape: Tensor, dtype: np.dtype) -> Ten
 
 @tf_rule("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
 def random_floats(shape: Tensor, *, op_name: str, dtype: np.dtype, seed: int, seed2: int) -> Tensor:
-    return _floats(stateful(seed, seed2), op_name, shape, dtype)
+    return _floats(Stateful.of(seed, seed2), op_name, shape, dtype)
 
 
 @tf_rule("RandomUniformInt")
 def random_uniform_int(shape: Tensor, low: Tensor, high: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return random.integers(stateful(seed, seed2), shape, low, high)
+    return random.integers(Stateful.of(seed, seed2), shape, low, high)
 
 
 @tf_rule("ParameterizedTruncatedNormal")
 def parameterized_truncated_normal(shape: Tensor, *parameters: Tensor, seed: int, seed2: int) -> Tensor:
     """Each parameter is a scalar, or has one value for each index of the first axis."""
     by_row = (x.reshape(-1, full(shape.size() - 1, 1, np.int64)) for x in parameters)
-    return random.truncated_normal(stateful(seed, seed2), shape, *by_row)
+    return random.truncated_normal(Stateful.of(seed, seed2), shape, *by_row)
 
 
 @tf_rule("RandomShuffle")
 def random_shuffle(x: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return random.shuffled(stateful(seed, seed2), x)
+    return random.shuffled(Stateful.of(seed, seed2), x)
 
 
 @tf_rule("Multinomial")
 def multinomial(logits: Tensor, count: Tensor, *, seed: int, seed2: int, output_dtype: np.dtype) -> Tensor:
-    return random.categories(stateful(seed, seed2), ranked(logits, 2), count).astype(output_dtype)
+    return random.categories(Stateful.of(seed, seed2), ranked(logits, 2), count).astype(output_dtype)
 
 
 @tf_rule("RandomGamma")
 def random_gamma(shape: Tensor, alpha: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return random.gamma(stateful(seed, seed2), vector(shape, alpha.dims()), alpha)
+    return random.gamma(Stateful.of(seed, seed2), vector(shape, alpha.dims()), alpha)
 
 
 @tf_rule("RandomPoisson", "RandomPoissonV2")
 def random_poisson(shape: Tensor, rate: Tensor, *, seed: int, seed2: int, dtype: np.dtype) -> Tensor:
-    return random.poisson(stateful(seed, seed2), vector(shape, rate.dims()), rate).astype(dtype)
+    return random.poisson(Stateful.of(seed, seed2), vector(shape, rate.dims()), rate).astype(dtype)
 
 
 # Stateless ops, from a seed

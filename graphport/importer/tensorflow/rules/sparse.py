@@ -109,7 +109,8 @@ def split(
 
 @tf_rule("SparseAdd")
 def add(*operands: Tensor) -> Sparse:
-    return sparse.add(Sparse(*operands[:3]), Sparse(*operands[3:6]), threshold=operands[6])
+    *parts, threshold = operands
+    return sparse.add(Sparse(*parts[:3]), Sparse(*parts[3:]), threshold=threshold)
 
 
 @tf_rule("SparseSparseMaximum", "SparseSparseMinimum")
@@ -145,8 +146,9 @@ def mixed_sets(
 
 @tf_rule("SparseToSparseSetOperation")
 def sparse_sets(*operands: Tensor, set_operation: str, validate_indices: bool) -> Sparse:
-    a = _validated(operands[0], operands[1], operands[2], validate_indices)
-    b = _validated(operands[3], operands[4], operands[5], validate_indices)
+    a_indices, a_values, a_shape, b_indices, b_values, b_shape = operands
+    a = _validated(a_indices, a_values, a_shape, validate_indices)
+    b = _validated(b_indices, b_values, b_shape, validate_indices)
     return _combine_sets(a, b, set_operation)
 
 

@@ -36,7 +36,7 @@ def _constant(importer: Importer) -> Tensor | Array:
     # Missing values repeat the last one, so a small file could fill any amount of memory.
     if importer.constant_bytes > MAX_CONSTANT_BYTES:
         raise InvalidModel(f"the graph's constants declare more than {MAX_CONSTANT_BYTES:,} bytes in all")
-    array = decode_tensor(node.proto.attr["value"].tensor, source.file)
+    array = decode_tensor(node.stored.attr["value"].tensor, source.file)
     is_fill = array.size > 1 and not any(array.strides)
     if is_fill and array.size > _LARGEST_FILL:
         return array

@@ -47,7 +47,7 @@ def call_module(
     if importlib.util.find_spec("jaxlib") is None:
         raise Unsupported("it holds StableHLO from JAX; to read that, pip install 'graphport[jax]'")
     reader = importlib.import_module("graphport.importer.tensorflow.stablehlo.reader")
-    bytecode = importer.node.proto.attr["module"].s  # it may hold all the weights, so it is not decoded as text
+    bytecode = importer.node.stored.attr["module"].s  # it may hold all the weights, so it is not decoded as text
     program = importer.once(hashlib.sha256(bytecode).digest(), lambda: reader.read_module(bytecode))
     if len(platforms) > 1:  # the module then asks which one it runs on
         platform = platforms.index("CPU") if "CPU" in platforms else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Iterable
 
 import ml_dtypes
 import numpy as np
@@ -16,8 +16,6 @@ from graphport.errors import InvalidModel
 from graphport.importer.tensorflow.stablehlo import dimensions
 from graphport.importer.tensorflow.stablehlo.program import Block, Module, Operation, TensorType
 from graphport.ir import Array
-
-Mlir: TypeAlias = Any  # an object of the bindings, which come without types
 
 _DTYPES = {
     "i1": np.dtype(bool),
@@ -55,7 +53,7 @@ def read_module(bytecode: bytes) -> Module:
         raise InvalidModel("its module is damaged")
     complaints: list[str] = []
 
-    def note(diagnostic: Mlir) -> bool:
+    def note(diagnostic: mlir.Diagnostic) -> bool:
         complaints.append(diagnostic.message)
         return True  # handled, so that it is not printed
 
@@ -77,10 +75,10 @@ def read_module(bytecode: bytes) -> Module:
 
 class _Reader:
     def __init__(self) -> None:
-        self._numbers: dict[Mlir, int] = {}
+        self._numbers: dict[mlir.Value, int] = {}
         self._size = 0
 
-    def module(self, module: Mlir) -> Module:
+    def module(self, module: mlir.Module) -> Module:
         functions = {}
         for view in module.body.operations:
             operation = view.operation
@@ -88,12 +86,12 @@ class _Reader:
                 functions[operation.attributes["sym_name"].value] = self._block(operation.regions[0].blocks[0])
         return Module(functions, self._size)
 
-    def _block(self, block: Mlir) -> Block:
+    def _block(self, block: mlir.Block) -> Block:
         arguments = self._number(block.arguments)
         *operations, terminator = (self._operation(view.operation) for view in block.operations)
         return Block(arguments, [_type(value.type) for value in block.arguments], operations, terminator.operands)
 
-    def _operation(self, operation: Mlir) -> Operation:
+    def _operation(self, operation: mlir.Operation) -> Operation:
         self._size += 1
         return Operation(
             name=operation.name.removeprefix("stablehlo."),
@@ -104,17 +102,17 @@ class _Reader:
             regions=[self._block(region.blocks[0]) for region in operation.regions],
         )
 
-    def _number(self, values: Mlir) -> list[int]:
+    def _number(self, values: Iterable[mlir.Value]) -> list[int]:
         return [self._numbers.setdefault(value, len(self._numbers)) for value in values]
 
 
-def _type(kind: Mlir) -> TensorType | str:
+def _type(kind: mlir.Type) -> TensorType | str:
     if not isinstance(kind, mlir.RankedTensorType) or str(kind.element_type) not in _DTYPES:
         return str(kind)
     return TensorType(_DTYPES[str(kind.element_type)], tuple(size if size >= 0 else None for size in kind.shape))
 
 
-def _attributes(operation: Mlir) -> dict[str, object]:
+def _attributes(operation: mlir.Operation) -> dict[str, object]:
     kind = _type(operation.result.type) if operation.name == "stablehlo.constant" else None
     if isinstance(kind, TensorType) and kind.dtype.kind in "cV":  # the bindings cannot hand these over
         printed = _printed_elements(operation.get_asm(use_local_scope=True), kind.dtype)
@@ -122,7 +120,7 @@ def _attributes(operation: Mlir) -> dict[str, object]:
     return {name: _attribute(operation.attributes[name]) for name in operation.attributes}
 
 
-def _attribute(attribute: Mlir) -> object:
+def _attribute(attribute: mlir.Attribute) -> object:
     """A Python value; or text, for a kind that no rule reads."""
     if isinstance(attribute, mlir.StringAttr):
         return attribute.value_bytes.decode(errors="replace")
@@ -143,7 +141,7 @@ def _attribute(attribute: Mlir) -> object:
     return enum[1] if enum else str(attribute)
 
 
-def _elements(attribute: Mlir) -> Array | None:
+def _elements(attribute: mlir.DenseElementsAttr) -> Array | None:
     if isinstance(_type(attribute.type), str):
         return None
     shape = attribute.type.shape

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from graphport.errors import InvalidModel, Unsupported
 from graphport.importer.driver import Driver, as_tensors
+from graphport.importer.limits import most_steps
 from graphport.importer.tensorflow.stablehlo.program import Block, Module, Operation, TensorType
 from graphport.importer.tensorflow.stablehlo.registry import ELEMENTWISE, RULES
 from graphport.ir import Tensor, constant, dims, op, vector
@@ -31,7 +32,7 @@ class Translator:
         self._unexpanded: dict[Tensor, Tensor] = {}
         self.iota_axes: dict[Tensor, int] = {}  # the axis along which each iota counts
         self._depth = 0
-        self._steps_left = 200_000 + 50 * module.size
+        self._steps_left = most_steps(module.size)
 
     def run_main(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         self._refuse_unknown_operations()

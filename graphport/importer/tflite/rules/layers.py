@@ -198,11 +198,9 @@ def pool_2d(
     images = channels_first(ranked(x, 4))
     kernel = [filter_height, filter_width]
     window = sliding(padding, [stride_h, stride_w]).over(images, kernel)
-    if op_name == "MAX_POOL_2D":
-        return channels_last(pooling.max_pool(images, kernel, window))
-    if op_name == "AVERAGE_POOL_2D":
-        return channels_last(pooling.average_pool(images, kernel, window))
-    return channels_last(op.Sqrt(pooling.average_pool(images * images, kernel, window)))
+    if op_name == "L2_POOL_2D":
+        return channels_last(op.Sqrt(pooling.pool(images * images, kernel, window, is_max=False)))
+    return channels_last(pooling.pool(images, kernel, window, is_max=op_name == "MAX_POOL_2D"))
 
 
 @RULES.on("LOCAL_RESPONSE_NORMALIZATION")

@@ -7,8 +7,6 @@ from graphport.ir import Tensor, op, vector
 from graphport.maths import bits, random, spectral
 from graphport.maths.axes import entries, index, ranked, scalar, single
 
-_SEEDS = 2**24  # ONNX's seed is a float32
-
 
 @RULES.on("RFFT2D")
 def rfft_2d(x: Tensor, lengths: Tensor) -> Tensor:
@@ -55,19 +53,14 @@ def right_shift(x: Tensor, distance: Tensor) -> Tensor:
 
 @RULES.on("RANDOM_UNIFORM")
 def random_uniform(shape: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return _source(seed, seed2).uniform(shape, np.dtype(np.float32))
+    return random.Stateful.of(seed, seed2).uniform(shape, np.dtype(np.float32))
 
 
 @RULES.on("RANDOM_STANDARD_NORMAL")
 def random_normal(shape: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return _source(seed, seed2).normal(shape, np.dtype(np.float32))
+    return random.Stateful.of(seed, seed2).normal(shape, np.dtype(np.float32))
 
 
 @RULES.on("MULTINOMIAL")
 def multinomial(logits: Tensor, count: Tensor, *, seed: int, seed2: int) -> Tensor:
-    return random.categories(_source(seed, seed2), ranked(logits, 2), index(scalar(count)))
-
-
-def _source(seed: int, seed2: int) -> random.Stateful:
-    """Two zeros ask for another stream in every process."""
-    return random.Stateful(hash((seed, seed2)) % _SEEDS if seed or seed2 else None)
+    return random.categories(random.Stateful.of(seed, seed2), ranked(logits, 2), index(scalar(count)))
