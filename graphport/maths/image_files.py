@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphport.maths import jpeg
 import io
 import math
 import warnings
@@ -31,7 +32,7 @@ def _decode(
     fancy_upscaling: bool = True,
     dct_method: str = "",
 ) -> Array:
-    from PIL import Image
+    from PIL import Image, JpegImagePlugin
 
     data = contents.item()
     try:
@@ -40,8 +41,9 @@ def _decode(
                 raise InvalidInput(f"The image has more than {_MOST_PIXELS:,} pixels")
             if image.format == "GIF":
                 pixels = _frames(image) if expand_animations else np.asarray(image.convert("RGB"))
-            elif image.format in ("JPEG", "MPO"):
-                pixels = _jpeg(image, channels, ratio, fancy_upscaling, is_fast=dct_method != "INTEGER_ACCURATE")
+            elif isinstance(image, JpegImagePlugin.JpegImageFile):
+                is_fast = dct_method != "INTEGER_ACCURATE"
+                pixels = jpeg.pixels_of(image, channels, ratio, fancy_upscaling, is_fast)
             else:
                 pixels = _lossless(image, channels, data[_PNG_DEPTH] if image.format == "PNG" else 8)
             if element != "uint8" and image.format == "PNG" and data[_PNG_DEPTH] == 16 and pixels.dtype == np.uint8:
@@ -57,19 +59,6 @@ def _frames(image: ImageFile) -> Array:
     from PIL import ImageSequence
 
     return np.stack([np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)])
-
-
-def _jpeg(image: ImageFile, channels: int, ratio: int, smooths_chroma: bool, is_fast: bool) -> Array:
-    mode = "L" if channels == 1 or (channels == 0 and image.mode == "L") else "RGB"
-    wanted = tuple(math.ceil(size / ratio) for size in image.size)
-    image.draft(mode, (max(image.width // ratio, 1), max(image.height // ratio, 1)))  # libjpeg then scales and grays
-    if image.size != wanted or channels not in (0, 1, 3):
-        raise Unsupported(f"This JPEG cannot be decoded to {channels} channels at the ratio {ratio}")
-    # Pillow has one switch for both the fast transform and blocky chroma, and the second matters more.
-    is_subsampled = mode != "L" and len({tuple(layer[1:3]) for layer in getattr(image, "layer", ())}) > 1
-    is_draft = not smooths_chroma if is_subsampled else is_fast
-    image.decoderconfig = (image.decoderconfig[0], int(is_draft))
-    return np.atleast_3d(np.asarray(image.convert(mode)))
 
 
 def _lossless(image: ImageFile, channels: int, depth: int) -> Array:

@@ -58,6 +58,9 @@ def test_png_is_exact(mode, channels):
         (tf.io.decode_image, GIF),
         (lambda x: tf.io.decode_image(x, expand_animations=False), GIF),
         (tf.io.extract_jpeg_shape, JPEG),
+        (tf.io.decode_jpeg, JPEG),
+        (lambda x: tf.io.decode_image(x, expand_animations=False), JPEG),
+        (lambda x: tf.io.decode_and_crop_jpeg(x, [2, 3, 10, 12]), JPEG),
         (tf.io.decode_jpeg, file("JPEG", "L")),
         (tf.io.decode_jpeg, file("JPEG", "RGB", subsampling=0)),
         (lambda x: tf.io.decode_jpeg(x, 3), file("JPEG", "L", progressive=True)),
@@ -72,20 +75,35 @@ def test_other_exact_decodings(function, contents):
     np.testing.assert_allclose(*decoded(function, contents), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "function, contents",
-    [
-        (tf.io.decode_jpeg, JPEG),
-        (lambda x: tf.io.decode_jpeg(x, 3), file("JPEG", "CMYK")),
-        (lambda x: tf.io.decode_jpeg(x, 3, ratio=4), JPEG),
-        (lambda x: tf.io.decode_and_crop_jpeg(x, [2, 3, 10, 12]), JPEG),
-    ],
-    ids=lambda value: "",
-)
-def test_jpeg_differs_only_by_tensorflows_fast_transform(function, contents):
-    got, want = decoded(function, contents)
-    assert np.abs(got - want).max() <= 6
-    assert np.abs(got - want).mean() < 1.5
+def noise_as_jpeg(shape, mode="RGB", **options):
+    noise = np.random.default_rng(0).integers(0, 256, (*shape, len(mode)), np.uint8)
+    with io.BytesIO() as buffer:
+        Image.frombytes(mode, shape[::-1], noise.tobytes()).save(buffer, "JPEG", **options)
+        return buffer.getvalue()
+
+
+def resampled(contents, factors):
+    """The same coefficients under other sampling factors for the luma, for those that Pillow does not write."""
+    place = contents.index(b"\xff\xc0") + 11
+    return contents[:place] + bytes([factors]) + contents[place + 1 :]
+
+
+@pytest.mark.parametrize("dct_method", ["", "INTEGER_ACCURATE"])
+@pytest.mark.parametrize("ratio", [1, 2, 4, 8])
+def test_jpeg_is_exact_however_its_chroma_is_sampled(ratio, dct_method):
+    def function(x):
+        return tf.io.decode_jpeg(x, 3, ratio, dct_method=dct_method)
+
+    shapes = [(8, 8), (9, 10), (21, 30), (32, 47)] + [(1, 1), (3, 4), (2, 5)] * (ratio == 1)
+    files = [noise_as_jpeg(shape, subsampling=level) for shape in shapes for level in (0, 1, 2)]
+    files.append(resampled(noise_as_jpeg((32, 32), subsampling=1), 0x12))
+    files.append(resampled(noise_as_jpeg((32, 32), subsampling=2), 0x41))
+    files.append(noise_as_jpeg((21, 30), progressive=True))
+    files.append(noise_as_jpeg((21, 30), "CMYK"))
+    session = gp.Session(load(function, b""))
+    for number, contents in enumerate(files):
+        (got,) = session.run({"x0:0": contents}).values()
+        np.testing.assert_array_equal(got, function(contents), f"file {number}")
 
 
 @pytest.mark.parametrize(
