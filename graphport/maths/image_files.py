@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from graphport.maths import jpeg
 import io
-import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -12,6 +10,7 @@ import numpy as np
 
 from graphport.errors import InvalidInput, Unsupported
 from graphport.ir import Array, Tensor, native_op, opaque
+from graphport.maths import jpeg
 
 if TYPE_CHECKING:  # Pillow loads only when an image is decoded
     from PIL.ImageFile import ImageFile

@@ -1,8 +1,8 @@
 """Models as users write and convert them. Each row builds one, and says how it is converted."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ OPS = tf.lite.OpsSet
 
 @dataclass
 class Recipe:
-    build: Any
+    build: Callable
     mode: str  # one of float, float16, dynamic, int8, uint8, int8_float, 16x8, int4, sparse, flex, lists
 
 

@@ -158,7 +158,7 @@ row("LOCAL_RESPONSE_NORMALIZATION", [r(1, 2, 2, 7)], radius=2, bias=1.5, alpha=0
 for alignment in ({}, {"align_corners": True}, {"half_pixel_centers": True}):
     row("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", [r(1, 4, 7, 2), [9, 3]], **alignment)
 
-# Recurrent layers, which are run twice
+# Recurrent layers, which are run three times
 
 
 def lstm_weights(coupled=False, peepholes=False, projected=False):
