@@ -117,7 +117,7 @@ def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
 
 def multiply_no_nan(x: Tensor, y: Tensor) -> Tensor:
     """0 where y is, even if x is infinite or NaN."""
-    return where(y.eq(0), 0, x * y)
+    return _zero_with(y, x * y)
 
 
 def xdivy(x: Tensor, y: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from graphport.ir import Iteration, Tensor, any_of, loop, ones_like, op, own_op, where, widened, zeros_like
+from graphport.ir import Iteration, Tensor, any_of, constant, loop, ones_like, op, own_op, where, widened, zeros_like
 from graphport.maths import elementary
 from graphport.maths.polynomials import polynomial
 
@@ -145,7 +145,7 @@ def zeta(x: Tensor, q: Tensor) -> Tensor:
         rising = rising * (x + (2 * n - 1)) * (x + 2 * n) / (w * w)
     next_term = w**-x
     result = total + where(next_term.eq(0), 0, next_term * series)
-    at_pole = where(_is_whole(x / 2), np.inf, x * np.nan)
+    at_pole = where(_is_whole(x / 2), np.inf, constant(np.nan, x.dtype))
     between_poles = where(_is_whole(x), result, np.nan)  # a negative number has only whole powers
     result = where(q > 0, result, where(_is_whole(q), at_pole, between_poles))
     return where(x.eq(1), np.inf, where(x < 1, np.nan, result))
@@ -207,20 +207,29 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
 
 
 def _continued_fraction(first: Tensor, terms: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """b₀ + a₁ / (b₁ + a₂ / ...) by Lentz's method, where `terms(n)` is (aₙ, bₙ)."""
+    """b₀ + a₁ / (b₁ + a₂ / ...) by Lentz's method, where `terms(n)` is (aₙ, bₙ).
 
-    def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, live: Tensor) -> Iteration:
+    A numerator of 0 settles the value, but the slope still depends on the tail. So `tail_d` starts afresh there, and
+    the loop runs until that has converged.
+    """
+
+    def step(i: Tensor, value: Tensor, c: Tensor, d: Tensor, tail_d: Tensor, live: Tensor) -> Iteration:
         a, b = terms((i + 1).astype(first.dtype))
-        c = b + a / c
-        d = b + a * d
-        c = where(c.eq(0), _TINY, c)
-        d = 1 / where(d.eq(0), _TINY, d)
+        c = _never_zero(b + a / c)
+        d = 1 / _never_zero(b + a * d)
+        starts_tail = a.eq(0) & (i.eq(0) | ~tail_d.eq(0))
+        tail_d = where(starts_tail, 0, 1 / _never_zero(b + a * tail_d))
         value = where(live, value * c * d, value)
-        live = live & (abs(c * d - 1) > 5e-16)
-        return any_of(live), [value, c, d, live], []
+        live = live & (abs(c * tail_d - 1) > 5e-16)
+        return any_of(live), [value, c, d, tail_d, live], []
 
-    value, *_ = loop(step, [first, first, zeros_like(first), first.eq(first)], trips=_MOST_TERMS)
+    start = zeros_like(first)
+    value, *_ = loop(step, [first, first, start, start, first.eq(first)], trips=_MOST_TERMS)
     return value.assume(first.known_shape)
+
+
+def _never_zero(x: Tensor) -> Tensor:
+    return where(x.eq(0), _TINY, x)
 
 
 # Bessel functions

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import graphport as gp
-from graphport.ir import op
+from graphport.ir import ones_like, op
 from graphport.maths import arithmetic, special
 from graphport.maths.complex import complex_of, real
 from graphport.maths.nd4j import rational_tanh
@@ -98,7 +98,7 @@ def test_the_gradient_of_a_product_that_vanishes():
 
 ROOT_PI = math.sqrt(math.pi)
 
-# Each function, a point at which its formula changes, and there its value and first derivatives, from Taylor series.
+# Each function, a point at which its formula changes, and there its value and first derivatives, from tables.
 SERIES = {
     "expm1": (arithmetic.expm1, 0, [0, 1, 1, 1]),
     "log1p": (arithmetic.log1p, 0, [0, 1, -1, 2]),
@@ -111,6 +111,14 @@ SERIES = {
     "erfc": (special.erfc, 0, [1, -2 / ROOT_PI]),
     "ndtri": (special.ndtri, 0.5, [0, math.sqrt(2) * ROOT_PI]),
     "lgamma": (special.lgamma, 1, [0, -np.euler_gamma, math.pi**2 / 6]),
+    "zeta": (lambda x: special.zeta(x, ones_like(x)), 2, [math.pi**2 / 6, -0.93754825431584375]),
+    # Iₓ(a, 2) = (a + 1) · xᵃ - a · xᵃ⁺¹, whose continued fraction breaks off.
+    "betainc": (
+        lambda a: special.betainc(a, 2 * ones_like(a), ones_like(a) / 2),
+        1,
+        [3 / 4, (1 - 3 * math.log(2)) / 4],
+    ),
+    "multiply_no_nan": (lambda x: arithmetic.multiply_no_nan(x + 3, x), 0, [0, 3, 2]),
     "rational_tanh": (rational_tanh, 0, [0, 1.7159 * 2 / 3]),
     "atan2 on an axis": (lambda x: special.atan2(x, x + 1), 0, [0, 1, -2]),
     "atan2 on the other": (lambda x: special.atan2(x - 1, x), 0, [-math.pi / 2, 1, 2]),
