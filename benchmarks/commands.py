@@ -1,4 +1,4 @@
-"""The CPU time of every command, as a whole process, and of every library call.
+"""The CPU time of every command, as a whole process, and of the library calls that they are made of.
 
     python benchmarks/commands.py [MODEL...] [--only TEXT]
 
@@ -44,6 +44,8 @@ convert MODEL small.onnx --float16
 convert MODEL small.onnx --quantize dynamic
 convert MODEL small.onnx --quantize int4
 convert MODEL small.onnx --quantize static --calibration data.npz
+join MODEL negate.onnx whole.onnx
+bench MODEL
 compare MODEL out.onnx
 compare MODEL small.onnx --max-error 1e9
 grad MODEL grad.onnx --lower
@@ -88,6 +90,11 @@ def library_times(model: Path, graph: gp.Graph, only: str) -> Iterator[tuple[str
                 yield name, None
 
 
+def negation_of(port: gp.ir.Port) -> gp.Graph:
+    builder = gp.GraphBuilder()
+    return builder.build({"negated": -builder.input(port.name, port.dtype, port.shape)})
+
+
 def times_for(model: Path, only: str) -> dict[str, float | None]:
     graph = gp.load(model)
     batches = [fill_in(graph, {}, seed) for seed in range(BATCHES)]
@@ -95,6 +102,7 @@ def times_for(model: Path, only: str) -> dict[str, float | None]:
     count = len(data[graph.inputs[0].name])
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         np.savez("data.npz", **data, label=np.arange(count) % 2)
+        gp.save(negation_of(graph.outputs[0]), "negate.onnx")
         return dict([*command_times(model, only), *library_times(model, graph, only)])
 
 
