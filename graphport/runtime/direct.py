@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphport.ir import Array, fold, values
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import moves
 from graphport.runtime.kernels.strided import empty_like, reshaped
 
 # Takes a node's arrays and attributes. None stands for an integer that is divided by zero.
@@ -70,11 +70,19 @@ def _gather(x: Array, indices: Array, axis: int = 0) -> Array:
 
 
 def _concat(*parts: Array, axis: int) -> Array:
-    if sum(part.nbytes for part in parts) < memory.POOLED_FROM:
+    if parts[0].dtype.kind not in "bf":  # sizes, or strings
         return np.concatenate(parts, axis)
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return np.concatenate(parts, axis, out=empty_like(parts[0], shape))
+    out = empty_like(parts[0], shape)
+    start = 0
+    for part in parts:
+        target = out.swapaxes(0, axis)[start : start + part.shape[axis]].swapaxes(0, axis)
+        if target.shape != part.shape:
+            raise ValueError(f"the shapes {parts[0].shape} and {part.shape} cannot be joined along axis {axis}")
+        moves.assign(target, part)
+        start += part.shape[axis]
+    return out
 
 
 def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None = None, mode: str = "constant") -> Array:
@@ -92,8 +100,11 @@ def _pad(x: Array, pads: Array, value: Array | None = None, axes: Array | None =
         target[axis] = slice(added, added + kept)
         shape[axis] += before + after
     out = empty_like(x, shape)
-    out.fill(0 if value is None else value.item())
-    out[*target] = x[*source]
+    if value is None:
+        moves.fill(out, 0)
+    else:
+        moves.assign(out, value.reshape(()))
+    moves.assign(out[*target], x[*source])
     return out
 
 

@@ -11,14 +11,12 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from graphport.ir import dims, values
+from graphport.ir import values
 from graphport.ir.own import DOMAIN, own
 from graphport.ir.rewrite import attributes_of
 from graphport.passes import legalize
 from graphport.runtime import direct, fusion
 from graphport.runtime.kernels import KERNELS, Kernel
-
-_NUMPY_UP_TO = 4096  # elements; below this, NumPy is done before a fused loop has started
 
 
 class Engine(enum.Enum):
@@ -47,10 +45,9 @@ def engine_for(node: ir.Node, opset: int, native: bool, byte_movers: Container[i
         return Engine.ONNXRUNTIME
     if _has_standard_kernel(node):
         return Engine.KERNEL
-    numpy_can = direct.find(node) is not None
-    if fusion.is_fusable(node) and not (numpy_can and _is_small(node)):
+    if fusion.is_fusable(node):
         return Engine.FUSED
-    return Engine.NUMPY if numpy_can else Engine.ONNXRUNTIME
+    return Engine.ONNXRUNTIME if direct.find(node) is None else Engine.NUMPY
 
 
 def own_kernel(node: ir.Node) -> Kernel | None:
@@ -77,8 +74,3 @@ def _has_standard_kernel(node: ir.Node) -> bool:
         return False
     shapes = [values.shape_of(value) for value in node.inputs if value is not None]
     return None not in shapes and kernel.accepts(*shapes, **attributes_of(node))
-
-
-def _is_small(node: ir.Node) -> bool:
-    size = dims.static_size(fusion.loop_shape(node))
-    return size is not None and size <= _NUMPY_UP_TO

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphport.ir import Array
+from graphport.runtime.engines import Engine
 from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.steps import Run
@@ -23,6 +24,8 @@ class Step:
     inputs: list[str]
     outputs: list[str]
     run: Run
+    engine: Engine
+    reads_values: bool = True  # and not only shapes
     release: list[str] = field(default_factory=list)  # what no later step needs
 
 
@@ -39,32 +42,40 @@ class Plan:
 
     def run(self, arrays: Sequence[Array], seconds: Seconds | None = None) -> list[Array]:
         """The outputs, which share memory with nothing else."""
-        results = dict(self.stream(arrays, seconds))
+        results = dict(self.step_by_step(arrays, seconds))
         return [_owned(results[name]) for name in self.outputs]
 
-    def stream(self, arrays: Sequence[Array], seconds: Seconds | None = None) -> Iterator[tuple[str, Array]]:
-        """Each output as soon as it exists; read-only if it may share memory. `seconds` gains each step's time."""
+    def stream(self, arrays: Sequence[Array]) -> Iterator[tuple[str, Array]]:
+        """Each output as soon as it exists; read-only if it may share memory."""
+        return self.step_by_step(arrays)
+
+    def step_by_step(self, arrays: Sequence[Array], seconds: Seconds | None = None) -> Iterator[tuple[str, Array]]:
+        """`seconds` gains each step's time."""
         live = self.constants | dict(zip(self.inputs, arrays))
         wanted = set(self.outputs)
         for name in self.passed_through:
-            yield name, self._lent(name, live)
+            yield name, self.lent(name, live[name])
         for step in self.steps:
             start = time.perf_counter()
             live.update(zip(step.outputs, step.run([live[name] for name in step.inputs])))
             if seconds is not None:
                 seconds[step.label] = seconds.get(step.label, 0) + time.perf_counter() - start
-            finished = [(name, self._lent(name, live)) for name in step.outputs if name in wanted]
+            finished = [(name, self.lent(name, live[name])) for name in step.outputs if name in wanted]
             for name in step.release:
                 del live[name]
             while finished:  # popped, so that an array is freed as soon as the caller drops it
                 yield finished.pop()
         memory.trim()
 
-    def _lent(self, name: str, live: Mapping[str, Array]) -> Array:
-        result = live[name]
+    def lent(self, name: str, result: Array) -> Array:
         if name in self.shared and isinstance(result, np.ndarray):
             return np.broadcast_to(result, result.shape)  # a read-only view
         return result
+
+
+def is_plain(array: object) -> bool:
+    """Whether kernels can take it as it is."""
+    return isinstance(array, np.ndarray) and array.dtype.kind in "biuf" and array.flags.aligned
 
 
 def _owned(result: Array) -> Array:

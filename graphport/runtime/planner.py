@@ -14,6 +14,7 @@ from graphport.runtime import fusion, steps
 from graphport.runtime.binary import byte_movers, escaped
 from graphport.runtime.engines import Engine, engine_for
 from graphport.runtime.plan import Plan, Step
+from graphport.runtime.replay import RepeatedPlan
 from graphport.runtime.schedule import Group, schedule
 from graphport.runtime.steps import Run
 
@@ -50,7 +51,7 @@ class Planner:
         outputs = _names(self._body.outputs)
         made = {name for step in sequence for name in step.outputs}
         engines = {node: group.engine for group in groups for node in group.nodes}
-        return Plan(
+        return RepeatedPlan(
             inputs=_names(self._inputs),
             outputs=outputs,
             constants=self._constants,
@@ -87,7 +88,8 @@ class Planner:
             outputs = list(first.outputs)
             run = self._single(engine, first, handed_on)
         self._keep_constants(inputs)
-        return Step(f"{label} {first.name}", _names(inputs), _names(outputs), run)
+        reads_values = engine is not Engine.NUMPY or first.op_type not in ("Shape", "Size")
+        return Step(f"{label} {first.name}", _names(inputs), _names(outputs), run, engine, reads_values)
 
     def _single(self, engine: Engine, node: ir.Node, handed_on: Container[ir.Value]) -> Run:
         """For an engine that takes all that one node reads, in order, and gives all of its outputs."""

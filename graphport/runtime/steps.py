@@ -27,6 +27,7 @@ Arrays = Sequence[Array]
 Run = Callable[[Arrays], Arrays]
 
 _Item = TypeVar("_Item")
+_UNWANTED = np.empty(0, np.float32)
 _FUSED_LOOP = Kernel("fused.Loop")
 
 _shape_checks = weakref.WeakValueDictionary[Hashable, Callable[..., None]]()
@@ -83,7 +84,8 @@ def own_kernel(node: ir.Node, wanted: Sequence[bool]) -> Run:
 
     def run(arrays: Arrays) -> Arrays:
         check(*[array.shape for array in arrays])
-        return _listed(kernel.run(*_with_gaps(node, arrays), **attributes))
+        results = _listed(kernel.run(*_with_gaps(node, arrays), **attributes))
+        return [_UNWANTED if result is None else result for result in results]
 
     return _guarded(node, run)
 

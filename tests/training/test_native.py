@@ -7,7 +7,7 @@ import graphport as gp
 from graphport.ir import GraphBuilder, concat, op, where
 from graphport.ir.rewrite import as_list
 from graphport.maths import lstm
-from graphport.runtime import fusion
+from graphport.runtime import fusion, replay
 from graphport.runtime.kernels import forking, threads
 from graphport.schemas import layers, nd4j
 from tests.kernels.helper import assert_close
@@ -29,7 +29,8 @@ def check(function, arrays, thread_count, steps=None):
         )
         graph = builder.build({f"y{i}": y for i, y in enumerate([*results, nd4j.gradientbackwards()])})
     feeds, seconds = {f"x{i}": x for i, x in enumerate(arrays)}, {}
-    actual = gp.Session(graph, thread_count).run(feeds, seconds=seconds)
+    session = gp.Session(graph, thread_count)
+    actual = session.run(feeds, seconds=seconds)
     ran = {name for label in seconds for name in label.split()[0].split("+")}
     assert "onnxruntime" not in ran and ran >= set(steps or ())
     for name, expected in gp.Session(gp.lower(graph)).run(feeds).items():
@@ -41,6 +42,18 @@ def check(function, arrays, thread_count, steps=None):
             assert_close(actual[name], expected, expected.dtype)
         else:
             np.testing.assert_array_equal(actual[name], expected, strict=True)
+    check_replay(session, feeds, thread_count)
+
+
+def check_replay(session, feeds, thread_count):
+    """A run that is recorded on some data gives the usual bits on other data."""
+    rng = np.random.default_rng(0)
+    for _ in range(replay.REHEARSALS + 3):
+        feeds = {name: rng.permutation(x.ravel()).reshape(x.shape) for name, x in feeds.items()}
+        with threads.limit(thread_count):
+            streamed = dict(session.stream(feeds))
+        for name, expected in session.run(feeds).items():
+            np.testing.assert_array_equal(streamed[name], expected, strict=True)
 
 
 def normal(rng, *shapes, dtype="float32"):
@@ -65,7 +78,7 @@ def every_formula(x, y):
         *(op.Gelu(x, approximate="tanh"), op.HardSigmoid(x, alpha=0.3), op.LeakyRelu(x, alpha=0.2), op.PRelu(x, y)),
         *(op.Clip(x, -0.5, 1.0), op.Clip(x, None, 1.0), op.Max(x, y, 0.5), op.Min(x, y), op.Sum(x, y, x), x - y),
         *(where(above, x, 2), above.astype("float32"), above & (x < 1), ~above | (x >= 1), x <= y, x.eq(op.Relu(x))),
-        *(op.Relu(x).astype(bool), (x * y).sum(0), x.mean()),
+        *(op.IsNaN(op.Log(x)), op.Relu(x).astype(bool), (x * y).sum(0), x.mean()),
     ]
 
 

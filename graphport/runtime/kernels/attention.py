@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, Native, Offsets, compiled
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.matmul import (
@@ -77,7 +77,7 @@ def _over_heads(
     if not (v.size and queries):
         return
     if bias is None:
-        bias = np.zeros(keys, q.dtype)
+        bias = moves.zeros(keys, q.dtype)
     bias = contiguous(np.broadcast_to(bias, (*bias.shape[:-1], keys)))
     bias = np.broadcast_to(bias, (*stack, queries, keys))
     operands = tuple(stacked(tensor, stack) for tensor in (*tensors, bias))

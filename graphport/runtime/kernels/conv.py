@@ -11,7 +11,7 @@ from typing import Unpack
 
 import numpy as np
 
-from graphport.runtime.kernels import depthwise, memory, winograd
+from graphport.runtime.kernels import depthwise, memory, moves, winograd
 from graphport.runtime.kernels.layout import column_sums
 from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Matrices, offsets, product
 from graphport.runtime.kernels.sliding import Movement, Piece, Sliding
@@ -42,7 +42,7 @@ def conv_forward(
     elif not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
         _forward(sliding, x, w, b, relu, ceiling, y)
     elif ceiling < math.inf:
-        np.minimum(y, ceiling, out=y)
+        moves.combine(np.minimum, y, moves.number(ceiling, y.dtype))
     return y
 
 

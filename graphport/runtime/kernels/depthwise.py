@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import (
     Floats,
     Memory,
@@ -26,7 +26,6 @@ from graphport.runtime.kernels.compiler import (
     when,
 )
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
-from graphport.runtime.kernels.layout import added_up
 from graphport.runtime.kernels.sliding import Sliding
 from graphport.runtime.kernels.vector import across, add_widened, lanes, load, maximum, minimum, part, splat, store
 
@@ -67,12 +66,12 @@ def weight_gradient(sliding: Sliding, x: np.ndarray, g: np.ndarray, dw: np.ndarr
     partial_sums = []
 
     def some_jobs(start: int, stop: int) -> Call:
-        sums = np.zeros(dw.size)
+        sums = moves.zeros(dw.size, np.float64)
         partial_sums.append(sums)
         return *arrays, sums, jobs, tables, batch, channels, start, stop
 
     fork(_correlate, some_jobs, batch * len(jobs) // _JOB_FIELDS, _nanoseconds(dw, g))
-    dw[...] = added_up(partial_sums).reshape(dw.shape)
+    moves.assign(dw, moves.added_up(partial_sums).reshape(dw.shape))
 
 
 def _apply(
@@ -87,7 +86,7 @@ def _apply(
     batch = len(source)
     jobs, tables = _jobs(sliding, source.shape[-1], reverse=reverse)
     if bias is None:
-        bias = np.zeros(w.shape[-1], w.dtype)
+        bias = moves.zeros(w.shape[-1], w.dtype)
     arrays = [memory.flat(array) for array in (source, target, w, bias)]
 
     def some_jobs(start: int, stop: int) -> Call:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import (
     VECTOR_BYTES,
     Floats,
@@ -23,7 +23,7 @@ from graphport.runtime.kernels.compiler import (
     when,
 )
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
-from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, added_up
+from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import Sizes, offsets
 from graphport.runtime.kernels.strided import dense_steps, merged_axes
 from graphport.runtime.kernels.vector import (
@@ -154,7 +154,7 @@ class _Gradient:
 
     def for_one_call(self) -> _Input:
         if self._is_broadcast:
-            sums = memory.zeros(self._x.size, self._precision)
+            sums = moves.zeros(self._x.size, self._precision)
             self._partial_sums.append(sums)
         else:
             sums = np.empty(0, self._precision)
@@ -163,7 +163,7 @@ class _Gradient:
     def result(self) -> np.ndarray:
         gradient = self._whole
         if self._is_broadcast:
-            gradient = added_up(self._partial_sums).astype(self._x.dtype, copy=False)
+            gradient = moves.copied(moves.added_up(self._partial_sums), self._x.dtype)
         return gradient.reshape(self._x.shape)
 
 

@@ -21,7 +21,7 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from graphport.runtime.kernels import atomics, threads
+from graphport.runtime.kernels import atomics, recorder, threads
 from graphport.runtime.kernels.compiler import Memory, Native, Scalar, compiled, primitive, when
 from graphport.runtime.kernels.threads import DISMISSED, MAILBOX_WORDS
 from graphport.runtime.kernels.vector import part, where
@@ -35,7 +35,7 @@ PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 # Words of a mailbox
 _STATE = DISMISSED + 1
 _ENTRY = DISMISSED + 2  # the address of a function that makes the call
-_RESULT = DISMISSED + 3
+RESULT = DISMISSED + 3
 _LENGTH = DISMISSED + 4  # in words, to the end of the arguments
 _CALL = 8  # where the arguments start
 
@@ -51,18 +51,30 @@ def fork(
 ) -> list[float]:
     """Call `kernel(mailbox, *arguments(start, stop))` on parts of `range(size)` in parallel, as `threads.split` does.
 
-    `arguments` runs on this thread, in order. If the kernel returns a float, the results are returned in order.
+    `arguments` runs on this thread, in order. If the kernel returns a float, the results are returned in order,
+    and any but zero tells of numbers that are not finite.
     """
     if nanoseconds < 2 * SHARE or (nanoseconds <= threads.ROUND and threads.count() == 1):
-        return [kernel(_NOBODY, *arguments(0, size))]
+        return _run(kernel, [arguments(0, size)])
     shares = nanoseconds / SHARE
     most = int(min(shares, math.sqrt(2 * shares)))  # calls are posted one after another, so many would queue up
     results = []
     for parts in threads.rounds(size, nanoseconds, most, multiple):
-        if len(parts) == 1:
-            results.append(kernel(_NOBODY, *arguments(*parts[0])))
-        else:
-            results += _in_parallel(kernel, [arguments(start, stop) for start, stop in parts])
+        results += _run(kernel, [arguments(start, stop) for start, stop in parts])
+    return results
+
+
+def call_alone(kernel: Native, *arguments: object) -> None:
+    """For a call that is not shared out, but may have to be recorded."""
+    _run(kernel, [arguments])
+
+
+def _run(kernel: Native, calls: list[Call]) -> list[float]:
+    results = [kernel(_NOBODY, *calls[0])] if len(calls) == 1 else _in_parallel(kernel, calls)
+    if listener := recorder.current():
+        listener.is_spoiled |= any(results)  # the caller will take another path than usual
+        for task in listener.in_parallel(len(calls)) if len(calls) > 1 else [0]:
+            listener.add_call(recorded(kernel, *calls[task]), calls[task])
     return results
 
 
@@ -89,7 +101,7 @@ def _in_parallel(kernel: Native, calls: list[Call]) -> list[float]:
 def _collect(pool: threads.Pool, helper: threads.Helper) -> float:
     if _finish(helper.mailbox):
         raise IndexError("index is out of bounds")  # which is all that a kernel can raise
-    result = helper.mailbox.view(np.float64).item(_RESULT)
+    result = helper.mailbox.view(np.float64).item(RESULT)
     pool.release(helper)
     return result
 
@@ -165,7 +177,7 @@ def _call(mailbox: Memory) -> Scalar:
     """Returns whether it failed."""
     builder = mailbox.builder
     entry = builder.inttoptr(mailbox[_ENTRY].code, _ENTRY_TYPE.as_pointer())
-    result_address = builder.bitcast(mailbox.pointer(_RESULT), _ENTRY_TYPE.args[1])
+    result_address = builder.bitcast(mailbox.pointer(RESULT), _ENTRY_TYPE.args[1])
     status = builder.call(entry, [mailbox.pointer(_CALL), result_address])
     return mailbox.new(types.boolean, builder.icmp_signed(">", status, status.type(0)))
 

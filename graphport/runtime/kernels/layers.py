@@ -12,7 +12,7 @@ import numpy as np
 
 from graphport.maths.pooling import pooling_window
 from graphport.maths.windows import Window, extents, transposed_window_of, window_of
-from graphport.runtime.kernels import conv, pooling
+from graphport.runtime.kernels import conv, moves, pooling
 from graphport.runtime.kernels.matmul import matmul
 from graphport.runtime.kernels.sliding import Movement
 from graphport.runtime.kernels.strided import contiguous, reshaped
@@ -65,7 +65,7 @@ def transposed_convolution(
     shape = (len(x), *image, w.shape[1] * window.group)
     y = conv.input_gradient(shape, _taps_first(w), _channels_last(x), **movement)
     if b is not None:
-        y += b.reshape(y.shape[-1])
+        moves.combine(np.add, y, b.reshape(y.shape[-1]))
     return _as_given(y)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, compiled
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.matmul import transpose_block
@@ -27,12 +27,12 @@ def window(
         low = min(max(-start, 0), size)
         high = max(min(extent - start, size), low)
         if low > 0:
-            out[*target, :low] = fill
+            moves.fill(out[*target, :low], fill)
         if high < size:
-            out[*target, high:] = fill
+            moves.fill(out[*target, high:], fill)
         source.append(slice(start + low, start + high) if high > low else slice(0))
         target.append(slice(low, high))
-    out[*target] = x[*source]
+    moves.assign(out[*target], x[*source])
     return out
 
 
@@ -43,17 +43,12 @@ def column_sums(x: np.ndarray) -> np.ndarray:
     partial_sums = []
 
     def some_rows(start: int, stop: int) -> Call:
-        sums = np.zeros(width)
+        sums = moves.zeros(width, np.float64)
         partial_sums.append(sums)
         return data[start * width : stop * width], stop - start, sums
 
     fork(_add_rows, some_rows, math.prod(x.shape[:-1]), x.nbytes / BYTES_PER_NANOSECOND / 4)
-    return added_up(partial_sums).astype(x.dtype)
-
-
-def added_up(partial_sums: Sequence[np.ndarray]) -> np.ndarray:
-    """The total of what the threads have summed apart. A single part is returned as it is."""
-    return sum(partial_sums[1:], start=partial_sums[0])
+    return moves.copied(moves.added_up(partial_sums), x.dtype)
 
 
 def transposed(x: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory, moves, threads
 from graphport.runtime.kernels.compiler import (
     VECTOR_REGISTERS,
     Floats,
@@ -107,7 +107,7 @@ def matmul(
     if not a.dtype == b.dtype == out.dtype:
         raise ValueError(f"cannot multiply {a.dtype} by {b.dtype} into {out.dtype}")
     if b.itemsize not in b.strides[-2:]:
-        b = b.copy()
+        b = moves.copied(b)
     product(stacked(a, stack), stacked(b, stack), stacked(out, stack), bias=bias, accumulate=accumulate, relu=relu)
     return out
 
@@ -161,7 +161,7 @@ def product(
     def some_terms(start: int, stop: int) -> Call:
         sums = c.data
         if start:
-            sums = memory.zeros(len(c.data), dtype)
+            sums = moves.zeros(len(c.data), dtype)
             partial_sums.append(sums)
         return call(a.columns_in(start, stop), b.rows_in(start, stop), c._replace(data=sums))
 
@@ -175,8 +175,7 @@ def product(
         fork(_multiply_stacks, some_matrices, count, nanoseconds)
     elif depth > 4 * max(height, width) and is_plain_sum and takes_one_round:
         fork(_multiply_stacks, some_terms, depth, nanoseconds)
-        for sums in partial_sums:
-            np.add(c.data, sums, out=c.data)
+        moves.added_up([c.data, *partial_sums])
     elif width > height:
         fork(_multiply_stacks, some_columns, width, nanoseconds, multiple=PANEL_VECTORS * size)
     else:

@@ -18,6 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from graphport.runtime.kernels import recorder
+
 ALIGNMENT = 64
 POOLED_FROM = 1 << 15  # bytes; malloc recycles smaller blocks well by itself
 POOL_LIMIT = 1 << 29  # the most bytes that are kept idle
@@ -109,6 +111,13 @@ _pool = Pool()
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Like `np.empty`."""
+    array = _empty(shape, dtype)
+    if listener := recorder.current():
+        listener.allocated(array)
+    return array
+
+
+def _empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     count = shape if isinstance(shape, int) else math.prod(shape)
     size = count * np.dtype(dtype).itemsize
     if not POOLED_FROM <= size <= POOL_LIMIT:
@@ -136,16 +145,6 @@ def workspace(count: int, dtype: DTypeLike) -> np.ndarray:
     return empty(max(count, POOLED_FROM), dtype)
 
 
-def zeros(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    return clear(empty(shape, dtype))
-
-
-def clear(array: np.ndarray) -> np.ndarray:
-    """Fill a contiguous array with zeros. As bytes, because NumPy then uses memset."""
-    array.reshape(-1, copy=False).view(np.uint8).fill(0)
-    return array
-
-
 def flat(array: np.ndarray) -> np.ndarray:
     """The elements in C order as a 1-D array, copied only if they do not lie that way."""
     flags = array.flags
@@ -157,10 +156,12 @@ def flat(array: np.ndarray) -> np.ndarray:
 
 
 def span(array: np.ndarray) -> np.ndarray:
-    """The memory from the first element to the last of an array without negative strides, as a 1-D array.
+    """The memory from an array's lowest element to its highest, as a 1-D array.
 
     It is marked writable even if the array is not, or Numba would compile each kernel again for read-only inputs.
     """
+    if min(array.strides, default=0) < 0:
+        array = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides)) // array.itemsize
     length = last + 1 if array.size else 0
     interface = array.__array_interface__

@@ -9,7 +9,7 @@ from typing import Unpack
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves, recorder
 from graphport.runtime.kernels.compiler import (
     Floats,
     Memory,
@@ -23,6 +23,7 @@ from graphport.runtime.kernels.compiler import (
     when,
 )
 from graphport.runtime.kernels.conv import conv_forward, input_gradient
+from graphport.runtime.kernels.forking import Mailbox, call_alone, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.sliding import Movement, Piece, Sliding
 from graphport.runtime.kernels.vector import lanes, load, maximum, store, vector_of, where
@@ -36,7 +37,7 @@ def max_pool(x: np.ndarray, *, kernel: Sequence[int], **movement: Unpack[Movemen
 
     def pool(piece: Piece) -> None:
         padded = piece.padded(x, -np.inf)
-        _largest(memory.flat(padded), memory.flat(y[piece.output]), *piece.sliding.tables(padded))
+        call_alone(_largest, memory.flat(padded), memory.flat(y[piece.output]), *piece.sliding.tables(padded))
 
     sliding.for_outputs(pool, len(x), channels, x.nbytes / BYTES_PER_NANOSECOND)
     return y
@@ -54,7 +55,9 @@ def max_pool_backward(
 
     def route(piece: Piece, target: np.ndarray, add: bool) -> None:
         padded = memory.flat(piece.padded(x, -np.inf))
-        _route(padded, memory.flat(g[piece.output]), memory.flat(target), *piece.sliding.tables(target), add)
+        call_alone(
+            _route, padded, memory.flat(g[piece.output]), memory.flat(target), *piece.sliding.tables(target), add
+        )
 
     sliding.for_inputs(route, dx, channels, 2 * x.nbytes / BYTES_PER_NANOSECOND)
     return dx
@@ -65,7 +68,7 @@ def average_pool(
 ) -> np.ndarray:
     y = conv_forward(x, _box_filter(kernel, x.shape[-1], x.dtype), **movement)
     if any(movement["pads"]) and not count_include_pad:
-        y /= _coverage(x.shape, x.dtype, kernel, movement)
+        moves.combine(np.divide, y, _coverage(x.shape, x.dtype, kernel, movement))
     return y
 
 
@@ -79,17 +82,18 @@ def average_pool_backward(
 ) -> np.ndarray:
     """The gradient of an input of this shape."""
     if any(movement["pads"]) and not count_include_pad:
-        g = g / _coverage(shape, g.dtype, kernel, movement)
+        g = moves.combine(np.divide, moves.copied(g), _coverage(shape, g.dtype, kernel, movement))
     return input_gradient(shape, _box_filter(kernel, shape[-1], g.dtype), g, **movement)
 
 
 def _box_filter(kernel: Sequence[int], channels: int, dtype: np.dtype) -> np.ndarray:
-    return np.full((*kernel, 1, channels), 1 / math.prod(kernel), dtype)
+    return recorder.constant(np.full((*kernel, 1, channels), 1 / math.prod(kernel), dtype))
 
 
 def _coverage(shape: Sequence[int], dtype: np.dtype, kernel: Sequence[int], movement: Movement) -> np.ndarray:
     """The share of each window that lies on the image."""
-    return conv_forward(np.ones((1, *shape[1:-1], 1), dtype), _box_filter(kernel, 1, dtype), **movement)
+    image = recorder.constant(np.ones((1, *shape[1:-1], 1), dtype))
+    return conv_forward(image, _box_filter(kernel, 1, dtype), **movement)
 
 
 @primitive(vector_of)
@@ -102,14 +106,18 @@ def _window_maximum(x: Memory, corner: Scalar, taps: Memory, count: Scalar) -> R
 
 
 @compiled
-def _largest(x: Floats, y: Floats, pixels: Offsets, taps: Offsets, channels: int) -> None:
+def _largest(mailbox: Mailbox, x: Floats, y: Floats, pixels: Offsets, taps: Offsets, channels: int) -> None:
+    offer(mailbox)
     for i in range(len(pixels)):
         for c in range(0, channels, lanes(x)):
             store(y, i * channels + c, _window_maximum(x, pixels[i] + c, taps, channels - c), channels - c)
 
 
 @compiled
-def _route(x: Floats, g: Floats, dx: Floats, pixels: Offsets, taps: Offsets, channels: int, add: bool) -> None:
+def _route(
+    mailbox: Mailbox, x: Floats, g: Floats, dx: Floats, pixels: Offsets, taps: Offsets, channels: int, add: bool
+) -> None:
+    offer(mailbox)
     for i in range(len(pixels)):
         for c in range(0, channels, lanes(x)):
             _route_window(x, pixels[i] + c, taps, load(g, i * channels + c, channels - c), dx, channels - c, add)

@@ -29,5 +29,4 @@ def quick_power(x: Register, exponent: Scalar) -> Register:
 
 def _fit(function: Callable[[np.ndarray], np.ndarray], low: float, high: float, degree: int) -> list[float]:
     series = np.polynomial.Chebyshev.interpolate(function, degree, [low, high])
-    coefficients: list[float] = series.convert(kind=np.polynomial.Polynomial).coef.tolist()
-    return coefficients
+    return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, Native, Offsets, Register, compiled
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
-from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS, added_up
+from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.vector import (
     add_widened,
@@ -47,7 +47,7 @@ def layer_norm(
     """Normalizes over the last axes. The gain's shape says which, so ONNX's `axis` is implied."""
     y = memory.empty(x.shape, x.dtype)
     gains = _parameter(gain, x)
-    biases = np.zeros_like(gains) if bias is None else _parameter(bias.reshape(gain.shape), x)
+    biases = moves.zeros(gain.size, x.dtype) if bias is None else _parameter(bias.reshape(gain.shape), x)
     _for_rows(normalize_rows, gain.size, [x, y], lambda: (gains, biases, epsilon))
     return y
 
@@ -60,13 +60,13 @@ def layer_norm_bp(x: np.ndarray, gain: np.ndarray, *others: np.ndarray | None, e
     partial_sums = []
 
     def further_arguments() -> Call:
-        recent = np.zeros(2 * gain.size, x.dtype)
-        sums = np.zeros(2 * gain.size)
+        recent = moves.zeros(2 * gain.size, x.dtype)
+        sums = moves.zeros(2 * gain.size, np.float64)
         partial_sums.append(sums)
         return gains, epsilon, recent, sums
 
     _for_rows(_normalize_backward, gain.size, [x, g, dx], further_arguments)
-    sums = added_up(partial_sums).astype(x.dtype).reshape(2, *gain.shape)
+    sums = moves.copied(moves.added_up(partial_sums), x.dtype).reshape(2, *gain.shape)
     return [dx, *sums[: 1 + len(bias)]]
 
 

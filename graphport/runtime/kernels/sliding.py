@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory, moves, threads
 from graphport.runtime.kernels.compiler import Offsets
 from graphport.runtime.kernels.layout import window
 from graphport.runtime.kernels.matmul import SHARED_TABLE, Sizes, offsets
@@ -127,8 +127,7 @@ class Sliding:
                 task(pieces[index], share, index > start)
             return share
 
-        for share in threads.split(some_pieces, len(pieces), nanoseconds)[1:]:
-            total += share
+        moves.added_up(threads.split(some_pieces, len(pieces), nanoseconds))
 
     def for_inputs(
         self, task: Callable[[Piece, np.ndarray, bool], None], dx: np.ndarray, channels: int, nanoseconds: float
@@ -145,7 +144,7 @@ class Sliding:
                 shape = (len(target), *sliding.padded_size, dx.shape[-1])
                 padded = memory.empty(shape, dx.dtype) if sliding.is_padded else target
                 if not sliding.partitions:
-                    memory.clear(padded)
+                    moves.fill(padded, 0)
                 with threads.limit(1):
                     task(piece, padded, not sliding.partitions)
                 if sliding.is_padded:

@@ -28,9 +28,10 @@ class Stages:
         self._starts = np.array([0, *accumulate(sum(map(len, task)) for task in tasks)], np.intp)
         self._threads = thread_count
 
-    def play(self) -> None:
+    def play(self, words: np.ndarray | None = None) -> None:
+        """`words` may be a copy of `self.words` with other addresses in it."""
         counters = np.zeros((1 + self._threads) * _LINE, np.intp)
-        arguments = self.words, self._starts, counters, self._threads
+        arguments = self.words if words is None else words, self._starts, counters, self._threads
         with threads.limit(self._threads):
             while counters[_FINISHED] < len(self._starts) - 1:
                 fork(_play, lambda thread, _: (*arguments, thread), self._threads, threads.ROUND)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory, moves, threads
 
 _NUMPY_BELOW = 1 << 14  # elements
 
@@ -24,7 +25,7 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     if x.flags.c_contiguous:
         return x
     if x.size < _NUMPY_BELOW or x.dtype not in (np.float32, np.float64):
-        return x.copy()
+        return moves.copied(x) if x.dtype.kind in "bf" else x.copy()
     from graphport.runtime.kernels import layout  # which loads Numba
 
     matrices = _as_transposed_matrices(x)
@@ -32,7 +33,7 @@ def contiguous(x: np.ndarray) -> np.ndarray:
         return layout.transposed(matrices, *matrices.shape).reshape(x.shape)
     out = memory.empty(x.shape, x.dtype)
     nanoseconds = 2 * x.nbytes / layout.BYTES_PER_NANOSECOND
-    threads.split(lambda start, stop: np.copyto(out[start:stop], x[start:stop]), len(x), nanoseconds)
+    threads.split(lambda start, stop: moves.assign(out[start:stop], x[start:stop]), len(x), nanoseconds)
     return out
 
 
@@ -53,10 +54,10 @@ def _as_transposed_matrices(x: np.ndarray) -> np.ndarray | None:
     return in_memory.reshape(math.prod(shape[:first]), math.prod(shape[first:cut]), math.prod(shape[cut:]))
 
 
-def empty_like(x: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def empty_like(x: np.ndarray, shape: Sequence[int], dtype: DTypeLike | None = None) -> np.ndarray:
     """An array of another shape whose axes lie in the same order."""
     order = memory_order(x)
-    return memory.empty([shape[axis] for axis in order], x.dtype).transpose(inverse(order))
+    return memory.empty([shape[axis] for axis in order], x.dtype if dtype is None else dtype).transpose(inverse(order))
 
 
 def reshaped(x: np.ndarray, shape: Sequence[int]) -> np.ndarray:

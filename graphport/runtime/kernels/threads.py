@@ -19,6 +19,7 @@ from typing import TypeVar
 import numpy as np
 
 from graphport import cores
+from graphport.runtime.kernels import recorder
 
 Result = TypeVar("Result")
 Bounds = tuple[int, int]
@@ -92,6 +93,8 @@ def _in_parallel(task: Callable[[int, int], Result], parts: list[Bounds]) -> lis
         with limit(1):
             return task(*bounds)
 
+    if listener := recorder.current():
+        return [alone(parts[number]) for number in listener.in_parallel(len(parts))]
     job = _Job()
 
     def on_worker(bounds: Bounds) -> Result:

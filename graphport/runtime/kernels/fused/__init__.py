@@ -11,19 +11,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphport.runtime.fusion import Program, Result
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves, recorder
 from graphport.runtime.kernels.forking import Call, fork
 from graphport.runtime.kernels.fused.assembler import Assembler
 from graphport.runtime.kernels.fused.interpreter import BLOCK, FIELDS, interpret
-from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, added_up
+from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.matmul import Sizes
-from graphport.runtime.kernels.strided import contiguous, dense_steps, inverse, memory_order, merged_axes
+from graphport.runtime.kernels.native_moves import addresses_of
+from graphport.runtime.kernels.strided import contiguous, dense_steps, empty_like, inverse, memory_order, merged_axes
 
 _KEPT_LAYOUTS = 8
 _OPERATIONS_PER_NANOSECOND = 40
 _FLOATS = np.empty(0, np.float32)
 _DOUBLES = np.empty(0, np.float64)
-_BLOCK_BYTES = BLOCK * _FLOATS.itemsize
 
 
 class Loop:
@@ -35,9 +35,9 @@ class Loop:
         self._layouts: dict[tuple[tuple[Sizes, Sizes], ...], _Layout] = {}  # by the arrays' shapes and strides
 
     def __call__(self, given: Sequence[np.ndarray]) -> list[np.ndarray]:
-        arrays = [array.astype(np.float32, copy=False) for array in given]
+        arrays = [_as_floats(array) for array in given]
         key = tuple((array.shape, array.strides) for array in arrays)
-        arrays += self._constants
+        arrays += map(recorder.constant, self._constants)
         layout = self._layouts.get(key)
         if layout is None:
             if len(self._layouts) >= _KEPT_LAYOUTS:
@@ -86,28 +86,26 @@ class _Layout:
         def some_blocks(start: int, stop: int) -> Call:
             for result, shape, own in zip(self._results, self._result_shapes, parts):
                 if result.axes is not None:
-                    own.append(memory.zeros(shape, np.float64))
+                    own.append(moves.zeros(shape, np.float64))
                 elif not own:
                     own.append(memory.empty(shape, np.float32))
             scratch = memory.workspace(self._scratch_blocks * BLOCK, np.float32)
             scratches.append(scratch)  # the call holds only its address
-            addresses = [array.ctypes.data for array in arrays]
-            addresses += [own[-1].ctypes.data for own in parts]
-            base = scratch.ctypes.data
-            addresses += range(base, base + self._scratch_blocks * _BLOCK_BYTES, _BLOCK_BYTES)
-            return self._code, np.array(addresses, np.intp), start, stop, _FLOATS, _DOUBLES
+            slots = [*arrays, *(own[-1] for own in parts), scratch]
+            return self._code, addresses_of(slots), len(slots) - 1, start, stop, _FLOATS, _DOUBLES
 
         fork(interpret, some_blocks, self._blocks, self._nanoseconds)
         return [self._finished(result, own) for result, own in zip(self._results, parts)]
 
     def _finished(self, result: Result, parts: list[np.ndarray]) -> np.ndarray:
         if result.axes is None:
-            out = parts[0].transpose(self._original_order)
-            return np.asarray(out != 0) if result.truth else out
-        total = added_up(parts)
+            out = moves.copied(parts[0], bool) if result.truth else parts[0]
+            return out.transpose(self._original_order)
+        total = moves.added_up(parts)
         if result.mean:
-            total = total / math.prod(self._shape[axis] for axis in result.axes)
-        out = np.asarray(total, np.float32).transpose(self._original_order)
+            count = math.prod(self._shape[axis] for axis in result.axes)
+            moves.combine(np.divide, total, moves.number(count, np.float64))
+        out = moves.copied(total, np.float32).transpose(self._original_order)
         return out if result.keepdims else out.squeeze(result.axes)
 
     def _shape_of(self, result: Result) -> Sizes:
@@ -117,6 +115,10 @@ class _Layout:
     def _in_order(self, array: np.ndarray) -> np.ndarray:
         missing_axes = (None,) * (len(self._shape) - array.ndim)
         return array[*missing_axes, ...].transpose(self._order)
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype == np.float32 else moves.assign(empty_like(array, array.shape, np.float32), array)
 
 
 def _loop_order(arrays: Sequence[np.ndarray], shape: Sizes) -> list[int]:

@@ -41,6 +41,7 @@ from graphport.runtime.kernels.vector import (
 
 BLOCK = 1024  # elements
 CACHE_LINE = 16  # elements
+_BLOCK_BYTES = 4 * BLOCK
 
 
 def _number(truth: Register, like: Register) -> Register:
@@ -94,9 +95,19 @@ class Code(NamedTuple):
 
 @compiled
 def interpret(
-    mailbox: Mailbox, code: Code, addresses: Offsets, first: int, last: int, floats: Floats, doubles: Floats
+    mailbox: Mailbox,
+    code: Code,
+    addresses: Offsets,
+    scratch: int,
+    first: int,
+    last: int,
+    floats: Floats,
+    doubles: Floats,
 ) -> None:
-    """Run some blocks, each of whole rows or of part of one. The last two arrays only lend their types."""
+    """Run some blocks, each of whole rows or of part of one. The last two arrays only lend their types.
+
+    The slots from number `scratch` on lie end to end, so only the first of them has an address.
+    """
     offer(mailbox)
     instructions, sizes, advances, masks, row_offsets, rows, width = code
     for block in range(first, last):
@@ -113,30 +124,30 @@ def interpret(
             a = instructions[at + 2]
             b = instructions[at + 3]
             c = instructions[at + 4]
-            source = part(_slot(floats, addresses, sizes, a), start * advances[a])
+            source = part(_slot(floats, addresses, scratch, sizes, a), start * advances[a])
             if opcode >= 0:
                 ahead = instructions[at + 5]
                 count = height * columns
                 _operate(
                     opcode, count,
-                    _slot(floats, addresses, sizes, ahead), (start + count) * advances[ahead],
-                    part(_slot(floats, addresses, sizes, target), start * advances[target]),
+                    _slot(floats, addresses, scratch, sizes, ahead), (start + count) * advances[ahead],
+                    part(_slot(floats, addresses, scratch, sizes, target), start * advances[target]),
                     source, masks[a],
-                    part(_slot(floats, addresses, sizes, b), start * advances[b]), masks[b],
-                    part(_slot(floats, addresses, sizes, c), start * advances[c]), masks[c],
+                    part(_slot(floats, addresses, scratch, sizes, b), start * advances[b]), masks[b],
+                    part(_slot(floats, addresses, scratch, sizes, c), start * advances[c]), masks[c],
                 )  # fmt: skip
                 continue
             starts = part(row_offsets, 0, 0) if b == SAME_ROWS else part(row_offsets, b + top, height)
             step = c
             if opcode == SUM:
-                sums = part(_slot(doubles, addresses, sizes, target), left * step)
+                sums = part(_slot(doubles, addresses, scratch, sizes, target), left * step)
                 _sum(source, masks[a], sums, starts, step, height, columns)
                 continue
             is_one_number = masks[target] == 0
             is_there_already = block > first and len(starts) == 0 and (blocks_in_row == 1 or is_one_number)
             if is_there_already:
                 continue
-            into = _slot(floats, addresses, sizes, target)
+            into = _slot(floats, addresses, scratch, sizes, target)
             if is_one_number:
                 _gather(source, starts, 0, into, 1, WIDE * lanes(floats))
             else:
@@ -144,8 +155,9 @@ def interpret(
 
 
 @primitive(like_first)
-def _slot(like: Memory, addresses: Memory, sizes: Memory, slot: Scalar) -> Memory:
-    pointer = like.builder.inttoptr(addresses[slot].code, like.pointer(0, 0).type)
+def _slot(like: Memory, addresses: Memory, scratch: Scalar, sizes: Memory, slot: Scalar) -> Memory:
+    address = addresses[minimum(slot, scratch)] + maximum(slot - scratch, 0) * _BLOCK_BYTES
+    pointer = like.builder.inttoptr(address.code, like.pointer(0, 0).type)
     return like.at(pointer, sizes[slot])
 
 

@@ -5,7 +5,7 @@ If the reset gate comes late, that is the recurrent sum which it scales. Otherwi
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, compiled
 from graphport.runtime.kernels.forking import Mailbox, offer
 from graphport.runtime.kernels.functions import sigmoid, tanh
@@ -46,7 +46,7 @@ def gru_cells_bp(
     hidden = r.shape[1]
     dgiven = memory.empty((*y.shape[:2], 3 * hidden), h.dtype)
     dproducts = memory.empty(y.shape, h.dtype)
-    dh = dh.copy()
+    dh = moves.copied(dh)
     dkept = memory.empty(h.shape, h.dtype)
     weights = [r[: 2 * hidden], r[2 * hidden :]]
     over_samples(_backward, dgiven, valid, weights, [gates, h, y, dy, dproducts, dkept, dh], resets_late)

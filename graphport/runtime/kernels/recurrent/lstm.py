@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, compiled
 from graphport.runtime.kernels.forking import Mailbox, offer
 from graphport.runtime.kernels.functions import sigmoid, tanh
@@ -36,8 +36,8 @@ def lstm_cells_bp(
     dy: np.ndarray, dh: np.ndarray, dc: np.ndarray, valid: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
     dgiven = memory.empty(gates.shape, h.dtype)
-    dh = dh.copy()
-    dc = dc.copy()
+    dh = moves.copied(dh)
+    dc = moves.copied(dc)
     over_samples(_backward, gates, valid, [r], [c, cells, dy, dgiven, dh, dc])
     return dgiven, weight_gradient(dgiven, h, y, out=memory.empty(r.shape, r.dtype)), dh, dc
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, compiled
 from graphport.runtime.kernels.forking import Mailbox, offer
 from graphport.runtime.kernels.functions import tanh
@@ -33,7 +33,7 @@ def rnn_cells_bp(
     *, relu: bool,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
     dgiven = memory.empty(y.shape, h.dtype)
-    dh = dh.copy()
+    dh = moves.copied(dh)
     over_samples(_backward, y, valid, [r], [dy, dgiven, dh], relu)
     return dgiven, weight_gradient(dgiven, h, y, out=memory.empty(r.shape, r.dtype)), dh
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from graphport.runtime.kernels import memory
+from graphport.runtime.kernels import memory, moves, recorder
 from graphport.runtime.kernels.compiler import (
     Floats,
     Memory,
@@ -18,7 +18,7 @@ from graphport.runtime.kernels.compiler import (
     like_first,
     primitive,
 )
-from graphport.runtime.kernels.forking import Call, fork
+from graphport.runtime.kernels.forking import Call, Mailbox, call_alone, fork, offer
 from graphport.runtime.kernels.matmul import (
     FLOPS_PER_NANOSECOND,
     matmul,
@@ -66,7 +66,7 @@ def over_samples(
     if not (hidden and batch):
         return
     arrays = [memory.flat(contiguous(tensor)) for tensor in (gates, *tensors)]
-    is_valid = np.ones(steps * batch, bool) if valid is None else memory.flat(valid)
+    is_valid = recorder.constant(np.ones(steps * batch, bool)) if valid is None else memory.flat(contiguous(valid))
     state_rows = offsets((batch,), (hidden,))
     gate_rows = offsets((batch,), (width,))
     matrices = [_packed(matrix) for matrix in weights]
@@ -80,7 +80,7 @@ def over_samples(
 
 
 def last_state(first: np.ndarray, series: np.ndarray) -> np.ndarray:
-    return (series[-1] if len(series) else first).copy()
+    return moves.copied(series[-1] if len(series) else first)
 
 
 def weight_gradient(dsums: np.ndarray, h: np.ndarray, y: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -100,10 +100,16 @@ def _packed(weights: np.ndarray) -> Packed:
     depth, width = weights.shape
     panels = memory.workspace(packed_size(weights.dtype, depth, width), weights.dtype)
     if weights.T.flags.c_contiguous:
-        pack(memory.flat(weights.T), 1, depth, depth, width, panels)
+        call_alone(_pack, memory.flat(weights.T), 1, depth, depth, width, panels)
     else:
-        pack(memory.flat(contiguous(weights)), width, 1, depth, width, panels)
+        call_alone(_pack, memory.flat(contiguous(weights)), width, 1, depth, width, panels)
     return Packed(panels, offsets((depth,), (1,)), width)
+
+
+@compiled
+def _pack(mailbox: Mailbox, b: Floats, row_step: int, column_step: int, depth: int, width: int, panels: Floats) -> None:
+    offer(mailbox)
+    pack(b, row_step, column_step, depth, width, panels)
 
 
 @compiled

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphport.runtime.kernels import memory, threads
+from graphport.runtime.kernels import memory, moves, threads
 from graphport.runtime.kernels.forking import Call, fork
+from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.winograd.descent import Share, Taps, Tensors, each_block
 from graphport.runtime.kernels.winograd.plan import TAPS, Plan, cost, plan_for
 
@@ -81,7 +82,9 @@ class _Job:
             self._result_in_blocks = memory.empty(result.size, result.dtype)
         if bias is not None:  # repeated, so that each block has a whole line of it
             pixels_in_line = math.prod(result.shape[2:-1])
-            self._bias = bias.reshape(self._output_blocks, 1, -1).repeat(pixels_in_line, axis=1).ravel()
+            by_block = bias.reshape(self._output_blocks, 1, -1)
+            lines = memory.empty((self._output_blocks, pixels_in_line, by_block.shape[-1]), bias.dtype)
+            self._bias = moves.assign(lines, by_block).ravel()
         self._relu = relu
 
     def correlate_into(self, dw: np.ndarray, partner: np.ndarray) -> None:
@@ -96,11 +99,10 @@ class _Job:
             poisons = fork(each_block, self._some_blocks, blocks, plan.nanoseconds)
         else:
             poisons = fork(each_block, self._some_tiles, plan.slabs, plan.nanoseconds)
-        for partial in self._partial_dws:
-            self._dw += partial
+        moves.added_up([self._dw, *self._partial_dws])
         if self._result_in_blocks is not self._result:
             by_block = self._result_in_blocks.reshape(blocks, -1, plan.outputs)
-            self._result.reshape(-1, blocks, plan.outputs)[...] = by_block.swapaxes(0, 1)
+            moves.assign(self._result.reshape(-1, blocks, plan.outputs), by_block.swapaxes(0, 1))
         return sum(poisons) == 0
 
     def _some_blocks(self, start: int, stop: int) -> Call:
@@ -122,4 +124,4 @@ class _Job:
 
 def _in_blocks(array: np.ndarray, channels: int) -> np.ndarray:
     """The whole of each block of channels, one after another."""
-    return memory.flat(array.reshape(-1, array.shape[-1] // channels, channels).swapaxes(0, 1))
+    return memory.flat(contiguous(array.reshape(-1, array.shape[-1] // channels, channels).swapaxes(0, 1)))
