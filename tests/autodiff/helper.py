@@ -50,6 +50,11 @@ def exactly(numbers):
     return Varied(np.array(numbers, np.float64))
 
 
+def of_vector(function, size="n", dtype="float32"):
+    with gp.GraphBuilder() as builder:
+        return builder.build({"y": function(builder.input("x", dtype, [size]))})
+
+
 def build(case, rng, dynamic):
     """The graph, with all float results flattened into the output "y"; its feeds; and the names that vary."""
     feeds, varied, arguments = {}, [], []

@@ -16,13 +16,9 @@ from graphport.maths import arithmetic, special
 from graphport.maths.complex import complex_of, real
 from graphport.maths.nd4j import rational_tanh
 from graphport.schemas.nd4j import stop_gradient
+from tests.autodiff.helper import of_vector
 
 X = np.float32([0.5, -1, 2])
-
-
-def of_vector(function, size="n", dtype="float32"):
-    with gp.GraphBuilder() as builder:
-        return builder.build({"y": function(builder.input("x", dtype, [size]))})
 
 
 def slopes(graph, x, of=None):

@@ -9,16 +9,11 @@ import graphport as gp
 from graphport.autodiff import differentiable_ops
 from graphport.ir import cond, loop, op
 from graphport.schemas import nd4j
-from tests.autodiff.helper import build, check_differences
+from tests.autodiff.helper import build, check_differences, of_vector
 from tests.autodiff.rows import ROWS
 from tests.models import model, perceptron
 
 X = np.float32([0.5, -1, 2])
-
-
-def of_vector(function):
-    with gp.GraphBuilder() as builder:
-        return builder.build({"y": function(builder.input("x", "float32", ["n"]))})
 
 
 def ops(graph):
