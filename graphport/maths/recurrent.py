@@ -13,7 +13,7 @@ from graphport.errors import InvalidModel
 from graphport.ir import Iteration, Tensor, full, loop, op, stack, where
 from graphport.maths.axes import within_lengths
 from graphport.maths.cells import Activation, split_gates
-from graphport.maths.lstm import gru_cells, lstm_cells, rnn_cells
+from graphport.maths.fused_cells import gru_cells, lstm_cells, rnn_cells
 
 
 class Options(TypedDict, total=False):

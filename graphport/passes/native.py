@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Graph, Tensor, concat, dims, op, values
+from graphport.ir import Graph, Tensor, arange, concat, dims, op, values, vector
 from graphport.ir.own import own
 from graphport.ir.rewrite import Results, Rewriter, attributes_of, call, inputs_of
 from graphport.ir.rules import RuleFunction
@@ -30,7 +30,7 @@ from graphport.passes.patterns import (
     source_of,
 )
 from graphport.passes.simplify import idle_dropout
-from graphport.schemas.layers import CONVOLUTION_BP, dot_product_attention, scatter_add
+from graphport.schemas.layers import CONVOLUTION_BP, dot_product_attention, resample_axis, scatter_add
 
 _FUSED_LAYERS: dict[str, RuleFunction] = {
     "LSTM": recurrent.fused_lstm,
@@ -108,6 +108,56 @@ def _scaled_filters(
     slope = scale * (1 / op.Sqrt(variance + epsilon))
     shift = bias + slope * (-mean if b is None else b - mean)
     return op.Conv(image, w * slope.unsqueeze(range(1, w.rank)), shift, **producer_attributes(x))
+
+
+@_cheap_gradient.on("Resize")
+def _axis_by_axis(
+    y: Tensor,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+) -> Tensor | None:
+    """Resizing the numbers 0, 1, 2... tells where each new pixel lies among the old ones, whatever the convention."""
+    attributes = producer_attributes(y)
+    mode = attributes.get("mode", "nearest")
+    is_plain = (
+        mode in ("nearest", "linear")
+        and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+        and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and not attributes.get("antialias")
+    )
+    if not is_plain:
+        return None
+    is_scaled = sizes is None or sizes.shape == (0,)
+    factors = numbers(scales) if is_scaled else None
+    if is_scaled and factors is None:
+        return None
+    axes = [axis % x.rank for axis in attributes.pop("axes", range(x.rank))]
+    resized = x
+    for number, axis in reversed(list(enumerate(axes))):
+        if x.shape[axis] == y.shape[axis] if factors is None else factors[number] == 1:
+            continue
+        old = x.dim(axis)
+        ramp = arange(old).astype(np.float32)[None]
+        # The row is doubled, or onnxruntime would simply copy one whose length happens to stay the same.
+        if factors is None:
+            assert sizes is not None
+            places = op.Resize(ramp, None, None, vector(2, sizes[number]), **attributes)
+        else:
+            places = op.Resize(ramp, None, np.array([2, factors[number]], np.float32), **attributes)
+        places = places[0].reshape(-1, 1).assume([y.shape[axis], 1])
+        resized = resample_axis(resized, *_taps(places, old, mode), axis=axis)
+    return None if resized is x else resized.assume(y.shape)
+
+
+def _taps(places: Tensor, size: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """The pixels around each place in a column, and their weights."""
+    if mode == "nearest":
+        return places.astype(np.int64), places * 0 + 1
+    below = op.Floor(places)
+    pixels = op.Min(concat([below, op.Ceil(places)], 1).astype(np.int64), size - 1)
+    return pixels, concat([1 - (places - below), places - below], 1)
 
 
 @_cheap_gradient.on("MatMul")

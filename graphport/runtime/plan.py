@@ -26,6 +26,7 @@ class Step:
     run: Run
     engine: Engine
     reads_values: bool = True  # and not only shapes
+    is_random: bool = False
     release: list[str] = field(default_factory=list)  # what no later step needs
 
 

@@ -89,7 +89,8 @@ class Planner:
             run = self._single(engine, first, handed_on)
         self._keep_constants(inputs)
         reads_values = engine is not Engine.NUMPY or first.op_type not in ("Shape", "Size")
-        return Step(f"{label} {first.name}", _names(inputs), _names(outputs), run, engine, reads_values)
+        is_random = any(map(values.is_random, nodes))
+        return Step(f"{label} {first.name}", _names(inputs), _names(outputs), run, engine, reads_values, is_random)
 
     def _single(self, engine: Engine, node: ir.Node, handed_on: Container[ir.Value]) -> Run:
         """For an engine that takes all that one node reads, in order, and gives all of its outputs."""

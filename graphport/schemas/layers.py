@@ -10,6 +10,7 @@ from graphport.ir.own import OwnOp
 from graphport.maths import pooling
 from graphport.maths.normalization import standardized, standardized_gradient
 from graphport.maths.operands import require_floats, require_shape
+from graphport.maths.resize import Taps
 from graphport.maths.windows import Window, sizes
 from graphport.schemas import nd4j
 from graphport.schemas.arguments import LAYOUTS, Geometry, Padding, bias_and_gradient, integers
@@ -137,6 +138,31 @@ def scatter_add(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     require_floats(x=x, updates=updates)
     require_shape("updates", updates, (*indices.shape, *x.shape[1:]))
     return op.ScatterND(x, indices.unsqueeze(-1), updates, reduction="add")
+
+
+@own_op()
+def resample_axis(x: Tensor, pixels: Tensor, weights: Tensor, *, axis: int) -> Tensor:
+    """Along the axis, new pixel i is the sum of the old `pixels[i]` times `weights[i]`."""
+    _require_taps(x, pixels, weights, axis)
+    return Taps(pixels, weights).forward(x, axis)
+
+
+@own_op(backprop=True)
+def resample_axis_bp(x: Tensor, pixels: Tensor, weights: Tensor, g: Tensor, *, axis: int) -> Tensor:
+    """The gradient of `resample_axis` for x."""
+    require_floats(x=x, g=g)
+    require_shape("g", g, resample_axis.body(x, pixels, weights, axis=axis).shape)
+    shares = g.moveaxis(axis, 0).unsqueeze(1) * weights.unsqueeze(range(2, g.rank + 1))
+    blank = full(x.moveaxis(axis, 0).dims(), 0, x.dtype)
+    return scatter_add.body(blank, pixels, shares).moveaxis(0, axis).assume(x.shape)
+
+
+def _require_taps(x: Tensor, pixels: Tensor, weights: Tensor, axis: int) -> None:
+    require_floats(x=x, weights=weights)
+    require_shape("pixels", pixels, ("size", "taps"))
+    require_shape("weights", weights, pixels.shape)
+    if not 0 <= axis < x.rank:
+        raise InvalidInput(f"axis must be from 0 to {x.rank - 1}, not {axis}")
 
 
 def _attention_weights(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:

@@ -6,6 +6,7 @@ from graphport.ir import op
 from graphport.maths import special
 from graphport.maths.recurrent import fused_gru, fused_lstm, fused_rnn
 from graphport.schemas import layers, nd4j
+from graphport.schemas.layers import resample_axis
 from tests.autodiff.helper import Fed, between, exactly, program, row
 
 SINGLE = np.float32  # for the ops that onnxruntime computes in no more, whatever their type
@@ -298,6 +299,7 @@ RECURRENT = [
     recurrent("LSTM", 4, bias=False),
     recurrent("LSTM", 4, 2, lengths=_LENGTHS, states=2),
     program("lstm_cells", fused_lstm, (4, 3, 2), (1, 12, 2), (1, 12, 3), (1, 24), _LENGTHS, (1, 3, 3), (1, 3, 3)),
+    program("resample_axis", lambda x, w: resample_axis(x, [[0, 2], [1, 1]], w, axis=1), (2, 3, 4), (2, 2)),
     program("gru_cells", fused_gru, (4, 3, 2), (1, 9, 2), (1, 9, 3), (1, 18), _LENGTHS, (1, 3, 3)),
     program("rnn_cells", fused_rnn, (4, 3, 2), (1, 3, 2), (1, 3, 3), (1, 6), _LENGTHS, (1, 3, 3)),
     recurrent("LSTM", 4, 2, lengths=_LENGTHS, states=2, more=[(2, 9)]),

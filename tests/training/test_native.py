@@ -6,7 +6,7 @@ import pytest
 import graphport as gp
 from graphport.ir import GraphBuilder, concat, op, where
 from graphport.ir.rewrite import as_list
-from graphport.maths import lstm
+from graphport.maths import fused_cells
 from graphport.runtime import fusion, replay
 from graphport.runtime.kernels import forking, threads
 from graphport.schemas import layers, nd4j
@@ -138,6 +138,14 @@ def slices(x, y):
     )
 
 
+def resampled(x, weights):
+    results = []
+    for axis in range(1, 4):
+        y = layers.resample_axis(x, [[0, 1], [3, 3], [1, 0]], weights, axis=axis)
+        results += [y, layers.resample_axis_bp(x, [[0, 1], [3, 3], [1, 0]], weights, y, axis=axis)]
+    return results
+
+
 WINDOW = {"strides": (2, 1), "padding": (1, 0, 2, 1), "dilations": (1, 2)}
 STANDARD = {
     "attention": (attention, [(2, 9, 15)] * 3),
@@ -209,6 +217,7 @@ OWN = {
         lambda *a: layers.AVERAGE_POOL_BP[3](*a, kernel=(2, 3, 2), padding="SAME", count_pads=True),
         [(2, 3, 4, 5, 3)] * 2,
     ),
+    "resample_axis_bp": (resampled, [(2, 4, 5, 600), (3, 2)]),
     "layer_norm_bp": (
         lambda x, w, g: [*layers.layer_norm_bp(x, w, w, g, epsilon=0.1), *layers.layer_norm_bp(x, w[0], g)],
         [(70, 3, 7), (3, 7), (70, 3, 7)],
@@ -231,8 +240,8 @@ def test_kernels_against_their_lowerings(rng, thread_count, name):
 @pytest.mark.parametrize(("steps", "size", "masked"), [(5, 19, False), (4, 70, True), (0, 3, False)])
 def test_lstm_kernels_against_their_lowerings(rng, thread_count, steps, size, masked):
     def function(given, r, h, c, dy, *valid):
-        y, last_h, last_c, gates, cells = lstm.lstm_cells(given, r * 0.3, h, c, *valid)
-        return y, last_h, last_c, *lstm.lstm_cells_bp(gates, r * 0.3, h, c, y, cells, dy, c, h, *valid)
+        y, last_h, last_c, gates, cells = fused_cells.lstm_cells(given, r * 0.3, h, c, *valid)
+        return y, last_h, last_c, *fused_cells.lstm_cells_bp(gates, r * 0.3, h, c, y, cells, dy, c, h, *valid)
 
     arrays = normal(rng, (steps, 7, 4 * size), (4 * size, size), (7, size), (7, size), (steps, 7, size))
     check(function, arrays + [rng.random((steps, 7, 1)) < 0.6] * masked, thread_count, ["lstm_cells", "lstm_cells_bp"])
@@ -243,10 +252,10 @@ def test_lstm_kernels_against_their_lowerings(rng, thread_count, steps, size, ma
 def test_gru_and_rnn_kernels_against_their_lowerings(rng, thread_count, steps, size, masked, variant):
     def function(given, r, bias, h, dy, *valid):
         r *= 0.2
-        y, last_h, gates = lstm.gru_cells(given, r, bias, h, *valid, resets_late=variant)
-        of_gru = y, last_h, *lstm.gru_cells_bp(gates, r, h, y, dy, h, *valid, resets_late=variant)
-        y, last_h = lstm.rnn_cells(given[..., :size], r[:size], h, *valid, relu=variant)
-        return *of_gru, y, last_h, *lstm.rnn_cells_bp(y, r[:size], h, dy, h, *valid, relu=variant)
+        y, last_h, gates = fused_cells.gru_cells(given, r, bias, h, *valid, resets_late=variant)
+        of_gru = y, last_h, *fused_cells.gru_cells_bp(gates, r, h, y, dy, h, *valid, resets_late=variant)
+        y, last_h = fused_cells.rnn_cells(given[..., :size], r[:size], h, *valid, relu=variant)
+        return *of_gru, y, last_h, *fused_cells.rnn_cells_bp(y, r[:size], h, dy, h, *valid, relu=variant)
 
     arrays = normal(rng, (steps, 7, 3 * size), (3 * size, size), (size,), (7, size), (steps, 7, size))
     arrays += [rng.random((steps, 7, 1)) < 0.6] * masked

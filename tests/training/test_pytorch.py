@@ -143,6 +143,15 @@ NETWORKS = {
         (3, 9, 8),
         (),
     ),
+    "resized": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(2, 17, 1), nn.Upsample(scale_factor=2), nn.Tanh()),
+            *(nn.Upsample(scale_factor=(1.5, 0.7), mode="bilinear"), nn.Conv2d(17, 5, 1)),
+            *(nn.Upsample((7, 9), mode="bilinear", align_corners=True), nn.Upsample((5, 11))),
+        ),
+        (2, 4, 5),
+        (5, 11),
+    ),
     "3-d": (
         lambda: nn.Sequential(
             nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2), nn.Flatten(), nn.Linear(48, 5)

@@ -102,7 +102,7 @@ def test_one_array_may_be_fed_twice_while_it_is_recorded(rng, plays):
 
 
 def test_random_ops_draw_anew(plays):
-    session = session_of(lambda x: x + op.RandomUniformLike(x), x=(50,))
+    session = session_of(lambda x: x + op.RandomUniform(shape=[50]), x=(50,))
     draws = {dict(session.stream({"x": np.zeros(50, "f")}))["y"].tobytes() for _ in range(RUNS)}
     assert plays and len(draws) == RUNS
 

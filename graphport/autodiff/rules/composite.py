@@ -9,7 +9,7 @@ from graphport.autodiff.registry import Gradients, definition, gradient
 from graphport.errors import NotDifferentiable
 from graphport.ir import Array, Tensor
 from graphport.maths import recurrent, sampling
-from graphport.maths.lstm import gru_cells_bp, lstm_cells_bp, rnn_cells_bp
+from graphport.maths.fused_cells import gru_cells_bp, lstm_cells_bp, rnn_cells_bp
 from graphport.maths.quantization import fake_quant_gradients
 from graphport.schemas import layers
 from graphport.schemas.gradients import apply_backward

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphport.autodiff.driver import pullback
 from graphport.autodiff.registry import Gradients, gradient
 from graphport.autodiff.rules.indexing import scatter_add
 from graphport.ir import Tensor, arange, constant, op, vector
+from graphport.schemas import layers
 
 Response = Callable[..., Tensor]  # resizes each row of a float32 matrix; keywords override the attributes
 
@@ -71,6 +73,15 @@ def resize(
         else:
             g = _sparsely(g, axis, x.dim(axis), response, bool(attributes.get("antialias")))
     return (g,)
+
+
+@gradient("resample_axis")
+def resample_axis(
+    g: Tensor, out: Tensor, x: Tensor, pixels: Tensor, weights: Tensor, *, axis: int, wanted: Sequence[bool]
+) -> Gradients:
+    if wanted[2]:
+        return pullback(lambda: layers.resample_axis.body(x, pixels, weights, axis=axis), [g], [x, pixels, weights])
+    return (layers.resample_axis_bp(x, pixels, weights, g, axis=axis),)
 
 
 def _densely(g: Tensor, axis: int, size: Tensor, respond: Response) -> Tensor:

@@ -95,6 +95,8 @@ KERNELS = {
     "lstm_cells_bp": Kernel("recurrent.lstm.lstm_cells_bp", _from(1 << 17)),
     "maxpool2d_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
     "maxpool3dnew_bp": Kernel("layers.max_pool_bp", _from(1 << 17)),
+    "resample_axis": Kernel("resampling.resample_axis", _from(1 << 18)),
+    "resample_axis_bp": Kernel("resampling.resample_axis_bp", _from(1 << 18)),
     "rnn_cells": Kernel("recurrent.rnn.rnn_cells", _from(1 << 17)),
     "rnn_cells_bp": Kernel("recurrent.rnn.rnn_cells_bp", _from(1 << 17)),
     "scatter_add": Kernel("rows.scatter_add"),

@@ -57,7 +57,8 @@ class Take:
             return step.run(arrays)
         reads = [self._value(array) for array in arrays]
         varying = [index for index, value in enumerate(reads) if isinstance(value, View)]
-        if step.engine in _OURS and not (varying and step.reads_values):
+        is_repeatable = step.engine in (*_OURS, Engine.ONNXRUNTIME) and not step.is_random
+        if is_repeatable and not (varying and step.reads_values):
             return step.run(arrays)
         # Integers may be sizes or indices, unless they are what NumPy makes a view of.
         controls = [index for index in varying if index or step.engine is not Engine.NUMPY]
