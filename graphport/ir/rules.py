@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -79,7 +79,7 @@ class Rule:
         return self._operands[min(position, len(self._operands) - 1)]
 
     def _ignored(self, attribute: str) -> bool:
-        return any(fnmatch.fnmatchcase(attribute, pattern) for pattern in self._ignores)
+        return _matches_any(attribute, self._ignores)
 
     @cached_property
     def _operands(self) -> list[Operand]:
@@ -118,6 +118,11 @@ def load_rules(package: str) -> None:
 def op_set(names: str) -> frozenset[str]:
     """The ops named in a string, between spaces."""
     return frozenset(names.split())
+
+
+@lru_cache(maxsize=1024)
+def _matches_any(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _operand(name: str, annotation: object) -> Operand:

@@ -11,6 +11,7 @@ off the end; the node is refused only if they are in use.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TypeVar
@@ -54,6 +55,12 @@ _HARMLESS_FOR = {
     "op_name": op_set("DebugIdentityV2"),
 }
 
+# Most networks need no others, and importing those too would add a tenth to the time that graphport takes to start.
+_COMMON_FAMILIES = """
+    activations arithmetic bits checks convolution indexing lists normalization pooling products reductions shapes
+    slicing special structure variables
+"""
+
 RULES = RuleTable(ignores=_HARMLESS)
 VARIANT_RULES = RuleTable(ignores=_HARMLESS)  # for nodes whose `T` or `element_dtype` is variant
 
@@ -65,17 +72,25 @@ def tf_rule(*ops: str, variant: bool = False, ignores: Iterable[str] = ()) -> Ca
 
 
 def find_rule(op: str, variant: bool = False) -> Rule | None:
-    _load()
+    _load_common_families()
+    if variant or op not in RULES:
+        _load_all_families()
     if variant and op in VARIANT_RULES:
         return VARIANT_RULES[op]
     return RULES.get(op)
 
 
 def rule_names() -> set[str]:
-    _load()
+    _load_all_families()
     return {*RULES, *VARIANT_RULES}
 
 
 @cache
-def _load() -> None:
+def _load_common_families() -> None:
+    for family in _COMMON_FAMILIES.split():
+        importlib.import_module(f"{__package__}.rules.{family}")
+
+
+@cache
+def _load_all_families() -> None:
     load_rules(f"{__package__}.rules")
