@@ -99,7 +99,10 @@ def _require_room(path: Path) -> None:
     target = _target(path)
     existing = next(parent for parent in target.parents if parent.exists())
     with _draft_in(existing, target.name) as draft:
-        (draft / target.relative_to(existing)).mkdir(parents=True)
+        if existing == target.parent and len(target.name) <= _NAME_IN_DRAFT:
+            draft.touch()  # which has all of the name, and is much quicker to delete than a folder
+        else:
+            (draft / target.relative_to(existing)).mkdir(parents=True)
 
 
 @contextlib.contextmanager

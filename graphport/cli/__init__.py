@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import gc
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 import click
 
@@ -75,13 +78,30 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     startup.is_command = True
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "22")  # 2²² cycles; NumPy's idle threads would spin for 0.1 s
-    gc.set_threshold(200_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
+    gc.set_threshold(500_000, 20, 100)  # a graph is millions of live objects, which every collection would walk
     try:
-        with stopping_on_signals():
+        with _ending_quickly(), stopping_on_signals():
             cli()
     except OSError as error:  # such as from `--help` onto a full disk
         say(f"{type(error).__name__}: {error}", err=True)
         sys.exit(1)
     finally:
         drop_unwritten()
-        gc.freeze()  # or the interpreter would take them all apart on its way out
+
+
+@contextlib.contextmanager
+def _ending_quickly() -> Iterator[None]:
+    """Leave once all exit handlers have run, before Python takes every module and graph apart."""
+    status = None
+
+    @atexit.register  # the first to be registered is the last to run
+    def leave() -> None:
+        if isinstance(status, int):
+            drop_unwritten()
+            os._exit(status)
+
+    try:
+        yield
+    except SystemExit as ending:
+        status = ending.code
+        raise

@@ -69,7 +69,7 @@ class Model:
         )
         return data
 
-    def _embedded(self) -> Iterator[bytes]:
+    def _embedded(self) -> Iterator[bytes | memoryview]:
         """The file's bytes with the weights inside. Protobuf would hold two more copies of them, so we frame them."""
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)

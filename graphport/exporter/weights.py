@@ -29,13 +29,13 @@ class Checksummed:
         self.file.write(data)
 
 
-def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+def chunks(tensor: ir.TensorProtocol) -> Iterator[memoryview]:
     if tensor.dtype.bitwidth < 8:
-        yield tensor.tobytes()
+        yield memoryview(tensor.tobytes())
         return
     data = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
     for start in range(0, data.size, _CHUNK):
-        yield data[start : start + _CHUNK].tobytes()
+        yield data[start : start + _CHUNK].data
 
 
 def write_external(out: Checksummed, weights: Weights) -> dict[str, int]:
@@ -45,7 +45,7 @@ def write_external(out: Checksummed, weights: Weights) -> dict[str, int]:
         out.write(bytes(-out.file.tell() % _ALIGNMENT))
         offsets[name] = out.file.tell()
         for chunk in chunks(tensor):
-            out.write(chunk)
+            out.write(bytes(chunk))  # the checksum takes nothing else
     return offsets
 
 

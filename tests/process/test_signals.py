@@ -223,3 +223,16 @@ def test_a_full_standard_output(arguments, folder):
         )
     assert done.returncode == 1
     assert len(done.stderr.splitlines()) == 1 and "No space left" in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("return {}", 0), ("raise gp.InvalidInput('no')", 1), ("1 / 0", 1)])
+def test_a_command_runs_its_exit_handlers_and_keeps_its_status(ending, status, folder):
+    code = f"""
+        def run(self, feeds):
+            import atexit
+            atexit.register(print, "tidied")
+            {ending}
+    """
+    environment = ENVIRONMENT | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command_with(code), cwd=folder, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (status, ["tidied"])
