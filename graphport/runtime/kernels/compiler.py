@@ -54,6 +54,7 @@ def _vector_bytes(features: set[str]) -> int:
 
 _features = _cpu_features()
 VECTOR_BYTES = _vector_bytes(_features)
+HAS_X86_FMA = "+fma" in _features
 VECTOR_REGISTERS = 32 if _features & {"+avx512f", "+neon"} else 16
 
 

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -170,7 +170,7 @@ def span(array: np.ndarray) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
-def owner_of(array: np.ndarray) -> object:
+def owner_of(array: np.ndarray) -> Any:
     """What keeps an array's memory in place. For one from a pool that is its chunk, so the piece can be lent again."""
     owner: object = array
     while isinstance(owner, np.ndarray) and owner.base is not None:

@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import llvmlite.binding
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -18,6 +19,7 @@ from numba.core import cgutils
 
 from graphport.maths.polynomials import polynomial
 from graphport.runtime.kernels.compiler import (
+    HAS_X86_FMA,
     VECTOR_BYTES,
     VECTOR_REGISTERS,
     Memory,
@@ -206,6 +208,24 @@ def within(vector: Register, count: Scalar) -> Register:
     return _first_lanes(vector, minimum(count, vector.type.lanes))
 
 
+def first_lane(vector: Register) -> Scalar:
+    return vector.new(vector.type.dtype, vector.builder.extract_element(vector.code, cgutils.int32_t(0)))
+
+
+def interleaved(vectors: Sequence[Register]) -> list[Register]:
+    """The first lane of each vector, then the second of each, and so on, for use in primitives."""
+    size = vectors[0].type.lanes
+    results = []
+    for start in range(0, len(vectors) * size, size):
+        places = [divmod(start + lane, len(vectors)) for lane in range(size)]
+        result = vectors[0]
+        for index, vector in enumerate(vectors):
+            picks = [size + at if owner == index else lane for lane, (at, owner) in enumerate(places)]
+            result = result.shuffled(picks, vector)
+        results.append(result)
+    return results
+
+
 def transposed(rows: Sequence[Register]) -> Sequence[Register]:
     """The columns of a square block of vectors, for use in primitives."""
     size = len(rows)
@@ -220,6 +240,21 @@ def transposed(rows: Sequence[Register]) -> Sequence[Register]:
 # Functions
 
 
+def add_product(sums: Variable, a: Register, b: Register) -> None:
+    """`sums += a * b` in the register that holds them, for a tile that leaves none spare.
+
+    If `a` or `b` is used for the last time, LLVM would rather overwrite that, and then has to move the sums back.
+    """
+    old = sums.value
+    if not HAS_X86_FMA or old.type.dtype != types.float32:
+        sums.value = old + a * b
+        return
+    llvmlite.binding.initialize_native_asmparser()
+    signature = ir.FunctionType(old.code.type, [old.code.type] * 3)
+    new = old.builder.asm(signature, "vfmadd231ps $2, $1, $0", "=v,v,v,0", [a.code, b.code, old.code], True)
+    sums.value = old.new(old.type, new)
+
+
 @primitive(_widest)
 def absolute(x: Register) -> Register:
     return _elementwise("fabs", x)
@@ -228,6 +263,14 @@ def absolute(x: Register) -> Register:
 @primitive(_widest)
 def sqrt(x: Register) -> Register:
     return _elementwise("sqrt", x)
+
+
+def near_root(x: Register) -> tuple[Register, Register]:
+    """A power of two that is about the square root, and its reciprocal. For zero, the first is zero."""
+    limits = _limits(x)
+    one = (limits.maxexp - 1) << limits.nmant
+    exponent = (bits_of(x) // 2 + one // 2 + (1 << limits.nmant - 1)) & -(1 << limits.nmant)
+    return where(x == 0, x, from_bits(exponent, x)), from_bits(2 * one - exponent, x)
 
 
 @primitive(_widest)
@@ -310,7 +353,7 @@ def _reduce(vector: Register, combine: Callable[[Register, Register], Register])
     for level in range(1, size.bit_length()):
         partners = [lane ^ (size >> level) for lane in range(size)]
         vector = combine(vector, vector.shuffled(partners))
-    return vector.new(vector.type.dtype, vector.builder.extract_element(vector.code, cgutils.int32_t(0)))
+    return first_lane(vector)
 
 
 def _limits(vector: Register) -> np.finfo:
