@@ -25,19 +25,19 @@ def installed() -> int:
 @functools.cache
 def quota(root: Path = Path("/")) -> int | None:
     """The tightest quota of the process's control group and those above it, rounded up to whole cores."""
-    quotas = filter(None, map(_quota_of, _control_groups(root)))
+    quotas = filter(None, map(_quota_of, control_groups(root, "cpu")))
     return min(quotas, default=None)
 
 
-def _control_groups(root: Path) -> Iterator[Path]:
-    """The folders that may hold a quota. A container often sees its own group as the topmost."""
+def control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders that may hold a limit. A container often sees its own group as the topmost."""
     mounts = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers:  # version 2
             top = mounts
-        elif "cpu" in controllers.split(","):
-            top = mounts / "cpu"
+        elif controller in controllers.split(","):
+            top = mounts / controller
         else:
             continue
         group = PurePosixPath(name.lstrip("/"))
@@ -46,16 +46,16 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _quota_of(group: Path) -> int | None:
-    words = _read(group / "cpu.max").split()
+    words = read_setting(group / "cpu.max").split()
     if not words:
-        words = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        words = [read_setting(group / "cpu.cfs_quota_us"), read_setting(group / "cpu.cfs_period_us")]
     if not all(word.isdecimal() for word in words):  # no quota is spelled "max" or "-1"
         return None
     runtime, period = map(int, words)
     return math.ceil(runtime / period)
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parents[1] / "graphport"
 LAYERS = [
     {"errors", "progress", "startup"},
     {"sources", "cores", "interrupts"},
-    {"ir", "formats", "atomic"},
+    {"ir", "formats", "atomic", "headroom"},
     {"maths", "measures"},
     {"schemas", "backend", "arrays"},
     {"passes", "datasets", "destinations"},

@@ -19,6 +19,13 @@ from graphport.cli.printing import say
 @prepares_data
 @seed_option
 @threads_option
+@click.option(
+    "--engine",
+    type=click.Choice(["onnxruntime", "kernels"]),
+    default="onnxruntime",
+    show_default=True,
+    help="What to time the models on.",
+)
 @json_option
 def bench(
     models: Sequence[Path],
@@ -27,6 +34,7 @@ def bench(
     preparing: Preparing,
     seed: int,
     threads: int | None,
+    engine: str,
     as_json: bool,
 ) -> None:
     """Show models' load time, latency and peak memory, side by side.
@@ -36,5 +44,5 @@ def bench(
     from graphport.diagnostics import text
     from graphport.diagnostics.bench import Job, bench
 
-    measurements = [bench(Job(model, part, data, preparing, threads, seed)) for model in models]
+    measurements = [bench(Job(model, part, data, preparing, threads, engine, seed)) for model in models]
     say(text.as_json({"models": measurements}) if as_json else text.measurements(measurements))

@@ -29,6 +29,13 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Save the outputs as .npz, .npy or .csv.")
 @click.option("--batch-size", type=POSITIVE_COUNT, help="Stream the input files, this many rows at a time. Needs -o.")
 @threads_option
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "onnxruntime", "kernels"]),
+    default="auto",
+    show_default=True,
+    help="auto moves a long job from onnxruntime to graphport's kernels, if they are faster.",
+)
 @click.option("--provider", metavar="NAME", help="An onnxruntime execution provider, such as CUDA.  [default: CPU]")
 @click.option("--profile", is_flag=True, help="Show where the time goes.")
 def execute(
@@ -41,6 +48,7 @@ def execute(
     output: Path | None,
     batch_size: int | None,
     threads: int | None,
+    engine: str,
     provider: str | None,
     profile: bool,
 ) -> None:
@@ -55,7 +63,7 @@ def execute(
         raise click.UsageError("--batch-size needs -o, and does not go with --random or --profile.")
     destinations(model, preparing["tokenizer"], *data).file(output)
     graph = gp.load(model, **part)
-    session = gp.Session(graph, threads, provider)
+    session = gp.Session(graph, threads, provider, engine=engine)
     if graph.inputs and not (data or random):
         ports = "; ".join(map(str, graph.inputs))
         raise gp.InvalidInput(f"No data was given for {ports}. Give it with -i, or make it up with --random")

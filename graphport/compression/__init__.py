@@ -92,7 +92,7 @@ def compress(
         if max_error is not None:
             exact = _enough_to_stay_under(max_error, method, exact, trial)
         smaller = method.build(exact)
-        errors = trial.errors(Session(smaller))
+        errors = trial.errors(Session(smaller, engine="onnxruntime"))
     smaller.model.graph.meta[COMPRESSION] = mode
     report = Report(_bytes(graph), _bytes(smaller), errors, data.description, len(method.parts), len(exact))
     return smaller.free_when_dropped(), report
@@ -104,7 +104,7 @@ def _enough_to_stay_under(max_error: float, method: Method, exact: list[str], he
 
     @functools.cache
     def error_with(count: int) -> float:
-        session = Session(method.build(with_more(count)))
+        session = Session(method.build(with_more(count)), engine="onnxruntime")
         error = 0.0
         for trial in trials:
             error = max(error, *trial.errors(session).values())

@@ -133,7 +133,7 @@ def inner_tensors(graph: Graph, names: Collection[str], batches: Sequence[Batch]
     wanted = [value for value in values.values_in(main) if value.name in names]
     main.outputs.clear()
     main.outputs.extend(wanted)
-    session = Session(opened)
+    session = Session(opened, engine="onnxruntime")
     for batch in progress.track(batches, "Calibrating"):
         yield session.run(batch)
 

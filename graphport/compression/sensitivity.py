@@ -22,7 +22,7 @@ def harms(graph: Graph, noises: Mapping[str, float], batches: Sequence[Batch]) -
         return dict.fromkeys(noises, 1.0)
     trial = Trial(graph, batches[:_BATCHES])
     noisy, switch = _with_noise(graph, noises)
-    session = Session(noisy)
+    session = Session(noisy, engine="onnxruntime")
     found = {}
     for index, name in enumerate(progress.track(noises, "Ranking layers")):
         errors = trial.errors(session, {switch: np.array(index)})

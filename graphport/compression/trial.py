@@ -20,7 +20,7 @@ class Trial:
     def __init__(self, graph: Graph, batches: Sequence[Batch]) -> None:
         self._batches = batches
         self._names = _judged(graph)
-        self._expected = self._run(Session(graph), {})
+        self._expected = self._run(Session(graph, engine="onnxruntime"), {})
 
     def errors(self, session: Session, extra: Batch | None = None) -> dict[str, float]:
         """By output. It is infinite where the shapes differ, as they may after a threshold."""

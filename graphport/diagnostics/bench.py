@@ -35,6 +35,7 @@ class Job:
     data: Sequence[str]  # as `-i` takes it; the other inputs are random
     preparing: Mapping[str, Any]  # the keywords of `Preparation.of`
     threads: int | None
+    engine: str
     seed: int
 
 
@@ -85,7 +86,7 @@ def _measure(job: Job) -> Measurement:
     backend.runtime()
     started = time.perf_counter()
     graph = load(job.model, **job.part)
-    session = Session(graph, job.threads)
+    session = Session(graph, job.threads, engine=job.engine)
     load_time = time.perf_counter() - started
 
     given = arrays.loaded(inputs.gather(job.data, graph, Preparation.of(graph, **job.preparing)))

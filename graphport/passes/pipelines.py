@@ -60,6 +60,18 @@ def for_session(graph: Graph, keep: NodeTest = keep_none, *, on_kernels: bool = 
     legalize(graph, portable=False)
 
 
+def for_forward_kernels(graph: Graph) -> None:
+    """A prepared graph, to be run on the kernels for inference. Even an ONNX author's own nodes are optimized."""
+    expand_contrib(graph)
+    optimize_for_inference(graph, for_onnxruntime=False)
+    split_complex(graph)
+    suit_runtime(graph)
+    rewrite(graph, native.fusible_forms(graph))
+    simplify(graph, Folding())
+    legalize(graph, portable=False)
+    freeze(graph)
+
+
 def for_onnx_file(graph: Graph, opset: int | None) -> None:
     """Any graph, to be run by stock onnxruntime on any machine."""
     prepare(graph)

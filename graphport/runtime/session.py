@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from graphport import backend, sources
+from graphport import backend, cores, sources
 from graphport.errors import GraphportError, InvalidInput, Unsupported, naming_file
 from graphport.ir import Array, Graph, dims, garbage, values
 from graphport.ir.graph import require_graph
@@ -21,19 +21,24 @@ from graphport.passes.prepare import prepared
 from graphport.runtime.binary import feeds_for, takes_shortcut
 from graphport.runtime.engines import Engine, engine_for, own_kernel
 from graphport.runtime.feeds import Feeds
+from graphport.runtime.inference.race import Race, is_worth_racing
 from graphport.runtime.kernels import Shape
 from graphport.runtime.kernels import threads as kernel_threads
 from graphport.runtime.plan import Plan, Seconds
 from graphport.runtime.planner import Planner
 from graphport.runtime.workload import is_large
 
-Runner = backend.Program | Plan
+Runner = backend.Program | Plan | Race
+
+ENGINES = ("auto", "onnxruntime", "kernels")
 
 
 class Session:
     """A graph that is ready to run. It may be shared between threads, and pickled to send it to other processes.
 
     `threads` bounds the threads of each run. `provider` names an onnxruntime execution provider, which must be there.
+    A forward graph starts on onnxruntime, and moves to graphport's kernels once it has run for two seconds, if they
+    prove faster. The `engine` "onnxruntime" stays there, and "kernels" moves at the first run.
     With `like_backward`, large runs go to graphport's kernels even though the graph has no backprop op.
     """
 
@@ -43,20 +48,28 @@ class Session:
         threads: int | None = None,
         provider: str | None = None,
         *,
+        engine: str = "auto",
         profile: str | None = None,
         like_backward: bool = False,
     ) -> None:
         require_graph(graph)
         if threads is not None and threads < 1:
             raise InvalidInput(f"threads must be at least 1, not {threads}")
+        if engine not in ENGINES:
+            raise InvalidInput(f"The engine must be one of {', '.join(ENGINES)}, not {engine!r}")
         self.graph = graph
+        self.engine = engine
         self.threads = threads
         self.provider = backend.provider_named(provider)
+        if engine == "kernels" and self.provider != backend.CPU:
+            raise InvalidInput(f"graphport's kernels run on the CPU, so they cannot be used with {self.provider}")
         self._outputs = [port.name for port in graph.outputs]
         self._mapped_files = sources.behind(graph.stored_arrays())
         self._loader = _Loader(threads, self.provider, profile)
         with naming_file(graph.source):
             self._feeds, self._runners = self._loader.load(graph, like_backward)
+        if engine != "onnxruntime" and isinstance(self._runners, _OneRunner):
+            self._runners = _OneRunner(self._loader.raced(graph, self._runners.runner, eager=engine == "kernels"))
         self._collector = garbage.collector_for(graph.stored_tensors())  # last, so that it is dropped last
 
     @property
@@ -92,15 +105,15 @@ class Session:
         self._require_unchanged()
 
     def is_native(self, arrays: Mapping[str, Array]) -> bool:
-        """Large backward passes run on the kernels throughout. Small ones are spared loading Numba."""
+        """Whether inputs of these shapes now run on graphport's kernels."""
         return self._runners.is_native(arrays)
 
     def _require_unchanged(self) -> None:
         for file in self._mapped_files:
             file.require_unchanged()
 
-    def __reduce__(self) -> tuple[type[Session], tuple[Graph, int | None, str]]:
-        return Session, (self.graph, self.threads, self.provider)
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[Graph, int | None, str]]:
+        return functools.partial(Session, engine=self.engine), (self.graph, self.threads, self.provider)
 
 
 @dataclass(frozen=True)
@@ -128,6 +141,19 @@ class _Loader:
         if self.provider == backend.CPU and (like_backward or backprop_ops(graph)):
             return feeds, _RunnerBySize(graph, self)
         return feeds, _OneRunner(self.rewrite_and_open(graph, native=False))
+
+    def raced(self, source: Graph, runner: Runner, *, eager: bool) -> Runner:
+        """The runner with graphport's kernels as its rival, if they stand a chance."""
+        is_plain_run = self.provider == backend.CPU and self.profile is None
+        if not (isinstance(runner, backend.Program) and is_plain_run and is_worth_racing(source)):
+            return runner
+
+        def compile() -> Plan | None:
+            from graphport.runtime.inference.compiling import plan_for  # which loads Numba
+
+            return plan_for(source, self.threads or cores.usable())
+
+        return Race(source, runner, compile, eager=eager)
 
     def open(self, graph: Graph, alone: bool = True) -> backend.Program:
         program = backend.Program(graph, self.threads, self.provider, alone=alone, profile=self.profile)
@@ -164,7 +190,7 @@ class _OneRunner:
         return self.runner
 
     def is_native(self, arrays: Mapping[str, Array]) -> bool:
-        return False
+        return isinstance(self.runner, Race) and self.runner.is_won(arrays)
 
 
 class _RunnerBySize:
