@@ -67,6 +67,20 @@ def test_winograd(dtype, always_winograd):
     assert always_winograd == [True] * 60
 
 
+def test_winograd_in_phases(always_winograd):
+    rng = np.random.default_rng(7)
+    for _ in range(30):
+        rank = rng.integers(1, 4)
+        strides = rng.integers(1, 4, rank)
+        kernel = strides * rng.choice([2, 3]) - rng.integers(strides)
+        size = kernel + rng.integers(0, 24 // rank, rank)
+        pads = rng.integers(0, 4, 2 * rank)
+        window = Window(size.tolist(), kernel.tolist(), strides.tolist(), [1] * rank, pads.tolist())
+        channels = rng.choice([3, 16, 17, 256] if rank < 3 else [3, 16], 2, replace=False).tolist()
+        check(window, *operands(rng, window, rng.integers(1, 4), *channels, "float32"), relu=rng.random() < 0.3)
+    assert len(always_winograd) > 200 and all(always_winograd)
+
+
 @pytest.mark.parametrize(
     ("window", "batch", "inputs", "outputs"),
     [

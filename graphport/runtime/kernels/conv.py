@@ -39,7 +39,7 @@ def conv_forward(
     y = memory.empty(shape, x.dtype)
     if _is_depthwise(x, w):
         depthwise.forward(sliding, x, w, b, (0.0 if relu else -math.inf, ceiling), y)
-    elif not (_suits_winograd(sliding, x, w) and winograd.forward(x, w, b, relu, sliding.pads, y)):
+    elif not (_suits_winograd(sliding, x, w) and winograd.forward(sliding, x, w, b, relu, y)):
         _forward(sliding, x, w, b, relu, ceiling, y)
     elif ceiling < math.inf:
         moves.combine(np.minimum, y, moves.number(ceiling, y.dtype))
@@ -63,7 +63,7 @@ def conv_backward(
     dx = memory.empty(x.shape, x.dtype) if want_dx else None
     dw = memory.empty(w.shape, x.dtype) if want_dw else None
     suits = (want_dx or want_dw) and _suits_winograd(sliding, x, w, scatters=want_dx)
-    if not (suits and winograd.backward(x, w, g, sliding.pads, dx, dw)):
+    if not (suits and winograd.backward(sliding, x, w, g, dx, dw)):
         _backward_directly(sliding, x, w, g, dx, dw)
     db = column_sums(g) if want_db else None
     return dx, dw, db
@@ -105,15 +105,14 @@ def _is_depthwise(x: np.ndarray, w: np.ndarray) -> bool:
 def _suits_winograd(sliding: Sliding, x: np.ndarray, w: np.ndarray, *, scatters: bool = False) -> bool:
     """Whether it applies and is less work. A result's channels cost whole vectors: those of x, if dx is scattered."""
     channels = x.shape[-1]
-    is_plain = set(sliding.strides + sliding.dilations) == {1} and w.shape[-2] == channels
-    if set(sliding.kernel) != {3} or not is_plain or not x.size:
+    if not (winograd.applies_to(sliding) and w.shape[-2] == channels and x.size and math.prod(sliding.output)):
         return False
     shape = (len(x), *sliding.output)
     inputs = max(channels, lanes(x))
     outputs = max(w.shape[-1], lanes(x))
     direct_inputs = (channels + inputs) / 2 if scatters else channels
     direct_cost = math.prod(shape + sliding.kernel) * direct_inputs * outputs
-    return winograd.cost(shape, inputs, outputs) < direct_cost
+    return winograd.cost(sliding, len(x), inputs, outputs) < direct_cost
 
 
 def _groups(channels: int, w: np.ndarray) -> int:

@@ -19,6 +19,7 @@ from graphport.runtime.kernels.layout import window
 from graphport.runtime.kernels.matmul import SHARED_TABLE, Sizes, offsets
 
 PIECE_ELEMENTS = 1 << 18
+FEW_IMAGES = 3  # for each worker; with fewer, one more or less makes their shares too uneven
 PIECE_PIXELS = 1024  # with fewer, packing the weights again for each piece would show
 
 
@@ -189,9 +190,10 @@ def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input:
     worth_making = batch * pixels // PIECE_PIXELS
     wanted = max(min(to_fit_cache, worth_making), 1)
     count = max(min(memory.round_up(wanted, workers), batch), 1)
-    # An image is cut into bands if there are too few images for the workers, or its tables would be too long.
+    # An image is cut into bands if the workers cannot share whole ones evenly, or its tables would be too long.
     lines = sliding.input[0] if of_input else sliding.output[0]
-    bands = min(max(math.ceil(workers / count), math.ceil(pixels / SHARED_TABLE)), lines)
+    to_share_evenly = workers // math.gcd(batch, workers) if batch < FEW_IMAGES * workers else 1
+    bands = min(max(to_share_evenly, math.ceil(pixels / SHARED_TABLE)), lines)
     if bands <= 1 or batch == 0:
         return [Piece(sliding, (images, slice(None)), (images, slice(None))) for images in _cut(batch, count)]
     return [_band(sliding, image, band, of_input) for image in _cut(batch, batch) for band in _cut(lines, bands)]

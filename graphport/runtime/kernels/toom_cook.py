@@ -12,6 +12,7 @@ from graphport.runtime.kernels.compiler import Register
 # By the number of products, the points besides 0 and infinity, each with its negative. ±5/8 and ±3/2 round several
 # times less than the usual ±1 and ±2.
 POSITIVE_POINTS = {4: (1,), 6: (0.625, 1.5), 8: (0.5, 1, 2)}
+_LONE_POINT = 0.5  # one more, for five products
 
 
 class Transforms(NamedTuple):
@@ -27,7 +28,8 @@ def transforms(outputs: int, taps: int) -> Transforms:
     if taps == 1:
         return Transforms(np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs))
     count = outputs + taps - 1
-    finite = [0, *(sign * point for point in POSITIVE_POINTS[count] for sign in (1, -1))]
+    pairs = [sign * point for point in POSITIVE_POINTS[count & ~1] for sign in (1, -1)]
+    finite = [0, *pairs, *[_LONE_POINT] * (count % 2)]
 
     def evaluation(terms: int) -> np.ndarray:
         """Takes a polynomial's coefficients to its values. That at infinity is the leading coefficient."""
@@ -47,7 +49,7 @@ def expanded(matrix: np.ndarray, lines: Sequence[Register]) -> list[Register]:
     """`matrix @ lines`, in a primitive. The rows of a point and its negative differ in signs alone, and share terms."""
     if len(matrix) == 1:
         return list(lines)
-    at_zero, *paired, at_infinity = matrix
+    at_zero, *paired, _ = matrix
     results = [_combined(at_zero, lines)]
     for positive, negative in zip(paired[::2], paired[1::2]):
         even = _combined((positive + negative) / 2, lines)
@@ -55,16 +57,17 @@ def expanded(matrix: np.ndarray, lines: Sequence[Register]) -> list[Register]:
         factor = float(odd[np.flatnonzero(odd)[-1]])
         rest = _combined(odd / factor, lines)
         results += [_combined([1, factor], [even, rest]), _combined([1, -factor], [even, rest])]
-    return [*results, _combined(at_infinity, lines)]
+    return [*results, *(_combined(row, lines) for row in matrix[len(results) :])]
 
 
 def contracted(matrix: np.ndarray, values: Sequence[Register]) -> list[Register]:
     """`matrix.T @ values`, in a primitive, through the sum and the difference of each pair of points."""
     if len(matrix) == 1:
         return list(values)
-    rows = [matrix[0], matrix[-1]]
-    terms = [values[0], values[-1]]
-    for positive in range(1, len(matrix) - 1, 2):
+    unpaired = [0, *range(len(matrix) - 1 - len(matrix) % 2, len(matrix))]
+    rows = [matrix[point] for point in unpaired]
+    terms = [values[point] for point in unpaired]
+    for positive in range(1, len(matrix) - 2, 2):
         negative = positive + 1
         rows += [(matrix[positive] + matrix[negative]) / 2, (matrix[positive] - matrix[negative]) / 2]
         terms += [values[positive] + values[negative], values[positive] - values[negative]]

@@ -1,4 +1,4 @@
-"""Convolutions with 3 taps and stride 1 on each of 1 to 3 axes, by Winograd's F(4, 3).
+"""Convolutions over 1 to 3 axes by Winograd's F(4, 3) and F(4, 2), whose `phases` have 3 or 2 taps on each axis.
 
 Along one axis, 4 outputs of 3 taps take 6 products in place of 12: expand 6 lines of the image and the 3 taps into
 their values at 6 points, multiply point by point, and contract the products into 4 lines. Each of those products is a
@@ -12,58 +12,96 @@ with an expansion of x, so one descent gives both.
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
 from graphport.runtime.kernels import memory, moves, threads
 from graphport.runtime.kernels.forking import Call, fork
+from graphport.runtime.kernels.sliding import Sliding
 from graphport.runtime.kernels.strided import contiguous
-from graphport.runtime.kernels.winograd.descent import Share, Taps, Tensors, each_block
-from graphport.runtime.kernels.winograd.plan import TAPS, Plan, cost, plan_for
+from graphport.runtime.kernels.winograd.descent import Share, Tensors, Weights, each_block
+from graphport.runtime.kernels.winograd.phases import phases_of, room_for, taps_in_phase
+from graphport.runtime.kernels.winograd.plan import TAPS, Plan, phase_cost, plan_for
 
-__all__ = ["backward", "cost", "forward"]
+COPY_COST = 12  # multiply-adds that take as long as copying one value
 
 
-def forward(
-    x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, pads: Sequence[int], y: np.ndarray
-) -> bool:
-    """Fill y, given the pads before each axis, and say whether it is finite.
+def applies_to(sliding: Sliding) -> bool:
+    """Each phase needs a line and a tap. Filters that are thinner on one axis would be mostly zeros."""
+    taps = taps_in_phase(sliding)
+    axes = zip(sliding.input, sliding.kernel, sliding.strides)
+    is_even = all(size >= stride and math.ceil(kernel / stride) == taps for size, kernel, stride in axes)
+    return taps in TAPS and is_even and set(sliding.dilations) == {1}
+
+
+def cost(sliding: Sliding, batch: int, inputs: int, outputs: int) -> int:
+    """The work of a forward pass, in multiply-adds."""
+    phases = math.prod(sliding.strides)
+    work = phases * phase_cost((batch, *sliding.output), inputs, outputs, taps_in_phase(sliding))
+    if phases == 1:
+        return work
+    copied = (batch * math.prod(sliding.input) + math.prod(sliding.kernel) * outputs) * inputs
+    return work + COPY_COST * copied
+
+
+def forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray) -> bool:
+    """Fill y, and say whether it is finite.
 
     The method spreads a NaN or an infinity over a whole tile, so then the caller has to convolve directly.
     """
     inputs, outputs = w.shape[-2:]
-    taps = Taps(first=0, tap_step=inputs * outputs, input_step=outputs, output_step=1)
-    plan = plan_for(x.shape, y.shape, tuple(pads), x.dtype, convolve=True, correlate=False)
-    job = _Job(plan, x, w, taps, y.shape)
-    job.convolve_into(y, bias, relu)
-    return job.run()
+    taps = taps_in_phase(sliding)
+    weights = Weights(first=0, tap_step=inputs * outputs, input_step=outputs, output_step=1)
+    phases = list(phases_of(sliding))
+    for phase in phases:
+        image = phase.image(x)
+        plan = plan_for(image.shape, y.shape, phase.pads, taps, x.dtype, convolve=True, correlate=False)
+        job = _Job(plan, image, phase.filters(w, taps), weights, y.shape)
+        if phase is phases[0]:
+            job.convolve_into(y, bias, relu and phase is phases[-1])
+        else:
+            job.convolve_into(y, relu=relu and phase is phases[-1], accumulate=True)
+        if not job.run():
+            return False
+    return True
 
 
 def backward(
-    x: np.ndarray, w: np.ndarray, g: np.ndarray, pads: Sequence[int], dx: np.ndarray | None, dw: np.ndarray | None
+    sliding: Sliding, x: np.ndarray, w: np.ndarray, g: np.ndarray, dx: np.ndarray | None, dw: np.ndarray | None
 ) -> bool:
     """Fill the gradients that are not None, and say whether they are finite."""
     inputs, outputs = w.shape[-2:]
+    taps = taps_in_phase(sliding)
     tap = inputs * outputs
-    flipped = Taps(first=w.size - tap, tap_step=-tap, input_step=1, output_step=outputs)
-    flipped_pads = tuple(TAPS - 1 - pad for pad in pads)
-    plan = plan_for(g.shape, x.shape, flipped_pads, g.dtype, convolve=dx is not None, correlate=dw is not None)
-    job = _Job(plan, g, w, flipped, x.shape)
-    if dx is not None:
-        job.convolve_into(dx)
-    if dw is not None:
-        job.correlate_into(dw, partner=x)
-    return job.run()
+    for phase in phases_of(sliding):
+        image = phase.image(x)
+        filters = phase.filters(w, taps)
+        flipped = Weights(first=filters.size - tap, tap_step=-tap, input_step=1, output_step=outputs)
+        pads = tuple(taps - 1 - pad for pad in phase.pads)
+        plan = plan_for(g.shape, image.shape, pads, taps, g.dtype, convolve=dx is not None, correlate=dw is not None)
+        job = _Job(plan, g, filters, flipped, image.shape)
+        with ExitStack() as rooms:
+            if dx is not None:
+                job.convolve_into(rooms.enter_context(room_for(phase.image(dx), image.shape)))
+            if dw is not None:
+                job.correlate_into(rooms.enter_context(room_for(dw[phase.taps], filters.shape)), partner=image)
+            if not job.run():
+                return False
+    return True
 
 
 class _Job:
     """One descent over an image. It convolves, correlates or does both, as its plan was made to."""
 
-    def __init__(self, plan: Plan, image: np.ndarray, w: np.ndarray, taps: Taps, result_shape: Sequence[int]) -> None:
+    def __init__(
+        self, plan: Plan, image: np.ndarray, w: np.ndarray, weights: Weights, result_shape: Sequence[int]
+    ) -> None:
         self._plan = plan
         self._image = _in_blocks(image, plan.inputs)
         self._w = memory.flat(w)
-        self._taps = taps
+        self._weights = weights
+        self._taps = (0,) * len(w)
         self._input_blocks = image.shape[-1] // plan.inputs
         self._output_blocks = result_shape[-1] // plan.outputs
         unused = np.empty(0, image.dtype)
@@ -73,19 +111,25 @@ class _Job:
         self._partner = unused
         self._dw = unused
         self._relu = False
+        self._accumulate = False
         self._partial_dws: list[np.ndarray] = []
 
-    def convolve_into(self, result: np.ndarray, bias: np.ndarray | None = None, relu: bool = False) -> None:
+    def convolve_into(
+        self, result: np.ndarray, bias: np.ndarray | None = None, relu: bool = False, accumulate: bool = False
+    ) -> None:
         self._result = memory.flat(result)
         self._result_in_blocks = self._result
         if self._output_blocks > 1:
             self._result_in_blocks = memory.empty(result.size, result.dtype)
+            if accumulate:
+                self._result_in_blocks = _in_blocks(result, self._plan.outputs)
         if bias is not None:  # repeated, so that each block has a whole line of it
             pixels_in_line = math.prod(result.shape[2:-1])
             by_block = bias.reshape(self._output_blocks, 1, -1)
             lines = memory.empty((self._output_blocks, pixels_in_line, by_block.shape[-1]), bias.dtype)
             self._bias = moves.assign(lines, by_block).ravel()
         self._relu = relu
+        self._accumulate = accumulate
 
     def correlate_into(self, dw: np.ndarray, partner: np.ndarray) -> None:
         self._dw = memory.flat(dw)
@@ -119,9 +163,11 @@ class _Job:
     def _call(self, share: Share, dw: np.ndarray) -> Call:
         tensors = Tensors(self._image, self._w, self._result_in_blocks, self._partner, dw)
         scratch = memory.workspace(self._plan.workspace, dw.dtype)
-        return tensors, self._taps, self._bias, self._relu, share, self._plan.axes, self._plan.tables, scratch
+        finish = self._bias, self._relu, self._accumulate
+        return self._taps, tensors, self._weights, *finish, share, self._plan.axes, self._plan.tables, scratch
 
 
 def _in_blocks(array: np.ndarray, channels: int) -> np.ndarray:
     """The whole of each block of channels, one after another."""
-    return memory.flat(contiguous(array.reshape(-1, array.shape[-1] // channels, channels).swapaxes(0, 1)))
+    by_block = array.reshape(*array.shape[:-1], -1, channels)
+    return memory.flat(contiguous(np.moveaxis(by_block, -2, 0)))

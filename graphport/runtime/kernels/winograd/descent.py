@@ -14,12 +14,11 @@ from graphport.runtime.kernels.winograd.plan import (
     IMAGE_AXIS,
     NEXT_LEVEL,
     OFFSET,
+    OUTPUTS,
     PITCH,
     PLANE,
-    POINTS,
     RESULT_AXIS,
     RUN,
-    TAPS,
     TILES,
     WEIGHTS_AXIS,
     Tables,
@@ -32,6 +31,8 @@ from graphport.runtime.kernels.winograd.transforms import (
     expand_output,
 )
 
+Taps = tuple[int, ...]  # with a member for each tap along an axis
+
 
 class Tensors(NamedTuple):
     """`result` is `image` convolved with `w`, and `dw` is `image` correlated with `partner`. Empty ones are unused."""
@@ -43,7 +44,7 @@ class Tensors(NamedTuple):
     dw: Floats
 
 
-class Taps(NamedTuple):
+class Weights(NamedTuple):
     """Where the weights lie: the offset of the first tap, and the step to the next tap and channel."""
 
     first: int
@@ -74,7 +75,7 @@ class _Finish(NamedTuple):
 
 @compiled
 def each_block(
-    mailbox: Mailbox, tensors: Tensors, taps: Taps, bias: Floats, relu: bool,
+    mailbox: Mailbox, taps: Taps, tensors: Tensors, weights: Weights, bias: Floats, relu: bool, accumulate: bool,
     share: Share, axes: Offsets, tables: Tables, scratch: Floats,
 ) -> float:  # fmt: skip
     """Pack each block of the weights, descend with it, and put its gradient in place. Returns as `_descend` does."""
@@ -84,8 +85,8 @@ def each_block(
     inputs = len(tables.inputs)
     outputs = len(tables.outputs)
     tap_count = len(w) // (input_blocks * inputs * output_blocks * outputs)
-    packed = part(scratch, 0, TAPS * axes[WEIGHTS_AXIS + RUN])
-    dw_block = part(scratch, len(packed), TAPS * axes[DW_AXIS + RUN])
+    packed = part(scratch, 0, len(taps) * axes[WEIGHTS_AXIS + RUN])
+    dw_block = part(scratch, len(packed), len(taps) * axes[DW_AXIS + RUN])
     if outputs % panel_pitch(w, outputs):  # so that no time is lost on denormal rubbish in the last panel
         for i in range(0, len(packed), lanes(w)):
             store(packed, i, 0)
@@ -93,10 +94,10 @@ def each_block(
     for j in range(first_block, last_block):
         for k in range(input_blocks):
             if len(result):
-                corner = taps.first + k * inputs * taps.input_step + j * outputs * taps.output_step
+                corner = weights.first + k * inputs * weights.input_step + j * outputs * weights.output_step
                 for tap in range(tap_count):
-                    source = part(w, corner + tap * taps.tap_step)
-                    pack(source, taps.input_step, taps.output_step, inputs, outputs, _nth(packed, tap, tap_count))
+                    source = part(w, corner + tap * weights.tap_step)
+                    pack(source, weights.input_step, weights.output_step, inputs, outputs, _nth(packed, tap, tap_count))
             block = Tensors(
                 _nth(image, k, input_blocks),
                 packed,
@@ -106,8 +107,9 @@ def each_block(
             )
             # The first block of input channels adds the bias, and the last one clips.
             own_bias = _nth(bias, j, output_blocks) if k == 0 else part(bias, 0, 0)
-            finish = _Finish(own_bias, relu and k == input_blocks - 1, k > 0, np.bool_(False))  # type: ignore[arg-type]
-            poison += _descend(block, finish, first_tile, last_tile, axes, tables, scratch)
+            no = np.bool_(False)
+            finish = _Finish(own_bias, relu and k == input_blocks - 1, accumulate or k > 0, no)  # type: ignore[arg-type]
+            poison += _descend(taps, block, finish, first_tile, last_tile, axes, tables, scratch)
             if len(dw):
                 for tap in range(tap_count):
                     for row in range(outputs):
@@ -121,7 +123,7 @@ def each_block(
 
 @compiled
 def _descend(
-    tensors: Tensors, finish: _Finish, first: int, last: int, axes: Offsets, tables: Tables, scratch: Floats
+    taps: Taps, tensors: Tensors, finish: _Finish, first: int, last: int, axes: Offsets, tables: Tables, scratch: Floats
 ) -> float:
     """Do tiles `first` to `last` of the level that `axes` starts with. The result is zero if all were finite."""
     image_axis = part(axes, IMAGE_AXIS)
@@ -136,15 +138,15 @@ def _descend(
     correlate = len(tensors.dw) > 0
     poison = 0.0
     if convolve:
-        expand_filter(tensors.w, scratch, weights_axis, 0, 1)
+        expand_filter(taps, tensors.w, scratch, weights_axis, 0, 1)
     chunks = -((first - last) // image_axis[CHUNK])
     for chunk in range(chunks):
         start = first + (last - first) * chunk // chunks
         count = first + (last - first) * (chunk + 1) // chunks - start
-        expand_image(tensors.image, scratch, image_axis, start, count)
+        expand_image(taps, tensors.image, scratch, image_axis, start, count)
         if correlate:
-            expand_output(tensors.partner, scratch, result_axis, start, count)
-        for point in range(POINTS):
+            expand_output(taps, tensors.partner, scratch, result_axis, start, count)
+        for point in range(OUTPUTS + len(taps) - 1):
             image = _at(scratch, image_axis, point, True)
             w = _at(scratch, weights_axis, point, convolve)
             result = _at(scratch, result_axis, point, True)  # takes the partner's place, once that has been used
@@ -154,7 +156,7 @@ def _descend(
                 no = np.bool_(False)
                 plainly = _Finish(no_bias, no, no, chunk > 0)  # type: ignore[arg-type]
                 here = Tensors(image, w, result, result, dw)
-                _descend(here, plainly, np.intp(0), count * deeper[TILES], deeper, tables, scratch)
+                _descend(taps, here, plainly, np.intp(0), count * deeper[TILES], deeper, tables, scratch)
                 continue
             # At the bottom each tensor is a matrix, and the images have a row for each tile.
             image_rows = part(tables.image_rows, 0, count)
@@ -175,10 +177,10 @@ def _descend(
                 )  # fmt: skip
         if convolve:
             poison += contract_output(
-                tensors.result, scratch, result_axis, start, count, finish.bias, finish.add_to_result, finish.relu
+                taps, tensors.result, scratch, result_axis, start, count, finish.bias, finish.add_to_result, finish.relu
             )
     if correlate:
-        poison += contract_flipped_filter(tensors.dw, scratch, dw_axis, 0, 1, no_bias, finish.add_to_dw, False)
+        poison += contract_flipped_filter(taps, tensors.dw, scratch, dw_axis, 0, 1, no_bias, finish.add_to_dw, False)
     return poison
 
 

@@ -12,9 +12,8 @@ from graphport.runtime.kernels.matmul import FLOPS_PER_NANOSECOND, Sizes, offset
 from graphport.runtime.kernels.memory import round_up
 from graphport.runtime.kernels.vector import lanes
 
-TAPS = 3
+TAPS = (2, 3)  # that a filter may have
 OUTPUTS = 4
-POINTS = 6
 CHUNK_TILES = 64  # the fewest tiles that share one expansion of the weights
 CHUNK_ELEMENTS = 1 << 12  # more are taken while their channels come to fewer than this
 FEW_TILES = 64  # up to this many, the weights are cut into blocks ...
@@ -63,17 +62,21 @@ class Plan(NamedTuple):
     nanoseconds: float
 
 
-def cost(shape: Sequence[int], inputs: int, outputs: int) -> int:
+def phase_cost(shape: Sequence[int], inputs: int, outputs: int, taps: int) -> int:
     """The work to make a result of this shape (less its channels), in multiply-adds."""
     tiles = _count_tiles(shape)
     chunks = math.ceil(tiles / CHUNK_TILES)
     transforms = tiles * (inputs + outputs) + (1 + chunks) * inputs * outputs
-    return POINTS ** (len(shape) - 1) * (tiles * inputs * outputs + TRANSFORM_COST * transforms)
+    return (OUTPUTS + taps - 1) ** (len(shape) - 1) * (tiles * inputs * outputs + TRANSFORM_COST * transforms)
 
 
 @lru_cache(maxsize=256)
-def plan_for(image: Sizes, result: Sizes, pads: Sizes, dtype: np.dtype, convolve: bool, correlate: bool) -> Plan:
-    nanoseconds = 2 * (convolve + correlate) * cost(result[:-1], image[-1], result[-1]) / FLOPS_PER_NANOSECOND
+def plan_for(
+    image: Sizes, result: Sizes, pads: Sizes, taps: int, dtype: np.dtype, convolve: bool, correlate: bool
+) -> Plan:
+    nanoseconds = (
+        2 * (convolve + correlate) * phase_cost(result[:-1], image[-1], result[-1], taps) / FLOPS_PER_NANOSECOND
+    )
     inputs, outputs = _block(_count_tiles(result[:-1]), image[-1], result[-1])
     rank = len(pads)
     tiles = _tiles_by_axis(result[:-1])
@@ -81,7 +84,8 @@ def plan_for(image: Sizes, result: Sizes, pads: Sizes, dtype: np.dtype, convolve
     packed_tap = inputs * round_up(outputs, panel_pitch(dtype, outputs)) if convolve else 0
     dw_tap = inputs * outputs if correlate else 0
 
-    workspace = _Workspace(lanes(dtype), reserved=TAPS**rank * (packed_tap + dw_tap))  # for a block's w and dw
+    reserved = taps**rank * (packed_tap + dw_tap)  # for a block's w and dw
+    workspace = _Workspace(lanes(dtype), OUTPUTS + taps - 1, reserved)
     chunk = result[0]
     for level, pad in enumerate(pads):
         enough = math.ceil(wanted_tiles / math.prod(tiles[level + 1 :])) * (1 + level)
@@ -89,11 +93,11 @@ def plan_for(image: Sizes, result: Sizes, pads: Sizes, dtype: np.dtype, convolve
         is_last = level == rank - 1
         image_run = math.prod(image[level + 2 : -1]) * inputs
         result_run = math.prod(result[level + 2 : -1]) * outputs
-        later_taps = TAPS ** (rank - 1 - level)
+        later_taps = taps ** (rank - 1 - level)
         image_axis = workspace.add(image[level + 1], image_run, tiles[level], chunk, pad, is_matrix=is_last)
         result_axis = workspace.add(result[level + 1], result_run, tiles[level], chunk, is_matrix=is_last)
-        workspace.add(TAPS, later_taps * packed_tap)
-        workspace.add(TAPS, later_taps * dw_tap)
+        workspace.add(taps, later_taps * packed_tap)
+        workspace.add(taps, later_taps * dw_tap)
 
     tables = Tables(
         image_rows=offsets((chunk,), (image_axis.pitch,)),
@@ -109,10 +113,11 @@ def plan_for(image: Sizes, result: Sizes, pads: Sizes, dtype: np.dtype, convolve
 class _Workspace:
     """Finds room for one tensor's values at the points after another."""
 
-    def __init__(self, vector: int, reserved: int) -> None:
+    def __init__(self, vector: int, points: int, reserved: int) -> None:
         self.axes: list[Axis[int]] = []
         self.size = round_up(reserved, vector)
         self._vector = vector
+        self._points = points
 
     def add(
         self, extent: int, run: int, tiles: int = 1, chunk: int = 1, pad: int = 0, *, is_matrix: bool = False
@@ -126,7 +131,7 @@ class _Workspace:
         vectors = math.ceil(chunk * pitch / self._vector) | 3
         axis = Axis(extent, tiles, pad, run, pitch, vectors * self._vector, self.size, chunk)
         self.axes.append(axis)
-        self.size += POINTS * axis.plane
+        self.size += self._points * axis.plane
         return axis
 
 

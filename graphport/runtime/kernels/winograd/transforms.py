@@ -1,4 +1,7 @@
-"""Along one axis: expanding lines into their values at Winograd's points, and contracting those into lines again."""
+"""Along one axis: expanding lines into their values at Winograd's points, and contracting those into lines again.
+
+`taps` is a tuple with a member for each. Its length is part of its type, so each count is compiled apart.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,17 +13,18 @@ from graphport.runtime.kernels.compiler import (
     Memory,
     Native,
     Scalar,
+    Value,
     Variable,
     either,
     loop,
     primitive,
     when,
 )
-from graphport.runtime.kernels.toom_cook import contracted, expanded, transforms
+from graphport.runtime.kernels.toom_cook import Transforms, contracted, expanded, transforms
 from graphport.runtime.kernels.vector import lanes, load, maximum, splat, store, total, where
-from graphport.runtime.kernels.winograd.plan import FIELDS, OUTPUTS, POINTS, TAPS, Axis
+from graphport.runtime.kernels.winograd.plan import FIELDS, OUTPUTS, Axis
 
-_IMAGE, _FILTER, _OUTPUT = transforms(OUTPUTS, TAPS)
+Choice = Callable[[Transforms], np.ndarray]  # of a matrix, with a row for each point
 
 
 class _Line(NamedTuple):
@@ -39,9 +43,10 @@ class _Place(NamedTuple):
 
 
 def _sweep(
-    tensor: Memory, fields: Memory, first: Scalar, count: Scalar, height: int, step: Callable[[_Place], None]
+    tensor: Memory, fields: Memory, first: Scalar, count: Scalar, matrix: np.ndarray, step: Callable[[_Place], None]
 ) -> None:
-    """Emit `step` for each vector of `count` tiles, of `height` lines each."""
+    """Emit `step` for each vector of `count` tiles, with a line for each of the matrix's columns."""
+    point_count, height = matrix.shape
     axis = Axis(*(fields[i] for i in range(FIELDS)))
     size = lanes(tensor)
     image = Variable(first // axis.tiles)
@@ -52,7 +57,7 @@ def _sweep(
         corner = (image.value * axis.extent + top) * axis.run
         lines = [_Line(corner + i * axis.run, (top >= -i) & (top < axis.extent - i)) for i in range(height)]
         inner_lines = [_Line(line.start, tensor.convert(True, types.boolean)) for line in lines]
-        points = [axis.offset + point * axis.plane + slab * axis.pitch for point in range(POINTS)]
+        points = [axis.offset + point * axis.plane + slab * axis.pitch for point in range(point_count)]
         with either(lines[0].is_inside & lines[-1].is_inside) as (interior, border):
             with interior, loop(whole_vectors, size) as offset:
                 step(_Place(inner_lines, points, offset))
@@ -65,9 +70,11 @@ def _sweep(
         tile.value = where(ends_image, 0, tile.value + 1)
 
 
-def _expansion(matrix: np.ndarray) -> Native:
+def _expansion(choose: Choice) -> Native:
     @primitive()
-    def expand(source: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar) -> None:
+    def expand(taps: Value, source: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar) -> None:
+        matrix = choose(transforms(OUTPUTS, len(taps.type)))
+
         def step(place: _Place) -> None:
             vectors = [Variable(splat(source, 0)) for _ in place.lines]
             for vector, line in zip(vectors, place.lines):
@@ -77,18 +84,19 @@ def _expansion(matrix: np.ndarray) -> Native:
             for point, result in zip(place.points, results):
                 store(scratch, point + place.offset, result, place.point_lanes)
 
-        _sweep(source, axis, first, count, matrix.shape[1], step)
+        _sweep(source, axis, first, count, matrix, step)
 
     return expand
 
 
-def _contraction(matrix: np.ndarray) -> Native:
-    @primitive(lambda target, *_: target.dtype)
+def _contraction(choose: Choice) -> Native:
+    @primitive(lambda taps, target, *_: target.dtype)
     def contract(
-        target: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar,
+        taps: Value, target: Memory, scratch: Memory, axis: Memory, first: Scalar, count: Scalar,
         bias: Memory, accumulate: Scalar, relu: Scalar,
     ) -> Scalar:  # fmt: skip
         """Returns 0 if all the results are finite, and else NaN."""
+        matrix = choose(transforms(OUTPUTS, len(taps.type)))
         poison = Variable(splat(target, 0))
 
         def step(place: _Place) -> None:
@@ -104,14 +112,14 @@ def _contraction(matrix: np.ndarray) -> Native:
                         result.value += load(target, at, count)
                     store(target, at, where(relu, maximum(result.value, 0), result.value), count)
 
-        _sweep(target, axis, first, count, matrix.shape[1], step)
+        _sweep(target, axis, first, count, matrix, step)
         return total(poison.value)
 
     return contract
 
 
-expand_image = _expansion(_IMAGE)
-expand_filter = _expansion(_FILTER)
-expand_output = _expansion(_OUTPUT)
-contract_output = _contraction(_OUTPUT)
-contract_flipped_filter = _contraction(_FILTER[:, ::-1])
+expand_image = _expansion(lambda matrices: matrices.image)
+expand_filter = _expansion(lambda matrices: matrices.filter)
+expand_output = _expansion(lambda matrices: matrices.output)
+contract_output = _contraction(lambda matrices: matrices.output)
+contract_flipped_filter = _contraction(lambda matrices: matrices.filter[:, ::-1])
