@@ -1,7 +1,7 @@
 """Layers that multiply matrices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
@@ -17,6 +17,9 @@ from graphport.runtime.kernels.forward.routines import LANES, NO_ROWS, Ending, R
 from graphport.runtime.kernels.forward.tape import Tape
 from graphport.runtime.kernels.forward.tiles import PANEL, Patches
 from graphport.runtime.kernels.matmul import Sizes
+from graphport.runtime.kernels.memory import Pool
+
+Arrangement = Callable[..., list[np.ndarray]]  # from a layer's weights to the matrices for each run of its terms
 
 STREAMED_ROWS = 96  # with this many, the work on weights hides the time that they take to come from memory
 
@@ -69,8 +72,17 @@ def runs_of(depth: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*edges, depth])]
 
 
-def panels_by_run(matrices: np.ndarray) -> list[Panels]:
-    return [Panels.of(matrices[..., run, :]) for run in runs_of(matrices.shape[-2])]
+def by_run(matrices: np.ndarray) -> list[np.ndarray]:
+    return [matrices[..., run, :] for run in runs_of(matrices.shape[-2])]
+
+
+def panels_for(tape: Tape, weights: np.ndarray, arrange: Arrangement, *settings: Hashable) -> list[Panels]:
+    """Those of each of `arrange(weights, *settings)`, made once."""
+    return tape.layouts.of(weights, _laid_out, tape.layouts.pool, arrange, *settings)
+
+
+def _laid_out(weights: np.ndarray, pool: Pool, arrange: Arrangement, *settings: Hashable) -> list[Panels]:
+    return [Panels.of(matrices, pool) for matrices in arrange(weights, *settings)]
 
 
 def sum_of_products(
@@ -121,7 +133,7 @@ class Dense(Linear):
     def write(self, tape: Tape, box: Box, out: np.ndarray) -> None:
         rows = self.source.read(tape, row_box(box, self.source))
         patches = [Patches.of(rows[..., run]) for run in runs_of(rows.shape[-1])]
-        panels = tape.layouts.of(self.weights, panels_by_run)
+        panels = panels_for(tape, self.weights, by_run)
         sum_of_products(tape, list(zip(patches, panels)), box[-1].start, out, self.ending(box))
 
 

@@ -9,7 +9,7 @@ from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import VECTOR_REGISTERS, Memory, Scalar, Variable, loop, when
 from graphport.runtime.kernels.forward import pairing, tiles
 from graphport.runtime.kernels.forward.routines import CACHE_LINE, LANES, Both, Ending, Rows, Writer, routine
-from graphport.runtime.kernels.forward.tape import Tape
+from graphport.runtime.kernels.forward.tape import Tape, floats_from
 from graphport.runtime.kernels.forward.tiles import PANEL, Ahead, Patches, Sums
 from graphport.runtime.kernels.vector import minimum, part, prefetch, where
 
@@ -27,14 +27,14 @@ class Panels(NamedTuple):
     gains: Both = NO_GAINS  # if the terms are paired
 
     @classmethod
-    def of(cls, matrices: np.ndarray) -> "Panels":
+    def of(cls, matrices: np.ndarray, pool: memory.Pool) -> "Panels":
         """From weights [..., depth, width]."""
         *_, depth, width = matrices.shape
         rows = matrices.reshape(-1, depth, width)
         gains = NO_GAINS
         if pairing.pays(depth, width):
             rows, gains = pairing.paired_weights(rows)
-        data = memory.aligned((len(rows), math.ceil(width / PANEL), rows.shape[1], PANEL), np.float32)
+        data = floats_from(pool, [len(rows), math.ceil(width / PANEL), rows.shape[1], PANEL])
         data[:, -1] = 0
         for panel, left in enumerate(range(0, width, PANEL)):
             columns = rows[:, :, left : left + PANEL]

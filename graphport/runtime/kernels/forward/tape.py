@@ -22,6 +22,7 @@ class Layouts:
     """What has been made of a model's weights, which all its tapes share."""
 
     def __init__(self) -> None:
+        self.pool = memory.Pool()  # whose chunks are large enough to get huge pages
         self._made: dict[Hashable, tuple[np.ndarray, Any]] = {}
 
     def of(self, weights: np.ndarray, make: Callable[..., _Made], *settings: Hashable) -> _Made:
@@ -52,11 +53,11 @@ class Tape:
 
     def tensor(self, shape: Sequence[int]) -> np.ndarray:
         """Memory that lasts from one stage to others."""
-        return _floats(self._arena.tensors, shape)
+        return floats_from(self._arena.tensors, shape)
 
     def scratch(self, shape: Sequence[int]) -> np.ndarray:
         """Memory for the job that is being recorded."""
-        return _floats(self._arena.scratch[(len(self._tasks) - 1) % self.threads], shape)
+        return floats_from(self._arena.scratch[(len(self._tasks) - 1) % self.threads], shape)
 
     def share(self, jobs: Sequence[Job]) -> None:
         """Record jobs that may run at the same time, and after all earlier ones."""
@@ -99,6 +100,6 @@ def lasting(tensor: np.ndarray) -> np.ndarray:
     return np.ndarray(tensor.shape, tensor.dtype, chunk, tensor.ctypes.data - chunk.ctypes.data, tensor.strides)
 
 
-def _floats(pool: memory.Pool, shape: Sequence[int]) -> np.ndarray:
+def floats_from(pool: memory.Pool, shape: Sequence[int]) -> np.ndarray:
     count = math.prod(shape)
     return pool.lend(count, np.float32, memory.round_up(4 * count, memory.ALIGNMENT)).reshape(shape)

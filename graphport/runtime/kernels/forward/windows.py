@@ -8,11 +8,10 @@ import numpy as np
 
 from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import Memory, Offsets, Scalar, Variable, loop
-from graphport.runtime.kernels.forward.dense import Linear, runs_of, sum_of_products, with_weights
+from graphport.runtime.kernels.forward.dense import Linear, panels_for, runs_of, sum_of_products, with_weights
 from graphport.runtime.kernels.forward.layers import FLOAT, Framed, Layer, row_box
 from graphport.runtime.kernels.forward.pairing import DEPTH
 from graphport.runtime.kernels.forward.pieces import CACHE, Appetite, Box, whole
-from graphport.runtime.kernels.forward.product import Panels
 from graphport.runtime.kernels.forward.routines import LANES, Ending, Rows, Writer, routine, steps_of, whole_vectors
 from graphport.runtime.kernels.forward.tape import Tape
 from graphport.runtime.kernels.forward.tiles import Patches
@@ -104,7 +103,7 @@ class Convolution(Linear):
         patches = []
         for some_taps, run in _parts_of_patch(len(taps), inputs):
             patches.append(_with_long_runs(Patches(rows, taps[some_taps] + run.start, run.stop - run.start)))
-        factors = list(zip(patches, tape.layouts.of(self.weights, _filter_panels)))
+        factors = list(zip(patches, panels_for(tape, self.weights, _filter_by_part)))
         ending = self.ending(box)
         if self.residual is not None:
             ending = ending._replace(residual=Rows.of(_by_group(self.residual[box], groups)))
@@ -122,11 +121,11 @@ def _parts_of_patch(taps: int, channels: int) -> list[tuple[slice, slice]]:
     return [(slice(tap, tap + together), run) for tap in range(0, taps, together) for run in runs_of(channels)]
 
 
-def _filter_panels(weights: np.ndarray) -> list[Panels]:
+def _filter_by_part(weights: np.ndarray) -> list[np.ndarray]:
     groups, *_, channels, width = weights.shape
     by_tap = weights.reshape(groups, -1, channels, width)
     parts = _parts_of_patch(by_tap.shape[1], channels)
-    return [Panels.of(by_tap[:, taps, run].reshape(groups, -1, width)) for taps, run in parts]
+    return [by_tap[:, taps, run].reshape(groups, -1, width) for taps, run in parts]
 
 
 def _with_long_runs(patches: Patches) -> Patches:

@@ -11,15 +11,15 @@ from graphport.runtime.kernels import memory, toom_cook
 from graphport.runtime.kernels.compiler import Memory, Offsets, Register, Scalar, Variable, loop, when
 from graphport.runtime.kernels.forward.dense import (
     Linear,
+    by_run,
     no_bias,
-    panels_by_run,
+    panels_for,
     runs_of,
     sum_of_products,
     with_weights,
 )
 from graphport.runtime.kernels.forward.layers import FLOAT, Layer
 from graphport.runtime.kernels.forward.pieces import RESIDENT, Appetite, Box
-from graphport.runtime.kernels.forward.product import Panels
 from graphport.runtime.kernels.forward.routines import LANES, NO_ROWS, Ending, Rows, Writer, routine, whole_vectors
 from graphport.runtime.kernels.forward.tape import Tape
 from graphport.runtime.kernels.forward.tiles import Patches
@@ -91,7 +91,7 @@ class Winograd(Linear):
         pitch = room.shape[-1]
         tape.call(_expand(*settings), (corners, taps, inputs, _by_tile(values), pitch))
 
-        panels = tape.layouts.of(self.weights, _filter_at_points, self.tile)
+        panels = panels_for(tape, self.weights, _filter_at_points, self.tile)
         factors = [(Patches.of(values[..., run]), own) for run, own in zip(runs, panels)]
         sum_of_products(tape, factors, columns.start, products, Ending(no_bias(points * width), NO_ROWS), points)
 
@@ -110,11 +110,11 @@ def _pitch(channels: int) -> int:
     return round_up(channels, LANES) + LANES * (channels % 128 == 0)
 
 
-def _filter_at_points(weights: np.ndarray, tile: Sizes) -> list[Panels]:
+def _filter_at_points(weights: np.ndarray, tile: Sizes) -> list[np.ndarray]:
     *kernel, inputs, outputs = weights.shape
     along_axes = [toom_cook.transforms(size, taps).filter for size, taps in zip(tile, kernel)]
     matrix = functools.reduce(np.kron, along_axes).astype(np.float32)
-    return panels_by_run((matrix @ weights.reshape(-1, inputs * outputs)).reshape(-1, inputs, outputs))
+    return by_run((matrix @ weights.reshape(-1, inputs * outputs)).reshape(-1, inputs, outputs))
 
 
 @functools.lru_cache(maxsize=256)
