@@ -22,7 +22,7 @@ from graphport.runtime.kernels.vector import add_product, first_lane, load, near
 
 HAS_SPARE_ADDERS = llvmlite.binding.get_host_cpu_name().startswith("znver")
 
-DEPTH = 512  # the most terms in a row
+DEPTH = 1024  # the most terms in a row
 HEADER = 2  # rows of a panel before its terms: each column's correction, and its size
 
 # A balanced row holds its terms, then its correction and its size. The distance between rows is a constant, so that
