@@ -107,12 +107,26 @@ class Net:
 
     def upsample(self, x):
         scales = [1, 1, *self.rng.integers(1, 3 if math.prod(x.shape[2:]) < 900 else 2, x.rank - 2)]
-        mode = self.pick("nearest", "nearest", "linear")  # the last is left to onnxruntime
-        return op.Resize(x, None, np.float32(scales), mode=mode)
+        placing = self.pick("half_pixel", "asymmetric", "align_corners")
+        manner = {"mode": self.pick("nearest", "linear"), "coordinate_transformation_mode": placing}
+        if self.pick(True, False):
+            return op.Resize(x, None, np.float32(scales), **manner)
+        return op.Resize(x, None, None, np.array([*x.shape[:2], *self.rng.integers(2, 20, x.rank - 2)]), **manner)
+
+    def rearrange(self, x):
+        if x.rank == 4 and x.shape[1] % 4 == 0:
+            return op.DepthToSpace(x, blocksize=2, mode=self.pick("DCR", "CRD"))
+        axis = self.rng.integers(x.rank)
+        return op.Gather(x, self.rng.integers(-x.shape[axis], x.shape[axis], 5), axis=axis)
+
+    def on_onnxruntime(self, x):
+        return op.Sin(x)
 
     def pad_or_crop(self, x):
         pads = self.rng.integers(-1, 3, (2, x.rank))
         pads[:, np.less(x.shape, 3)] = 0
+        if self.pick(True, False):
+            return op.Pad(x, abs(pads).ravel(), mode=self.pick("reflect", "edge", "wrap"))
         return op.Pad(x, pads.ravel(), np.float32(self.pick(0, 0.5)))
 
     def shuffle_channels(self, x):
@@ -132,7 +146,7 @@ class Net:
         blocks = [
             self.any_conv, self.plain_conv, self.grouped_conv, self.transposed_conv, self.residual, self.pool,
             self.inverted_bottleneck, self.squeeze_and_excite, self.branches, self.batch_norm, self.upsample,
-            self.pad_or_crop, self.shuffle_channels,
+            self.pad_or_crop, self.shuffle_channels, self.rearrange, self.on_onnxruntime,
         ]  # fmt: skip
         first = x = self.plain_conv(x)
         for _ in range(4):

@@ -155,6 +155,7 @@ def python(*arguments, folder=None, **environment):
 
 def test_with_bounds_checks_on_a_cpu_without_wide_vectors():
     tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("conv", "pooling", "pointwise")]
+    tests.append(Path(__file__).parents[1] / "inference" / "test_layers.py")
     tests += [f"{__file__}::test_{name}" for name in ("matmul", "layouts", "bounds_checks_see_vectors")]
     options = ["-k", "not float64 and not many_chunks and not serial", "-q", "-p", "no:cacheprovider"]
     output = python("-m", "pytest", *tests, *options, NUMBA_BOUNDSCHECK="1", NUMBA_CPU_NAME="generic", NUMBA_OPT="1")

@@ -10,7 +10,7 @@ from graphport.runtime.engines import Engine, engine_for
 from graphport.runtime.inference import background
 from graphport.runtime.inference.partition import partition, settled_values
 from graphport.runtime.inference.rules import has_rule
-from graphport.runtime.inference.segment import Segment
+from graphport.runtime.inference.segment import Office, Segment
 from graphport.runtime.plan import Plan
 from graphport.runtime.planner import Planner
 
@@ -33,4 +33,5 @@ def plan_for(source: Graph, thread_count: int) -> Plan | None:
     if all(group.engine is Engine.ONNXRUNTIME for group in groups):
         return None
     settled = {str(value.name) for value in settled_values(nodes)}
-    return planner.plan_of(groups, lambda part: Segment(part, settled, thread_count))
+    office = Office(thread_count)
+    return planner.plan_of(groups, lambda part: Segment(part, settled, office))

@@ -28,6 +28,7 @@ class Unit(NamedTuple):
     inputs: list[ir.Value]
     outputs: Sequence[ir.Value]
     shared: list[ir.Value]  # the outputs that several units read, which are stored rather than computed for each
+    skips_empty_inputs: bool
     record: _Recorder
 
 
@@ -44,7 +45,7 @@ def units_of(graph: ir.Graph, settled: Container[str]) -> list[Unit]:
         read = (value for node in nodes for value in values.reads(node) if value.producer() not in nodes)
         is_settled = all(value.name in settled for value in values.reads(last))
         recorder = _computing(last) if is_settled else _recording(nodes)
-        units.append(Unit(list(dict.fromkeys(read)), last.outputs, shared, recorder))
+        units.append(Unit(list(dict.fromkeys(read)), last.outputs, shared, last.op_type == "Concat", recorder))
     return units
 
 

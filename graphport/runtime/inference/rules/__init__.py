@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from graphport.ir import values
-from graphport.runtime.inference.rules import images, moves, rows  # noqa: F401 (they fill the table)
+from graphport.runtime.inference.rules import images, moves, resampling, rows  # noqa: F401 (they fill the table)
 from graphport.runtime.inference.rules.elementwise import is_elementwise
 from graphport.runtime.inference.rules.table import RULES
 

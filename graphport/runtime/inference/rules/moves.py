@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphport.ir import Array, Dim, Tensor, values
-from graphport.ir.rewrite import attributes_of
+from graphport.ir import Array
 from graphport.runtime import direct
+from graphport.runtime.inference.rules.resampling import resampled
 from graphport.runtime.inference.rules.table import constant_input, rank_of, rule
 from graphport.runtime.inference.traced import Operand, Traced
-from graphport.runtime.kernels.forward.layers import Framed, Joined, Stored
+from graphport.runtime.kernels.forward.layers import Joined
+from graphport.runtime.kernels.forward.resampling import Taps
 from graphport.runtime.kernels.forward.tape import Tape
 
 
@@ -67,7 +68,6 @@ for _name in "Flatten", "Reshape":
 for _name in "Expand", "Split", "Squeeze", "Unsqueeze":
     rule(_name)(functools.partial(_view, _name))
 rule("Slice", covers=_goes_forward)(functools.partial(_view, "Slice"))
-rule("Gather", covers=lambda node: rank_of(node.inputs[1]) == 0)(functools.partial(_view, "Gather"))
 
 
 @rule("Concat")
@@ -78,52 +78,22 @@ def _concat(tape: Tape, *parts: Operand, axis: int) -> Traced:
     return Traced(Joined(layers, order.index(axis % len(order))), order)
 
 
-def _pads_with_constant(node: ir.Node) -> bool:
-    has_number = len(node.inputs) < 3 or node.inputs[2] is None or constant_input(node, 2) is not None
-    return has_number and node.attributes.get_string("mode", "constant") == "constant" and rank_of(node.inputs[0]) > 0
+@rule("Gather", covers=lambda node: rank_of(node.inputs[1]) <= 1)
+def _gather(tape: Tape, x: Traced, indices: Array, *, axis: int = 0) -> Traced | list[Traced]:
+    if indices.ndim == 0:
+        return _view("Gather", tape, x, indices, axis=axis)
+    places = np.arange(x.shape[axis])[indices]
+    return resampled(tape, x, {axis % x.ndim: Taps.picking(places)})
 
 
-@rule("Pad", covers=_pads_with_constant)
-def _pad(tape: Tape, x: Traced, pads: Array, value: Array | None = None, axes: Array | None = None, **_: str) -> Traced:
-    widths = np.zeros((2, x.ndim), int)
-    widths[:, slice(None) if axes is None else axes] = pads.reshape(2, -1)
-    befores, afters = widths.tolist()
-    frame = tuple(slice(-befores[axis], x.shape[axis] + afters[axis]) for axis in x.order)
-    return Traced(Framed(x.layer.stored(tape), frame, 0 if value is None else value.item()), x.order)
-
-
-# The ways to place samples and round them in which, at a whole scale, each pixel is simply repeated.
-_REPEATING = {("asymmetric", "floor")} | {
-    (placing, f"round_prefer_{side}") for placing in ("half_pixel", "pytorch_half_pixel") for side in ("floor", "ceil")
-}
-
-
-def _repeats_pixels(node: ir.Node) -> bool:
-    given = attributes_of(node)
-    manner = given.get("coordinate_transformation_mode", "half_pixel"), given.get("nearest_mode", "round_prefer_floor")
-    is_plain = "axes" not in given and given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if given.get("mode", "nearest") != "nearest" or manner not in _REPEATING or not is_plain:
-        return False
-    scales = constant_input(node, 2)
-    if scales is not None and scales.size:
-        return bool((scales % 1 == 0).all())
-    before, after = (Tensor(value).shape for value in (values.reads(node)[0], node.outputs[0]))
-    return all(map(_is_multiple, after, before))
-
-
-def _is_multiple(new: Dim, old: Dim) -> bool:
-    return new == old or (isinstance(new, int) and isinstance(old, int) and old > 0 and new % old == 0)
-
-
-@rule("Resize", covers=_repeats_pixels)
-def _resize(
-    tape: Tape, x: Traced, region: Array | None, scales: Array | None, sizes: Array | None = None, **_: object
-) -> Traced:
-    factors = np.array(scales if sizes is None else sizes // x.shape, int)[list(x.order)].tolist()
-    source = x.layer.stored(tape).array
-    spread = source[(slice(None), None) * x.ndim]
-    shape = [size for pair in zip(source.shape, factors) for size in pair]
-    repeated = np.atleast_1d(np.broadcast_to(spread, shape).squeeze())
-    result = tape.tensor([size * factor for size, factor in zip(source.shape, factors)])
-    Stored(repeated).store(tape, result.reshape(repeated.shape))
-    return Traced(Stored(result), x.order)
+@rule("DepthToSpace")
+def _depth_to_space(tape: Tape, x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
+    batch, depth, height, width = x.shape
+    channels = depth // blocksize**2
+    pixels = x.array(tape).transpose(0, 2, 3, 1)
+    if mode == "DCR":
+        blocks = pixels.reshape((batch, height, width, blocksize, blocksize, channels), copy=False)
+    else:
+        blocks = np.moveaxis(pixels.reshape((batch, height, width, channels, blocksize, blocksize), copy=False), 3, -1)
+    spread = Traced.of(blocks.swapaxes(2, 3)).contiguous(tape)
+    return Traced.of(spread.reshape(batch, height * blocksize, width * blocksize, channels).transpose(0, 3, 1, 2))

@@ -15,7 +15,6 @@ from graphport.runtime.inference.rules.table import has_constant_parameters, ran
 from graphport.runtime.inference.traced import Operand, Traced
 from graphport.runtime.kernels import rows
 from graphport.runtime.kernels.forward.dense import Batched, Dense
-from graphport.runtime.kernels.forward.layers import Layer
 from graphport.runtime.kernels.forward.rows import RowByRow, Summed
 from graphport.runtime.kernels.forward.tape import Tape
 
@@ -40,9 +39,7 @@ def _matmul(tape: Tape, a: Operand, b: Operand) -> Traced:
 
 def _reduce(tape: Tape, x: Traced, axes: Array | None = None, *, keepdims: int = 1, mean: bool, **_: object) -> Traced:
     summed = range(x.ndim) if axes is None else sorted({int(axis) % x.ndim for axis in axes})
-    source = x.layer.stored(tape)
-    if not source.has_rows:
-        source = Layer.stored(source, tape)
+    source = x.layer.stored(tape).with_rows(tape)
     count = math.prod(x.shape[axis] for axis in summed)
     sums = Traced(Summed(source, tuple(map(x.order.index, summed)), 1 / count if mean else 1.0), x.order)
     return sums if keepdims else Traced.of(sums.array(tape).squeeze(tuple(summed)))

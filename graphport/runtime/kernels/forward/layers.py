@@ -78,6 +78,9 @@ class Stored(Layer):
     def has_rows(self) -> bool:
         return self.shape[-1] == 1 or self.array.strides[-1] == FLOAT
 
+    def with_rows(self, tape: Tape) -> "Stored":
+        return self if self.has_rows else super().stored(tape)
+
     def write(self, tape: Tape, box: Box, out: np.ndarray) -> None:
         pointwise.copy(tape, self.array[box], out)
 
