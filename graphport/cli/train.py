@@ -49,6 +49,7 @@ def _class_weight(ctx: click.Context, parameter: click.Parameter, given: str | N
 @prepares_data
 @click.option("--validation", metavar="DATA", multiple=True, help="Data to report on after each epoch.")
 @click.option("--validation-split", type=float, metavar="FRACTION", help="Hold out this share of the data for that.")
+@click.option("--dequantize", is_flag=True, help="Make a quantized model float first.")
 @click.option("--new-head", type=POSITIVE_COUNT, help="Put on a fresh classifier of N classes.")
 @click.option("--trainable", metavar="GLOB", multiple=True, help="Train only these weights or nodes.  [default: all]")
 @click.option("--lora", type=POSITIVE_COUNT, metavar="RANK", help="Train adapters on the products, and merge them in.")
@@ -114,6 +115,7 @@ def train(
     target: str | None,
     validation: Sequence[str],
     validation_split: float | None,
+    dequantize: bool,
     export_step: Path | None,
     to: str | None,
     **options: Any,
@@ -135,6 +137,8 @@ def train(
         outputs.model(export_step)
 
     graph = gp.load(src, **part)
+    if dequantize:
+        graph = gp.dequantize(graph)
     preparation = Preparation.of(graph, **preparing)
     trainer = _trainer(graph, run["checkpoint"], **options)
     del graph  # the trainer has what it needs of it

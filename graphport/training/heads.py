@@ -43,7 +43,9 @@ def new_head(graph: Graph, size: int, *, output: str | None = None, seed: int = 
     whole("The size of a new head", size, 1)
     with naming_file(graph.source):
         with extend(graph) as builder:
-            features = _features(_base(builder.graph, output), builder)
+            base = _base(builder.graph, output)
+            batch = (builder.graph.public_shape(base.value) or ())[:1]
+            features = _features(base, builder)
             width = features.shape[-1]
             if not isinstance(width, int):
                 raise InvalidInput(f"A new head needs a fixed number of features, not {dims.show(features.shape)}")
@@ -54,7 +56,7 @@ def new_head(graph: Graph, size: int, *, output: str | None = None, seed: int = 
             weight = _fresh(builder, "head/weight", rng.uniform(-1, 1, (width, size)) / width**0.5, features)
             bias = _fresh(builder, "head/bias", rng.uniform(-1, 1, size) / width**0.5, features)
             headed = builder.build({"logits": features @ weight + bias})
-    headed.declared.clear()
+    headed.declared = {"logits": ir.Shape([*batch, size])} if features.rank == 2 else {}
     set_labels(headed, None)
     return headed
 

@@ -68,7 +68,7 @@ def _class_names(names: list[str], loss: Classification) -> list[str]:
     if isinstance(loss.classes, int) and len(names) != loss.classes:
         raise InvalidInput(
             f"The data has {len(names)} labels ({_some(names)}), and the output {loss.output!r} has {loss.classes} "
-            f"classes. Use --new-head {len(names)}, or cross_entropy with `new_head(graph, {len(names)})`"
+            f"classes. Use --new-head {len(names)} (in Python, `gp.new_head`) for a classifier that fits"
         )
     if all(re.fullmatch(r"-?\d+", name) for name in names):
         return sorted(names, key=int)

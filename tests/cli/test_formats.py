@@ -98,7 +98,17 @@ def test_a_transposed_tensor_can_be_named_though_it_has_commas(shared, run):
 )
 def test_a_job_that_takes_floats_says_how_to_get_them(shared, run, case_name, command):
     path = shared / "cases/tflite" / case_name / "model.tflite"
-    assert "convert --dequantize" in run(*command, path, "out.onnx", status=1).stderr
+    assert "--dequantize, for `convert` or `train`" in run(*command, path, "out.onnx", status=1).stderr
+
+
+def test_a_quantized_model_trains_as_floats(shared, run, rng):
+    path = shared / "cases/tflite/tflite_mobile_int8/model.tflite"
+    (port,) = gp.load(path).inputs
+    np.savez("x.npz", **{port.name: rng.random((4, *port.shape[1:]), "f")}, label=[0, 1, 0, 1])
+    run("train", path, "out.onnx", "--data", "x.npz", "--new-head", 2, "--dequantize")
+    after = gp.load("out.onnx")
+    assert [port.dtype for port in (*after.inputs, *after.outputs)] == [np.float32] * 2
+    assert after.outputs[0].shape[-1] == 2
 
 
 def test_a_new_head_replaces_the_classifier_of_a_quantized_model(shared):

@@ -54,7 +54,7 @@ def dequantize(graph: Graph) -> Graph:
 def quantized_advice(graph: Graph) -> str:
     """The end of a message about a job that takes floats. It is empty unless the model is quantized."""
     if any(own(node) is hybrid_matmul or _is_marked(node) for node in graph.nodes()):
-        return ". The model is quantized, and `convert --dequantize` makes it float"
+        return ". The model is quantized, and --dequantize, for `convert` or `train`, makes it float"
     return ""
 
 
