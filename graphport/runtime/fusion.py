@@ -94,6 +94,28 @@ _log = functools.partial(_Operation, "log")
 _sigmoid = functools.partial(_Operation, "sigmoid")
 _tanh = functools.partial(_Operation, "tanh")
 _erf = functools.partial(_Operation, "erf")
+_normal_cdf = functools.partial(_Operation, "normal_cdf")
+
+
+def _add(a: _Term, b: _Term) -> _Term:
+    """GELU's gradient spells the normal distribution as erf(x·√½)·½ + ½, which takes twice as long."""
+    error_function = _scaled(a, 0.5) if _is_number(b, 0.5) else None
+    if isinstance(error_function, _Operation) and error_function.name == "erf":
+        x = _scaled(error_function.operands[0], math.sqrt(0.5))
+        if x is not None:
+            return _normal_cdf(x)
+    return a + b
+
+
+def _scaled(term: _Term, factor: float) -> _Term | None:
+    """What was multiplied by this factor to give the term, if anything was."""
+    if isinstance(term, _Operation) and term.name == "multiply" and _is_number(term.operands[1], factor):
+        return term.operands[0]
+    return None
+
+
+def _is_number(term: _Term, value: float) -> bool:
+    return isinstance(term, _Number) and math.isclose(term.value, value, rel_tol=1e-7)
 
 
 def _clip(x: _Term, low: _Term | float | None = None, high: _Term | float | None = None) -> _Term:
@@ -107,7 +129,7 @@ def _clip(x: _Term, low: _Term | float | None = None, high: _Term | float | None
 def _gelu(x: _Term, approximate: str = "none") -> _Term:
     if approximate == "tanh":
         return x * _sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
-    return x * (_erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * _normal_cdf(x)
 
 
 def _elu(x: _Term, alpha: float = 1.0) -> _Term:
@@ -128,7 +150,7 @@ def _power(x: _Term, y: _Term) -> _Term:
 
 _FORMULAS: dict[str, Callable[..., _Term]] = {
     "Abs": _abs,
-    "Add": operator.add,
+    "Add": _add,
     "And": operator.mul,
     "Cast": lambda x, to, **_: x if to == ir.DataType.FLOAT else 1 - _equal(x, 0),
     "Clip": _clip,
@@ -280,7 +302,9 @@ class _Writer:
             operands = tuple(map(self._final, instruction.operands))
             code[self._final(register)] = Instruction(instruction.operation, operands)
         results = [replace(result, register=self._final(result.register)) for result in results]
-        _join_products(code, {result.register for result in results})
+        kept = {result.register for result in results}
+        code = _needed(code, kept)
+        _join_products(code, kept)
         return Program(list(map(float.fromhex, self._numbers)), code, results)
 
     def _find_or_add(self, term: _Term) -> int:
@@ -299,6 +323,14 @@ class _Writer:
         if register < self._inputs:
             return register
         return register + len(self._numbers)
+
+
+def _needed(code: dict[int, Instruction], kept: set[int]) -> dict[int, Instruction]:
+    needed = set(kept)
+    for register in reversed(code):
+        if register in needed:
+            needed.update(code[register].operands)
+    return {register: instruction for register, instruction in code.items() if register in needed}
 
 
 def _join_products(code: dict[int, Instruction], kept: set[int]) -> None:

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from graphport.runtime.kernels.elementwise import cube_bp, cubederivative, squaredsubtract_bp
+from graphport.runtime.kernels.differences import squaredsubtract_bp
+from graphport.runtime.kernels.elementwise import cube_bp, cubederivative
 from graphport.runtime.kernels.lrn import lrn_bp
 from tests.kernels.helper import CHANNELS, assert_close
 
@@ -71,7 +72,12 @@ def test_lrn_of_unusual_values(odd, bias, beta, data_format):
 def test_squaredsubtract_bp(dtype):
     rng = np.random.default_rng(2)
     shapes = [rng.choice([1, 2, 3, 17, 32], rng.integers(0, 5)) for _ in range(100)]
-    for shape in [*shapes, *[np.array([3, 9000])] * 10, np.array([0, 3])]:
+    for shape in [
+        *shapes,
+        *[np.array([3, 9000])] * 10,
+        *[np.array([6, 50, 3]), np.array([37, 5])] * 10,
+        np.array([0, 3]),
+    ]:
         own = (np.where(rng.random(len(shape)) < 0.3, 1, shape)[rng.choice([0, 0, 1, 2]) :] for _ in "xy")
         x, y = (rng.standard_normal(tuple(sizes), dtype) for sizes in own)
         g = rng.standard_normal(np.broadcast_shapes(x.shape, y.shape), dtype)
@@ -80,6 +86,17 @@ def test_squaredsubtract_bp(dtype):
             sources = np.broadcast_to(np.arange(operand.size).reshape(operand.shape), g.shape)
             expected = np.bincount(sources.ravel(), sign * whole.ravel(), operand.size)
             assert_close(actual, expected.reshape(operand.shape), dtype)
+
+
+@pytest.mark.parametrize("width", [2, 3, 8, 1001])
+def test_squaredsubtract_bp_of_a_column_past_the_cache(width):
+    rng = np.random.default_rng(3)
+    x, g = rng.standard_normal((2, 1_700_001 // width, width), "float32")
+    x[5, 1] = np.nan
+    y = rng.standard_normal((len(x), 1), "float32")
+    whole = 2 * (x.astype(np.float64) - y) * g
+    for actual, expected in zip(squaredsubtract_bp(x, y, g), (whole, -whole.sum(1, keepdims=True))):
+        assert_close(actual, expected, x.dtype)
 
 
 def test_a_long_sum_keeps_its_precision():

@@ -100,5 +100,5 @@ KERNELS = {
     "rnn_cells": Kernel("recurrent.rnn.rnn_cells", _from(1 << 17)),
     "rnn_cells_bp": Kernel("recurrent.rnn.rnn_cells_bp", _from(1 << 17)),
     "scatter_add": Kernel("rows.scatter_add"),
-    "squaredsubtract_bp": Kernel("elementwise.squaredsubtract_bp", _from(1 << 17), standalone=True),
+    "squaredsubtract_bp": Kernel("differences.squaredsubtract_bp", _from(1 << 17), standalone=True),
 }

@@ -27,7 +27,18 @@ from graphport.runtime.kernels.compiler import (
 )
 from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
 from graphport.runtime.kernels.sliding import Sliding
-from graphport.runtime.kernels.vector import across, add_widened, lanes, load, maximum, minimum, part, splat, store
+from graphport.runtime.kernels.vector import (
+    across,
+    add_widened,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    part,
+    prefetch,
+    splat,
+    store,
+)
 
 PIXELS = 8  # filtered together, to hide the latency of each sum and share each load of the weights
 TAPS = 9  # correlated together, for the same reasons
@@ -196,6 +207,10 @@ def _filter_pixels(
     """Past the end, the last pixel is done again."""
     indices = [minimum(sources.size - 1, i) for i in range(PIXELS)]
     windows = [part(source, sources[index]) for index in indices]
+    last_shift = Variable(sources.convert(0, sources.type.dtype))
+    with when(shifts.size > 0):
+        last_shift.value = maximum(shifts[0], shifts[shifts.size - 1])
+    ahead = last_shift.value + 2 * (sources[indices[-1]] - sources[0] + bias.size)
 
     def some_channels(c: Scalar, count: Scalar | None) -> None:
         sums = [Variable(load(bias, c, count)) for _ in indices]
@@ -205,6 +220,8 @@ def _filter_pixels(
             for window, variable in zip(windows, sums):
                 variable.value += load(window, shift, count) * weight
         for index, variable in zip(indices, sums):
+            prefetch(source, sources[index] + c + ahead)
+            prefetch(target, targets[index] + c + 2 * PIXELS * bias.size)
             store(target, targets[index] + c, minimum(maximum(variable.value, low), high), count)
 
     across(bias.size, lanes(w), some_channels)
@@ -233,12 +250,17 @@ def _correlate_taps(
 ) -> None:  # fmt: skip
     """Past the end, the last tap is done again and dropped."""
     tap_shifts = [shifts[minimum(shifts.size - 1, tap)] for tap in range(TAPS)]
+    # The next job's pixels mostly follow these, and only their last tap reads what no earlier job has.
+    last_shift = tap_shifts[-1]
+    ahead = sources[sources.size - 1] - sources[0] + channels
 
     def some_channels(c: Scalar, count: Scalar | None) -> None:
         sums = [Variable(splat(x, 0)) for _ in tap_shifts]
         with loop(sources.size) as i:
             window = part(x, sources[i] + c)
             gradient = load(g, targets[i] + c, count)
+            prefetch(window, last_shift + ahead)
+            prefetch(g, targets[i] + c + JOB_PIXELS * channels)
             for shift, variable in zip(tap_shifts, sums):
                 variable.value += load(window, shift, count) * gradient
         for tap, variable in enumerate(sums):

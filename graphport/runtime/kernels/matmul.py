@@ -361,9 +361,11 @@ def transpose_block(
             block = [load(source, step * i) for i in range(size)]
             for j, column in enumerate(transposed(block)):
                 store(target, pitch * j, column)
-        with ragged, loop(minimum(columns, size)) as index:
-            store(target, pitch * index, 0, filled)
-            with loop(minimum(rows, size)) as i:
+        with ragged:
+            count = minimum(columns, size)
+            with when(minimum(filled, size) > rows), loop(count) as index:
+                store(target, pitch * index, 0, filled)
+            with loop(minimum(rows, size)) as i, loop(count) as index:
                 target[pitch * index + i] = source[step * i + index]
 
 

@@ -1,5 +1,6 @@
 """An optimizer's update in one pass over memory."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND
 from graphport.runtime.kernels.strided import contiguous, inverse, memory_order
 from graphport.runtime.kernels.vector import lanes, load, part, splat, sqrt, store, total, where, within
 
+ALIGNED_ELEMENTS = 16  # threads' shares start at multiples of this, and so on cache lines of their own
+
 
 def update(
     updater: Updater, w: np.ndarray, g: np.ndarray, moments: Sequence[np.ndarray], coefficients: Sequence[float]
@@ -20,21 +23,29 @@ def update(
 
     The results lie in memory as the gradient does, which is how the kernels like to read that weight.
     """
-    if any((array.shape, array.dtype) != (w.shape, w.dtype) for array in (g, *moments)):
-        raise ValueError(f"a {g.dtype} gradient of shape {g.shape} does not fit a {w.dtype} weight of shape {w.shape}")
-    order = memory_order(g)
-    w, g, *moments = (contiguous(array.transpose(order)) for array in (w, g, *moments))
+    for array in g, *moments:
+        if array.shape != w.shape or array.dtype != w.dtype:
+            raise ValueError(f"{array.dtype} of shape {array.shape} does not fit a {w.dtype} weight of shape {w.shape}")
+    order = None if g.flags.c_contiguous else memory_order(g)
+    w, g, *moments = [contiguous(array if order is None else array.transpose(order)) for array in (w, g, *moments)]
     out = g if g.flags.writeable else memory.empty(w.shape, w.dtype)
-    numbers = np.zeros(COEFFICIENTS, w.dtype)
-    numbers[: len(coefficients)] = coefficients
     unread = [w] * (MOMENTS - len(moments))
-    arrays = [memory.flat(array) for array in (out, w, g, *moments, *unread)]
-    choice = UPDATERS.index(updater)
+    arrays = map(memory.flat, (out, w, g, *moments, *unread))
+    fixed = *arrays, UPDATERS.index(updater), _numbers(tuple(coefficients), w.dtype)
     nanoseconds = 3 * w.nbytes / BYTES_PER_NANOSECOND
-    checks = fork(_update, lambda *bounds: (*arrays, choice, numbers, *bounds), w.size, nanoseconds, multiple=lanes(w))
-    if any(checks):
+    if any(fork(_update, lambda *bounds: fixed + bounds, w.size, nanoseconds, multiple=ALIGNED_ELEMENTS)):
         return None
-    return [array.transpose(inverse(order)) for array in (out, *moments)]
+    if order is None:
+        return [out, *moments]
+    original_order = inverse(order)
+    return [array.transpose(original_order) for array in (out, *moments)]
+
+
+@functools.lru_cache(maxsize=4)
+def _numbers(coefficients: tuple[float, ...], dtype: np.dtype) -> Floats:
+    numbers = np.zeros(COEFFICIENTS, dtype)
+    numbers[: len(coefficients)] = coefficients
+    return numbers
 
 
 @compiled

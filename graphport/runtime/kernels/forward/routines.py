@@ -26,7 +26,7 @@ from graphport.runtime.kernels.compiler import (
 )
 from graphport.runtime.kernels.forking import Mailbox, offer
 from graphport.runtime.kernels.matmul import offsets
-from graphport.runtime.kernels.vector import every, lanes, load, maximum, minimum, prefetch, splat, store
+from graphport.runtime.kernels.vector import across, every, lanes, load, maximum, minimum, prefetch, splat, store
 
 LANES: int = lanes(np.dtype(np.float32))
 CACHE_LINE = 16  # elements
@@ -87,11 +87,7 @@ def whole_vectors(width: Scalar) -> Iterator[Scalar]:
 
 def for_vectors(width: Scalar, step: Callable[[Scalar, Scalar | None], None]) -> None:
     """Emit `step(left, count)` for each vector of a row. Only a ragged last one has a count."""
-    whole = width & -LANES
-    with loop(whole, LANES) as left:
-        step(left, None)
-    with when(whole < width):
-        step(whole, width - whole)
+    across(width, LANES, step)
 
 
 class Ending(NamedTuple):

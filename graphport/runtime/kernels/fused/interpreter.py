@@ -69,6 +69,7 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
     "sigmoid": functions.sigmoid,
     "tanh": functions.tanh,
     "erf": functions.erf,
+    "normal_cdf": functions.normal_cdf,
 }
 OPCODES = {name: opcode for opcode, name in enumerate(OPERATIONS)}
 
