@@ -1,4 +1,4 @@
-"""The activation functions that need more than `vector` has, within a few units in the last place."""
+"""The activation functions that need more than `vector` has, within a few units in the last place of 1."""
 
 import functools
 import math
@@ -7,7 +7,8 @@ import numpy as np
 
 from graphport.maths.polynomials import polynomial
 from graphport.runtime.kernels.compiler import Register, like_first, primitive
-from graphport.runtime.kernels.vector import absolute, exp, minimum, where
+from graphport.runtime.kernels.powers import quick_exp2
+from graphport.runtime.kernels.vector import absolute, exp, maximum, minimum, where
 
 # Near zero, the closed forms subtract nearly equal numbers, so a few terms of the Taylor series stand in.
 _TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
@@ -18,7 +19,9 @@ _ERFC_FIT = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.06140542
 
 @primitive(like_first)
 def sigmoid(x: Register) -> Register:
-    return 1 / (1 + exp(-x))
+    if x.type.dtype.bitwidth == 64:
+        return 1 / (1 + exp(-x))
+    return 1 / (1 + quick_exp2(minimum(maximum(x * -math.log2(math.e), -126), 128)))
 
 
 @primitive(like_first)
@@ -32,16 +35,16 @@ def tanh(x: Register) -> Register:
 @primitive(like_first)
 def normal_cdf(x: Register) -> Register:
     """For float32. The logarithm of its tail is so smooth that one polynomial gives it."""
-    tail = exp(polynomial(minimum(absolute(x), _TAIL_END), _log_tail_fit()))
+    tail = quick_exp2(polynomial(minimum(absolute(x), _TAIL_END), _log2_tail_fit()))
     return where(x < 0, where(x < -_TAIL_END, 0, tail), 1 - tail)
 
 
 @functools.cache
-def _log_tail_fit() -> list[float]:
+def _log2_tail_fit() -> list[float]:
     """Weighted so that the tail itself has an even error, of about 1e-7."""
     x = np.linspace(0, _TAIL_END, 200)
     tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in x])
-    return np.polynomial.polynomial.polyfit(x, np.log(tail), 7, w=tail + 1e-6).tolist()
+    return np.polynomial.polynomial.polyfit(x, np.log2(tail), 7, w=tail + 1e-6).tolist()
 
 
 @primitive(like_first)

@@ -8,11 +8,12 @@ import numpy as np
 
 from graphport.runtime.kernels import toom_cook
 from graphport.runtime.kernels.forward.dense import Dense, Linear
+from graphport.runtime.kernels.forward.depthwise import Depthwise
 from graphport.runtime.kernels.forward.layers import FLOAT, Framed, Joined, Layer, Stored
 from graphport.runtime.kernels.forward.pieces import RESIDENT, whole
 from graphport.runtime.kernels.forward.routines import LANES
 from graphport.runtime.kernels.forward.tape import Tape
-from graphport.runtime.kernels.forward.windows import Convolution, Depthwise, source_for
+from graphport.runtime.kernels.forward.windows import Convolution, source_for
 from graphport.runtime.kernels.forward.winograd import TILES_PER_READING, Winograd, points_of
 from graphport.runtime.kernels.matmul import Sizes
 from graphport.runtime.kernels.memory import round_up

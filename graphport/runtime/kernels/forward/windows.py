@@ -1,26 +1,22 @@
-"""Layers that slide a window over channels-last images: direct and depthwise convolutions, and pooling."""
+"""What layers that slide a window over channels-last images share, and the direct convolution."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from graphport.runtime.kernels import memory
-from graphport.runtime.kernels.compiler import Memory, Offsets, Scalar, Variable, loop
+from graphport.runtime.kernels.compiler import Offsets
 from graphport.runtime.kernels.forward.dense import Linear, panels_for, runs_of, sum_of_products, with_weights
 from graphport.runtime.kernels.forward.layers import FLOAT, Framed, Layer, row_box
 from graphport.runtime.kernels.forward.pairing import DEPTH
 from graphport.runtime.kernels.forward.pieces import CACHE, Appetite, Box, whole
-from graphport.runtime.kernels.forward.routines import LANES, Ending, Rows, Writer, routine, steps_of, whole_vectors
+from graphport.runtime.kernels.forward.routines import Rows, steps_of
 from graphport.runtime.kernels.forward.tape import Tape
 from graphport.runtime.kernels.forward.tiles import Patches
-from graphport.runtime.kernels.fused.interpreter import OPERATIONS
 from graphport.runtime.kernels.matmul import Sizes, offsets
 from graphport.runtime.kernels.sliding import Sliding
-from graphport.runtime.kernels.vector import load, minimum, part, splat
 
-_PIXELS = 8  # that a depthwise kernel sums at once
 _LINES_PER_OVERLAP = 3  # a source that is computed again where pieces overlap must give each this many times more
 
 
@@ -135,73 +131,3 @@ def _with_long_runs(patches: Patches) -> Patches:
     if len(is_adjacent) % together or not is_adjacent.reshape(-1, together)[:, :-1].all():
         return patches
     return Patches(patches.rows, patches.taps[::together].copy(), patches.run * together)
-
-
-@dataclass(frozen=True, eq=False)
-class Depthwise(Linear):
-    """Each channel on its own: filtered with weights [*kernel, channels], or else the maximum of each window.
-
-    There must be a whole vector of channels at least.
-    """
-
-    source: Layer
-    window: Sliding
-    weights: np.ndarray | None
-
-    @property
-    def shape(self) -> Sizes:
-        return self.source.shape[0], *self.window.output, self.source.shape[-1]
-
-    @property
-    def appetite(self) -> Appetite:
-        return window_appetite(self.source, self.window, self.shape[-1])
-
-    def biased(self, bias: np.ndarray) -> Self | None:
-        return None if self.weights is None else super().biased(bias)
-
-    def write(self, tape: Tape, box: Box, out: np.ndarray) -> None:
-        channels = box[-1]
-        if channels.stop - channels.start < LANES:
-            self.write_narrow(tape, box, out)
-            return
-        is_pool = self.weights is None
-        images = pulled(tape, self.source, self.window, box, -math.inf if is_pool else 0)
-        rows, taps = tables(images, self.window, out.shape[:-1])
-        weights = _NO_WEIGHTS if self.weights is None else tape.layouts.of(self.weights, _by_tap)[channels.start :]
-        arguments = rows, taps, weights, self.shape[-1], Rows.of(out), out.shape[-1], self.ending(box), tape.alarm
-        tape.call(_slide(is_pool), arguments)
-
-
-_NO_WEIGHTS = np.empty(0, np.float32)
-
-
-def _by_tap(weights: np.ndarray) -> np.ndarray:
-    copy = memory.aligned(weights.shape, np.float32)
-    copy[...] = weights
-    return copy.ravel()
-
-
-@routine
-def _slide(
-    is_pool: bool, images: Rows, taps: Memory, weights: Memory, pitch: Scalar,
-    out: Rows, width: Scalar, ending: Ending, alarm: Memory,
-) -> None:  # fmt: skip
-    writer = Writer(out, ending, alarm)
-    count = out.starts.size
-    with loop(count, _PIXELS) as first:
-        pixels = [minimum(first + pixel, count - 1) for pixel in range(_PIXELS)]  # the last may be done again
-        windows = [part(images.data, images.starts[pixel]) for pixel in pixels]
-        with whole_vectors(width) as left:
-            start = splat(alarm, -math.inf) if is_pool else load(ending.bias, left)
-            results = [Variable(start) for _ in windows]
-            with loop(taps.size) as tap:
-                offset = taps[tap] + left
-                if is_pool:
-                    for result, window in zip(results, windows):
-                        result.value = OPERATIONS["maximum"](result.value, load(window, offset))
-                else:
-                    weight = load(weights, tap * pitch + left)
-                    for result, window in zip(results, windows):
-                        result.value += weight * load(window, offset)
-            writer.write(left, [(pixel, [result]) for pixel, result in zip(pixels, results)])
-    writer.finish()
