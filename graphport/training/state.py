@@ -87,8 +87,10 @@ class Table(Parameter):
         """The gradient of `weight`. The table must hold all the rows."""
         width = self.weight.shape[1]
         cells = self._slots[gradient.rows].reshape(-1, 1) * width + np.arange(width)
-        total = np.zeros(self.weight.size, self.weight.dtype)
-        np.add.at(total, cells.ravel(), gradient.vectors.ravel())  # which is quick only along a single axis
+        # `add.at` is quick only along a single axis, and with NumPy's own dtype object rather than an equal one.
+        dtype = np.dtype(self.weight.dtype.name)
+        total = np.zeros(self.weight.size, dtype)
+        np.add.at(total, cells.ravel(), gradient.vectors.astype(dtype, copy=False).ravel().view(dtype))
         return total.reshape(self.weight.shape)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -69,6 +70,18 @@ def test_the_pool_lets_go_of_idle_memory_beyond_its_limit(monkeypatch):
     memory.trim(1 << 20)
     assert len(pool._chunks) == 1
     assert (kept == 7).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pages that were given back read as zeros only there")
+def test_a_pool_that_must_grow_gives_back_the_pages_of_its_gaps_alone(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory.Pool(forgets=True))
+    before, gap, after = (memory.empty(size << 20, "uint8") for size in (3, 8, 3))
+    for array in before, gap, after:
+        array[:] = 7
+    del gap, array
+    memory.empty(memory.CHUNK, "uint8")
+    assert (before == 7).all() and (after == 7).all()
+    assert memory.empty(8 << 20, "uint8")[4 << 20] == 0
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

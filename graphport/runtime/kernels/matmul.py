@@ -13,6 +13,7 @@ import numpy as np
 
 from graphport.runtime.kernels import memory, moves, threads
 from graphport.runtime.kernels.compiler import (
+    VECTOR_BYTES,
     VECTOR_REGISTERS,
     Floats,
     Memory,
@@ -416,6 +417,9 @@ def _strip(
             top = done + first
             # Past the end, the last row is computed again and dropped.
             rows = [part(a, a_rows[minimum(top + i, a_rows.size - 1)]) for i in range(height)]
+            for i in range(height):
+                for column in columns[:: max(CACHE_LINE // VECTOR_BYTES, 1)]:
+                    prefetch(c, c_rows[minimum(top + i, a_rows.size - 1)] + column.left)
             tile = _start_tile(bias, columns, height)
             with loop(a_columns.size) as k:
                 term = a_columns[k]

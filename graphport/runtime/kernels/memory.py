@@ -8,10 +8,12 @@ free only when its array and every view of it are gone, so nothing that a caller
 import bisect
 import itertools
 import math
+import mmap
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from graphport.runtime.kernels import recorder
 ALIGNMENT = 64
 POOLED_FROM = 1 << 15  # bytes; malloc recycles smaller blocks well by itself
 POOL_LIMIT = 1 << 29  # the most bytes that are kept idle
+HUGE_PAGE = 1 << 21
 CHUNK = 1 << 26  # bytes, of which only those that are ever used take memory
 
 
@@ -42,9 +45,11 @@ class _Loan(weakref.ref):
 class Pool:
     """Each change to the free list is one assignment, so a signal's exception can at worst lose a piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, forgets: bool = False) -> None:
+        """If it `forgets`, the system may take back the pages of free pieces."""
+        self._forgets = forgets and hasattr(mmap, "MADV_DONTNEED")
         self.lock = threading.Lock()
-        self._chunks: dict[int, memoryview] = {}
+        self._chunks: dict[int, mmap.mmap] = {}
         self._numbers = itertools.count()
         self._free: list[_Piece] = []  # in order
         self._loans: dict[int, _Loan] = {}
@@ -100,13 +105,16 @@ class Pool:
                 self._free[index : index + 1] = rest
                 return _Piece(chunk, start, start + size)
         self.trim(0)  # any idle chunk has proved too small
+        if self._forgets:  # and so has every free piece
+            for piece in self._free:
+                _release_pages(self._chunks[piece.chunk], piece)
         number = next(self._numbers)
-        self._chunks[number] = _aligned(max(size, CHUNK))
+        self._chunks[number] = _mapped(max(size, CHUNK))
         self._free.append(_Piece(number, 0, max(size, CHUNK)))
         return self._cut(size)
 
 
-_pool = Pool()
+_pool = Pool(forgets=True)
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -185,6 +193,23 @@ def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def _mapped(size: int) -> mmap.mmap:
+    try:
+        chunk = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise MemoryError from None
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+        chunk.madvise(mmap.MADV_HUGEPAGE)
+    return chunk
+
+
+def _release_pages(chunk: mmap.mmap, piece: _Piece) -> None:
+    start = round_up(piece.start, HUGE_PAGE)
+    length = (piece.stop - start) // HUGE_PAGE * HUGE_PAGE
+    if length > 0:
+        chunk.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def _aligned(size: int) -> memoryview:
