@@ -20,6 +20,14 @@ def thread_count(request, monkeypatch, native):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def no_recording_is_rejected(caplog):
+    """One would be if a kernel's Python code wrote to an array behind the recorder's back."""
+    caplog.set_level("DEBUG", "graphport")
+    yield
+    assert not [record for record in caplog.get_records("call") if "recorded run" in record.message]
+
+
 def check(function, arrays, thread_count, steps=None):
     """`function` builds on inputs whose batch size is free. `steps` must be among the ops that ran natively."""
     with GraphBuilder() as builder:
@@ -288,6 +296,7 @@ def test_scattered_rows_add_up_and_stay_in_bounds(rng, thread_count):
 
     x, updates = normal(rng, (4, 19), (2, 3, 19))
     check(function, [x, np.array([0, -1, 3, 3, 1, 0]).reshape(2, 3, 1), updates], thread_count, ["scatter_add"])
+    check(lambda x, updates: function(x, [[1], [1], [0]], updates[0]), [x, updates], thread_count, ["scatter_add"])
     with pytest.raises(gp.InvalidInput, match="index 4 is out of range"):
         check(function, [x, np.full((2, 3, 1), 4), updates], thread_count)
 

@@ -6,6 +6,7 @@ import pytest
 import graphport as gp
 from graphport.ir import GraphBuilder, op
 from graphport.runtime import replay
+from graphport.runtime.kernels import moves
 from graphport.runtime.kernels.recorder import Block
 from graphport.runtime.replay import arena, recording
 from graphport.schemas import nd4j
@@ -101,10 +102,18 @@ def test_one_array_may_be_fed_twice_while_it_is_recorded(rng, plays):
     assert plays
 
 
-def test_random_ops_draw_anew(plays):
+def test_random_ops_draw_anew():
     session = session_of(lambda x: x + op.RandomUniform(shape=[50]), x=(50,))
     draws = {dict(session.stream({"x": np.zeros(50, "f")}))["y"].tobytes() for _ in range(RUNS)}
-    assert plays and len(draws) == RUNS
+    assert len(draws) == RUNS
+
+
+def test_a_recording_that_misses_a_write_is_not_used(rng, monkeypatch, plays):
+    monkeypatch.setattr(moves, "assign", lambda target, source: np.copyto(target, source) or target)
+    session = session_of(lambda x: op.Tanh(op.Concat(x, x, axis=0)), x=(50,))
+    for x in rng.standard_normal((RUNS, 50), "f"):
+        assert_streams_as_it_runs(session, {"x": x})
+    assert len(plays) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))

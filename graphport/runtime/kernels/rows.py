@@ -7,7 +7,7 @@ import numpy as np
 
 from graphport.runtime.kernels import memory, moves
 from graphport.runtime.kernels.compiler import Floats, Native, Offsets, Register, compiled
-from graphport.runtime.kernels.forking import Call, Mailbox, fork, offer
+from graphport.runtime.kernels.forking import Call, Mailbox, call_alone, fork, offer
 from graphport.runtime.kernels.layout import BYTES_PER_NANOSECOND, SUMMED_ROWS
 from graphport.runtime.kernels.strided import contiguous
 from graphport.runtime.kernels.vector import (
@@ -76,8 +76,8 @@ def scatter_add(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.n
         raise IndexError(f"the index {wrong[0]} is out of range for {len(x)} rows")
     y = memory.empty(x.shape, x.dtype)
     rows = np.where(indices < 0, indices + len(x), indices).astype(np.intp).ravel()
-    np.copyto(y, x)
-    _add_rows(memory.flat(y), rows, memory.flat(contiguous(updates)), math.prod(x.shape[1:]))
+    moves.assign(y, x)
+    call_alone(_add_rows, memory.flat(y), rows, memory.flat(contiguous(updates)), math.prod(x.shape[1:]))
     return y
 
 
@@ -102,7 +102,8 @@ def _for_rows(kernel: Native, width: int, tensors: list[np.ndarray], others: Cal
 
 
 @compiled
-def _add_rows(y: Floats, rows: Offsets, updates: Floats, width: int) -> None:
+def _add_rows(mailbox: Mailbox, y: Floats, rows: Offsets, updates: Floats, width: int) -> None:
+    offer(mailbox)
     for i in range(len(rows)):
         for j in range(0, width, lanes(y)):
             at = rows[i] * width + j
