@@ -21,6 +21,7 @@ from graphport.runtime.kernels.memory import Pool
 
 Arrangement = Callable[..., list[np.ndarray]]  # from a layer's weights to the matrices for each run of its terms
 
+_BEYOND_CACHES = 8 << 20  # bytes
 STREAMED_ROWS = 96  # with this many, the work on weights hides the time that they take to come from memory
 
 
@@ -132,7 +133,8 @@ class Dense(Linear):
 
     def write(self, tape: Tape, box: Box, out: np.ndarray) -> None:
         rows = self.source.read(tape, row_box(box, self.source))
-        patches = [Patches.of(rows[..., run]) for run in runs_of(rows.shape[-1])]
+        is_far = isinstance(self.source, Stored) and self.source.array.nbytes > _BEYOND_CACHES
+        patches = [Patches.of(rows[..., run], is_far) for run in runs_of(rows.shape[-1])]
         panels = panels_for(tape, self.weights, by_run)
         sum_of_products(tape, list(zip(patches, panels)), box[-1].start, out, self.ending(box))
 

@@ -83,7 +83,6 @@ def _multiply(
         sums = Sums(panel, tile_height, vectors, ahead, tile_height == tall)
         rows = [row_of(index) for index in range(tile_height)]
         bias = part(ending.bias, matrix * width + left + offset)
-        writer.prepare(left + offset, list(zip(rows, sums.rows)))
         if paired:
             pairing.add_up(sums, tile, a.depth, bias)
         else:
@@ -110,7 +109,7 @@ def _multiply(
                 with when(block == 0):
                     pairing.balance(a, row_of, tile_rows, part(b.gains, matrix * a.depth, a.depth), tile)
             with loop(columns, PANEL) as offset:
-                with when(block == 0):
+                with when((block == 0) & a.is_far):
                     start = last + 1 + offset // PANEL * rows_per_panel
                     _fetch(a, start, minimum(start + rows_per_panel, last + 1 + tall))
                 rest = columns - offset

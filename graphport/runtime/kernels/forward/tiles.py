@@ -20,10 +20,11 @@ class Patches(NamedTuple):
     rows: Rows
     taps: Both
     run: Both
+    is_far: Both = False  # from the core, so that it pays to ask for rows early
 
     @classmethod
-    def of(cls, matrices: Both) -> "Patches":
-        return cls(Rows.of(matrices), np.zeros(1, np.intp), matrices.shape[-1])
+    def of(cls, matrices: np.ndarray, is_far: bool = False) -> "Patches":
+        return cls(Rows.of(matrices), np.zeros(1, np.intp), matrices.shape[-1], is_far)
 
     @property
     def depth(self) -> Both:
