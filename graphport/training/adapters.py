@@ -13,7 +13,7 @@ from graphport.errors import InvalidInput
 from graphport.ir import Array, Graph, GraphBuilder, Tensor, op
 from graphport.ir.rewrite import Results, attributes_of, inputs_of, outputs_of, repeat, rewrite
 from graphport.ir.rules import op_set
-from graphport.training.selection import FRESH
+from graphport.training.fresh import fresh_weight, random_stream
 
 _LAYERS = op_set("Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
 _REARRANGING = op_set("Cast Concat Flatten Identity Reshape Slice Split Squeeze Transpose Unsqueeze")
@@ -47,7 +47,7 @@ def add_adapters(graph: Graph, names: Iterable[str], rank: int, alpha: float, se
     A plain layer gets two thin ones beside it, so that the weight's own gradient is never computed. For any other,
     the thin matrices are multiplied out and added to the weight in each step.
     """
-    rng = np.random.RandomState([*divmod(seed, 1 << 32)])
+    rng = random_stream(seed)
     scale = alpha / rank
     adapters = []
     beside = dict[ir.Node, tuple[ir.Value, ir.Value]]()
@@ -64,8 +64,9 @@ def add_adapters(graph: Graph, names: Iterable[str], rank: int, alpha: float, se
                 if min(shape) == 1 or not _only_feeds_layers(weight.value):
                     continue
             first_down, first_up = _first_values(shape, outputs_first, rank, rng)
-            down = _fresh(builder, f"{name}/lora_down", first_down, weight)
-            up = _fresh(builder, f"{name}/lora_up", first_up, weight)
+            dtype = np.float64 if weight.dtype == np.float64 else np.float32
+            down = fresh_weight(builder, f"{name}/lora_down", first_down.astype(dtype))
+            up = fresh_weight(builder, f"{name}/lora_up", first_up.astype(dtype))
             adapters.append(Adapter(name, str(down.name), str(up.name), scale, outputs_first))
             if is_plain:
                 beside.update(dict.fromkeys(layers, (down.value, up.value)))
@@ -143,12 +144,6 @@ def _first_values(shape: list[int], outputs_first: bool, rank: int, rng: np.rand
         down_shape = [rank, *inputs]
         up_shape = [outputs, rank] + [1] * (len(inputs) - 1)
     return rng.uniform(-bound, bound, down_shape), np.zeros(up_shape)
-
-
-def _fresh(builder: GraphBuilder, name: str, numbers: Array, like: Tensor) -> Tensor:
-    weight = builder.weight(name, numbers.astype(np.float64 if like.dtype == np.float64 else np.float32))
-    weight.value.metadata_props[FRESH] = "true"
-    return weight
 
 
 def _through(layer: ir.Node, down: Tensor, up: Tensor, scale: float) -> Tensor:

@@ -89,9 +89,9 @@ class Checkpoint:
             batches = _count(position["batches"])
             if self.version == 1:
                 epochs = [Epoch(number, *_figures(pair)) for number, pair in enumerate(position["losses"], 1)]
-                return Progress(epochs, batches, Tally(float(position["total"]), batches * self.recipe["batch_size"]))
-            rows = map(dict.values, self._header["epochs"])
-            epochs = [Epoch(_count(number), *_figures(figures)) for number, *figures in rows]
+                samples = batches * self.recipe["batch_size"]
+                return Progress(epochs, batches, Tally(float(position["total"]), samples))
+            epochs = [_epoch(entry) for entry in self._header["epochs"]]
             progress = Progress(epochs, batches, Tally(*map(float, position["tally"].values())))
             if "best" in self._header:
                 progress.best = self._load(self._header["best"], "best/", like, ())
@@ -161,6 +161,11 @@ def _require_like(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ..
 def _laid_out(array: Array, order: list[int]) -> Array:
     """A copy with its axes in memory as they were, since a sum over a weight is rounded in that order."""
     return np.array(array.transpose(order), order="C").transpose(inverse(order))
+
+
+def _epoch(entry: Json) -> Epoch:
+    number, *figures = entry.values()
+    return Epoch(_count(number), *_figures(figures))
 
 
 def _figures(numbers: list[float | None]) -> list[Any]:

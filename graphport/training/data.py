@@ -92,17 +92,21 @@ class Samples:
             raise InvalidInput(
                 f"A validation split of {fraction} leaves none of the {len(self.rows)} samples on one side"
             )
-        held_out = self.rows[-count:]
         targets = self._targets() if evenly else None
-        if targets is not None:
-            by_target = self.rows[np.argsort(targets, kind="stable")]
-            held_out = by_target[((np.arange(count) + 0.5) * len(self.rows) / count).astype(int)]
-            if targets.dtype.kind != "f":  # a class with a single sample must stay to be learned
-                _, first, counts = np.unique(targets, return_index=True, return_counts=True)
-                shared = np.setdiff1d(held_out, self.rows[first[counts == 1]])
-                held_out = shared if shared.size else held_out
+        held_out = self.rows[-count:] if targets is None else self._evenly_spaced(targets, count)
         kept = np.setdiff1d(self.rows, held_out)
         return replace(self, rows=kept), replace(self, rows=np.sort(held_out))
+
+    def _evenly_spaced(self, targets: Array, count: int) -> Array:
+        """So many rows, at even steps through the sorted targets. A class with a single sample stays to be learned."""
+        by_target = self.rows[np.argsort(targets, kind="stable")]
+        places = (np.arange(count) + 0.5) * len(self.rows) / count
+        chosen = by_target[places.astype(int)]
+        if targets.dtype.kind == "f":
+            return chosen
+        _, first, counts = np.unique(targets, return_index=True, return_counts=True)
+        spare = np.setdiff1d(chosen, self.rows[first[counts == 1]])
+        return spare if spare.size else chosen
 
     def has_skewed_end(self, fraction: float) -> bool:
         """Whether the samples are sorted or grouped by their target, or the end holds all of some class."""
@@ -112,14 +116,15 @@ class Samples:
         _, classes, counts = np.unique(targets, return_inverse=True, return_counts=True)
         rises = np.diff(classes)
         changes_if_shuffled = 1 - np.square(counts / len(targets)).sum()
-        if (rises >= 0).all() or (rises <= 0).all() or (rises != 0).mean() < changes_if_shuffled / 2:
+        is_sorted = (rises >= 0).all() or (rises <= 0).all()
+        is_grouped = (rises != 0).mean() < changes_if_shuffled / 2
+        if is_sorted or is_grouped:
             return True
         kept = classes[: len(classes) - round(fraction * len(classes))]
         return len(counts) <= len(classes) / 2 and len(np.unique(kept)) < len(counts)
 
-    def shuffled(self, batching: Batching, seed: Sequence[int], by_length: bool) -> list[Array]:
+    def shuffled(self, batching: Batching, rng: np.random.RandomState, by_length: bool) -> list[Array]:
         """The rows of each batch. `by_length` puts samples of like length together, so that few need padding."""
-        rng = np.random.RandomState(seed)  # unlike Generator's, its stream is the same in every NumPy
         batches = batching.deal(rng.permutation(self.rows))
         if not by_length or self.padding is None:
             return batches

@@ -17,6 +17,7 @@ from graphport.training import checkpoint as checkpoints
 from graphport.training import checks, padding, prefix, resuming, targets
 from graphport.training.checkpoint import Checkpoint, Json, Progress
 from graphport.training.data import Batch, Batching, Data, Samples
+from graphport.training.fresh import random_stream
 from graphport.training.history import Epoch, write_history
 from graphport.training.losses import Classification, Supervised, Tally
 from graphport.training.objective import Computation
@@ -205,7 +206,8 @@ class Run:
         take, used = self._source(self._samples, objective.backward, objective.training, budget)
         if self._held_out is None:
             return take, None
-        return take, self._source(self._held_out, objective.forward, objective.forward.graph, budget - used)[0]
+        take_held_out, _ = self._source(self._held_out, objective.forward, objective.forward.graph, budget - used)
+        return take, take_held_out
 
     def _source(self, samples: Samples, computation: Computation, forward: Graph, budget: int) -> tuple[Take, int]:
         """A function that gives batches, and the bytes of the budget that it holds."""
@@ -236,15 +238,17 @@ class Run:
         settings = self._settings
         done = self._progress
         number = len(done.epochs) + 1
-        batches = self._samples.shuffled(settings.batching, [*divmod(settings.seed, 1 << 32), number], self._by_length)
+        batches = self._samples.shuffled(settings.batching, random_stream(settings.seed, number), self._by_length)
         per_epoch = math.ceil(len(batches) / trainer.accumulate)
         schedule = Schedule(SCHEDULES[settings.schedule], settings.warmup, settings.epochs * per_epoch)
         trainer.flush()  # of what came before this run
         trainer.tally = done.tally
         try:
             for rows in progress.track(batches[done.batches :], f"Epoch {number} of {settings.epochs}"):
-                trainer.lr_factor = schedule.factor((number - 1) * per_epoch + done.batches // trainer.accumulate)
-                self._train_batch(list(map(take, self._samples.parts(rows))), is_last=rows is batches[-1])
+                updates = (number - 1) * per_epoch + done.batches // trainer.accumulate
+                trainer.lr_factor = schedule.factor(updates)
+                parts = [take(part) for part in self._samples.parts(rows)]
+                self._train_batch(parts, is_last=rows is batches[-1])
         except Diverged as error:
             raise Diverged(f"Stopped in epoch {number}, at batch {done.batches + 1}. {error}") from None
 

@@ -16,8 +16,8 @@ from graphport.ir.rules import op_set
 from graphport.passes.dequantize import quantized_advice
 from graphport.passes.patterns import scalar
 from graphport.training.checks import whole
+from graphport.training.fresh import fresh_weight, random_stream
 from graphport.training.losses import feature_axis
-from graphport.training.selection import FRESH
 
 # What may lie between a classifier's last product and its output, besides a bias.
 _AFTER_PRODUCT = op_set(
@@ -51,10 +51,10 @@ def new_head(graph: Graph, size: int, *, output: str | None = None, seed: int = 
                 raise InvalidInput(f"A new head needs a fixed number of features, not {dims.show(features.shape)}")
             trunk = builder.build({"head/features": features})
         with GraphBuilder(trunk) as builder:  # for which the old head's names are free again
-            rng = np.random.RandomState([*divmod(whole("seed", seed, 0), 1 << 32)])
+            rng = random_stream(whole("seed", seed, 0))
             features = builder.tensor("head/features")
-            weight = _fresh(builder, "head/weight", rng.uniform(-1, 1, (width, size)) / width**0.5, features)
-            bias = _fresh(builder, "head/bias", rng.uniform(-1, 1, size) / width**0.5, features)
+            weight = _parameter(builder, "head/weight", rng.uniform(-1, 1, (width, size)) / width**0.5, features)
+            bias = _parameter(builder, "head/bias", rng.uniform(-1, 1, size) / width**0.5, features)
             headed = builder.build({"logits": features @ weight + bias})
     headed.declared = {"logits": ir.Shape([*batch, size])} if features.rank == 2 else {}
     set_labels(headed, None)
@@ -140,8 +140,7 @@ def _pooled(x: Tensor, builder: GraphBuilder) -> Tensor:
     return pooled.assume([x.shape[0], x.shape[2]])
 
 
-def _fresh(builder: GraphBuilder, name: str, numbers: np.ndarray, like: Tensor) -> Tensor:
-    weight = builder.weight(name, numbers.astype(like.dtype))
-    weight.value.metadata_props[FRESH] = "true"
+def _parameter(builder: GraphBuilder, name: str, numbers: np.ndarray, like: Tensor) -> Tensor:
+    weight = fresh_weight(builder, name, numbers.astype(like.dtype))
     values.set_trainable(weight.value, True)
     return weight

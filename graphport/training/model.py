@@ -13,7 +13,7 @@ from graphport.ir import Array, Graph, Tensor, values
 from graphport.runtime.kernels import memory
 from graphport.training import modes
 from graphport.training.adapters import Adapter
-from graphport.training.selection import FRESH
+from graphport.training.fresh import FRESH
 
 
 def working_copy(graph: Graph, inference_mode: bool) -> Graph:

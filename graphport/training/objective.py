@@ -20,6 +20,7 @@ from graphport.runtime.feeds import Feeds
 from graphport.runtime.session import Session
 from graphport.training import modes, selection
 from graphport.training.adapters import Adapter, add_adapters
+from graphport.training.fresh import is_fresh
 from graphport.training.losses import LOSSES, Classification, Loss, LossOptions
 from graphport.training.narrowing import pick_tokens_early
 
@@ -98,7 +99,7 @@ class Objective:
         self.parameter_count = _count_parameters(graph)
         self.trained = selection.choose(graph, task.trainable, other_names)
         self.adapters = self._adapt(graph, plain, task)
-        self.fresh = {name for name in self.trained if selection.is_fresh(graph, name)}
+        self.fresh = {name for name in self.trained if is_fresh(graph, name)}
         norms = modes.training_batch_norms(graph, self.trained) if task.train_mode else []
         if norms and plain is None:
             plain = graph.copy()
@@ -138,7 +139,7 @@ class Objective:
         """With LoRA, adapters are trained in place of all but the fresh weights."""
         if task.lora is None:
             return []
-        fresh = [name for name in self.trained if selection.is_fresh(graph, name)]
+        fresh = [name for name in self.trained if is_fresh(graph, name)]
         pretrained = [name for name in self.trained if name not in fresh]
         settings = pretrained, task.lora, task.lora_alpha or task.lora, task.seed
         if plain is not None:

@@ -150,8 +150,8 @@ def _stacked(arrays: list[Array]) -> Array:
     return batch
 
 
-def _features(main: ir.Graph, sample_inputs: Collection[str]) -> list[str]:
-    """The last tensors that are costly to compute, and depend on a sample but on nothing that changes."""
+def _costly_and_fixed(main: ir.Graph, sample_inputs: Collection[str]) -> set[ir.Value]:
+    """The tensors that are costly to compute, and depend on a sample but on nothing that changes."""
     given = [value for value in main.inputs if not value.is_initializer()]
     changing = {value for value in given if value.name not in sample_inputs}
     from_sample = {value for value in given if value.name in sample_inputs}
@@ -164,6 +164,12 @@ def _features(main: ir.Graph, sample_inputs: Collection[str]) -> list[str]:
             from_sample.update(node.outputs)
             if node.op_type in _COSTLY or not costly.isdisjoint(reads):
                 costly.update(node.outputs)
+    return costly
+
+
+def _features(main: ir.Graph, sample_inputs: Collection[str]) -> list[str]:
+    """The last of those tensors on each way to the outputs."""
+    costly = _costly_and_fixed(main, sample_inputs)
     needed = set(main.outputs)
     found = []
     for node in reversed(main):

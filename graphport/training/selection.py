@@ -15,8 +15,7 @@ from graphport.ir import Graph
 from graphport.ir.names import listed
 from graphport.ir.rules import op_set
 from graphport.passes.dequantize import quantized_advice
-
-FRESH = "fresh"  # in the metadata of a weight that starts at random, and so must be trained whatever else is
+from graphport.training.fresh import is_fresh
 
 _REARRANGING = op_set("Cast Identity Reshape Squeeze Transpose Unsqueeze")
 _SHOWN = 8
@@ -46,10 +45,6 @@ def choose(graph: Graph, patterns: str | Iterable[str] | None, other_names: Mapp
     if not chosen:
         raise InvalidInput("There is nothing to train: `trainable` is empty")
     return [name for name in possible if name in chosen or is_fresh(graph, name)]
-
-
-def is_fresh(graph: Graph, name: str) -> bool:
-    return FRESH in graph.model.graph.initializers[name].metadata_props
 
 
 def suitable_rate(pretrained_parameters: int) -> float:

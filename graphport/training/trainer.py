@@ -188,7 +188,8 @@ class Trainer:
         with self._lock, kernel_threads.limit(self.threads):
             if self._class_weight == BALANCED:
                 raise InvalidInput("Only `fit` can balance the classes; for `step`, give a weight for each")
-            if not self.state.batches and self.state.weight_bytes() > _WORTH_COLLECTING:
+            is_first_step = not self.state.batches
+            if is_first_step and self.state.weight_bytes() > _WORTH_COLLECTING:
                 gc.collect()  # discarded graphs hold the first weights until the cycle collector runs
             needs_tally = self.tally is not None or len(parts) > 1
             tally = _NOTHING
@@ -199,7 +200,8 @@ class Trainer:
                 of_part, statistics = self._backward(batch, forward)
                 if needs_tally:
                     tally += forward.tally
-                gradients = updates.blended(gradients, of_part, forward.tally.weight / (tally.weight or 1))
+                share = forward.tally.weight / (tally.weight or 1)
+                gradients = updates.blended(gradients, of_part, share)
             state = updates.accumulated(self.state, gradients, statistics)
             if state.pending_batches < self.accumulate:
                 self.state = state
@@ -286,7 +288,8 @@ class Trainer:
             computation = feeds.rest
         else:
             arrays = self.objective.conform(feeds, target)
-        if fed := arrays.keys() & self.state.parameters.keys():
+        fed = arrays.keys() & self.state.parameters.keys()
+        if fed:
             raise InvalidInput(f"{min(fed)!r} is being trained, so it cannot be fed")
         return _Batch(arrays, computation, part)
 
@@ -299,9 +302,10 @@ class Trainer:
         early = dict[str, Array]()
         try:
             while LOSS not in early or PREDICTION not in early:
-                early.update([next(results)])
+                name, array = next(results)
+                early[name] = array
         except InvalidInput:  # if the target is at fault, say so rather than name a node of the loss
-            (_, prediction), *_ = batch.computation.only(PREDICTION).stream(arrays)
+            prediction = dict(batch.computation.only(PREDICTION).stream(arrays))[PREDICTION]
             loss.check(given, prediction.shape)
             raise
         prediction = early.pop(PREDICTION)
