@@ -38,6 +38,7 @@ from timing import (
 
 LR = 1e-4
 CHECKED_STEPS = 4
+FURTHER_STEPS = 2  # before the timing starts; graphport records its fifth
 VARIANTS = ["graphport", "PyTorch", "PyTorch channels-last", "torch.compile", "TensorFlow", "XLA"]
 
 Results = dict[str, Any]  # by variant
@@ -165,6 +166,8 @@ def work(library: str, name: str, threads: int, folder: Path, compiled: bool) ->
     imports = peak_megabytes()
     for variant, step in variants:
         losses = [step() for _ in range(CHECKED_STEPS)]
+        for _ in range(FURTHER_STEPS):
+            step()
         seconds = best_time(step, seconds=1, clock=clock_for(threads))
         peak = peak_megabytes()
         print(json.dumps({"variant": variant, "losses": losses, "seconds": seconds, "peak": peak, "imports": imports}))
