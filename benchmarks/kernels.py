@@ -86,19 +86,21 @@ def conv(
 CASES = [
     lrn((16, 27, 27, 192), "NHWC", 2, 0.75, tuned=True),
     lrn((8, 96, 55, 55), "NCHW", 2, 0.75, tuned=True),
-    lrn((32, 24, 24, 64), "NHWC", 4, 0.6),
-    lrn((4, 250, 13, 17), "NCHW", 5, 0.5),
-    lrn((1, 14, 14, 100), "NHWC", 2, 0.75),
+    lrn((32, 24, 24, 64), "NHWC", 4, 0.6, tuned=True),
+    lrn((4, 250, 13, 17), "NCHW", 5, 0.5, tuned=True),
+    lrn((1, 14, 14, 100), "NHWC", 2, 0.75, tuned=True),
+    lrn((8, 28, 28, 256), "NHWC", 5, 0.75),
+    lrn((8, 64, 56, 56), "NCHW", 2, 0.75),
     difference((8192, 768), (8192, 768), tuned=True),
     difference((8192, 768), (768,), tuned=True),
     difference((32, 197, 384), (32, 197, 1)),
     difference((100, 1, 300), (1, 90, 300)),
     difference((512, 500), (512, 500)),
     difference((3000, 1500), (3000, 1500), tuned=True),
-    difference((2000, 1001), (1001,)),
-    difference((64, 128, 128, 3), (3,)),
-    difference((500, 1, 3), (1, 2000, 3)),
-    difference((1_000_000, 2), (1_000_000, 1)),
+    difference((2000, 1001), (1001,), tuned=True),
+    difference((64, 128, 128, 3), (3,), tuned=True),
+    difference((500, 1, 3), (1, 2000, 3), tuned=True),
+    difference((1_000_000, 2), (1_000_000, 1), tuned=True),
     cube((8192, 4096), in_place=False),
     cube((8192, 768), in_place=True),
     cube((1000, 1000), in_place=False),
@@ -110,7 +112,7 @@ CASES = [
     conv((2, 16, 32, 32, 32), 64, 3, 2, tuned=True),
     conv((2, 16, 32, 32, 64), 64, 1, 1, tuned=True),
     conv((2, 16, 48, 48, 3), 32, 3, 1, tuned=True),
-    conv((3, 9, 21, 21, 40), 50, 3, 2, "NCDHW"),
+    conv((3, 9, 21, 21, 40), 50, 3, 2, "NCDHW", tuned=True),
 ]
 
 
@@ -261,10 +263,13 @@ def report(cases: list[int], results: list[dict[str, Any]]) -> bool:
         if floor:
             ratios.setdefault(f"{case.row}, against the {FLOOR}", []).append(floor["seconds"] / ours["seconds"])
         label, peer = case.label + " †" * (not case.tuned), f"{best['name']} {duration(best['seconds'])}"
-        lines.append(
-            [case.op, label, duration(ours["seconds"]), peer, f"{ratios[case.row][-1]:.1f}×", f"{ours['error']:.0e}"]
-        )
-    print(table(["Op", "Case", "graphport", "Fastest peer", "Speed-up", "Error"], lines), end="\n\n")
+        to_floor = f"{ours['seconds'] / floor['seconds']:.2f}×" if floor else ""
+        speed_up = f"{ratios[case.row][-1]:.2f}×"
+        lines.append([case.op, label, duration(ours["seconds"]), peer, speed_up, to_floor, f"{ours['error']:.0e}"])
+    print(
+        table(["Op", "Case", "graphport", "Fastest peer", "Speed-up", "Time over the floor's", "Error"], lines),
+        end="\n\n",
+    )
     summary = ([row, f"{geometric_mean(values):.2f}×", f"{min(values):.2f}×"] for row, values in ratios.items())
     print(table(["Work", "Geometric mean", "Worst"], summary))
     wrong = [r for r in results if not r["error"] <= (TOLERANCE if r["name"] == "graphport" else PEER_TOLERANCE)]

@@ -189,6 +189,8 @@ def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input:
     to_fit_cache = batch * math.prod(sliding.input) * channels // 2 // PIECE_ELEMENTS
     worth_making = batch * pixels // PIECE_PIXELS
     wanted = max(min(to_fit_cache, worth_making), 1)
+    if wanted == 1 and not of_input:  # the threads share its one product instead, which takes less Python
+        workers = 1
     count = max(min(memory.round_up(wanted, workers), batch), 1)
     # An image is cut into bands if the workers cannot share whole ones evenly, or its tables would be too long.
     lines = sliding.input[0] if of_input else sliding.output[0]

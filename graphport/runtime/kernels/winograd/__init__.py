@@ -17,6 +17,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from graphport.runtime.kernels import memory, moves, threads
+from graphport.runtime.kernels.compiler import VECTOR_BYTES
 from graphport.runtime.kernels.forking import Call, fork
 from graphport.runtime.kernels.sliding import Sliding
 from graphport.runtime.kernels.strided import contiguous
@@ -25,6 +26,7 @@ from graphport.runtime.kernels.winograd.phases import phases_of, room_for, taps_
 from graphport.runtime.kernels.winograd.plan import TAPS, Plan, phase_cost, plan_for
 
 COPY_COST = 12  # multiply-adds that take as long as copying one value
+PHASE_MARGIN = 1.2 if VECTOR_BYTES == 64 else 1.05  # the count is this much too hopeful about phases, as measured
 
 
 def applies_to(sliding: Sliding) -> bool:
@@ -42,7 +44,7 @@ def cost(sliding: Sliding, batch: int, inputs: int, outputs: int) -> int:
     if phases == 1:
         return work
     copied = (batch * math.prod(sliding.input) + math.prod(sliding.kernel) * outputs) * inputs
-    return work + COPY_COST * copied
+    return round(PHASE_MARGIN * (work + COPY_COST * copied))
 
 
 def forward(sliding: Sliding, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray) -> bool:
