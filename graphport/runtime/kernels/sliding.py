@@ -194,7 +194,9 @@ def _pieces(sliding: Sliding, batch: int, channels: int, workers: int, of_input:
     count = max(min(memory.round_up(wanted, workers), batch), 1)
     # An image is cut into bands if the workers cannot share whole ones evenly, or its tables would be too long.
     lines = sliding.input[0] if of_input else sliding.output[0]
-    to_share_evenly = workers // math.gcd(batch, workers) if batch < FEW_IMAGES * workers else 1
+    to_share_evenly = math.ceil(workers / count)
+    if wanted > 1 and batch < FEW_IMAGES * workers:
+        to_share_evenly = workers // math.gcd(batch, workers)
     bands = min(max(to_share_evenly, math.ceil(pixels / SHARED_TABLE)), lines)
     if bands <= 1 or batch == 0:
         return [Piece(sliding, (images, slice(None)), (images, slice(None))) for images in _cut(batch, count)]
