@@ -77,12 +77,25 @@ def test_the_faster_engine_takes_over(cnn, images, impatient, plays, monkeypatch
 
 def test_slower_kernels_are_dropped(cnn, images, impatient, plays, monkeypatch):
     monkeypatch.setattr(heat, "_LEAD", 0)
-    monkeypatch.setattr(heat, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(heat, "_TURN_SECONDS", 0)
     session = gp.Session(gp.load(cnn), 1)
     run_until_compiled(session, images())
-    for _ in range(10):
+    for _ in range(30):
         assert_right(session, cnn, images())
-    assert len(plays) == 4
+    assert len(plays) == 1 + 4 * 3
+
+
+def test_a_busy_spell_does_not_lose_the_race():
+    standing = heat.Heat()
+    standing.theirs.add(1.0)
+    for _ in range(3):
+        standing.judge(1.5)
+    assert standing.is_their_turn
+    for _ in range(3):
+        standing.theirs.add(2.0)
+    assert not standing.is_their_turn
+    standing.judge(1.5)
+    assert standing.is_won
 
 
 @pytest.mark.parametrize("reason", ["asked", "memory"])

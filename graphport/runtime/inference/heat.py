@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from graphport.runtime.plan import Plan
 
-_TRIAL_RUNS = 3
-_TRIAL_SECONDS = 0.2  # onnxruntime's idle threads keep the cores busy for a while
+_TURN_RUNS = 3
+_TURN_SECONDS = 0.3  # onnxruntime's idle threads keep the cores busy for a while
+_MOST_TURNS = 4  # of the kernels, since the machine may be busier in one than it was for onnxruntime
 _LEAD = 0.97  # the share of onnxruntime's time that the kernels must get below
 _MOST_STRIKES = 3
 _LEEWAY = 16  # how much larger or smaller an input may be than any that was compared
@@ -26,9 +27,13 @@ class _Times:
         self.total += seconds
         self.best = min(self.best, seconds)
 
+    @property
+    def fill_a_turn(self) -> bool:
+        return self.runs >= _TURN_RUNS and self.total >= _TURN_SECONDS
+
 
 class Heat:
-    """The kernels wait to be compiled, are then on trial, and win or lose."""
+    """The kernels wait to be compiled, then take turns with onnxruntime, and win or lose."""
 
     def __init__(self) -> None:
         self.plan: Plan | None = None  # from the trial on, unless they lose
@@ -36,8 +41,13 @@ class Heat:
         self.is_lost = False
         self.theirs = _Times()
         self._ours = _Times()
+        self._lost_turns = 0
         self._strikes = 0
         self._compared: list[tuple[float, float]] = []  # the range of each input's peak
+
+    @property
+    def is_their_turn(self) -> bool:
+        return self._lost_turns > 0 and not self.is_won and not self.theirs.fill_a_turn
 
     def lose(self) -> None:
         self.is_lost = True
@@ -49,8 +59,12 @@ class Heat:
         self._ours.add(seconds)
         if self._ours.best < _LEAD * self.theirs.best:
             self.is_won = True
-        elif self._ours.runs >= _TRIAL_RUNS and self._ours.total >= _TRIAL_SECONDS:
-            self.lose()
+        elif self._ours.fill_a_turn:
+            self._ours = _Times()
+            self.theirs = _Times()
+            self._lost_turns += 1
+            if self._lost_turns >= _MOST_TURNS:
+                self.lose()
 
     def strike(self) -> None:
         """Take note of a run that onnxruntime had to do again."""

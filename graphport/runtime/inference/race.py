@@ -74,7 +74,9 @@ class Race:
         if heat is None or heat.is_lost:
             return self._program.run(feeds)
         plan = heat.plan
-        return self._run_waiting(heat, feeds) if plan is None else self._run_compiled(heat, plan, feeds)
+        if plan is None:
+            return self._run_waiting(heat, feeds)
+        return self._run_timed(heat, feeds) if heat.is_their_turn else self._run_compiled(heat, plan, feeds)
 
     def is_won(self, feeds: Feeds) -> bool:
         heat = self._heat_of(feeds)
@@ -89,12 +91,16 @@ class Race:
             heat = self._heats.setdefault(shapes, Heat())
         return heat
 
-    def _run_waiting(self, heat: Heat, feeds: Feeds) -> Sequence[Array]:
+    def _run_timed(self, heat: Heat, feeds: Feeds) -> Sequence[Array]:
         start = time.perf_counter()
         results = self._program.run(feeds)
         seconds = time.perf_counter() - start
         heat.theirs.add(seconds)
         self._seconds += seconds
+        return results
+
+    def _run_waiting(self, heat: Heat, feeds: Feeds) -> Sequence[Array]:
+        results = self._run_timed(heat, feeds)
         if self._eager:
             return self._enter(heat, feeds, results) or results
         if heat.theirs.best < SHORTEST_RUN:
