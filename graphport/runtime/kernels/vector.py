@@ -189,6 +189,17 @@ def total(vector: Register) -> Scalar:
     return _reduce(vector, operator.add)
 
 
+def totals(vectors: Sequence[Register]) -> Register:
+    """The sum of each vector's lanes in a lane of its own, for use in primitives. Their count is a power of two."""
+    size = vectors[0].type.lanes
+    evens = list(range(0, 2 * size, 2))
+    odds = list(range(1, 2 * size, 2))
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors)
+        vectors = [first.shuffled(evens, second) + first.shuffled(odds, second) for first, second in pairs]
+    return vectors[0]
+
+
 @primitive(lambda vector: vector.dtype)
 def largest(vector: Register) -> Scalar:
     return _reduce(vector, maximum)
@@ -206,10 +217,6 @@ def every(truths: Register) -> Scalar:
 def within(vector: Register, count: Scalar) -> Register:
     """True in the first `count` lanes, for a vector like this one."""
     return _first_lanes(vector, minimum(count, vector.type.lanes))
-
-
-def first_lane(vector: Register) -> Scalar:
-    return vector.new(vector.type.dtype, vector.builder.extract_element(vector.code, cgutils.int32_t(0)))
 
 
 def interleaved(vectors: Sequence[Register]) -> list[Register]:
@@ -353,7 +360,7 @@ def _reduce(vector: Register, combine: Callable[[Register, Register], Register])
     for level in range(1, size.bit_length()):
         partners = [lane ^ (size >> level) for lane in range(size)]
         vector = combine(vector, vector.shuffled(partners))
-    return first_lane(vector)
+    return vector.new(vector.type.dtype, vector.builder.extract_element(vector.code, cgutils.int32_t(0)))
 
 
 def _limits(vector: Register) -> np.finfo:

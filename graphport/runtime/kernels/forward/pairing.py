@@ -10,7 +10,7 @@ A sum of an input and a weight keeps the digits of both only if they are about e
 columns of weights are scaled to a root mean square of 1, and the result is scaled back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding
 import numpy as np
@@ -18,25 +18,27 @@ import numpy as np
 from graphport.runtime.kernels.compiler import VECTOR_REGISTERS, Memory, Operand, Register, Scalar, Variable, loop, when
 from graphport.runtime.kernels.forward.routines import CACHE_LINE, LANES, for_vectors
 from graphport.runtime.kernels.forward.tiles import Patches, Step, Sums
-from graphport.runtime.kernels.vector import add_product, first_lane, load, near_root, part, splat, store, total
+from graphport.runtime.kernels.vector import add_product, load, near_root, part, splat, store, totals
 
 HAS_SPARE_ADDERS = llvmlite.binding.get_host_cpu_name().startswith("znver")
 
 DEPTH = 1024  # the most terms in a row
 HEADER = 2  # rows of a panel before its terms: each column's correction, and its size
 
-# A balanced row holds its terms, then its correction and its size. The distance between rows is a constant, so that
-# one register addresses a whole tile, and an odd number of cache lines, so that they spread over the cache.
+# The distance between a tile's rows is a constant, so that one register addresses them all, and an odd number of cache
+# lines, so that they spread over the cache. The gaps after the first two hold each row's correction and size.
 PITCH = DEPTH + CACHE_LINE
-_CORRECTION = PITCH - 2
-_SIZE = PITCH - 1
+_CORRECTIONS = DEPTH
+_SIZES = PITCH + DEPTH
+
+_SAVED = 0.3 if VECTOR_REGISTERS == 32 else 0.115  # cycles for each pair and vector; few registers mean more loads
 
 
 def pays(depth: int, width: int) -> bool:
-    """Whether the cycles that pairing saves on a row are well above those that it takes to balance the row."""
-    saved = 0.4 * (depth // 3) * width / LANES
-    spent = 25 + (2.5 * depth + width) / LANES
-    return HAS_SPARE_ADDERS and saved > 2.5 * spent
+    """Whether the cycles that pairing saves on a row are more than those that it takes to balance the row."""
+    saved = _SAVED * (depth // 3) * width / LANES
+    spent = 10 + (2.5 * depth + width) / LANES
+    return HAS_SPARE_ADDERS and saved > spent
 
 
 def paired_weights(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,53 +73,57 @@ def _reciprocal(sizes: np.ndarray) -> np.ndarray:
     return np.divide(1, sizes, out=np.zeros_like(sizes), where=abs(sizes) > np.finfo(np.float32).tiny)
 
 
-def balance(a: Patches, row_of: Callable[[Scalar], Scalar], count: Scalar, gains: Memory, tile: Memory) -> None:
-    """Fill `count` rows of a tile. In two loops, so that no row waits for its own sums."""
-    with loop(count) as index:
-        row = part(tile, index * PITCH)
-        _measure(_adjacent_terms(a, a.rows.starts[row_of(index)], row), gains, row)
-    with loop(count) as index:
-        row = part(tile, index * PITCH)
-        size, scale = near_root(splat(row, row[_SIZE]))
-        with loop(gains.size, LANES) as left:
-            store(row, left, load(row, left) * scale)
-        row[_CORRECTION] = row[_CORRECTION] * first_lane(scale) * first_lane(scale)
-        row[_SIZE] = first_lane(size)
-
-
-def _adjacent_terms(a: Patches, start: Scalar, room: Memory) -> Memory:
-    terms = Variable(part(a.rows.data, start + a.taps[0]))
-    with when(a.taps.size > 1):
-        with loop(a.taps.size) as tap:
-            source = part(a.rows.data, start + a.taps[tap])
-            target = part(room, tap * a.run)
-            for_vectors(a.run, lambda left, count: store(target, left, load(source, left, count)))
-        terms.value = room
-    return terms.value
-
-
-def _measure(terms: Memory, gains: Memory, row: Memory) -> None:
-    """Apply the gains, and note the mean square and the sum of the pairs' products. `terms` may be the row itself."""
+def balance(a: Patches, rows: Sequence[Scalar], gains: Memory, tile: Memory) -> None:
+    """Fill a tile with these rows, times their gains and scaled."""
     depth = gains.size
     pairs = depth // 3
-    squares = Variable(splat(row, 0))
-    products = Variable(splat(row, 0))
+    sources = _adjacent_terms(a, rows, tile)
+    squares = [Variable(splat(tile, 0)) for _ in rows]
+    products = [Variable(splat(tile, 0)) for _ in rows]
 
-    def gained(left: Scalar, count: Scalar | None) -> Register:
-        return load(terms, left, count) * load(gains, left, count)
-
-    def add_pairs(left: Scalar, count: Scalar | None) -> None:
-        products.value += gained(left, count) * gained(depth - pairs + left, count)
+    def add_pairs(first: Scalar, count: Scalar | None) -> None:
+        second = depth - pairs + first
+        first_gain = load(gains, first, count)
+        second_gain = load(gains, second, count)
+        for source, product in zip(sources, products):
+            product.value += (load(source, first, count) * first_gain) * (load(source, second, count) * second_gain)
 
     def add_squares(left: Scalar, count: Scalar | None) -> None:
-        vector = gained(left, count)
-        squares.value += vector * vector
-        store(row, left, vector)
+        gain = load(gains, left, count)
+        for source, square in zip(sources, squares):
+            gained = load(source, left, count) * gain
+            square.value += gained * gained
+
+    def rescale(left: Scalar, count: Scalar | None) -> None:
+        gain = load(gains, left, count)
+        for row, source in enumerate(sources):
+            store(tile, row * PITCH + left, load(source, left, count) * gain * factors[row])
 
     for_vectors(pairs, add_pairs)
     for_vectors(depth, add_squares)
-    row[_SIZE] = total(squares.value) * (1 / row.convert(depth, row.type.dtype))
-    row[_CORRECTION] = total(products.value)
+    sizes, scales = near_root(totals([square.value for square in squares]) * (1 / splat(tile, depth)))
+    factors = [scales.shuffled([row] * LANES) for row in range(len(rows))]
+    for_vectors(depth, rescale)
+    store(tile, _CORRECTIONS, totals([product.value for product in products]) * scales * scales)
+    store(tile, _SIZES, sizes)
+
+
+def _adjacent_terms(a: Patches, rows: Sequence[Scalar], tile: Memory) -> list[Memory]:
+    """Each row where it lies if it is one run, and otherwise a copy in the tile."""
+    patches = [part(a.rows.data, a.rows.starts[row]) for row in rows]
+    terms = [Variable(part(patch, a.taps[0])) for patch in patches]
+    with when(a.taps.size > 1):
+        with loop(a.taps.size) as tap:
+
+            def copy(left: Scalar, count: Scalar | None) -> None:
+                offset = a.taps[tap] + left
+                for row, patch in enumerate(patches):
+                    store(tile, row * PITCH + tap * a.run + left, load(patch, offset, count))
+
+            for_vectors(a.run, copy)
+        for row, variable in enumerate(terms):
+            variable.value = part(tile, row * PITCH)
+    return [variable.value for variable in terms]
 
 
 def add_up(sums: Sums, tile: Memory, depth: Scalar, bias: Memory) -> None:
@@ -132,7 +138,7 @@ def add_up(sums: Sums, tile: Memory, depth: Scalar, bias: Memory) -> None:
     corrections = sums.weights(0)
     for row, variables in enumerate(sums.rows):
         for variable, correction in zip(variables, corrections):
-            variable.value = correction - inputs(_CORRECTION)(row)
+            variable.value = correction - tile[_CORRECTIONS + row]
 
     with loop(pairs) as term:
         panel_row = HEADER + 3 * term
@@ -151,7 +157,7 @@ def add_up(sums: Sums, tile: Memory, depth: Scalar, bias: Memory) -> None:
     columns = list(zip(sums.weights(1), sums.across(bias, 0)))
     for row, variables in enumerate(sums.rows):
         for variable, (size, addend) in zip(variables, columns):
-            variable.value = variable.value * inputs(_SIZE)(row) * size + addend
+            variable.value = variable.value * tile[_SIZES + row] * size + addend
 
 
 def _pair(sums: Sums, first: Callable[[int], Register], second: Callable[[int], Register], panel_row: Scalar) -> Step:

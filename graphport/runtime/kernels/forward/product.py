@@ -107,7 +107,8 @@ def _multiply(
             if paired:
                 tile = part(balanced, where(blocks > 1, top * pairing.PITCH, 0))
                 with when(block == 0):
-                    pairing.balance(a, row_of, tile_rows, part(b.gains, matrix * a.depth, a.depth), tile)
+                    rows = [row_of(index) for index in range(tall)]
+                    pairing.balance(a, rows, part(b.gains, matrix * a.depth, a.depth), tile)
             with loop(columns, PANEL) as offset:
                 with when((block == 0) & a.is_far):
                     start = last + 1 + offset // PANEL * rows_per_panel
