@@ -145,6 +145,18 @@ def test_a_model_that_needs_exact_sums_stays_on_onnxruntime(rng):
     assert not session.is_native(feeds)
 
 
+def test_a_difference_that_the_first_inputs_hid_is_found(cnn, images, monkeypatch):
+    monkeypatch.setattr(heat, "_MOST_STRIKES", 1)
+    session = gp.Session(gp.load(cnn), 1, engine="kernels")
+    session.run(images())
+    monkeypatch.setattr(race, "TOLERANCE", 0)
+    for _ in range(7):
+        session.run(images())
+    assert session.is_native(images())
+    session.run(images())
+    assert not session.is_native(images())
+
+
 def test_embeddings_sizes_and_selections_around_the_kernels(rng):
     """Shapes are computed on both sides of each cut, and after NonZero they depend on the data."""
     proto = model(

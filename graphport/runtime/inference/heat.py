@@ -13,6 +13,7 @@ _TURN_SECONDS = 0.3  # onnxruntime's idle threads keep the cores busy for a whil
 _MOST_TURNS = 4  # of the kernels, since the machine may be busier in one than it was for onnxruntime
 _LEAD = 0.97  # the share of onnxruntime's time that the kernels must get below
 _MOST_STRIKES = 3
+_SPOT_CHECKS_APART = 8  # times as many runs
 _LEEWAY = 16  # how much larger or smaller an input may be than any that was compared
 
 
@@ -42,6 +43,8 @@ class Heat:
         self.theirs = _Times()
         self._ours = _Times()
         self._lost_turns = 0
+        self._runs = 0
+        self._next_spot_check = _SPOT_CHECKS_APART
         self._strikes = 0
         self._compared: list[tuple[float, float]] = []  # the range of each input's peak
 
@@ -72,8 +75,15 @@ class Heat:
         if self._strikes >= _MOST_STRIKES:
             self.lose()
 
-    def has_compared(self, peaks: Sequence[float]) -> bool:
-        """Rounding errors follow the largest number nearby, so inputs of another size are compared afresh."""
+    def trusts(self, peaks: Sequence[float]) -> bool:
+        """Whether a run may go without a comparison. Ever fewer are picked for one.
+
+        Rounding errors follow the largest number nearby, so inputs of another size are always compared.
+        """
+        self._runs += 1
+        if self._runs >= self._next_spot_check:
+            self._next_spot_check *= _SPOT_CHECKS_APART
+            return False
         return all(low / _LEEWAY <= peak <= high * _LEEWAY for peak, (low, high) in zip(peaks, self._compared))
 
     def note_compared(self, peaks: Sequence[float]) -> None:

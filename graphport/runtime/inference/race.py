@@ -25,7 +25,7 @@ from graphport.runtime.plan import Plan
 Feeds = Mapping[str, Array]
 
 COMPILE_AFTER = 2.0  # seconds on onnxruntime
-RECORD_AFTER = 0.2  # and then for each further shape
+RECORD_AFTER = 0.1  # and then for each further shape
 SHORTEST_RUN = 1e-4  # seconds; a shorter one is mostly Python
 TOLERANCE = 5e-5  # of each output's largest value; half of what is promised, since only some runs are compared
 
@@ -164,7 +164,7 @@ class Race:
             results = None
         if results is not None and not heat.is_won:
             heat.judge(time.perf_counter() - start)
-        if results is not None and heat.has_compared(peaks):
+        if results is not None and heat.trusts(peaks):
             return results
         expected = self._program.run(feeds)  # which has the last word, also on what is wrong with the inputs
         if results is None or not _agree(results, expected):
