@@ -22,6 +22,11 @@ def free_bytes(root: Path = Path("/")) -> float:
     return min(limits)
 
 
+def held_bytes() -> float:
+    """Without mapped files."""
+    return _field(Path("/proc/self/status"), "RssAnon:", 0) * 1024
+
+
 def _field(file: Path, name: str, default: float) -> float:
     found = re.search(rf"^{name}\s+(\d+)", read_setting(file), re.MULTILINE)
     return int(found[1]) if found else default

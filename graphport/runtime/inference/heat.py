@@ -59,6 +59,8 @@ class Heat:
 
     def judge(self, seconds: float) -> None:
         """Take note of a run on trial."""
+        if self.is_their_turn:  # which another caller has just begun
+            return
         self._ours.add(seconds)
         if self._ours.best < _LEAD * self.theirs.best:
             self.is_won = True

@@ -27,7 +27,7 @@ Feeds = Mapping[str, Array]
 COMPILE_AFTER = 2.0  # seconds on onnxruntime
 RECORD_AFTER = 0.1  # and then for each further shape
 SHORTEST_RUN = 1e-4  # seconds; a shorter one is mostly Python
-TOLERANCE = 5e-5  # of each output's largest value; half of what is promised, since only some runs are compared
+TOLERANCE = 5e-5  # of each output's largest value
 
 _MOST_SHAPES = 256
 _COMPILER_BYTES = 400 << 20
@@ -79,7 +79,7 @@ class Race:
         return self._run_timed(heat, feeds) if heat.is_their_turn else self._run_compiled(heat, plan, feeds)
 
     def is_won(self, feeds: Feeds) -> bool:
-        heat = self._heat_of(feeds)
+        heat = self._heats.get(tuple(np.shape(feeds.get(name, ())) for name in self._inputs))
         return heat is not None and heat.is_won
 
     def _heat_of(self, feeds: Feeds) -> Heat | None:
@@ -115,7 +115,8 @@ class Race:
         return is_due and heat.theirs.total > RECORD_AFTER and heat.theirs.runs > 1
 
     def _enter_in_background(self, heat: Heat, feeds: Feeds, results: Sequence[Array]) -> None:
-        if headroom.free_bytes() < self._needed_bytes:
+        # What the process holds includes onnxruntime's tensors, and the kernels will have about as many.
+        if headroom.free_bytes() < self._needed_bytes + headroom.held_bytes():
             heat.lose()
             return
         own_feeds = {name: array.copy() for name, array in feeds.items()}
