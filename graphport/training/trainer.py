@@ -185,7 +185,7 @@ class Trainer:
 
     def step_in_parts(self, parts: Sequence[tuple[Feeds, ArrayLike | None]]) -> float:
         """`step` on a batch that comes in parts, so that memory holds the activations of only one."""
-        with self._lock, kernel_threads.limit(self.threads):
+        with self._lock, kernel_threads.limit(self.threads), kernel_threads.keeping_workers_awake():
             if self._class_weight == BALANCED:
                 raise InvalidInput("Only `fit` can balance the classes; for `step`, give a weight for each")
             is_first_step = not self.state.batches

@@ -2,7 +2,7 @@
 
 Handing a Python task to a thread costs about 50 µs, which is as long as many of a training step's kernels. Here the
 caller leaves the native call in a mailbox, and a worker that is waiting in native code makes it within a microsecond.
-Workers spin at first, then yield their core, and go back to sleep after a millisecond without work.
+Workers spin at first, then yield their core, and go back to sleep once their `threads.patience` runs out.
 
     @compiled
     def _double(mailbox, x):
@@ -30,13 +30,13 @@ Mailbox = NDArray[np.intp]
 Call = tuple[object, ...]  # a kernel's arguments after the mailbox
 
 SHARE = 12_000  # nanoseconds of work that pay for preparing and posting another call
-PATIENCE = 1_000_000  # nanoseconds that a worker waits before it sleeps
 
 # Words of a mailbox
 _STATE = DISMISSED + 1
 _ENTRY = DISMISSED + 2  # the address of a function that makes the call
 RESULT = DISMISSED + 3
 _LENGTH = DISMISSED + 4  # in words, to the end of the arguments
+_PATIENCE = DISMISSED + 5
 _CALL = 8  # where the arguments start
 
 _IDLE, _OPEN, _POSTED, _RUNNING, _FAILED = range(5)
@@ -86,6 +86,7 @@ def _in_parallel(kernel: Native, calls: list[Call]) -> list[float]:
         helpers = pool.claim(len(others), owner=calls)
         for helper, call in zip(helpers, others):
             helper.mailbox[_STATE] = _OPEN
+            helper.mailbox[_PATIENCE] = threads.patience()
             kernel(helper.mailbox, *call)
             helper.summon(_serve)
         first_result = kernel(_NOBODY, *first)
@@ -145,7 +146,7 @@ def _entry_for(kernel: ir.Function, record: ir.LiteralStructType) -> ir.Function
 @compiled
 def _serve(mailbox: Mailbox) -> None:
     since = atomics.now(mailbox)
-    while abs(atomics.now(mailbox) - since) < PATIENCE and not atomics.read(mailbox, DISMISSED):
+    while abs(atomics.now(mailbox) - since) < atomics.read(mailbox, _PATIENCE) and not atomics.read(mailbox, DISMISSED):
         if atomics.read(mailbox, _STATE) == _POSTED and _claim_and_call(mailbox):
             since = atomics.now(mailbox)
         atomics.wait(mailbox, since)

@@ -26,6 +26,8 @@ Bounds = tuple[int, int]
 
 SHARE = 100_000  # waking a thread takes tens of microseconds, so it pays only for this many nanoseconds of work
 ROUND = 200_000_000  # nanoseconds
+PATIENCE = 1_000_000  # nanoseconds that a worker waits for a native call before it sleeps
+LONG_PATIENCE = 5_000_000
 MAILBOX_WORDS = 512
 DISMISSED = 0  # the word of a mailbox that tells its worker to stop waiting there
 
@@ -36,6 +38,8 @@ class _Job:
 
 
 _limit = ContextVar[int | None]("threads", default=None)
+_patience = ContextVar("patience", default=PATIENCE)
+patience = _patience.get
 _job = ContextVar[_Job | None]("job", default=None)  # that a worker is doing a part of
 
 
@@ -47,6 +51,16 @@ def limit(threads: int | None) -> Iterator[None]:
         yield
     finally:
         _limit.reset(token)
+
+
+@contextmanager
+def keeping_workers_awake() -> Iterator[None]:
+    """For a job that pauses between kernels. On a busy machine, a sleeper may wake on the caller's own core."""
+    token = _patience.set(LONG_PATIENCE)
+    try:
+        yield
+    finally:
+        _patience.reset(token)
 
 
 def count() -> int:
