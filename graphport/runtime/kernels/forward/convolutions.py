@@ -2,12 +2,11 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from graphport.runtime.kernels import toom_cook
-from graphport.runtime.kernels.forward.dense import Dense, Linear
+from graphport.runtime.kernels.forward.dense import Dense
 from graphport.runtime.kernels.forward.depthwise import Depthwise
 from graphport.runtime.kernels.forward.layers import FLOAT, Framed, Joined, Layer, Stored
 from graphport.runtime.kernels.forward.pieces import RESIDENT, whole
@@ -30,7 +29,7 @@ def convolution(tape: Tape, x: Layer, window: Sliding, w: np.ndarray, bias: np.n
     if x.shape[-1] != inputs * group or outputs % group or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"weights of {w.shape} in {group} groups do not fit {x.shape[-1]} channels")
     if group == 1:
-        return replace(_ungrouped(tape, x, window, _taps_first(w)), bias=bias)
+        return _ungrouped(tape, x, window, _taps_first(w), bias)
     if inputs == 1 and outputs == group:
         return depthwise(tape, x, window, np.moveaxis(w[:, 0], 0, -1), bias)
     # Narrow groups would leave lanes idle, so neighbors become one, with zeros between them.
@@ -77,21 +76,25 @@ def _taps_first(w: np.ndarray) -> np.ndarray:
     return w.transpose(*range(2, w.ndim), 1, 0)
 
 
-def _ungrouped(tape: Tape, x: Layer, window: Sliding, w: np.ndarray) -> Linear:
+def _ungrouped(tape: Tape, x: Layer, window: Sliding, w: np.ndarray, bias: np.ndarray | None) -> Layer:
     *kernel, inputs, outputs = w.shape
     if {*kernel, *window.strides} == {1} and window.output == window.input and not any(window.pads):
         if x.appetite.overlaps and outputs > inputs:  # a window may follow, and could then not pull from this
             x = x.stored(tape)
-        return Dense(x.as_source(tape, w.nbytes), w[(0,) * len(kernel)])
+        return Dense(x.as_source(tape, w.nbytes), w[(0,) * len(kernel)], bias=bias)
     ones = (1,) * len(kernel)
-    tile = min([ones, *_winograd_tiles(window, inputs, outputs)], key=lambda tile: _cost(tile, x.shape[0], window, w))
+    tile = min([ones, *_winograd_tiles(window, inputs)], key=lambda tile: _cost(tile, x.shape[0], window, w))
     if tile == ones:
-        return Convolution(source_for(tape, x, window, w.nbytes), window, w[None])
-    return Winograd(x.as_source(tape) if isinstance(x, Joined) else x.stored(tape), window, w, tile)
+        return Convolution(source_for(tape, x, window, w.nbytes), window, w[None], bias=bias)
+    source = x.as_source(tape) if isinstance(x, Joined) else x.stored(tape)
+    if outputs >= LANES:
+        return Winograd(source, window, w, tile, bias=bias)
+    wide = Winograd(source, window, tape.layouts.of(w, _widened), tile, bias=None if bias is None else _widened(bias))
+    return Stored(wide.stored(tape).array[..., :outputs])
 
 
-def _winograd_tiles(window: Sliding, inputs: int, outputs: int) -> list[Sizes]:
-    if {*window.strides, *window.dilations} != {1} or min(inputs, outputs) < LANES:
+def _winograd_tiles(window: Sliding, inputs: int) -> list[Sizes]:
+    if {*window.strides, *window.dilations} != {1} or inputs < LANES:
         return []
     tiles = []
     for points in toom_cook.POSITIVE_POINTS:
