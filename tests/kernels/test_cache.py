@@ -65,7 +65,7 @@ def test_a_full_disk(compiles, tmp_path, monkeypatch):
     [
         ("updates.py", "maths/updaters.py"),
         ("rows.py", "runtime/kernels/layout.py"),
-        ("lstm.py", "maths/polynomials.py"),
+        ("recurrent/lstm.py", "maths/polynomials.py"),
         ("winograd/descent.py", "runtime/kernels/winograd/transforms.py"),
         ("forking.py", "runtime/kernels/threads.py"),
     ],

@@ -270,6 +270,20 @@ def test_gru_and_rnn_kernels_against_their_lowerings(rng, thread_count, steps, s
     check(function, arrays, thread_count, ["gru_cells", "gru_cells_bp", "rnn_cells", "rnn_cells_bp"])
 
 
+def test_nan_and_infinity_stay_with_their_samples(rng, thread_count):
+    def function(given, r, bias, h, dy):
+        y, _, gates = fused_cells.gru_cells(given, r * 0.2, bias, h, resets_late=True)
+        dgiven, _, _, dh = fused_cells.gru_cells_bp(gates, r * 0.2, h, y, dy, h, resets_late=True)
+        plain, _ = fused_cells.rnn_cells(given[..., :19], r[:19] * 0.2, h)
+        dplain, _, _ = fused_cells.rnn_cells_bp(plain, r[:19] * 0.2, h, dy, h)
+        return y, dgiven, dh, plain, dplain, *resampled(given[None], r[:3, :2])
+
+    given, *others = normal(rng, (4, 7, 57), (57, 19), (19,), (7, 19), (4, 7, 19))
+    given[1, 0, 0] = np.nan
+    given[1, 3, 1] = np.inf
+    check(function, [given, *others], thread_count)
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "width", "bias"),
     [
