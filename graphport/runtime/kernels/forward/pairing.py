@@ -31,7 +31,7 @@ PITCH = DEPTH + CACHE_LINE
 _CORRECTIONS = DEPTH
 _SIZES = PITCH + DEPTH
 
-_SAVED = 0.3 if VECTOR_REGISTERS == 32 else 0.115  # cycles for each pair and vector; few registers mean more loads
+_SAVED = 0.27 if VECTOR_REGISTERS == 32 else 0.115  # cycles for each pair and vector; few registers mean more loads
 
 
 def pays(depth: int, width: int) -> bool:
