@@ -1,9 +1,10 @@
-"""How much more memory this process can take before the system or its container runs out."""
+"""How much memory this process holds, and can take before the system or its container runs out."""
 
 from __future__ import annotations
 
 import math
 import re
+import sys
 from pathlib import Path
 
 from graphport.cores import control_groups, read_setting
@@ -25,6 +26,15 @@ def free_bytes(root: Path = Path("/")) -> float:
 def held_bytes() -> float:
     """Without mapped files."""
     return _field(Path("/proc/self/status"), "RssAnon:", 0) * 1024
+
+
+def peak_bytes() -> int:
+    """The most that this process has held. Linux's `ru_maxrss` would count its parent's too."""
+    import resource  # which Windows lacks
+
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(_field(Path("/proc/self/status"), "VmHWM:", 0)) * 1024
 
 
 def _field(file: Path, name: str, default: float) -> float:

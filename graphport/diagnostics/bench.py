@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphport import arrays, backend
+from graphport import arrays, backend, headroom
 from graphport.datasets import inputs
 from graphport.datasets.reader import Preparation
 from graphport.diagnostics import samples
@@ -105,7 +103,6 @@ def _measure(job: Job) -> Measurement:
         times.append(timed_run())
 
     p50, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_bytes = peak if sys.platform == "darwin" else peak * 1024
+    peak_bytes = headroom.peak_bytes()
     ports = [str(Port(name, array.dtype, array.shape)) for name, array in feeds.items()]
     return Measurement(str(job.model), ports, load_time, first_run, len(times), p50, p90, p99, peak_bytes)

@@ -260,3 +260,10 @@ def test_headroom(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert headroom.free_bytes(tmp_path) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_peak_of_memory_is_not_the_parents():
+    held = np.ones(1 << 28, np.uint8)
+    (peak,) = python("from graphport import headroom; print(headroom.peak_bytes())")
+    assert 1 << 20 < int(peak) < held.nbytes < headroom.peak_bytes()
