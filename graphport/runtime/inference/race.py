@@ -10,7 +10,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -46,11 +46,11 @@ def is_worth_racing(graph: Graph) -> bool:
     if not all(dtype is not None and values.is_plain(dtype) for dtype in dtypes):
         return False
     op_types = {node.op_type for node in graph.nodes()}
-    return bool(op_types & _PRODUCTS) and not op_types & _QUANTIZERS and _float32_bytes(graph) > 0
+    return bool(op_types & _PRODUCTS) and not op_types & _QUANTIZERS and any(_float32_bytes(graph))
 
 
-def _float32_bytes(graph: Graph) -> int:
-    return sum(tensor.nbytes for tensor in graph.stored_tensors() if tensor.dtype == ir.DataType.FLOAT)
+def _float32_bytes(graph: Graph) -> Iterator[int]:
+    return (tensor.nbytes for tensor in graph.stored_tensors() if tensor.dtype == ir.DataType.FLOAT)
 
 
 class Race:
@@ -60,7 +60,7 @@ class Race:
         """If `eager`, the first run of each shape compiles, and the kernels need not be faster."""
         self._program = program
         self._inputs = [port.name for port in graph.inputs]
-        self._needed_bytes = _COMPILER_BYTES + _WEIGHT_COPIES * _float32_bytes(graph)
+        self._needed_bytes = _COMPILER_BYTES + _WEIGHT_COPIES * sum(_float32_bytes(graph))
         self._compile = compile
         self._eager = eager
         self._compiling = threading.Lock()

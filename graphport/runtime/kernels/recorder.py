@@ -80,7 +80,7 @@ class Recorder:
     def add_call(self, words: np.ndarray, arguments: Iterable[object]) -> None:
         """`arguments` hold every array whose address is among the words."""
         blocks: dict[int, Block | None] = {}
-        for array in _arrays_in(arguments):
+        for array in arrays_in(arguments):
             block = self.block_of(array)
             if block is None and array.dtype == np.intp:
                 self.keep(array)
@@ -139,9 +139,9 @@ def _root(array: np.ndarray) -> np.ndarray:
     return root
 
 
-def _arrays_in(arguments: Iterable[object]) -> Iterator[np.ndarray]:
+def arrays_in(arguments: Iterable[object]) -> Iterator[np.ndarray]:
     for argument in arguments:
         if isinstance(argument, tuple):
-            yield from _arrays_in(argument)
+            yield from arrays_in(argument)
         elif isinstance(argument, np.ndarray) and argument.size:
             yield argument

@@ -69,9 +69,14 @@ class Sliding:
         return _over(*map(tuple, (input, kernel, strides, pads, dilations)))
 
     @cached_property
+    def extents(self) -> Sizes:
+        """How far one window stretches."""
+        return tuple(map(_extent, self.kernel, self.dilations))
+
+    @cached_property
     def reach(self) -> Sizes:
         """How much of the padded input is read."""
-        axes = zip(self.output, self.strides, map(_extent, self.kernel, self.dilations))
+        axes = zip(self.output, self.strides, self.extents)
         return tuple((size - 1) * stride + extent if size else 0 for size, stride, extent in axes)
 
     @cached_property
@@ -212,7 +217,7 @@ def _band(sliding: Sliding, images: slice, band: slice, of_input: bool) -> Piece
     """A band of the input with the outputs that read it, or a band of the output with the inputs that it reads."""
     stride = sliding.strides[0]
     pad = sliding.pads[0]
-    extent = _extent(sliding.kernel[0], sliding.dilations[0])
+    extent = sliding.extents[0]
     if of_input:
         inputs = band
         first = (band.start + pad - extent) // stride + 1

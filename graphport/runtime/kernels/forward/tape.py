@@ -10,6 +10,7 @@ import numpy as np
 from graphport.runtime.kernels import memory
 from graphport.runtime.kernels.compiler import Native
 from graphport.runtime.kernels.forking import recorded
+from graphport.runtime.kernels.recorder import arrays_in
 from graphport.runtime.kernels.stages import Stages
 
 Job = Callable[[], None]  # records the calls for one piece of work
@@ -73,14 +74,7 @@ class Tape:
     def call(self, kernel: Native, *arguments: object) -> None:
         """Record a call of a kernel that starts with `offer`, as part of the current job."""
         self._tasks[-1].append(recorded(kernel, *arguments))
-        self._keep(arguments)
-
-    def _keep(self, argument: object) -> None:
-        if isinstance(argument, tuple):
-            for member in argument:
-                self._keep(member)
-        elif isinstance(argument, np.ndarray):
-            owner = memory.owner_of(argument)
+        for owner in map(memory.owner_of, arrays_in(arguments)):
             self._kept[id(owner)] = owner
 
     def finish(self) -> None:

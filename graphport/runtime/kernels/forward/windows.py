@@ -20,14 +20,10 @@ from graphport.runtime.kernels.sliding import Sliding
 _LINES_PER_OVERLAP = 3  # a source that is computed again where pieces overlap must give each this many times more
 
 
-def extents(window: Sliding) -> list[int]:
-    return [(taps - 1) * dilation + 1 for taps, dilation in zip(window.kernel, window.dilations)]
-
-
 def source_for(tape: Tape, source: Layer, window: Sliding, weight_bytes: int) -> Layer:
     """What a window should pull from: the layer itself, unless too much of it would be computed twice."""
     appetite = source.appetite
-    overlap = extents(window)[0] - window.strides[0]
+    overlap = window.extents[0] - window.strides[0]
     is_tiled = max(appetite.granules[:-1]) > 1
     if overlap <= 0 and not (is_tiled and any(window.pads)):
         return source.as_source(tape, weight_bytes)
@@ -45,7 +41,7 @@ def window_appetite(source: Layer, window: Sliding, width: int) -> Appetite:
         row_bytes=own.row_bytes * math.prod(strides) + FLOAT * width,
         granules=tuple(granule // math.gcd(granule, stride) for granule, stride in zip(own.granules, strides)),
         least_rows=math.ceil(own.least_rows / math.prod(strides)),
-        overlaps=own.overlaps or extents(window)[0] > window.strides[0],
+        overlaps=own.overlaps or window.extents[0] > window.strides[0],
     )
 
 
@@ -53,7 +49,7 @@ def pulled(tape: Tape, source: Layer, window: Sliding, box: Box, fill: float = 0
     """All that the windows of a box of outputs read, padding included. The box's last axis is the source's."""
     images, *outputs, channels = box
     frame = [images]
-    for part_of_output, stride, pad, extent in zip(outputs, window.strides, window.pads, extents(window)):
+    for part_of_output, stride, pad, extent in zip(outputs, window.strides, window.pads, window.extents):
         frame.append(slice(part_of_output.start * stride - pad, (part_of_output.stop - 1) * stride - pad + extent))
     framed = Framed(source, (*frame, channels), fill)
     return framed.read(tape, whole(framed.shape))
